@@ -1,0 +1,1 @@
+"""Moves frames between workers. Knows nothing of calls or pickles."""

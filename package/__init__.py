@@ -1,0 +1,1 @@
+"""RPC with remote references for PyTorch. Start at `farcall.rpc`."""

@@ -1,0 +1,1 @@
+"""The `farcall` command and the pytest plugin."""
