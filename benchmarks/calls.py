@@ -1,0 +1,77 @@
+"""Rows that time one caller's calls."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import remote
+from benchmarks.links import SERVER
+from benchmarks.measure import Context, Series, latencies
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def _timed(context: Context, title: str, operation: Callable[[], object]) -> list[Series]:
+    return [Series(title, "us", latencies(operation, context.seconds))]
+
+
+def noop(context: Context) -> list[Series]:
+    return _timed(context, "no-op", partial(context.link.call, remote.noop))
+
+
+def async_calls(context: Context) -> list[Series]:
+    start = context.link.start
+    assert start is not None
+
+    def operation() -> None:
+        for future in [start(remote.noop) for _ in range(1000)]:
+            future.wait()
+
+    return _timed(context, "1,000 async calls", operation)
+
+
+def remote_to_here(context: Context) -> list[Series]:
+    rpc = context.link.rpc
+    return _timed(context, "remote + to_here", lambda: rpc.remote(SERVER, remote.echo, (1,)).to_here())
+
+
+def proxy_method(context: Context) -> list[Series]:
+    counter = context.link.rpc.remote(SERVER, remote.Counter)
+    return _timed(context, "proxy method", lambda: counter.rpc_sync().increment())
+
+
+def echo(title: str, nbytes: int, count: int, context: Context) -> list[Series]:
+    """Send a tensor, or a dict of `count` tensors, and get it back."""
+    link, device = context.link, context.place.device
+    tensors = [torch.rand(nbytes // 4, device=device) for _ in range(count)]
+    if context.place.impl == "floor" and nbytes > KIB:
+        return _timed(context, title, _two_warm_copies(nbytes * count))
+
+    values = [link.convert(tensor) for tensor in tensors]
+    payload: Any = values[0] if count == 1 else {f"layer{index}": value for index, value in enumerate(values)}
+    operation = partial(link.call, remote.echo, (payload,))
+
+    def operation_on_gpu() -> None:
+        operation()
+        torch.cuda.synchronize()
+
+    series = _timed(context, title, operation_on_gpu if device == "cuda" else operation)
+    # Checked last, when buffers are being reused: a fast wrong answer must not count.
+    reply = operation()
+    for sent, received in zip(tensors, [reply] if count == 1 else [reply[key] for key in payload], strict=True):
+        if not torch.equal(sent, torch.asarray(received, copy=True)):
+            raise AssertionError(f"{title}: the echo differs from what was sent")
+    return series
+
+
+def _two_warm_copies(nbytes: int) -> Callable[[], None]:
+    sent, served, returned = (np.ones(nbytes, np.uint8) for _ in range(3))
+
+    def operation() -> None:
+        np.copyto(served, sent)
+        np.copyto(returned, served)
+
+    return operation

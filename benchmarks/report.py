@@ -1,0 +1,87 @@
+"""Turns the rounds' samples into medians, p99 and ratios, as a table and as JSON."""
+
+import os
+import platform
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.links import IMPLS
+from benchmarks.measure import Series, Unit
+
+LABELS = {"torch": "torch RPC", "tensorpipe": "farcall TensorPipe", "direct": "farcall DIRECT"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    median: float  # Of the rounds' medians, so that a fast round's many samples do not outvote the others.
+    p99: float | None  # Of all samples. With fewer than a hundred it is close to the worst one.
+    ratio: float | None  # Times better than torch: faster, or smaller.
+    rounds: list[float]
+    samples: int
+
+
+@dataclass(frozen=True)
+class Line:
+    title: str
+    unit: Unit
+    cells: dict[str, Cell]
+
+
+def summarize(results: list[tuple[str, Series]]) -> list[Line]:
+    grouped: dict[tuple[str, Unit], dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
+    for impl, series in results:
+        grouped[series.title, series.unit][impl].append(series.samples)
+    lines = []
+    for (title, unit), impls in grouped.items():
+        baseline = statistics.median(map(statistics.median, impls["torch"])) if "torch" in impls else None
+        lines.append(Line(title, unit, {impl: _cell(rounds, unit, baseline) for impl, rounds in impls.items()}))
+    return lines
+
+
+def _cell(rounds: list[list[float]], unit: Unit, baseline: float | None) -> Cell:
+    medians = [statistics.median(samples) for samples in rounds]
+    median, pooled = statistics.median(medians), np.concatenate(rounds)
+    ratio = None
+    if baseline and median > 0 and unit != "% CPU":  # A ratio of two near-zero figures says nothing.
+        ratio = median / baseline if unit == "/s" else baseline / median
+    return Cell(median, float(np.percentile(pooled, 99)) if unit == "us" else None, ratio, medians, len(pooled))
+
+
+def table(lines: list[Line]) -> str:
+    """Markdown, padded so that it also reads well in a terminal."""
+    impls = [impl for impl in IMPLS if any(impl in line.cells for line in lines)]
+    rows = [["median (p99), times better than torch", "unit", *(LABELS.get(impl, impl) for impl in impls)]]
+    rows += [[line.title, line.unit, *(_text(impl, line.cells.get(impl)) for impl in impls)] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width if index < 2 else "-" * (width - 1) + ":" for index, width in enumerate(widths)])
+    padding = [f"{'<' if index < 2 else '>'}{width}" for index, width in enumerate(widths)]
+    return "\n".join(f"| {' | '.join(map(format, row, padding))} |" for row in rows)
+
+
+def _text(impl: str, cell: Cell | None) -> str:
+    if cell is None:
+        return ""
+    text = _number(cell.median)
+    if cell.p99 is not None:
+        text += f" ({_number(cell.p99)})"
+    if cell.ratio is not None and impl != "torch":
+        text += f" {cell.ratio:5.2f}x"
+    return text
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 2):.3g}"
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "platform": platform.platform(),
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }

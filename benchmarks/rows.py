@@ -1,0 +1,60 @@
+"""The list of rows. To add one, write a function from `Context` to its `Series` and name it here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks import calls, load, resources, training
+from benchmarks.calls import KIB, MIB
+from benchmarks.links import IMPLS, RPCS
+from benchmarks.measure import Context, Series
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    measure: Callable[[Context], list[Series]]
+    impls: tuple[str, ...] = RPCS
+    world_size: int = 2
+    alone: bool = False  # Needs processes that no other row has used, or spoils them for the next.
+    whole_job: bool = False  # Runs on rank 0 too, and calls init_rpc itself.
+    slow: bool = False  # Takes so long to set up that it runs in the first round only.
+    cuda: bool = False  # Also makes sense with --device cuda.
+
+
+def _example(name: str, title: str, folder: str, mode: str, cuda: bool = False) -> Row:
+    measure = partial(training.example, title, folder, ("--mode", mode))
+    return Row(name, measure, world_size=3, alone=True, whole_job=True, cuda=cuda)
+
+
+_WITH_PORTAL = (*RPCS, "portal")
+
+ROWS = (
+    Row("noop", calls.noop, IMPLS),
+    Row("floats", partial(calls.echo, "4 floats", 16, 1), IMPLS, cuda=True),
+    Row("async", calls.async_calls, _WITH_PORTAL),
+    Row("remote", calls.remote_to_here),
+    Row("proxy", calls.proxy_method),
+    Row("dict", partial(calls.echo, "200 x 16 KiB", 16 * KIB, 200), IMPLS, cuda=True),
+    Row("1mib", partial(calls.echo, "1 MiB", MIB, 1), IMPLS, cuda=True),
+    Row("64mib", partial(calls.echo, "64 MiB", 64 * MIB, 1), IMPLS, cuda=True),
+    Row("callers2", load.many_callers, _WITH_PORTAL, world_size=3, alone=True),
+    Row("callers8", load.many_callers, _WITH_PORTAL, world_size=9, alone=True),
+    Row("callers32", load.many_callers, _WITH_PORTAL, world_size=33, alone=True, slow=True),
+    _example("rl-step", "RL, a call a step, steps", "rl_agent", "step"),
+    _example("rl-batched", "RL, batched, steps", "rl_agent", "batched"),
+    _example("ps-async", "parameter server, async, steps", "param_server", "async", cuda=True),
+    _example("ps-sync", "parameter server, sync, steps", "param_server", "sync", cuda=True),
+    Row("memory", resources.peak_memory, _WITH_PORTAL, alone=True),
+    Row("idle", resources.idle_cpu, _WITH_PORTAL, alone=True, slow=True),
+    Row("pending", load.pending_calls, alone=True, slow=True),
+    Row("references", load.live_references, alone=True, slow=True),
+)
+
+GROUPS = {
+    "all": [row.name for row in ROWS],
+    "small": ["noop", "floats", "async", "remote", "proxy"],
+    "bulk": ["dict", "1mib", "64mib"],
+    "callers": ["callers2", "callers8", "callers32"],
+    "examples": ["rl-step", "rl-batched", "ps-async", "ps-sync"],
+}
