@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,9 +13,9 @@ ADDRESSES = ("10.77.0.1", "10.77.0.2")  # Routed nowhere outside the pair.
 _CLONE_NEWNET = 0x40000000
 
 
-def _ip(*args: str) -> None:
+def _ip(*args: str) -> str:
     try:
-        subprocess.run(["ip", *args], check=True, capture_output=True, text=True)
+        return subprocess.run(["ip", *args], check=True, capture_output=True, text=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
         reason = getattr(error, "stderr", None) or error
         raise SystemExit(f"--netns needs root and iproute2. `ip {' '.join(args)}` failed: {reason}") from error
@@ -33,6 +34,12 @@ def pair() -> Iterator[tuple[str, str]]:
             _ip("-n", name, "address", "add", f"{address}/24", "dev", INTERFACE)
             _ip("-n", name, "link", "set", "lo", "up")
             _ip("-n", name, "link", "set", INTERFACE, "up")
+        # The link comes up a moment later. Until then TensorPipe finds no address on it and falls back to loopback.
+        deadline = time.monotonic() + 10
+        while not all("state UP" in _ip("-n", name, "link", "show", INTERFACE) for name in names):
+            if time.monotonic() > deadline:
+                raise SystemExit("The veth pair did not come up.")
+            time.sleep(0.05)
         yield names
 
 
