@@ -79,7 +79,8 @@ def start(tmp_path: Path) -> Iterator[Start]:
         yield start
 
 
-def check_saved(out: Path, reached: bool) -> None:
+def check_saved(out: Path, reached: bool) -> float:
+    """Return the final score."""
     assert (out / "curve.png").read_bytes().startswith(b"\x89PNG")
     weights = torch.load(out / "model.pt")
     assert weights
@@ -87,6 +88,7 @@ def check_saved(out: Path, reached: bool) -> None:
     summary = json.loads((out / "summary.json").read_text())
     assert summary["steps"] > 0
     assert (summary["score"] >= summary["target"]) == reached
+    return float(summary["score"])
 
 
 def free_port() -> str:
@@ -94,53 +96,43 @@ def free_port() -> str:
         return str(probe.getsockname()[1])
 
 
-@pytest.mark.parametrize(
-    ("backend", "args"),
-    [
-        # Random play earns about 22, and guessing gets a tenth of the digits right.
-        pytest.param("tensorpipe", [RL, "--mode=step", "--target=40"], id="rl-step"),
-        pytest.param("direct", [RL, "--mode=batched", "--target=40"], id="rl-batched"),
-        pytest.param("tensorpipe", [PARAM_SERVER, "--shards=2", "--steps=200", "--target=0.85"], id="ps-async"),
-        pytest.param(
-            "tensorpipe",
-            [PARAM_SERVER, "--shards=2", "--steps=200", "--target=0.85", "--device=cuda"],
-            id="ps-cuda",
-            marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")],
-        ),
-    ],
-)
-def test_learns(start: Start, tmp_path: Path, backend: str, args: list[str]) -> None:
-    program = start(*args, backend=backend)
+# Most of a test's time goes on imports, so each one covers a different mix of example, mode and backend.
+# Random play earns about 22, and guessing gets a tenth of the digits right.
+
+
+def test_agent_learns_under_torchrun(start: Start, tmp_path: Path) -> None:
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    program = start(*torchrun, f"--master-port={free_port()}", RL, "--mode=step", "--target=40", backend="direct")
     assert program.wait() == 0
+    assert "is process" not in program.output  # It started no ranks of its own.
     assert "Traceback" not in program.output
     check_saved(tmp_path, reached=True)
 
 
-def test_missed_target_is_an_error(start: Start, tmp_path: Path) -> None:
-    program = start(RL, "--max-steps=1", backend="direct")
+def test_sharded_server_learns_but_fails_an_impossible_target(start: Start, tmp_path: Path) -> None:
+    program = start(PARAM_SERVER, "--shards=2", "--steps=200", "--target=1.01", backend="tensorpipe")
     assert program.wait() == 1
-    assert "Missed the target of 475" in program.output
-    check_saved(tmp_path, reached=False)
+    assert "Missed the target" in program.output
+    assert "Traceback" not in program.output
+    assert check_saved(tmp_path, reached=False) > 0.85
 
 
-def test_torchrun(start: Start, tmp_path: Path) -> None:
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    program = start(
-        *torchrun, f"--master-port={free_port()}", PARAM_SERVER, "--steps=200", "--target=0.85", backend="direct"
-    )
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_sharded_server_learns_on_cuda(start: Start, tmp_path: Path) -> None:
+    program = start(PARAM_SERVER, "--shards=2", "--steps=200", "--target=0.85", "--device=cuda", backend="tensorpipe")
     assert program.wait() == 0
-    assert "is process" not in program.output  # It started no ranks of its own.
     check_saved(tmp_path, reached=True)
 
 
-def test_killed_observer_is_restarted(start: Start, tmp_path: Path) -> None:
+def test_killed_observers_are_restarted(start: Start, tmp_path: Path) -> None:
     program = start(RL, "--mode=batched", "--target=60", backend="tensorpipe")
-    pid = int(program.expect(r"rank 1 is process (\d+)")[1])
-    program.expect(r"steps=[1-9]")
-    os.kill(pid, signal.SIGKILL)
-    program.expect("observer1 joined")
-    assert program.wait() == 0
-    assert "observer1 left" in program.output
+    pids = {rank: int(program.expect(rf"rank {rank} is process (\d+)")[1]) for rank in (1, 2)}
+    for rank, pid in pids.items():
+        program.expect(r"steps=[1-9]")
+        os.kill(pid, signal.SIGKILL)
+        program.expect(f"rank {rank} is process")
+    assert program.wait() == 0  # Only replacements were left to get it there.
     check_saved(tmp_path, reached=True)
 
 
@@ -148,7 +140,7 @@ def test_trainers_are_killed_and_replaced_by_hand(start: Start, tmp_path: Path) 
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "3"}
 
     def start_rank(rank: int) -> Program:
-        return start(PARAM_SERVER, "--mode=sync", "--steps=1500", backend="direct", RANK=str(rank), **job)
+        return start(PARAM_SERVER, "--mode=sync", backend="direct", RANK=str(rank), **job)
 
     server, first, second = map(start_rank, range(3))
     server.expect(r"steps=[1-9]")
