@@ -26,8 +26,8 @@ def parse() -> tuple[argparse.Namespace, list[Row], list[str]]:
     row_names = [*GROUPS["all"], *GROUPS]
     parser.add_argument("--rows", nargs="+", default=["all"], help=f"rows or groups: {', '.join(row_names)}")
     parser.add_argument("--impls", nargs="+", help=f"{', '.join(IMPLS)} (default: all that are installed)")
-    parser.add_argument("--rounds", type=int, default=3, help="default 3; rows that are slow to set up run once")
-    parser.add_argument("--seconds", type=float, default=0.5, help="to time a call row in each round (default 0.5)")
+    parser.add_argument("--rounds", type=int, default=3, help="default 3; the slowest rows run once")
+    parser.add_argument("--seconds", type=float, default=0.4, help="to time a call row in each round (default 0.4)")
     parser.add_argument("--timeout", type=float, default=180, help="seconds until a job counts as hung (default 180)")
     parser.add_argument("--netns", action="store_true", help="put the server in another network namespace (as root)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: the tensor rows, on one GPU")
@@ -61,7 +61,7 @@ def schedule(rows: list[Row], impls: list[str], rounds: int) -> Iterator[tuple[i
         first = index % len(impls)
         for rows_of_job in jobs:
             for impl in impls[first:] + impls[:first]:
-                if due := [row for row in rows_of_job if impl in row.impls and not (row.slow and index > 0)]:
+                if due := [row for row in rows_of_job if impl in row.impls and not (index and impl in row.slow)]:
                     yield index, impl, due
 
 

@@ -18,7 +18,7 @@ class Row:
     world_size: int = 2
     alone: bool = False  # Needs processes that no other row has used, or spoils them for the next.
     whole_job: bool = False  # Runs on rank 0 too, and calls init_rpc itself.
-    slow: bool = False  # Takes so long to set up that it runs in the first round only.
+    slow: tuple[str, ...] = ()  # On these it takes so long that it runs in the first round only.
     cuda: bool = False  # Also makes sense with --device cuda.
 
 
@@ -37,18 +37,18 @@ ROWS = (
     Row("proxy", calls.proxy_method),
     Row("dict", partial(calls.echo, "200 x 16 KiB", 16 * KIB, 200), IMPLS, cuda=True),
     Row("1mib", partial(calls.echo, "1 MiB", MIB, 1), IMPLS, cuda=True),
-    Row("64mib", partial(calls.echo, "64 MiB", 64 * MIB, 1), IMPLS, cuda=True),
+    Row("64mib", partial(calls.echo, "64 MiB", 64 * MIB, 1), IMPLS, slow=("portal",), cuda=True),
     Row("callers2", load.many_callers, _WITH_PORTAL, world_size=3, alone=True),
     Row("callers8", load.many_callers, _WITH_PORTAL, world_size=9, alone=True),
-    Row("callers32", load.many_callers, _WITH_PORTAL, world_size=33, alone=True, slow=True),
+    Row("callers32", load.many_callers, _WITH_PORTAL, world_size=33, alone=True, slow=IMPLS),
     _example("rl-step", "RL, a call a step, steps", "rl_agent", "step"),
     _example("rl-batched", "RL, batched, steps", "rl_agent", "batched"),
     _example("ps-async", "parameter server, async, steps", "param_server", "async", cuda=True),
     _example("ps-sync", "parameter server, sync, steps", "param_server", "sync", cuda=True),
-    Row("memory", resources.peak_memory, _WITH_PORTAL, alone=True),
-    Row("idle", resources.idle_cpu, _WITH_PORTAL, alone=True, slow=True),
-    Row("pending", load.pending_calls, alone=True, slow=True),
-    Row("references", load.live_references, alone=True, slow=True),
+    Row("memory", resources.peak_memory, _WITH_PORTAL, alone=True, slow=("portal",)),
+    Row("idle", resources.idle_cpu, _WITH_PORTAL, alone=True, slow=IMPLS),
+    Row("pending", load.pending_calls, alone=True, slow=IMPLS),
+    Row("references", load.live_references, alone=True, slow=IMPLS),
 )
 
 GROUPS = {
