@@ -1,1 +1,92 @@
-"""Calls between workers."""
+"""Calls between workers. `from farcall import rpc` replaces `from torch.distributed import rpc`."""
+
+from datetime import timedelta
+
+from farcall.rref.handle import RRef
+
+from . import api, backend_registry, constants, functions, hooks
+from .api import _get_current_rpc_agent as _get_current_rpc_agent
+from .api import _is_current_rpc_agent_set as _is_current_rpc_agent_set
+from .api import _rref_context_get_debug_info as _rref_context_get_debug_info
+from .api import _set_rpc_timeout as _set_rpc_timeout
+from .api import get_rpc_timeout, get_worker_info, init_rpc, is_available, remote, rpc_async, rpc_sync, shutdown
+from .backend_registry import BackendType
+from .batching import batched
+from .collectives import all_gather, barrier, broadcast
+from .errors import RpcCancelledError, RpcError, RpcTimeoutError, RRefLeakError, SerializationError, WorkerLostError
+from .futures import Future, wait_all
+from .inspection import RRefInfo
+from .job import (
+    current_call,
+    get_rank,
+    get_world_size,
+    on_worker_joined,
+    on_worker_lost,
+    register,
+    rref_report,
+    stats,
+    wait_for_worker,
+    workers,
+)
+from .options import (
+    DirectRpcBackendOptions,
+    FaultyRpcBackendOptions,
+    ProcessGroupRpcBackendOptions,
+    RpcBackendOptions,
+    TensorPipeRpcBackendOptions,
+)
+from .request import CurrentCall
+from .serial_objects import serial
+from .tracing import trace
+from .worker_info import WorkerInfo
+
+__all__ = [
+    "BackendType",
+    "CurrentCall",
+    "DirectRpcBackendOptions",
+    "FaultyRpcBackendOptions",
+    "Future",
+    "ProcessGroupRpcBackendOptions",
+    "RRef",
+    "RRefInfo",
+    "RRefLeakError",
+    "RpcBackendOptions",
+    "RpcCancelledError",
+    "RpcError",
+    "RpcTimeoutError",
+    "SerializationError",
+    "TensorPipeRpcBackendOptions",
+    "WorkerInfo",
+    "WorkerLostError",
+    "all_gather",
+    "api",
+    "backend_registry",
+    "barrier",
+    "batched",
+    "broadcast",
+    "constants",
+    "current_call",
+    "functions",
+    "get_rank",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "get_world_size",
+    "hooks",
+    "init_rpc",
+    "is_available",
+    "on_worker_joined",
+    "on_worker_lost",
+    "register",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "rref_report",
+    "serial",
+    "shutdown",
+    "stats",
+    "timedelta",
+    "trace",
+    "wait_all",
+    "wait_for_worker",
+    "workers",
+]

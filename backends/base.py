@@ -1,0 +1,135 @@
+"""The interface that every backend implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+import torch
+
+PROTOCOL_VERSION = 1
+OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
+
+# Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.
+Part: TypeAlias = memoryview | torch.Tensor
+Frame: TypeAlias = tuple[bytes, Sequence[Part]]
+DeviceMap: TypeAlias = dict[torch.device, torch.device]
+
+
+class SendError(Exception):
+    """The frame did not leave this worker, and no part of it will."""
+
+
+@dataclass(frozen=True)
+class Contact:
+    """Where a worker listens. `local` names a Unix socket in the abstract namespace, or is empty."""
+
+    host: str
+    port: int
+    local: str = ""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a backend must know before it listens."""
+
+    bind_host: str = "127.0.0.1"
+    advertised_host: str = "127.0.0.1"
+    secret: bytes = field(default=b"", repr=False)
+    silence_timeout: float = 30.0
+    max_message_bytes: int = 64 << 30
+    max_parts: int = 1 << 20
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Who this worker is. A uid is never used twice in a job, so it also names the incarnation."""
+
+    uid: int
+    name: str
+    job: str
+    devices: Sequence[torch.device] = ()
+    device_maps: dict[str, DeviceMap] = field(default_factory=dict)
+    reverse_maps: dict[str, DeviceMap] = field(default_factory=dict)
+
+
+class Receiver(Protocol):
+    """Called on the polling thread or on a backend's own, so it must not block."""
+
+    def on_frame(self, peer: int, head: bytes, parts: Sequence[Part], route: Any) -> None:
+        """Take a frame. The parts are the receiver's own. A request's reply is sent through `route`."""
+
+    def on_lost(self, peer: int, reason: str) -> None:
+        """Learn that a linked peer is gone for good."""
+
+
+class Backend(ABC):
+    """Delivers each frame once, in no promised order, or reports the peer lost.
+
+    The sending methods never block and may be called from any thread; a frame for a lost peer is dropped. `more=True`
+    lets the backend hold a frame back to merge it with the next, and obliges the sender to `flush` soon.
+    """
+
+    contact: Contact
+    carries_devices = False
+    may_repeat = False  # True if a frame can arrive twice.
+
+    @abstractmethod
+    def start(self, identity: Identity, receiver: Receiver) -> None:
+        """Begin to accept peers. Those that came earlier have been waiting."""
+
+    @abstractmethod
+    def add_peer(self, peer: int, name: str, contact: Contact, reverse_map: DeviceMap) -> None:
+        """Make a peer reachable. No connection opens until it is used."""
+
+    @abstractmethod
+    def link(self, peer: int) -> None:
+        """Start to watch a peer, so that its death is reported. Sending does this too."""
+
+    @abstractmethod
+    def drop_peer(self, peer: int) -> None:
+        """Cut a peer off for good."""
+
+    @abstractmethod
+    def post(self, peer: int, head: bytes) -> None:
+        """Send a small frame that has no reply."""
+
+    @abstractmethod
+    def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        """Send a frame to which the peer will `reply` once."""
+
+    def exchange(self, peer: int, head: bytes, parts: Sequence[Part], deadline: float) -> Frame | None:
+        """Send a request for a thread that has nothing to do but wait, until `deadline` on the monotonic clock.
+
+        Returns the reply if the backend could read it on this thread, or None if it goes to `on_frame`.
+        """
+        self.request(peer, head, parts, False)
+        return None
+
+    @abstractmethod
+    def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        """Answer the request that came with `route`."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Send what was held back."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Wait for something to happen and deliver it. One thread at a time."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Make the current or the next `poll` return."""
+
+    def quiesce(self) -> None:  # noqa: B027
+        """Prepare for the peers to close. Every worker does this before any closes in a graceful shutdown."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything. No thread may be in `poll`."""
+
+    def disown(self) -> None:  # noqa: B027
+        """In a forked child: let go of the parent's connections without disturbing them."""

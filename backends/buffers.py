@@ -1,0 +1,120 @@
+"""Views of raw memory, and a pool that keeps large receive buffers warm."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+POOLED_FROM = 256 << 10
+POOL_BYTES = 256 << 20
+IDLE_SECONDS = 2.0
+_COPY_WITHOUT_GIL_FROM = 2 << 20
+
+
+class Span(ctypes.Array[ctypes.c_ubyte]):
+    """Memory that belongs to `owner`. One oversized type serves every length, since making a ctypes type is slow."""
+
+    _type_ = ctypes.c_ubyte
+    _length_ = 1 << 46
+    owner: Any
+
+
+class Lease(Span):
+    """A span that calls `give_back` once the last view of it is gone. That can happen inside any lock."""
+
+    give_back: Callable[[Any], None]
+
+    def __del__(self) -> None:
+        self.give_back(self.owner)
+
+
+def view_of(address: int, size: int, owner: object) -> memoryview:
+    """A writable view that keeps `owner` alive. Unlike `Tensor.numpy`, it leaves a tensor resizable."""
+    span = Span.from_address(address)
+    span.owner = owner
+    return memoryview(span).cast("B")[:size]
+
+
+def lease(address: int, owner: object, give_back: Callable[[Any], None]) -> Lease:
+    span = Lease.from_address(address)
+    span.owner, span.give_back = owner, give_back
+    return span
+
+
+def address_of(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+
+
+def copy_into(target: memoryview, start: int, source: memoryview) -> None:
+    size = len(source)
+    if size < _COPY_WITHOUT_GIL_FROM:
+        target[start : start + size] = source
+    else:
+        np.copyto(np.frombuffer(target, np.uint8, size, start), np.frombuffer(source, np.uint8))
+
+
+def private_copy(source: memoryview) -> memoryview:
+    return memoryview(bytearray(source))
+
+
+def size_class(size: int) -> int:
+    """Round up to whole pages and to one of eight steps between powers of two, so that like sizes share buffers."""
+    step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
+    return -(-size // step) * step
+
+
+class BufferPool:
+    """Used by the polling thread alone, except that any thread may append to `_returned`."""
+
+    def __init__(self, on_use: Callable[[], None] = lambda: None) -> None:
+        self._on_use = on_use
+        self._returned: deque[tuple[mmap.mmap, float]] = deque()
+        self._lent = 0
+        self._closed = False
+
+    def take(self, size: int) -> memoryview:
+        if size < POOLED_FROM:
+            return memoryview(bytearray(size))
+        wanted = size_class(size)
+        self._on_use()
+        mapping = self._reuse(wanted)
+        if mapping is None:
+            mapping = mmap.mmap(-1, wanted, flags=mmap.MAP_PRIVATE)
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                with contextlib.suppress(OSError):
+                    mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._lent += 1
+        return memoryview(lease(address_of(mapping), mapping, self._give_back)).cast("B")[:size]
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        for entry in reversed(self._returned.copy()):
+            if len(entry[0]) == size:
+                self._returned.remove(entry)
+                return entry[0]
+        return None
+
+    def _give_back(self, mapping: mmap.mmap) -> None:
+        self._lent -= 1
+        if not self._closed and self.idle_bytes() + len(mapping) <= POOL_BYTES:
+            self._returned.append((mapping, time.monotonic()))
+
+    def idle_bytes(self) -> int:
+        return sum(len(mapping) for mapping, _ in self._returned.copy())
+
+    def trim(self) -> bool:
+        """Unmap the buffers that sat idle. Returns whether there may be more to do later."""
+        oldest_kept = time.monotonic() - IDLE_SECONDS
+        while self._returned and self._returned[0][1] <= oldest_kept:
+            self._returned.popleft()
+        return bool(self._returned or self._lent)
+
+    def close(self) -> None:
+        self._closed = True
+        self._returned.clear()

@@ -1,0 +1,117 @@
+"""The readiness loop under the socket backends. Only `soon` and `wake` may be called off the polling thread."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import os
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+READ, WRITE = select.POLLIN, select.POLLOUT
+_SPIN_SECONDS = 150e-6
+_MAX_SKIPS = 256
+
+
+class Spinner:
+    """Looks for an answer for a moment before sleeping, since waking an idle core costs more than a small call.
+
+    It yields the core between looks, and after a miss sits out twice as many waits, so slow calls and crowded
+    machines pay almost nothing.
+    """
+
+    __slots__ = ("_penalty", "_skips")
+
+    def __init__(self) -> None:
+        self._skips = self._penalty = 0
+
+    def spin(self, look: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
+        if self._skips > 0:
+            self._skips -= 1
+            return []
+        give_up = time.monotonic() + _SPIN_SECONDS
+        while True:
+            os.sched_yield()
+            if events := look(0):
+                self._penalty >>= 1
+                return events
+            if time.monotonic() > give_up:
+                self._skips = self._penalty
+                self._penalty = min(2 * self._penalty + 1, _MAX_SKIPS)
+                return events
+
+
+class Poller:
+    def __init__(self) -> None:
+        has_epoll = hasattr(select, "epoll")
+        self._selector: Any = select.epoll() if has_epoll else select.poll()
+        self._units_a_second = 1 if has_epoll else 1000
+        self._handlers: dict[int, Callable[[int], None]] = {}
+        self._soon: deque[Callable[[], None]] = deque()
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._spinner = Spinner()
+        self.expect_more = False  # Set while a peer is making one small call after another.
+        self._bell, self._clapper = socket.socketpair()
+        self._bell.setblocking(False)
+        self._clapper.setblocking(False)
+        self.watch(self._bell, READ, self._silence_bell)
+
+    def watch(self, sock: socket.socket, events: int, handler: Callable[[int], None]) -> None:
+        fd = sock.fileno()
+        (self._selector.modify if fd in self._handlers else self._selector.register)(fd, events)
+        self._handlers[fd] = handler
+
+    def forget(self, sock: socket.socket) -> None:
+        if self._handlers.pop(sock.fileno(), None) is not None:
+            self._selector.unregister(sock.fileno())
+
+    def soon(self, action: Callable[[], None]) -> None:
+        self._soon.append(action)
+        self.wake()
+
+    def later(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), action))
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # Full means already rung; closed means nobody to wake.
+            self._clapper.send(b"!")
+
+    def _silence_bell(self, events: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.recv(4096)
+
+    def poll(self) -> None:
+        ready = None
+        if self.expect_more:
+            self.expect_more = False
+            ready = self._spinner.spin(self._selector.poll)
+        if not ready:
+            wait = max(self._timers[0][0] - time.monotonic(), 0) * self._units_a_second if self._timers else -1
+            ready = self._selector.poll(0 if self._soon else wait)
+        for fd, events in ready:
+            if handler := self._handlers.get(fd):
+                handler(events)
+        if self._soon:
+            self.run_actions()
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            heapq.heappop(self._timers)[2]()
+
+    def run_actions(self) -> None:
+        while self._soon:
+            self._soon.popleft()()
+
+    def close(self) -> None:
+        """Close without unregistering anything: after a fork the parent still uses the same epoll instance."""
+        self._handlers.clear()
+        self._soon.clear()
+        self._timers.clear()
+        self._bell.close()
+        self._clapper.close()
+        if hasattr(self._selector, "close"):
+            self._selector.close()

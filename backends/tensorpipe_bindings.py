@@ -1,0 +1,182 @@
+"""Every use of torch's private RPC bindings. TensorPipe carries messages here and does nothing else."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed
+
+from .base import DeviceMap, Identity
+
+_POOL_THREADS = 2  # They only hand messages over, so user code can never fill the pool.
+_LAST_ID = 32767
+
+Handler = Callable[[Any, "Response"], None]
+_handler: Handler | None = None  # torch allows one agent a process.
+_autograd_started = False
+_thread = threading.local()
+
+
+def available() -> bool:
+    return hasattr(getattr(torch._C, "_distributed_rpc", None), "TensorPipeAgent")
+
+
+class Response:
+    """The one answer that a message gets."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.future: Any = torch._C.Future(list(devices))
+
+    def send(self, message: object) -> None:
+        self.future.set_result(message)
+
+
+_devices: Sequence[torch.device] = ()
+
+
+def _receive(message: object) -> Any:
+    if not hasattr(_thread, "kept"):
+        _keep_thread_state()
+    response = Response(_devices)
+    if (handler := _handler) is None:
+        response.send(None)
+    else:
+        handler(message, response)
+    return response.future
+
+
+def _keep_thread_state() -> None:
+    """Python builds and tears down a thread state each time a C++ thread enters it, unless it is entered twice."""
+    _thread.kept = True
+    ctypes.pythonapi.PyGILState_Ensure()
+
+
+class Carrier:
+    """A TensorPipe agent in dynamic mode, on a store of its own."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        interface: str | None,
+        transports: list[str] | None,
+        channels: list[str] | None,
+        handler: Handler,
+    ) -> None:
+        global _handler, _devices, _autograd_started
+        from torch.distributed.rpc import internal
+
+        self._internal: Any = internal
+        self._bindings: Any = torch._C._distributed_rpc
+        if self._bindings._is_current_rpc_agent_set():
+            raise RuntimeError(
+                "TensorPipe is already in use in this process. Shut torch.distributed.rpc down first, "
+                'or pass backend="direct".'
+            )
+        if not _autograd_started:
+            _autograd_started = True
+            _start_autograd()
+        self._devices = list(identity.devices)
+        self._reverse_maps = dict(identity.reverse_maps)
+        self._members: dict[str, Any] = {}
+        self._ids = itertools.count(1)
+        self._lock = threading.Lock()  # torch takes no lock between a send and a change of membership.
+        self._closed = False
+        self._store = torch.distributed.HashStore()
+        if self._devices:
+            torch.cuda.init()
+        options = self._bindings._TensorPipeRpcBackendOptionsBase(
+            _POOL_THREADS, transports, channels, 0.0, "", identity.device_maps, self._devices
+        )
+        chosen = interface is not None and "TP_SOCKET_IFNAME" not in os.environ
+        if chosen:
+            os.environ["TP_SOCKET_IFNAME"] = str(interface)
+        try:
+            self._agent = self._bindings.TensorPipeAgent(
+                self._store, identity.name, 0, None, options, self._reverse_maps, self._devices
+            )
+            _handler, _devices = handler, self._devices
+            self._bindings._set_and_start_rpc_agent(self._agent)
+        finally:
+            if chosen:
+                del os.environ["TP_SOCKET_IFNAME"]
+        self.address = self._store.get(f"addrs/{identity.name}").decode()
+
+    def add(self, name: str, address: str, reverse_map: DeviceMap) -> Any:
+        """Returns the handle to send to. It has a fresh id, since a reused one would keep a dead pipe."""
+        if name in self._members:
+            self.remove(self._members[name])
+        with self._lock:
+            if (number := next(self._ids)) > _LAST_ID:
+                raise RuntimeError(f'TensorPipe has room for {_LAST_ID} joins; backend="direct" has no such limit')
+            self._store.set(f"addrs/{name}", address)
+            if reverse_map:
+                self._reverse_maps[name] = reverse_map
+            member = self._members[name] = self._bindings.WorkerInfo(name, number)
+            self._agent._update_group_membership(member, self._devices, self._reverse_maps, True)
+            return member
+
+    def remove(self, member: Any) -> None:
+        with self._lock:
+            if not self._closed and self._members.get(member.name) is member:
+                del self._members[member.name]
+                self._reverse_maps.pop(member.name, None)
+                self._agent._update_group_membership(member, self._devices, self._reverse_maps, False)
+
+    def send(self, member: Any, message: object, has_tensors: bool, on_response: Callable[[Any], None]) -> None:
+        """`on_response` is given a finished future, on one of torch's threads."""
+        call = self._internal.PythonUDF(_receive, (message,), {})
+        payload, tensors = self._internal.serialize(call) if has_tensors else (pickle.dumps(call), [])
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("TensorPipe has shut down")
+            # Timeout 0, since a timeout in the carrier would throw away the late response.
+            future = self._bindings._invoke_rpc_python_udf(member, payload, tensors, 0.0, True)
+
+        def finished(done: Any) -> None:
+            if not hasattr(_thread, "kept") and threading.get_ident() != sender:
+                _keep_thread_state()
+            # A callback inherits the sender's modes, which must not leak into received tensors.
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False):
+                    on_response(done)
+            else:
+                on_response(done)
+
+        sender = threading.get_ident()
+        future.add_done_callback(finished)
+
+    def expect_closing(self) -> None:
+        """Keeps torch from logging the peers' closing as errors. It blocks while a response is outstanding."""
+        self._agent.join()
+
+    def close(self) -> None:
+        global _handler
+        with self._lock:
+            self._closed = True
+        _handler = None
+        self._agent.shutdown()
+        self._bindings._reset_current_rpc_agent()
+        del self._agent
+
+    def disown(self) -> None:
+        """The agent's destructor would wait for threads that a forked child lacks."""
+        if not self._closed:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._agent))
+
+
+def _start_autograd() -> None:
+    """torch's request handler looks at this container, and it can be set up only once a process."""
+    import torch.distributed.autograd
+
+    try:
+        torch.distributed.autograd._init(0)
+    except RuntimeError as error:
+        if "already initialized" not in str(error):
+            raise

@@ -1,0 +1,214 @@
+"""The functions that stand in for `torch.distributed.rpc`'s: a thin layer over the current agent."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from farcall.rref.handle import RRef
+
+from . import backend_registry, constants, context, current, executor, inspection, lifecycle
+from .agent import Agent
+from .backend_registry import BackendType
+from .clock import NEVER
+from .collectives import _all_gather, _barrier, _wait_all_workers
+from .errors import RpcError
+from .futures import Future, wait_all
+from .options import RpcBackendOptions, Seconds, to_seconds
+from .references import References
+from .worker_info import WorkerInfo, check_name
+
+__all__ = [
+    "RRef",
+    "_all_gather",
+    "_barrier",
+    "_wait_all_workers",
+    "get_worker_info",
+    "init_rpc",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+]
+
+Worker = str | int | WorkerInfo
+Function = Callable[..., Any] | str
+UNSET = constants.UNSET_RPC_TIMEOUT
+
+_ignore_rref_leak = True
+_thread_local_var = threading.local()
+_session: lifecycle.Session | None = None
+_starting = threading.Lock()
+_finishing = threading.Lock()
+_collecting_threads: set[int] = set()  # Those inside `_wait_all`.
+
+
+def init_rpc(
+    name: str,
+    backend: BackendType | str | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
+    **options: Any,
+) -> None:
+    """Join a job as worker `name`. With no `world_size`, here or in the environment, the job is elastic.
+
+    Any option can also be given as a keyword.
+    """
+    global _session
+    check_name(name)
+    kind, chosen = backend_registry._choose(backend, rpc_backend_options)
+    chosen = chosen._resolved(options)
+    if _session is not None or not _starting.acquire(False):
+        raise RpcError("RPC is already initialized. Call rpc.shutdown() before init_rpc is called again.")
+    try:
+        _session = session = lifecycle.enter(name, kind, rank, world_size, chosen)
+        current.installed, current.absence = session.agent, current.NOT_INITIALIZED
+        session.start()
+    except BaseException:
+        _close()
+        raise
+    finally:
+        _starting.release()
+
+
+def shutdown(
+    graceful: bool = True, timeout: Seconds = constants.DEFAULT_SHUTDOWN_TIMEOUT, *, check_leaks: bool = False
+) -> None:
+    """Serve calls until every worker has called this and all work is done, then close. An elastic worker leaves alone.
+
+    `graceful=False` closes at once. With `check_leaks`, the owner of a value that is still held raises `RRefLeakError`.
+    """
+    if (session := _session) is None:
+        return
+    seconds = to_seconds(timeout, "timeout")
+    if not graceful:
+        _close()
+        return
+    if context.request.get() is not None or executor.local.runner is not None:
+        raise RpcError("A graceful shutdown in a handler or callback would wait for itself. Call it on another thread.")
+    if not _finishing.acquire(False):
+        return
+
+    def release() -> bool:
+        _delete_all_user_and_unforked_owner_rrefs()
+        return not _ignore_rref_leak
+
+    finish = session.finish_together if session.agent.record.world_size else session.finish_alone
+    try:
+        leaks = finish(time.monotonic() + seconds if seconds else NEVER, check_leaks, release)
+    finally:
+        _finishing.release()
+        _close()
+    if leaks is not None:
+        raise leaks
+
+
+@atexit.register
+def _close() -> None:
+    global _session
+    session, _session, current.installed = _session, None, None
+    if session is not None:
+        session.close()
+
+
+def _disown() -> None:
+    global _session, _starting, _finishing
+    session, _session, current.installed = _session, None, None
+    _starting, _finishing, executor.local.runner = threading.Lock(), threading.Lock(), None
+    if session is not None:
+        context.request.set(None)
+        current.absence = (
+            f"RPC has not been initialized in this process, which is a forked child of {session.agent.me.name!r} "
+            "(a DataLoader worker, perhaps). Make calls from the parent."
+        )
+        session.disown(current.absence)
+        _inherited.append(session)
+
+
+_inherited: list[lifecycle.Session] = []  # Kept, since destructors in a child could disturb the parent.
+os.register_at_fork(after_in_child=_disown)
+
+
+def rpc_sync(to: Worker, func: Function, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> Any:
+    """Run `func(*args, **kwargs)` on a worker and return its result. A `timeout` of 0 means none."""
+    return (current.installed or current.agent()).call_sync(to, func, args, kwargs, timeout)
+
+
+def rpc_async(
+    to: Worker, func: Function, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET
+) -> Future[Any]:
+    """Like `rpc_sync`, but returns a future. Leave the tensors in the arguments alone until it is done."""
+    future = (current.installed or current.agent()).call_async(to, func, args, kwargs, timeout)
+    if _collecting_threads and hasattr(_thread_local_var, "future_list"):
+        _thread_local_var.future_list.append(future)
+    return future
+
+
+def remote(to: Worker, func: Function, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> RRef[Any]:
+    """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned at once."""
+    return (current.installed or current.agent()).call_remote(to, func, args, kwargs, timeout)
+
+
+def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
+    """The named worker's `WorkerInfo`, or this worker's."""
+    return current.agent().get_worker_info(worker_name)
+
+
+def get_rpc_timeout() -> float:
+    """The default timeout in seconds. 0 means none."""
+    return current.agent().rpc_timeout
+
+
+def is_available() -> bool:
+    """Whether this torch has the stores that farcall needs."""
+    import torch.distributed
+
+    return torch.distributed.is_available()
+
+
+def _set_rpc_timeout(seconds: Seconds) -> None:
+    current.agent().rpc_timeout = to_seconds(seconds, "rpc_timeout")
+
+
+def _get_current_rpc_agent() -> Agent:
+    return current.agent()
+
+
+def _is_current_rpc_agent_set() -> bool:
+    return current.agent_or_none() is not None
+
+
+def _rref_context_get_debug_info() -> dict[str, str]:
+    return inspection.reference_counts(current.agent())
+
+
+def _delete_all_user_and_unforked_owner_rrefs() -> None:
+    if (agent := current.agent_or_none()) is not None:
+        agent.references.release_all()
+
+
+@contextlib.contextmanager
+def _wait_all() -> Iterator[None]:
+    """A block that ends by waiting for the `rpc_async` calls that this thread made in it."""
+    _thread_local_var.future_list = []
+    _collecting_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _collecting_threads.discard(threading.get_ident())
+        wait_all(vars(_thread_local_var).pop("future_list", ()))
+
+
+def _current_references() -> References:
+    if (agent := current.agent_or_none()) is None:
+        raise RpcError(f"Current RPC agent is not set! Did you initialize the RPC framework? {current.absence}")
+    return agent.references
+
+
+RRef._current_home = staticmethod(_current_references)

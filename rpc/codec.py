@@ -1,0 +1,278 @@
+"""Values to frames and back: pickle protocol 5, with tensors, arrays and references out of band."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from farcall.backends.base import DeviceMap, Part
+from farcall.backends.buffers import private_copy, view_of
+from farcall.rref.handle import RRef
+
+from . import names, script, tensors
+from .context import Adopt
+from .errors import RpcError, SerializationError
+from .tensors import Reduced
+
+if TYPE_CHECKING:
+    from .peer import Peer
+
+PICKLE_APART_FROM = 64 << 10
+_STRIDED, _TENSOR = torch.strided, torch.Tensor
+_dump = pickle.Pickler.dump  # cloudpickle's own hides a RecursionError.
+
+
+class LimitError(RpcError):
+    pass
+
+
+class Encoded(NamedTuple):
+    data: bytes
+    parts: Sequence[Part]
+    size: int
+    handles: Sequence[RRef[Any]]
+    differentiable: list[torch.Tensor]
+
+
+NOTHING = Encoded(b"", (), 0, (), [])
+
+
+class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
+    """Reused from message to message, since making one costs more than pickling a small call."""
+
+    def __init__(self, carries_devices: bool) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(self._file, 5, self._buffers.append)
+        self._carries_devices = carries_devices
+        self._reset()
+
+    def _reset(self) -> None:
+        self._used = False  # Whether anything but plain data was met.
+        self._handles: list[RRef[Any]] = []
+        self._differentiable: list[torch.Tensor] = []
+        self._on_device: list[torch.Tensor] = []
+        self._bytes = self._count = 0
+        self.globals_ref.clear()
+
+    def encode(self, value: object, peer: Peer, is_reply: bool) -> Encoded:
+        """After an exception the encoder must not be used again."""
+        self._peer, self._is_reply = peer, is_reply
+        self._map: DeviceMap = peer.reply_map if is_reply else peer.request_map
+        _dump(self, value)
+        file = self._file
+        data = file.getvalue()
+        file.seek(0)
+        file.truncate()
+        size = len(data)
+        if size > 4096:
+            self.memo = {}  # Clearing a table that has grown costs as much ever after.
+        else:
+            self.clear_memo()
+        if not self._used and size < PICKLE_APART_FROM and size <= peer.max_message_bytes and not self._buffers:
+            return Encoded(data, (), size, (), [])
+        parts: list[Part] = []
+        if self._buffers:
+            views = [buffer.raw() for buffer in self._buffers]
+            self._buffers.clear()
+            size += sum(map(len, views))
+            parts += [private_copy(view) if view.readonly else view for view in views]
+        if self._on_device:
+            size += sum(tensor.nbytes for tensor in self._on_device)
+            parts += self._on_device[::-1]
+        if size > peer.max_message_bytes or len(parts) > peer.max_tensors:
+            self._bytes, self._count = size, len(parts) - 1
+            self._admit(0)
+        encoded = Encoded(data, parts, size, self._handles, self._differentiable)
+        self._reset()
+        return encoded
+
+    def _admit(self, size: int) -> None:
+        self._bytes += size
+        self._count += 1
+        peer = self._peer
+        if self._bytes > peer.max_message_bytes:
+            raise LimitError(
+                f"it is over max_message_bytes ({peer.max_message_bytes}). Split it, or raise that option."
+            )
+        if self._count > peer.max_tensors:
+            raise LimitError(f"it is over max_tensors ({peer.max_tensors}). Split it, or raise that option.")
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is _TENSOR:
+            self._used = True
+            plain = value.layout is _STRIDED and value.is_cpu and not (value.is_quantized or value.is_nested)
+            if plain and not (self._map or value.requires_grad or value.__dict__):
+                self._admit(value.nbytes)
+                return tensors.reduce_dense(value)
+            return self._reduce_tensor(value, None)
+        if kind is FunctionType and value in _REBUILDERS:
+            return NotImplemented
+        self._used = True
+        if kind is np.ndarray and not value.dtype.hasobject and value.dtype.itemsize:
+            self._admit(value.nbytes)
+            return tensors.reduce_array(value)
+        if kind is FunctionType or issubclass(kind, type):
+            if getattr(value, "__module__", None) in names.MAIN_MODULES and (reduced := self._reduce_main(value)):
+                return reduced
+            return super().reducer_override(value)
+        if issubclass(kind, _SPECIAL):
+            return self._reduce_special(value)
+        return NotImplemented
+
+    def _reduce_main(self, value: Any) -> Reduced | None:
+        if (name := names.main_name(value)) is None:
+            return None
+        return _from_main, (name, names.definition_of(name, value).version)
+
+    def _reduce_special(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return NotImplemented if tensors.pickles_itself(type(value)) else self._reduce_tensor(value, type(value))
+        if isinstance(value, RRef):
+            self._handles.append(value)
+            return _handle, (len(self._handles) - 1,)
+        if isinstance(value, torch._C.Future):
+            raise TypeError("Can not pickle torch.futures.Future. Wait for it, or use @rpc.functions.async_execution")
+        return script.reduce(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor, kind: type | None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+                if not (tensor.is_meta or tensor.is_cpu):
+                    raise TypeError(f"quantized and nested tensors travel from the CPU only, not {tensor.device}")
+                return NotImplemented
+            data = tensor.detach()
+            if data.is_mkldnn:
+                build, args = torch.Tensor.to_mkldnn, (data.to_dense(),)
+            else:
+                build, args = (
+                    tensors.reduce_sparse(data) if data.layout in tensors.SPARSE_LAYOUTS else self._place(data)
+                )
+            reduced: Reduced = (tensors.dressed, (build, args, kind, tensor.requires_grad))
+            if tensor.requires_grad:
+                self._differentiable.append(tensor)
+                reduced = (_adopted, (len(self._differentiable) - 1, *reduced[1]))
+            return (*reduced, vars(tensor), None, None, tensors.set_attributes) if vars(tensor) else reduced
+
+    def _place(self, tensor: torch.Tensor) -> Reduced:
+        """Apply the device map to a strided tensor."""
+        self._admit(tensor.nbytes)
+        source = tensor.device
+        target = self._map.get(source, source if tensor.is_cpu or self._peer.is_self else None)
+        if target is None:
+            raise LimitError(self._peer.missing_map_advice(source, self._is_reply))
+        if not tensor.is_cpu and target.type != "cpu" and self._carries_devices and not self._peer.is_self:
+            # A copy has a storage of its own, and is finished before any other thread hands it to the carrier.
+            self._on_device.append(tensor.clone())
+            torch.cuda.current_stream(source).synchronize()
+            return _from_carrier, (len(self._on_device),)
+        reduced = tensors.reduce_dense(tensor if tensor.is_cpu else tensors.staged(tensor))
+        return reduced if target.type == "cpu" else (_to_device, (*reduced, str(target)))
+
+
+class DefinitionEncoder(Encoder):
+    """Sends by value the `__main__` names that the receiver lacks, and notes the globals that they use."""
+
+    def __init__(self, present: Collection[str], wanted: object) -> None:
+        super().__init__(carries_devices=False)
+        self._present, self._wanted = present, wanted
+        self.sent: list[object] = []
+        self.uses: dict[str, object] = {}
+
+    def _reduce_main(self, value: Any) -> Reduced | None:
+        name = names.main_name(value)
+        if name is not None and name.partition(".")[0] in self._present and value is not self._wanted:
+            return super()._reduce_main(value)
+        self.sent.append(value)
+        if isinstance(value, FunctionType):
+            self.uses |= names.globals_used(value)
+        return None
+
+
+def apart(data: bytes) -> memoryview:
+    """A large pickle as a part, without a copy."""
+    return view_of(np.frombuffer(data, np.uint8).ctypes.data, len(data), data)
+
+
+class Incoming:
+    """What the rebuilders below need to know of the message that is being unpickled."""
+
+    __slots__ = ("adopt", "handles", "on_device", "parts", "peer")
+
+    def __init__(self, peer: Peer, parts: Sequence[Part], handles: Sequence[RRef[Any]], adopt: Adopt | None) -> None:
+        self.peer, self.parts, self.handles, self.adopt = peer, parts, handles, adopt
+        self.on_device: list[torch.Tensor] = []
+
+    def decode(self, data: bytes | memoryview) -> Any:
+        token = _incoming.set(self)
+        try:
+            return pickle.loads(data, buffers=self.parts)
+        finally:
+            _incoming.reset(token)
+
+
+_incoming: ContextVar[Incoming] = ContextVar("farcall_incoming")
+
+
+def _handle(index: int) -> RRef[Any]:
+    return _incoming.get().handles[index]
+
+
+def _from_main(name: str, version: int) -> Any:
+    found = names.find(sys.modules[names.MAIN], name.split("."))
+    return _incoming.get().peer.fetch_definition(name, version) if found is names.MISSING else found
+
+
+def _adopted(index: int, *dressing: Any) -> torch.Tensor:
+    tensor, adopt = tensors.dressed(*dressing), _incoming.get().adopt
+    return tensor if adopt is None else adopt(index, tensor)
+
+
+def _from_carrier(from_end: int) -> torch.Tensor:
+    incoming = _incoming.get()
+    tensor = incoming.parts[-from_end]
+    assert isinstance(tensor, torch.Tensor)
+    tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    incoming.on_device.append(tensor)
+    return tensor
+
+
+def _to_device(build: Callable[..., torch.Tensor], args: Any, device: str) -> torch.Tensor:
+    tensor = build(*args).to(device)  # It blocks, so the tensor is ready on every stream.
+    _incoming.get().on_device.append(tensor)
+    return tensor
+
+
+_REBUILDERS = frozenset({tensors.dense, tensors.dressed, tensors._array, _handle, _from_main, _adopted})
+_SPECIAL = (torch.Tensor, RRef, torch._C.Future, *script.KINDS)
+
+
+def encoding_error(error: BaseException, what: str) -> RpcError:
+    """`what` names the value, the function and the worker."""
+    if isinstance(error, LimitError):
+        return RpcError(f"Cannot send {what}: {error}")
+    if isinstance(error, RecursionError):
+        return SerializationError(f"Cannot pickle {what}: the value is nested too deeply. Flatten it.")
+    return SerializationError(
+        f"Cannot pickle {what}: {type(error).__name__}: {error}. Send plain data, or keep the object behind an RRef."
+    )
+
+
+def decoding_error(error: BaseException, what: str) -> SerializationError:
+    advice = "Check its __reduce__ and __setstate__."
+    if isinstance(error, AttributeError | ImportError):
+        advice = (
+            "The RPC pickler does not serialize the code of importable functions and classes. "
+            "Define them on both workers."
+        )
+    return SerializationError(f"Cannot unpickle {what}: {type(error).__name__}: {error}. {advice}")

@@ -1,0 +1,164 @@
+"""Membership, wired to the ledger and to termination: a state machine with no I/O, threads or clock.
+
+The coordinator is the live worker with the lowest uid. It watches everyone and everyone watches it, and word of a loss
+goes through it, so start-up, a loss and shutdown each cost messages in proportion to the number of workers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from farcall.rref import ledger
+from farcall.rref.ledger import Ledger
+from farcall.rref.mailbox import Batch, Mailbox, Note
+
+from . import termination
+from .termination import CLOSING, SERVING, Termination
+
+MEMBERSHIP_KINDS = ("ready", "go", "join", "welcome", "reject", "lost", "leaving", "farewell")
+READY, GO, JOIN, WELCOME, REJECT, LOST, LEAVING, FAREWELL = MEMBERSHIP_KINDS
+# Notes that only the agent understands.
+WITHDRAW, NOTIFY, CHASE = "withdraw", "notify", "chase"
+# Instructions: (LINK, peer), (JOIN, peer, record), (LOST, peer, reason), (LEAVING, peer) and (NOTE, peer, note).
+LINK, NOTE = "link", "note"
+
+
+class Control:
+    def __init__(self, me: int, others: Iterable[int], lost: Iterable[int]) -> None:
+        self.me = me
+        self.live, self.lost = set(others), set(lost)
+        self.coordinator = min({me, *self.live})
+        self.mailbox = Mailbox()
+        self.ledger = Ledger(me, self.live, self.lost, self.post)
+        self.termination = Termination(me, self.live, self.post)
+        self.instructions: list[Note] = []
+        self.activity = 0  # Counts what could set new work going.
+        self.awaited: set[int] = set()  # Who has yet to answer this worker's start, join or leave.
+        self.rejection = ""
+        self.joining = self._gathering = self._leaving = False
+        self._seen: object = None
+        self._rumours: dict[int, dict[int, str]] = {}
+
+    def post(self, peer: int, note: Note) -> None:
+        if peer in self.live:
+            self.mailbox.post(peer, note)
+
+    def _post_all(self, note: Note) -> None:
+        for peer in sorted(self.live):
+            self.mailbox.post(peer, note)
+
+    def found(self) -> None:
+        """Start a fixed-size job: wait for the coordinator, which waits for all."""
+        if self.coordinator == self.me:
+            self.awaited, self._gathering = set(self.live), True
+            self.instructions += [(LINK, peer) for peer in self.live]
+        else:
+            self.awaited = {self.coordinator}
+            self.post(self.coordinator, (READY,))
+
+    def join(self, record: object) -> None:
+        self.awaited, self.joining = set(self.live), True
+        self._post_all((JOIN, record, sorted(self.lost)))
+
+    def leave(self) -> None:
+        self._leaving = True
+        self.awaited = set(self.live)
+        self._post_all((LEAVING,))
+
+    def _answered(self, peer: int) -> None:
+        self.awaited.discard(peer)
+        if self._gathering and not self.awaited:
+            self._gathering = False
+            self._post_all((GO,))
+
+    def receive(self, sender: int, batch: Batch) -> None:
+        if sender in self.lost:
+            return
+        for note in self.mailbox.receive(sender, batch):
+            kind = note[0]
+            if kind in ledger.NOTE_KINDS:
+                self.activity += 1
+                self.ledger.handle(sender, note)
+            elif kind in termination.NOTE_KINDS:
+                self.termination.handle(sender, note)
+            elif kind in MEMBERSHIP_KINDS:
+                self._handle(sender, note)
+            else:
+                self.activity += 1
+                self.instructions.append((NOTE, sender, note))
+
+    def _handle(self, sender: int, note: Note) -> None:
+        kind = note[0]
+        if kind == JOIN:
+            self._admit(sender, note[1], note[2])
+        elif kind == LOST:
+            self._rumours.setdefault(sender, {}).update(note[1])
+            self._believe_rumours()
+        elif kind == LEAVING:
+            self.instructions.append((LEAVING, sender))
+        else:
+            if kind == REJECT:
+                self.rejection = note[1]
+            for peer in note[1] if kind == WELCOME else ():
+                self.lose(peer, "it was gone before this worker joined", tell=False)
+            self._answered(sender)
+
+    def _admit(self, peer: int, record: object, replaced: Iterable[int]) -> None:
+        for other in replaced:
+            self.lose(other, "another process took its place")
+        self.live.add(peer)
+        self.activity += 1
+        self.instructions.append((JOIN, peer, record))
+        self.termination.admit(peer)
+        if self.termination.stage != SERVING:
+            self.post(peer, (REJECT, "the job is shutting down"))
+            return
+        if self._leaving:
+            self.post(peer, (LEAVING,))
+        self.post(peer, (WELCOME, sorted(self.lost)))
+
+    def _believe_rumours(self) -> None:
+        """A worker that was cut off thinks all others lost. So only the coordinator is believed, or believes."""
+        for sender in list(self._rumours):
+            if self.coordinator in (sender, self.me):
+                for peer, reason in self._rumours.pop(sender, {}).items():
+                    if sender not in self.lost:
+                        self.lose(peer, reason, tell=self.coordinator == self.me)
+
+    def lose(self, peer: int, reason: str, tell: bool = True) -> None:
+        if peer in self.lost or peer == self.me:
+            return
+        self.lost.add(peer)
+        self.live.discard(peer)
+        self.mailbox.forget(peer)
+        self._rumours.pop(peer, None)
+        self.activity += 1
+        self.instructions.append((LOST, peer, reason))
+        self._answered(peer)
+        news = {peer: reason}
+        if succession := peer == self.coordinator:
+            self.coordinator = min({self.me, *self.live})
+            news = dict.fromkeys(self.lost, "another worker lost its connection to it") | news
+        self.termination.lose(peer, succession)
+        if self.termination.stage >= CLOSING:
+            return
+        self.ledger.lose(peer)
+        # Posting opens the connections by which a new coordinator watches and is watched.
+        if self.coordinator == self.me and (tell or succession):
+            self._post_all((LOST, news))
+        elif tell or succession:
+            self.post(self.coordinator, (LOST, news))
+        self.termination.follow(self.coordinator)
+        self._believe_rumours()
+
+    def is_parting(self) -> bool:
+        """Whether this worker is joining late or leaving, when others that are gone are no news."""
+        return self._leaving or self.joining
+
+    def settled(self) -> bool:
+        return self.termination.stage >= CLOSING or (self.mailbox.settled() and self.ledger.settled())
+
+    def needs_attention(self) -> bool:
+        """Whether a thread that starts, joins, leaves or shuts down may have something to do."""
+        was, self._seen = self._seen, (len(self.awaited), self.rejection, self.termination.stage)
+        return was != self._seen or bool(self.termination.polls)

@@ -1,0 +1,91 @@
+"""Checks a job's device maps and works out what each worker needs. It never touches CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from farcall.backends.base import DeviceMap
+
+DeviceLike = int | str | torch.device
+CPU = torch.device("cpu")
+
+
+def to_device(device: DeviceLike) -> torch.device:
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{device!r} is not a device; write 0, 'cuda:0' or 'cpu'.") from error
+    if parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f"Device maps take CPU and CUDA devices, not {device!r}.")
+    return CPU if parsed.type == "cpu" else torch.device("cuda", parsed.index or 0)
+
+
+def extended(to: str, existing: DeviceMap, added: Mapping[DeviceLike, DeviceLike]) -> DeviceMap:
+    result = dict(existing)
+    for source, target in ((to_device(key), to_device(value)) for key, value in added.items()):
+        if result.setdefault(source, target) != target:
+            raise ValueError(
+                f"`set_device_map` only supports 1-to-1 mapping, trying to map {source} to {target} "
+                f"and {result[source]} on {to!r}."
+            )
+    if len(set(result.values())) < len(result):
+        raise ValueError(f"`set_device_map` only supports 1-to-1 mapping, but two devices share a target on {to!r}.")
+    return result
+
+
+def reverse(device_map: DeviceMap) -> DeviceMap:
+    return {target: source for source, target in device_map.items()}
+
+
+def between_gpus(device_map: DeviceMap) -> DeviceMap:
+    """The entries that a carrier may apply. Those with `cpu` would move its packed buffers too."""
+    return {source: target for source, target in device_map.items() if CPU not in (source, target)}
+
+
+class Declared(NamedTuple):
+    """What one worker says about its devices."""
+
+    gpu_count: int
+    devices: list[torch.device]
+    maps: dict[str, DeviceMap]
+
+
+@dataclass
+class Plan:
+    devices: list[torch.device] = field(default_factory=list)
+    request_maps: dict[str, DeviceMap] = field(default_factory=dict)
+    reply_maps: dict[str, DeviceMap] = field(default_factory=dict)
+
+
+def _check_usable(name: str, worker: Declared, used: Iterable[torch.device], where: str) -> None:
+    for device in used:
+        if device != CPU and device.index >= worker.gpu_count:
+            raise ValueError(f"{where} names {device}, but {name!r} has {worker.gpu_count} GPUs. Correct the map.")
+        if device != CPU and worker.devices and device not in worker.devices:
+            raise ValueError(f"{where} names {device}, which {name!r} left out of `set_devices`. Add it there.")
+
+
+def check(workers: Mapping[str, Declared], complete: bool) -> None:
+    """`complete` is False if more workers may join, so that a map may name one that is not there yet."""
+    for name, worker in workers.items():
+        _check_usable(name, worker, worker.devices, f"`set_devices` on {name!r}")
+        for to, device_map in worker.maps.items():
+            where = f"The device map from {name!r} to {to!r}"
+            if len(set(device_map.values())) < len(device_map):
+                raise ValueError(f"{where} is not 1-to-1. Give each device its own target.")
+            _check_usable(name, worker, device_map, where)
+            if to in workers:
+                _check_usable(to, workers[to], device_map.values(), where)
+            elif complete:
+                raise ValueError(f"{where} has an invalid target node name. The workers are {sorted(workers)}.")
+
+
+def plan(me: str, workers: Mapping[str, Declared]) -> Plan:
+    mine = workers[me]
+    replies = {name: reverse(worker.maps[me]) for name, worker in workers.items() if me in worker.maps}
+    used = {device for device_map in (*mine.maps.values(), *replies.values()) for device in device_map}
+    return Plan(sorted({*mine.devices, *used} - {CPU}, key=lambda device: device.index), mine.maps, replies)

@@ -1,0 +1,112 @@
+"""Copies exceptions, within a process and between workers, whatever their constructors take."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from .errors import RpcError
+
+
+def _builtin_base(kind: type[BaseException]) -> type[BaseException]:
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
+
+
+def _take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What the nearest built-in class would pickle, plus the slots."""
+    reduced: Any = _builtin_base(type(error)).__reduce__(error)
+    state = dict(reduced[2] or {}) if len(reduced) > 2 else {}
+    slots = copyreg._slotnames(type(error))  # type: ignore[attr-defined]
+    state |= {name: getattr(error, name) for name in slots if hasattr(error, name)}
+    if isinstance(error, AttributeError | NameError):
+        state["name"] = error.name
+    if "__notes__" in state:
+        state["__notes__"] = list(state["__notes__"])
+    return reduced[1], state
+
+
+def _put_together(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
+    base = _builtin_base(kind)
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+    return error
+
+
+def clone(error: BaseException) -> BaseException:
+    """Raising a stored exception itself would tie the waiter's frames, and so its references, to the store."""
+    try:
+        twin = _put_together(type(error), *_take_apart(error))
+    except Exception:
+        return error
+    object.__setattr__(twin, "__cause__", error.__cause__)
+    return twin
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
+
+
+def stored(error: BaseException, place: str) -> BaseException:
+    """A copy that shows where it was raised, and holds no frames."""
+    where = f"Raised {place}:\n{''.join(traceback.format_exception(_without_notes(error))).rstrip()}"
+    twin = clone(error)
+    for name in ("__cause__", "__context__", "__traceback__"):
+        object.__setattr__(twin, name, None)
+    vars(twin)["__notes__"] = [*getattr(twin, "__notes__", ()), where]
+    return twin
+
+
+def _without_notes(error: BaseException) -> BaseException:
+    """The copy keeps earlier workers' notes, so repeating them here would double the text at each hop."""
+    twin = clone(error)
+    if twin is error or not hasattr(error, "__notes__"):
+        return error
+    vars(twin).pop("__notes__", None)
+    return twin.with_traceback(error.__traceback__)
+
+
+class Portable:
+    """Pickles as an exception. What cannot be pickled is replaced by its `repr`."""
+
+    def __init__(self, error: BaseException, can_pickle: Callable[[object], bool]) -> None:
+        self._error, self._can_pickle = error, can_pickle
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        args, state = _take_apart(error)
+
+        def safe(value: object) -> object:
+            return value if self._can_pickle(value) else _repr(value)
+
+        # A class that says how it is pickled knows best, as long as that works.
+        if type(error).__reduce__ is not _builtin_base(type(error)).__reduce__ and self._can_pickle(error):
+            return _with_notes, (error, state.get("__notes__", []))
+        return _put_together, (type(error), tuple(map(safe, args)), {name: safe(state[name]) for name in state})
+
+
+def _repr(value: object) -> str:
+    with contextlib.suppress(Exception):
+        return repr(value)
+    return object.__repr__(value)
+
+
+def _with_notes(error: BaseException, notes: list[str]) -> BaseException:
+    vars(error)["__notes__"] = notes
+    return error
+
+
+def summary(error: BaseException) -> str:
+    """Type name, text and tracebacks, for a receiver that cannot rebuild the exception."""
+    return "\n".join([describe(error), *map(str, getattr(error, "__notes__", ()))])
+
+
+def stand_in(worker: str, name: str, text: str) -> RpcError:
+    return RpcError(f"{name} on {worker!r} raised an exception that cannot be rebuilt here. {text}")

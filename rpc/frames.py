@@ -1,0 +1,29 @@
+"""The heads of the frames that agents exchange.
+
+A request is `REQUEST | label | extras | pickle`, a reply `REPLY | extras | pickle`, and a batch of notes
+`BATCH | pickle`. Extras are a pickled dict of plain data, which can be read without running user code.
+"""
+
+from __future__ import annotations
+
+import struct
+
+# Requests name a function by its label, carry it in the pickle, call a method of a value, or fetch a value.
+NAMED, CARRIED, METHOD, FETCH, RESULT, FAILURE, NOTES, QUESTION = range(8)
+
+# kind, flags, call id, extras size; then label size, depth, timeout, target reference, previous call to that target.
+REQUEST = struct.Struct("<BBQIHBdQQ")
+REPLY = struct.Struct("<BBQI")
+BATCH = struct.Struct("<B")
+
+CREATES = 1  # The result stays on the callee, under an id made of the caller's uid and the call id.
+PROMPT = 2  # Waits for neither the window nor a user thread.
+INTERNAL = 4  # Carries no baggage, and a failure is not logged.
+BOOKKEEPING = PROMPT | INTERNAL
+PICKLE_APART = 8  # The pickle is the last part, since it is too large for a head.
+
+# Calls made this deep in a chain of handlers, or from a callback, have no window.
+MAX_DEPTH = 8
+
+TICKETS, BAGGAGE, ORIGIN, TURNS = "tickets", "baggage", "origin", "turns"
+FETCH_LABEL = b":to_here"

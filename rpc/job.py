@@ -1,0 +1,99 @@
+"""What farcall adds to torch's API for knowing a job: its members, its references and its counts."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from . import context, current, executor, hooks, inspection, names
+from .errors import RpcError, RpcTimeoutError, WorkerLostError
+from .inspection import RRefInfo
+from .options import Seconds, to_seconds
+from .request import CurrentCall
+from .worker_info import WorkerInfo, check_name
+
+Callback = TypeVar("Callback", bound=Callable[[WorkerInfo], object])
+
+
+def workers() -> list[WorkerInfo]:
+    """The live workers, this one included, by rank."""
+    return current.agent().get_worker_infos()
+
+
+def get_rank() -> int:
+    return current.agent().record.rank
+
+
+def get_world_size() -> int:
+    """The size given to `init_rpc`. In an elastic job, the number of live workers."""
+    return current.agent().record.world_size or len(workers())
+
+
+def _checked(callback: Callback) -> Callback:
+    if not callable(callback):
+        raise TypeError(f"A callback is a function that takes a WorkerInfo, not {callback!r}.")
+    return callback
+
+
+def on_worker_lost(callback: Callback) -> Callback:
+    """Call `callback(info)` whenever a worker dies or leaves. Callbacks run one at a time, in the order of events."""
+    current.agent().membership.on_lost.append(_checked(callback))
+    return callback
+
+
+def on_worker_joined(callback: Callback) -> Callback:
+    """Call `callback(info)` whenever a worker joins or returns."""
+    current.agent().membership.on_joined.append(_checked(callback))
+    return callback
+
+
+def wait_for_worker(name: str, timeout: Seconds | None = None) -> WorkerInfo:
+    """Wait until a live worker has this name. A `timeout` of None or 0 means no limit."""
+    check_name(name)
+    agent, seconds, began = current.agent(), to_seconds(timeout or 0, "timeout"), time.monotonic()
+    executor.before_waiting()
+    with agent.changed:
+        while (peer := agent.membership.addressed.get(name)) is None or peer.gone:
+            if agent.closed:
+                raise RpcError(agent.closed)
+            if seconds and time.monotonic() - began >= seconds:
+                live = ", ".join(repr(info.name) for info in agent.get_worker_infos()[:32])
+                raise RpcTimeoutError(
+                    f"No worker {name!r} joined in {seconds:g} s. Start it; the live ones are {live}."
+                )
+            agent.changed.wait(began + seconds - time.monotonic() if seconds else None)
+    return peer.info
+
+
+def register(name: str, fn: Callable[..., Any]) -> None:
+    """Let other workers call `fn` by passing `name` in place of a function. It may come before `init_rpc`."""
+    if not isinstance(name, str) or not callable(fn):
+        raise TypeError(f"Write rpc.register('name', function), not rpc.register({name!r}, {fn!r}).")
+    names.registered_label(name)
+    names.registered[name] = fn
+
+
+def current_call() -> CurrentCall | None:
+    """The call that the running function serves, or None outside one."""
+    return None if (request := context.request.get()) is None else CurrentCall(request)
+
+
+def stats() -> dict[str, Any]:
+    """This worker's counts, as plain data."""
+    return inspection.stats(current.agent())
+
+
+@hooks.bookkeeping
+def _own_references() -> list[RRefInfo]:
+    return inspection.references(current.agent())
+
+
+def rref_report() -> list[RRefInfo]:
+    """Every live value in the job, largest first."""
+    agent, found = current.agent(), []
+    for future in [agent.call_async(info, _own_references) for info in workers()]:
+        with contextlib.suppress(WorkerLostError):
+            found += future.wait()
+    return sorted(found, key=lambda each: -each.tensor_bytes)

@@ -1,0 +1,161 @@
+"""Functions and classes by name.
+
+A label is `module:qualified.name`. One in `__main__` has `:version` added, since a receiver that lacks the name fetches
+the definition and must know when to fetch it again. A name given to `register` is `:name`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType
+from typing import Any
+
+MAIN = "__main__"
+MAIN_MODULES = (MAIN, "__mp_main__")  # multiprocessing runs the script under the second name.
+MISSING: Any = object()
+_KEPT_VERSIONS = 1024
+_LONGEST_NAME = 1000
+
+registered: dict[str, Callable[..., Any]] = {}
+
+
+def find(module: object, path: Iterable[str]) -> Any:
+    for name in path:
+        module = getattr(module, name, MISSING)
+    return module
+
+
+def importable(value: object) -> tuple[str, str] | None:
+    """The module and name under which this very object can be found."""
+    module = getattr(value, "__module__", None)
+    if isinstance(module, str) and module in sys.modules:
+        for name in (getattr(value, "__qualname__", None), getattr(value, "__name__", None)):
+            if isinstance(name, str) and find(sys.modules[module], name.split(".")) is value:
+                return (MAIN if module in MAIN_MODULES else module), name
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(label: bytes) -> tuple[str, tuple[str, ...], int]:
+    module, _, name = label.decode().partition(":")
+    if not module:
+        return "", (name,), 0
+    name, _, version = name.partition(":")
+    return module, tuple(name.split(".")), int(version or 0)
+
+
+def display(label: bytes) -> str:
+    text = label.decode(errors="replace")
+    if text.startswith(MAIN + ":"):
+        return text.split(":")[1]
+    return text[1:] if text.startswith(":") else text.replace(":", ".", 1)
+
+
+def load(module: str, path: tuple[str, ...]) -> Any:
+    found = find(sys.modules.get(module), path)
+    # Importing also waits for a module that another thread is still running.
+    return find(importlib.import_module(module), path) if found is MISSING else found
+
+
+class Definition:
+    """One version of a `__main__` name that this process sent."""
+
+    __slots__ = ("name", "uses", "value", "version")
+
+    def __init__(self, name: str, value: object, version: int) -> None:
+        self.name, self.value, self.version = name, value, version
+        self.uses: dict[str, object] = {}  # The globals that went with it when it was fetched.
+
+    def is_current(self) -> bool:
+        scope = vars(sys.modules[MAIN])
+        return all(scope.get(name, MISSING) is value for name, value in self.uses.items())
+
+
+_lock = threading.RLock()
+_versions = itertools.count(1)
+_latest: dict[str, Definition] = {}
+_by_version: dict[int, Definition] = {}
+# Definitions that came from other workers. They go back by name, or the receiver's own would be overwritten.
+fetched: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def definition_of(name: str, value: object) -> Definition:
+    known = _latest.get(name)
+    if known is not None and known.value is value and (not known.uses or known.is_current()):
+        return known
+    with _lock:
+        known = _latest[name] = Definition(name, value, next(_versions))
+        _by_version[known.version] = known
+        if len(_by_version) > len(_latest) + _KEPT_VERSIONS:
+            del _by_version[next(each.version for each in _by_version.values() if _latest[each.name] is not each)]
+    return known
+
+
+def definition_at(version: int) -> Definition:
+    return _by_version[version]
+
+
+def main_name(value: object) -> str | None:
+    """For a function or class whose module is `__main__`: the name that it goes by, if it has one."""
+    if found := importable(value):
+        return found[1]
+    name: str = getattr(value, "__qualname__", "<")
+    return name if "<" not in name and value in fetched else None
+
+
+def globals_used(function: FunctionType) -> dict[str, object]:
+    def mentioned(code: CodeType) -> set[str]:
+        return set(code.co_names).union(*(mentioned(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+    scope = vars(sys.modules[MAIN])
+    return (
+        {name: scope.get(name, MISSING) for name in mentioned(function.__code__)}
+        if function.__globals__ is scope
+        else {}
+    )
+
+
+class _Known:
+    __slots__ = ("flags", "in_main", "label", "module", "name", "path")
+
+    def __init__(self, module: str, name: str, flags: int) -> None:
+        self.module, self.name, self.path, self.flags = module, name, name.split("."), flags
+        self.in_main = module == MAIN
+        self.label = f"{module}:{name}".encode()
+
+
+_known: dict[int, _Known] = {}  # By id. An entry is checked on each use, so a reused id does no harm.
+
+
+def label_of(function: Any) -> tuple[bytes, int] | None:
+    """The label and the frame flags of a callable that can go by name."""
+    known = _known.get(id(function))
+    if known is None or find(sys.modules.get(known.module), known.path) is not function:
+        if (found := importable(function)) is None:
+            return None
+        if len(_known) > 4096:
+            _known.clear()
+        known = _known[id(function)] = _Known(
+            *found, vars(function).get("_farcall_flags", 0) if type(function) is FunctionType else 0
+        )
+    if known.in_main:
+        return b"%s:%d" % (known.label, definition_of(known.name, function).version), known.flags
+    return known.label, known.flags
+
+
+def registered_label(name: str) -> bytes:
+    if not 0 < len(name) <= _LONGEST_NAME:
+        raise ValueError(f"A function's name has 1 to {_LONGEST_NAME} characters, not {len(name)}.")
+    return b":" + name.encode()
+
+
+def carried_label(function: object) -> bytes:
+    """Only for people to read."""
+    name = getattr(function, "__qualname__", None)
+    return b":" + (name if isinstance(name, str) else type(function).__qualname__)[:_LONGEST_NAME].encode()

@@ -1,0 +1,197 @@
+"""The options classes."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import math
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+
+from farcall.backends.base import DeviceMap
+
+from . import constants, devices
+from .devices import DeviceLike
+
+Seconds = float | timedelta
+DeviceMaps = Mapping[str, Mapping[DeviceLike, DeviceLike]]
+_TRANSPORTS = ("uv", "shm", "ibv")
+_CHANNELS = ("basic", "cma", "mpt_uv", "cuda_ipc", "cuda_gdr", "cuda_xth", "cuda_basic")
+
+
+def to_seconds(value: Seconds, name: str) -> float:
+    """0 means no limit."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not hasattr(seconds, "__float__"):
+        raise TypeError(f"`{name}` is seconds or a timedelta, not {value!r}.")
+    if not seconds >= 0:
+        raise ValueError(f"`{name}` must be non-negative (0 means no limit), not {value!r}.")
+    return 0.0 if seconds > 1e9 or math.isinf(seconds) else float(seconds)
+
+
+class RpcBackendOptions:
+    """What every backend takes. Each option is also an attribute, and a keyword of `init_rpc`."""
+
+    def __init__(
+        self,
+        rpc_timeout: Seconds = constants.DEFAULT_RPC_TIMEOUT_SEC,
+        init_method: str = constants.DEFAULT_INIT_METHOD,
+        *,
+        num_worker_threads: int = constants.DEFAULT_NUM_WORKER_THREADS,
+        device_maps: DeviceMaps | None = None,
+        devices: Iterable[DeviceLike] | None = None,
+        init_timeout: Seconds = 300.0,
+        silence_timeout: Seconds = 30.0,
+        secret: str | bytes | None = None,
+        window_bytes: int = 256 << 20,
+        max_message_bytes: int = 64 << 30,
+        max_tensors: int = 1_000_000,
+        max_threads: int = 2048,
+    ) -> None:
+        self.rpc_timeout = rpc_timeout
+        self.init_method = init_method
+        self.num_worker_threads = num_worker_threads
+        self.init_timeout = init_timeout
+        self.silence_timeout = silence_timeout
+        self.secret = secret
+        self.window_bytes = window_bytes
+        self.max_message_bytes = max_message_bytes
+        self.max_tensors = max_tensors
+        self.max_threads = max_threads
+        self._set_device_maps(device_maps or {})
+        self.set_devices(devices or ())
+
+    @property
+    def rpc_timeout(self) -> float:
+        return self._rpc_timeout
+
+    @rpc_timeout.setter
+    def rpc_timeout(self, value: Seconds) -> None:
+        self._rpc_timeout = to_seconds(value, "rpc_timeout")
+
+    def set_device_map(self, to: str, device_map: Mapping[DeviceLike, DeviceLike]) -> None:
+        """Say where this worker's tensors land on worker `to`. Replies take the reverse. Calls add up."""
+        self.device_maps[to] = devices.extended(to, self.device_maps.get(to, {}), device_map)
+
+    def _set_device_maps(self, maps: Mapping[str, Mapping[Any, DeviceLike]]) -> None:
+        self.device_maps: dict[str, DeviceMap] = {}
+        for to, device_map in maps.items():
+            self.set_device_map(to, device_map)
+
+    def set_devices(self, devices: Iterable[DeviceLike]) -> None:
+        """Name the local GPUs that farcall may use. By default they follow from the job's device maps."""
+        self.devices: list[torch.device] = list(map(_to_device, devices))
+
+    def _secret_bytes(self) -> bytes:
+        secret = os.environ.get("FARCALL_SECRET", "") if self.secret is None else self.secret
+        if not isinstance(secret, str | bytes):
+            raise TypeError(f"`secret` is a string or bytes, not a {type(secret).__name__}.")
+        return os.fsencode(secret)
+
+    def _resolved(self, keywords: Mapping[str, Any]) -> Self:
+        """A checked copy, with the keywords of `init_rpc` applied."""
+        options = copy.copy(self)
+        known = [name for name in dir(self) if not callable(getattr(self, name)) and not name.startswith("__")]
+        for name, value in keywords.items():
+            if name not in known:
+                near = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, known, 1))
+                raise TypeError(f"init_rpc() got an unknown option {name!r}.{near}")
+            setattr(options, name, value)
+        options._check()
+        return options
+
+    def _check(self) -> None:
+        for name in ("num_worker_threads", "window_bytes", "max_message_bytes", "max_tensors", "max_threads"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise ValueError(f"`{name}` must be a positive integer, not {value!r}.")
+        self.init_timeout = to_seconds(self.init_timeout, "init_timeout")
+        self.silence_timeout = to_seconds(self.silence_timeout, "silence_timeout")
+        if not 2 <= self.silence_timeout <= 86400:
+            raise ValueError(f"`silence_timeout` must lie between 2 seconds and a day, not {self.silence_timeout:g}.")
+        self._set_device_maps(self.device_maps or {})
+        self.set_devices(self.devices or ())
+
+
+_to_device = devices.to_device
+
+
+class _SocketOptions(RpcBackendOptions):
+    def __init__(
+        self,
+        num_worker_threads: int = constants.DEFAULT_NUM_WORKER_THREADS,
+        rpc_timeout: Seconds = constants.DEFAULT_RPC_TIMEOUT_SEC,
+        init_method: str = constants.DEFAULT_INIT_METHOD,
+        device_maps: DeviceMaps | None = None,
+        devices: Iterable[DeviceLike] | None = None,
+        _transports: list[str] | None = None,
+        _channels: list[str] | None = None,
+        init_timeout: Seconds = 300.0,
+        **common: Any,
+    ) -> None:
+        common |= {"device_maps": device_maps, "devices": devices, "init_timeout": init_timeout}
+        super().__init__(rpc_timeout, init_method, num_worker_threads=num_worker_threads, **common)
+        self._transports, self._channels = _transports, _channels
+
+    def _check(self) -> None:
+        super()._check()
+        for name, known in (("_transports", _TRANSPORTS), ("_channels", _CHANNELS)):
+            if unknown := [each for each in getattr(self, name) or () if each not in known]:
+                raise ValueError(f"`{name}` takes {', '.join(known)}, not {unknown[0]!r}.")
+
+
+class TensorPipeRpcBackendOptions(_SocketOptions):
+    """Options for TensorPipe. DIRECT accepts them too."""
+
+
+class DirectRpcBackendOptions(_SocketOptions):
+    """Options for DIRECT, which ignores `_transports` and `_channels`."""
+
+
+class ProcessGroupRpcBackendOptions(DirectRpcBackendOptions):
+    """For programs written for torch's former process-group backend. They run on DIRECT."""
+
+    def __init__(
+        self,
+        num_send_recv_threads: int = 4,
+        rpc_timeout: Seconds = constants.DEFAULT_RPC_TIMEOUT_SEC,
+        init_method: str = constants.DEFAULT_INIT_METHOD,
+        **common: Any,
+    ) -> None:
+        super().__init__(common.pop("num_worker_threads", num_send_recv_threads), rpc_timeout, init_method, **common)
+
+    @property
+    def num_send_recv_threads(self) -> int:
+        return self.num_worker_threads
+
+    @num_send_recv_threads.setter
+    def num_send_recv_threads(self, value: int) -> None:
+        self.num_worker_threads = value
+
+
+class FaultyRpcBackendOptions(_SocketOptions):
+    """Options for the FAULTY backends. `docs/failures.md` lists the message types."""
+
+    def __init__(
+        self,
+        *,
+        messages_to_fail: Iterable[str] = (),
+        messages_to_delay: Mapping[str, float] | None = None,
+        num_fail_sends: int = 0,
+        messages_to_repeat: Iterable[str] = (),
+        messages_to_reorder: Iterable[str] = (),
+        seed: int = 0,
+        **common: Any,
+    ) -> None:
+        if "num_send_recv_threads" in common:
+            common["num_worker_threads"] = common.pop("num_send_recv_threads")
+        super().__init__(**common)
+        self.messages_to_fail = messages_to_fail
+        self.messages_to_delay = messages_to_delay
+        self.num_fail_sends = num_fail_sends
+        self.messages_to_repeat = messages_to_repeat
+        self.messages_to_reorder = messages_to_reorder
+        self.seed = seed

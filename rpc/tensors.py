@@ -1,0 +1,126 @@
+"""Takes tensors and arrays apart for the pickler, and puts them together again."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from pickle import PickleBuffer
+from typing import Any
+
+import numpy as np
+import torch
+
+from farcall.backends.buffers import view_of
+
+INLINE_BYTES = 2048  # Up to this size a copy in the pickle is cheaper than a part.
+Reduced = tuple[Any, ...]
+
+_DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_COMPRESSED = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr, "bsc": torch.sparse_bsc}
+SPARSE_LAYOUTS = frozenset({torch.sparse_coo, *_COMPRESSED.values()})
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in any order of dimensions."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def reduce_dense(tensor: torch.Tensor) -> Reduced:
+    """For a strided CPU tensor. A view sends its own elements, and a dense permuted tensor keeps its strides."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    strides = None
+    if not tensor.is_contiguous():
+        if _is_dense(tensor):
+            strides = tensor.stride()
+        else:
+            tensor = tensor.detach().contiguous()
+    size, address = tensor.nbytes, tensor.data_ptr()
+    if size and not address:
+        if not tensor._is_zerotensor():
+            raise ValueError("the tensor's storage has been freed")
+        return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
+    data = (
+        bytearray(ctypes.string_at(address, size))
+        if size <= INLINE_BYTES
+        else PickleBuffer(view_of(address, size, tensor))
+    )
+    if size and tensor.ndim == 1:
+        return dense, (data, _DTYPE_NAMES[tensor.dtype])
+    return dense, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+
+
+def dense(data: Any, dtype: str, shape: tuple[int, ...] | None = None, strides: Any = None) -> torch.Tensor:
+    """`frombuffer` gives each tensor a storage and a version counter of its own, and reshaping in place makes no view."""
+    if shape is None:
+        return torch.frombuffer(data, dtype=_DTYPES[dtype])
+    if not len(data):
+        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
+    flat = torch.frombuffer(data, dtype=_DTYPES[dtype])
+    return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides)
+
+
+def staged(tensor: torch.Tensor) -> torch.Tensor:
+    """A GPU tensor's copy in pinned memory, which torch's host allocator reuses. It waits for the current stream."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+
+
+def reduce_sparse(tensor: torch.Tensor) -> Reduced:
+    """For a tensor that does not require grad. The pieces are dense tensors, which the pickler meets in turn."""
+    shape = tuple(tensor.shape)
+    if tensor.layout == torch.sparse_coo:
+        return _coordinates, (tensor._indices(), tensor._values(), shape, tensor.is_coalesced())
+    name = str(tensor.layout)[-3:]
+    by_row = name.endswith("r")
+    indices = (tensor.crow_indices(), tensor.col_indices()) if by_row else (tensor.ccol_indices(), tensor.row_indices())
+    return _compressed, (*indices, tensor.values(), shape, name)
+
+
+def _coordinates(indices: torch.Tensor, values: torch.Tensor, shape: Any, coalesced: bool) -> torch.Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False, is_coalesced=coalesced)
+
+
+def _compressed(outer: torch.Tensor, inner: torch.Tensor, values: torch.Tensor, shape: Any, name: str) -> torch.Tensor:
+    return torch.sparse_compressed_tensor(outer, inner, values, shape, layout=_COMPRESSED[name], check_invariants=False)
+
+
+def dressed(build: Callable[..., torch.Tensor], args: Any, kind: Any, requires_grad: bool) -> torch.Tensor:
+    tensor = build(*args)
+    if kind is None:
+        return tensor.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def pickles_itself(kind: type[torch.Tensor]) -> bool:
+    """Whether a subclass is more than a plain tensor with a type and attributes."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    special = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__")
+    own = [base for base in kind.__mro__ if base not in plain and base not in torch.Tensor.__mro__]
+    return any(name in vars(base) for base in own for name in special)
+
+
+def reduce_array(array: np.ndarray[Any, Any]) -> Reduced:
+    """For an array that holds no objects. It arrives writable, whatever it is here."""
+    fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+    size, dtype = array.nbytes, array.dtype
+    data: object
+    if size <= INLINE_BYTES:
+        data = bytearray(array.tobytes("F" if fortran else "C"))
+    else:
+        array = array if fortran else np.ascontiguousarray(array)
+        data = PickleBuffer(view_of(array.ctypes.data, size, array))
+    return _array, (data, dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, fortran)
+
+
+def _array(data: Any, dtype: Any, shape: tuple[int, ...], fortran: bool) -> np.ndarray[Any, Any]:
+    return np.ndarray(shape, dtype, data, order="F" if fortran else "C")

@@ -1,0 +1,101 @@
+"""Agrees that a fixed-size job is finished: a state machine with no I/O, threads or clock.
+
+The coordinator polls every live worker in waves. A worker reports once it has called `shutdown` and is idle, with a count
+of all that it has done. Two waves with equal counts mean that nothing is running or on its way, and end a stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Set
+
+from farcall.rref.mailbox import Note
+
+POLL, REPORT, DONE = NOTE_KINDS = ("poll", "report", "done")
+# Calls finish; references are released or collected; carriers get ready to close.
+SERVING, RELEASING, CLOSING, FINISHED = range(4)
+
+
+class Termination:
+    def __init__(self, me: int, live: Set[int], post: Callable[[int, Note], None]) -> None:
+        self._me, self._live, self._post = me, live, post
+        self.stage = SERVING
+        self.check_leaks = False
+        self.polls: dict[int, int] = {}  # The waves that wait for this worker's report, by who asked.
+        self.unreported: set[int] = set()
+        self._wanted = self._leading = False
+        self._wave = 0
+        self._counts: dict[int, int] = {}
+        self._previous: dict[int, int] | None = None
+
+    def begin(self, check_leaks: bool, coordinator: int) -> None:
+        self._wanted = True
+        self.check_leaks |= check_leaks
+        self.follow(coordinator)
+
+    def follow(self, coordinator: int) -> None:
+        if self._wanted and coordinator == self._me and not self._leading:
+            self._leading = True
+            self._start_wave()
+
+    def _start_wave(self) -> None:
+        self._wave += 1
+        self._counts = {}
+        self.unreported = {self._me, *self._live}
+        self.polls[self._me] = self._wave
+        for peer in sorted(self._live):
+            self._post(peer, (POLL, self._wave, self.stage, self.check_leaks))
+
+    def report(self, count: int) -> None:
+        """The caller has done its part of `stage`, and is idle."""
+        polls, self.polls = self.polls, {}
+        for asker, wave in polls.items():
+            note = (REPORT, wave, self.stage, self.check_leaks, count)
+            if asker == self._me:
+                self.handle(asker, note)
+            else:
+                self._post(asker, note)
+
+    def handle(self, sender: int, note: Note) -> None:
+        if note[0] == DONE:
+            self.stage = FINISHED
+            return
+        _, wave, stage, check_leaks, *count = note
+        self.check_leaks |= check_leaks
+        # A coordinator that died may have told only some workers of a new stage.
+        behind, self.stage = stage > self.stage, max(stage, self.stage)
+        if behind and self._leading:
+            self._previous = None
+            self._start_wave()
+        if note[0] == POLL:
+            self.polls[sender] = wave
+        elif wave == self._wave and sender in self.unreported:
+            self._counts[sender] = count[0]
+            self._reported(sender)
+
+    def _reported(self, peer: int) -> None:
+        self.unreported.remove(peer)
+        if self.unreported or self.stage == FINISHED:
+            return
+        if self.stage == CLOSING:
+            self.stage = FINISHED
+            for other in sorted(self._live):
+                self._post(other, (DONE,))
+            return
+        if self._counts == self._previous:
+            self.stage, self._previous = self.stage + 1, None
+        else:
+            self._previous = self._counts
+        self._start_wave()
+
+    def admit(self, peer: int) -> None:
+        if self._leading:
+            self.unreported.add(peer)
+            self._post(peer, (POLL, self._wave, self.stage, self.check_leaks))
+
+    def lose(self, peer: int, was_coordinator: bool) -> None:
+        self.polls.pop(peer, None)
+        self._previous = None
+        if was_coordinator and self.stage == CLOSING:
+            self.stage = FINISHED
+        elif peer in self.unreported:
+            self._reported(peer)

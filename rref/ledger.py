@@ -1,0 +1,297 @@
+"""Who owns and who holds each value: a state machine with no I/O, threads or clock.
+
+The owner lists the workers that hold a value. A sender pins a reference until the owner knows of the receiver. Notes
+go through a `Mailbox`, so those of one pair arrive once and in order; frames that carry references may overtake them.
+
+    HOLD ref, answer?   holder -> owner     list me
+    HELD ref            owner -> holder     you are listed
+    UNPIN pin           receiver -> sender  the owner knows of me
+    DROP ref            holder -> owner     strike me off
+    ABORT ref, text     creator -> owner    the creation failed or timed out
+    FENCE sweep, lost   anyone -> all       answer once you refuse these workers and your HOLDs are answered
+    FENCED sweep        all -> anyone
+
+A lost worker's shares and the pins for it stay until a sweep ends, since it may have passed the reference on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Set
+from typing import NamedTuple
+
+from .mailbox import Note
+
+HOLD, HELD, UNPIN, DROP, ABORT, FENCE, FENCED = NOTE_KINDS = (
+    "hold",
+    "held",
+    "unpin",
+    "drop",
+    "abort",
+    "fence",
+    "fenced",
+)
+ID_BITS = 44
+
+
+def make_id(creator: int, number: int) -> int:
+    return creator << ID_BITS | number
+
+
+def creator_of(ref: int) -> int:
+    return ref >> ID_BITS
+
+
+class Ticket(NamedTuple):
+    """A reference on its way."""
+
+    ref: int
+    owner: int
+    pin: int
+
+
+class Owned:
+    """A value of this worker's that others hold or may hold. Handles on the owner keep it alive by themselves."""
+
+    __slots__ = ("awaited", "holders", "pins")
+
+    def __init__(self, awaited: bool) -> None:
+        self.holders: set[int] = set()
+        self.pins = 0
+        self.awaited = awaited  # Its creation has yet to arrive.
+
+
+class Held:
+    """This worker's share in another's value."""
+
+    __slots__ = ("asking", "creating", "handles", "listed", "owner", "pins", "senders")
+
+    def __init__(self, owner: int, creating: bool) -> None:
+        self.owner = owner
+        self.handles = self.pins = 0
+        self.creating = creating
+        self.listed = self.asking = False
+        self.senders: list[tuple[int, int]] = []  # Whom to UNPIN once listed.
+
+
+class Ledger:
+    """`live` (the other workers) and `lost` are views that the caller updates before it calls `lose`."""
+
+    def __init__(self, me: int, live: Set[int], lost: Set[int], post: Callable[[int, Note], None]) -> None:
+        self._me, self._live, self._lost, self._post = me, live, lost, post
+        self.owned: dict[int, Owned] = {}
+        self.held: dict[int, Held] = {}
+        self.pins: dict[int, tuple[int, int]] = {}  # The reference, and whom it went to.
+        self._last_pin = 0
+        self._asking: set[int] = set()
+        self._sweep = 0
+        self._swept: set[int] = set()
+        self._unfenced: set[int] = set()
+        self._fences: dict[int, tuple[int, Collection[int], set[int] | None]] = {}
+        # Instructions for the caller, who empties these lists.
+        self.freed: list[int] = []
+        self.failed: list[tuple[int, str | None]] = []  # None: the creator was lost.
+
+    def begin_creation(self, ref: int, owner: int) -> None:
+        """This worker asks another to make a value, and has one handle."""
+        share = self.held[ref] = Held(owner, True)
+        share.handles = 1
+
+    def end_creation(self, ref: int) -> None:
+        """The owner answered the creation, or was sent an ABORT in its place."""
+        if share := self.held.get(ref):
+            share.creating, share.listed = False, True
+            self._drop_if_unused(ref, share)
+
+    def abort_creation(self, ref: int, text: str) -> None:
+        if (share := self.held.get(ref)) and share.creating:
+            self._post(share.owner, (ABORT, ref, text))
+
+    def created(self, ref: int) -> None:
+        """A creation arrived at this worker, its owner."""
+        if (entry := self.owned.get(ref)) is None:
+            entry = self.owned[ref] = Owned(False)
+        entry.awaited = False
+        entry.holders.add(creator_of(ref))
+
+    def expect(self, ref: int) -> Owned:
+        """Someone names a value of this worker's, whose creation may be on its way."""
+        if (entry := self.owned.get(ref)) is None:
+            creator = creator_of(ref)
+            entry = self.owned[ref] = Owned(creator in self._live)
+            if not entry.awaited:
+                self.failed.append((ref, None))
+        return entry
+
+    def expect_briefly(self, ref: int) -> None:
+        self._free_if_unused(ref, self.expect(ref))
+
+    def send(self, ref: int, owner: int, to: int) -> Ticket:
+        """Pin a reference that this worker has a handle to."""
+        if owner == self._me:
+            if (entry := self.owned.get(ref)) is None:
+                entry = self.owned[ref] = Owned(False)
+            entry.pins += 1
+        elif share := self.held.get(ref):
+            share.pins += 1
+        else:  # Its owner is lost.
+            return Ticket(ref, owner, 0)
+        self._last_pin += 1
+        self.pins[self._last_pin] = (ref, to)
+        if to in self._lost:
+            self.unpin(self._last_pin)
+        return Ticket(ref, owner, self._last_pin)
+
+    def unpin(self, pin: int) -> None:
+        """Also for a frame that was never sent."""
+        if (pinned := self.pins.pop(pin, None)) is None:
+            return
+        ref = pinned[0]
+        if entry := self.owned.get(ref):
+            entry.pins -= 1
+            self._free_if_unused(ref, entry)
+        elif share := self.held.get(ref):
+            share.pins -= 1
+            self._drop_if_unused(ref, share)
+
+    def receive(self, ticket: Ticket, sender: int) -> None:
+        """A reference arrived from a live worker, and becomes a handle."""
+        ref, owner, pin = ticket
+        if owner == self._me:
+            self.expect_briefly(ref)
+        elif owner in self._live:
+            if (share := self.held.get(ref)) is None:
+                share = self.held[ref] = Held(owner, False)
+            share.handles += 1
+            if not share.listed and sender == owner:
+                # The owner's pin covers this worker until the UNPIN, which follows the HOLD.
+                share.listed = True
+                self._post(owner, (HOLD, ref, False))
+            elif not share.listed:
+                if not share.asking:
+                    share.asking = True
+                    self._asking.add(ref)
+                    self._post(owner, (HOLD, ref, True))
+                share.senders.append((sender, pin))
+                return
+        self._thank(sender, pin)
+
+    def _thank(self, sender: int, pin: int) -> None:
+        if sender == self._me:
+            self.unpin(pin)
+        elif pin:
+            self._post(sender, (UNPIN, pin))
+
+    def drop_handle(self, ref: int) -> None:
+        if (share := self.held.get(ref)) and share.handles:
+            share.handles -= 1
+            self._drop_if_unused(ref, share)
+
+    def drop_all_handles(self) -> None:
+        for ref, share in list(self.held.items()):
+            share.handles = 0
+            self._drop_if_unused(ref, share)
+
+    def _drop_if_unused(self, ref: int, share: Held) -> None:
+        if not (share.handles or share.pins or share.creating or share.asking):
+            del self.held[ref]
+            self._post(share.owner, (DROP, ref))
+
+    def _free_if_unused(self, ref: int, entry: Owned) -> None:
+        if not (entry.holders or entry.pins or entry.awaited):
+            del self.owned[ref]
+            self.freed.append(ref)
+
+    def handle(self, sender: int, note: Note) -> None:
+        kind = note[0]
+        if kind == DROP:
+            if entry := self.owned.get(note[1]):
+                entry.holders.discard(sender)
+                self._free_if_unused(note[1], entry)
+        elif kind == HOLD:
+            self.expect(note[1]).holders.add(sender)
+            if note[2]:
+                self._post(sender, (HELD, note[1]))
+        elif kind == HELD:
+            share = self.held[note[1]]
+            self._stop_asking(note[1], share)
+            if note[1] in self.held:  # Undoing a pin to this very worker may have dropped it.
+                self._drop_if_unused(note[1], share)
+            self._answer_fences()
+        elif kind == UNPIN:
+            self.unpin(note[1])
+        elif kind == ABORT:
+            self.created(note[1])
+            self.failed.append((note[1], note[2]))
+        elif kind == FENCE:
+            self._fences[sender] = (note[1], note[2], None)
+            self._answer_fences()
+        elif kind == FENCED and note[1] == self._sweep:
+            self._unfenced.discard(sender)
+            self._end_sweep_if_fenced()
+
+    def _stop_asking(self, ref: int, share: Held) -> None:
+        share.listed, share.asking = True, False
+        self._asking.discard(ref)
+        for _, _, unanswered in self._fences.values():
+            if unanswered:
+                unanswered.discard(ref)
+        senders, share.senders = share.senders, []
+        for sender, pin in senders:
+            self._thank(sender, pin)
+
+    def _answer_fences(self) -> None:
+        for asker, (sweep, lost, unanswered) in list(self._fences.items()):
+            # This worker waits for its own word of the loss: the asker may be the one that is cut off.
+            if unanswered is None and all(peer in self._lost for peer in lost):
+                unanswered = set(self._asking)
+                self._fences[asker] = (sweep, lost, unanswered)
+            if unanswered is not None and not unanswered:
+                del self._fences[asker]
+                if asker != self._me:
+                    self._post(asker, (FENCED, sweep))
+                elif sweep == self._sweep:
+                    self._unfenced.discard(asker)
+                    self._end_sweep_if_fenced()
+
+    def lose(self, peer: int) -> None:
+        """From now on the caller refuses this worker's frames and notes."""
+        self._fences.pop(peer, None)
+        for ref, share in [entry for entry in self.held.items() if entry[1].owner == peer]:
+            del self.held[ref]
+            self._stop_asking(ref, share)
+        self.pins = {
+            pin: pinned for pin, pinned in self.pins.items() if pinned[0] in self.owned or pinned[0] in self.held
+        }
+        involved = any(to == peer for _, to in self.pins.values())
+        for ref, entry in list(self.owned.items()):
+            involved = involved or peer in entry.holders
+            if entry.awaited and creator_of(ref) == peer:
+                # The creator's share is kept for a sweep too, as it may have passed the reference to others.
+                entry.awaited, involved = False, True
+                entry.holders.add(peer)
+                self.failed.append((ref, None))
+        if involved or self._swept:
+            # A loss during a sweep starts it again: this worker may have had the reference from the first.
+            self._swept.add(peer)
+            self._sweep += 1
+            self._unfenced = {self._me, *self._live}
+            lost = tuple(sorted(self._swept))
+            self._fences[self._me] = (self._sweep, lost, None)
+            for other in sorted(self._live):
+                self._post(other, (FENCE, self._sweep, lost))
+        self._answer_fences()
+
+    def _end_sweep_if_fenced(self) -> None:
+        if self._unfenced:
+            return
+        swept, self._swept = self._swept, set()
+        for pin in [pin for pin, (_, to) in self.pins.items() if to in swept]:
+            self.unpin(pin)
+        for ref, entry in list(self.owned.items()):
+            if not entry.holders.isdisjoint(swept):
+                entry.holders -= swept
+                self._free_if_unused(ref, entry)
+
+    def settled(self) -> bool:
+        """Whether this worker waits for no note."""
+        return not (self._asking or self._swept)
