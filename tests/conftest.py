@@ -1,0 +1,103 @@
+"""Runs every farcall test on both backends, skips what this host cannot run, and fails a test that leaves litter."""
+
+import contextlib
+import functools
+import gc
+import os
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import psutil
+import pytest
+
+pytest_plugins = ["pytester"]
+
+BACKENDS = ["tensorpipe", "direct"]
+_PATIENCE = 3.0
+_FAILED = pytest.StashKey[bool]()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marks = list(metafunc.definition.iter_markers())
+    chosen = any(mark.name.startswith("farcall") and mark.kwargs.get("backend") for mark in marks)
+    chosen = chosen or any(mark.name == "parametrize" and "farcall_backend" in mark.args[0] for mark in marks)
+    if "farcall_backend" in metafunc.fixturenames and not chosen:
+        metafunc.parametrize("farcall_backend", BACKENDS)
+
+
+@functools.cache
+def _can_make_namespaces() -> bool:
+    name = f"farcall-{os.getpid()}-probe"
+    try:
+        for verb in ("add", "delete"):
+            subprocess.run(["ip", "netns", verb, name], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    return True
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+    if item.get_closest_marker("netns") and not _can_make_namespaces():
+        pytest.skip("needs root and iproute2, to create network namespaces")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    item.stash[_FAILED] = item.stash.get(_FAILED, False) or not report.passed
+    return report
+
+
+def _processes() -> Iterator[str]:
+    """The fork server is meant to stay, as is the tracker that multiprocessing starts once."""
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(child.cmdline())
+            stays = "farcall.tools.fork_server" in command or "multiprocessing.resource_tracker" in command
+            if not (stays and child.ppid() == os.getpid()):
+                yield f"process {child.pid} {command[:80]}"
+
+
+def _descriptors() -> Iterator[str]:
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if (target := os.readlink(link)).startswith(("socket:", "anon_inode:", "/memfd:", "/dev/shm/")):
+                yield f"descriptor {target}"
+
+
+def _shared_memory() -> Iterator[str]:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if "/memfd:" in line or "/dev/shm/" in line:
+                yield f"shared memory {' '.join(line.split()[4:])}"
+
+
+def _resources() -> Counter[str]:
+    threads = (f"thread {thread.name}" for thread in threading.enumerate())
+    return Counter([*threads, *_processes(), *_descriptors(), *set(_shared_memory())])
+
+
+@pytest.fixture(autouse=True)
+def _no_litter(request: pytest.FixtureRequest) -> Iterator[None]:
+    if "farcall_backend" in request.fixturenames:
+        from farcall.tools.pytest_runs import fork_server
+
+        fork_server(request.config)  # Its socket stays for the whole run.
+    before = _resources()
+    yield
+    if request.node.stash[_FAILED] or request.node.get_closest_marker("cuda"):
+        return  # A traceback keeps things alive, and so does the CUDA driver.
+    deadline = time.monotonic() + _PATIENCE
+    while left := _resources() - before:
+        if time.monotonic() > deadline:
+            pytest.fail(f"The test left behind: {', '.join(left.elements())}", pytrace=False)
+        gc.collect()
