@@ -22,7 +22,7 @@ class Span(ctypes.Array[ctypes.c_ubyte]):
     """Memory that belongs to `owner`. One oversized type serves every length, since making a ctypes type is slow."""
 
     _type_ = ctypes.c_ubyte
-    _length_ = 1 << 46
+    _length_ = 1 << 62
     owner: Any
 
 
@@ -35,11 +35,14 @@ class Lease(Span):
         self.give_back(self.owner)
 
 
-def view_of(address: int, size: int, owner: object) -> memoryview:
-    """A writable view that keeps `owner` alive. Unlike `Tensor.numpy`, it leaves a tensor resizable."""
-    span = Span.from_address(address)
+def all_memory(owner: object) -> memoryview:
+    """A writable view whose index is the address less one. Its slices keep `owner` alive.
+
+    Slicing it is the cheapest way to see a tensor's bytes, and unlike `Tensor.numpy` it leaves the tensor resizable.
+    """
+    span = Span.from_address(1)
     span.owner = owner
-    return memoryview(span).cast("B")[:size]
+    return memoryview(span).cast("B")
 
 
 def lease(address: int, owner: object, give_back: Callable[[Any], None]) -> Lease:

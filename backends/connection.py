@@ -1,7 +1,7 @@
 """One established stream: any thread writes, the polling thread reads.
 
-Ctrl-C can strike a user's thread between any two calls. So the result of a system call is stored by `list.extend(map())`,
-which runs no bytecode in between, and state moves on in single assignments. Whoever comes next can carry on from there.
+Ctrl-C can strike a user's thread between any two calls. So `list.extend(map())`, which runs no bytecode, stores what a
+system call returns, and state moves on in single assignments. Whoever comes next can carry on from there.
 """
 
 from __future__ import annotations
@@ -11,13 +11,16 @@ import select
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import repeat
 
 from .base import Frame
 from .poller import READ, WRITE, Poller, Spinner
-from .wire import PREFIX, Parser, ProtocolError, is_whole_without_payload
+from .wire import PREFIX, Parser, ProtocolError, frame_size
 
 _READ_BYTES = (1 << 16,)
+_MOST_READ_ON_A_LANE = 1 << 20
 _MAX_VECTORS = 512
 _LONGEST_POLL_MS = 3_600_000
 
@@ -40,7 +43,8 @@ class Connection:
         self._on_broken = on_broken
         self._lock = threading.Lock()
         self._writable = False
-        self.queue: list[bytes | memoryview] = []
+        self._queue: list[bytes | memoryview] = []
+        self.held_back: deque[bytes | memoryview] = deque()  # Whole frames. Any thread may append, without the lock.
         self._batch: list[bytes | memoryview] = []  # Written from `_offset` into item `_index`.
         self._index = self._offset = 0
         self._sent: list[int] = []
@@ -58,23 +62,28 @@ class Connection:
         while self.unread:
             self._parse(self.unread.pop(0))
 
-    def write(self, buffers: Iterable[bytes | memoryview], now: bool) -> None:
+    def write(self, buffers: Iterable[bytes | memoryview]) -> None:
         try:
             with self._lock:
-                self.queue += buffers
-                if now and self._writable and not self._write_some():
+                if self.held_back:
+                    self._take_held_back()
+                self._queue += buffers
+                if self._writable and not self._write_some():
                     self._writable = False
                     self._poller.soon(self.resume)
         except BaseException:
             self._poller.soon(self.resume)
             raise
 
+    def _take_held_back(self) -> None:
+        self._queue.extend(map(deque.popleft, repeat(self.held_back, len(self.held_back))))
+
     def _write_some(self) -> bool:
         """Make one system call. Returns whether nothing is left."""
         if not self._batch:
-            if not self.queue:
+            if not self._queue:
                 return True
-            self._batch, self.queue, self._index, self._offset = self.queue, [], 0, 0
+            self._batch, self._queue, self._index, self._offset = self._queue, [], 0, 0
         batch, index = self._batch, self._index
         vectors = batch[index : index + _MAX_VECTORS]
         if self._offset:
@@ -87,7 +96,7 @@ class Connection:
                 return False
             except OSError:
                 # The reader reports the break, after it has taken in what the peer sent before.
-                self._batch, self.queue = [], []
+                self._batch, self._queue = [], []
                 self.interrupt()
                 return True
         count, first = self._sent[0] + self._offset, index
@@ -96,7 +105,7 @@ class Connection:
             index += 1
         if index == len(batch):
             self._batch, self._sent = [], []
-            return not self.queue
+            return not self._queue
         self._index, self._offset, self._sent = index, count, []
         batch[first:index] = [b""] * (index - first)
         return False
@@ -163,7 +172,7 @@ class Connection:
         self.interrupt()
         with self._lock:
             self.closed, self._writable = True, False
-            self._batch, self.queue = [], []
+            self._batch, self._queue = [], []
             if self.sock is not None:
                 self._poller.forget(self.sock)
                 self.sock.close()
@@ -174,7 +183,7 @@ class Lane(Connection):
 
     def park(self) -> bool:
         """Take the lane from the polling thread, which must be the caller. Returns whether it can be lent."""
-        if self.sock is None or self.closed or self._batch or self.queue:
+        if self.sock is None or self.closed or self._batch or self._queue:
             return False
         self._poller.forget(self.sock)
         waiting = select.poll()
@@ -182,36 +191,42 @@ class Lane(Connection):
         self._look, self._spinner = waiting.poll, Spinner()
         return True
 
-    def converse(self, data: bytes, deadline: float) -> bool:
-        """Send `data` and read once into `unread`. If that fails, the polling thread must `resume` the lane."""
+    def converse(self, data: bytes, deadline: float) -> Frame | None:
+        """Send `data` and read the reply. If that takes too long or is large, the polling thread must `resume`."""
         # Holding the lock keeps `close` from freeing the descriptor under this thread.
         with self._lock:
             sock = self.sock
             if sock is None or self.closed:
-                return False
+                return None
             try:
                 self._batch, self._index, self._offset = [data], 0, 0
                 self._sent.extend(map(sock.send, self._batch))
                 if self._sent[0] != len(data):
-                    return False
+                    return None
                 self._batch, self._sent = [], []
-                if not self._spinner.spin(self._look):
-                    left = min((deadline - time.monotonic()) * 1000, _LONGEST_POLL_MS)
-                    if left <= 0 or not self._look(left):
-                        return False
+                if not (self._spinner.spin(self._look) or self._wait(deadline)):
+                    return None
                 self.unread.extend(map(sock.recv, _READ_BYTES))
+                reply = self.unread[0]
+                if len(reply) > 8 and PREFIX.unpack_from(reply) == (len(reply) - 8, 0):
+                    self.unread = []
+                    return reply[8:], ()
+                return self._read_rest(sock, frame_size(reply), deadline)
             except OSError:
-                return False
-            return True
-
-    def take_reply(self) -> Frame | None:
-        """The frame in `unread`, unless it needs further reads, which are the polling thread's job."""
-        data = self.unread[0]
-        if len(data) > 8 and PREFIX.unpack_from(data) == (len(data) - 8, 0):
-            self.unread = []
-            return data[8:], ()
-        with self._lock:
-            if self.closed or not is_whole_without_payload(data):
                 return None
-            self.unread = []
-            return self.parser.feed(data)[0]
+
+    def _wait(self, deadline: float) -> bool:
+        left = min((deadline - time.monotonic()) * 1000, _LONGEST_POLL_MS)
+        return left > 0 and bool(self._look(left))
+
+    def _read_rest(self, sock: socket.socket, size: int, deadline: float) -> Frame | None:
+        if not 0 < size <= _MOST_READ_ON_A_LANE:
+            return None
+        while (missing := size - sum(map(len, self.unread))) > 0:
+            if not self.unread[-1] or not self._wait(deadline):
+                return None
+            self.unread.extend(map(sock.recv, (missing,)))
+        if missing:
+            return None
+        chunks, self.unread = self.unread, []
+        return self.parser.feed(b"".join(chunks))[0]

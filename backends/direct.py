@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, cast
 
-from . import shared_memory, wire
-from .base import OBSERVER, Frame, Part, Settings
-from .connection import Connection, Lane
-from .handshake import BULK, LANE, MAIN
-from .mesh import Link, Mesh
+from . import shared_memory
+from .base import Settings
+from .mesh import Link
 from .shared_memory import Budget, Inbox, Outbox
-from .wire import PREFIX, ProtocolError
+from .sockets import SocketBackend
 
 SHARED_FROM = 32 << 10
-BULK_FROM = 128 << 10
-LANES_A_PEER = 4
-_MAX_HELD_BACK = 64
 
 
-class DirectBackend(Mesh):
-    """A frame whose parts are too large for the main connection and find no shared memory takes the bulk one."""
-
+class DirectBackend(SocketBackend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._budget = Budget()
@@ -47,73 +39,12 @@ class DirectBackend(Mesh):
             self._trim_later()
         return inbox.borrow(slot, offset, sizes)
 
-    def _encode(self, peer: int, head: bytes, parts: Sequence[Part]) -> Sequence[bytes | memoryview]:
-        """One buffer for a small frame, several for a bulk one."""
-        if not parts:
-            return (PREFIX.pack(len(head), 0) + head,)
-        views = cast("Sequence[memoryview]", parts)
-        sizes = list(map(len, views))
-        total = sum(sizes)
-        if total >= SHARED_FROM and (outbox := self._outboxes.get(peer)) and (place := outbox.place(views, total)):
-            self._trim_later()
-            return (wire.encode(head, sizes, *place),)
-        buffers = [wire.encode(head, sizes), *views]
-        return buffers if total >= BULK_FROM else (b"".join(buffers),)
-
-    def _write(self, link: Link, buffers: Sequence[bytes | memoryview], more: bool) -> None:
-        if len(buffers) > 1:
-            self._connection(link, BULK).write(buffers, True)
-            return
-        connection = link.by_role.get(MAIN) or self._connection(link, MAIN)
-        if more and len(connection.queue) < _MAX_HELD_BACK:
-            connection.write(buffers, False)
-            self._held_back.add(connection)
-        else:
-            connection.write(buffers, True)
-
-    def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
-        if link := self._links.get(peer):
-            self._write(link, self._encode(peer, head, parts), more and not parts)
-
-    def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
-        if route.role == LANE:
-            route.write(self._encode(peer, head, parts), True)
-        elif link := self._links.get(peer):
-            self._write(link, self._encode(peer, head, parts), more and not parts)
-        elif peer == OBSERVER:
-            self._reply_to_observer(route, head)
-
-    def exchange(self, peer: int, head: bytes, parts: Sequence[Part], deadline: float) -> Frame | None:
-        if (link := self._links.get(peer)) is None:
+    def _share(self, peer: int, parts: Sequence[memoryview], total: int) -> tuple[int, int] | None:
+        if total < SHARED_FROM or (outbox := self._outboxes.get(peer)) is None:
             return None
-        buffers = self._encode(peer, head, parts)
-        lane: Lane | None = None
-        try:
-            if len(buffers) == 1:
-                try:
-                    lane = link.idle_lanes.pop()
-                except IndexError:
-                    self._add_lane(link)
-            if lane is None:
-                self._write(link, buffers, False)
-            elif lane.converse(cast(bytes, buffers[0]), deadline) and (frame := lane.take_reply()):
-                borrowed, lane = lane, None
-                link.idle_lanes.append(borrowed)
-                return frame
-        except ProtocolError as error:
-            reason = f"a frame from it could not be read ({error!r})"
-            self._poller.soon(lambda: self._broken(link, reason))
-        finally:
-            if lane is not None:
-                self._poller.soon(lane.resume)
-        return None
-
-    def _add_lane(self, link: Link) -> None:
-        self._connection(link, MAIN)
-        with self._lock:
-            lanes: list[Connection] = [each for each in link.connections if isinstance(each, Lane)]
-            if len(lanes) < LANES_A_PEER and all(each.sock is not None for each in lanes):
-                self._dial(link, LANE)
+        place = outbox.place(parts, total)
+        self._trim_later()
+        return place
 
     def _trim(self) -> bool:
         remaining = [outbox.trim() for outbox in self._outboxes.values()]

@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from . import wire
 from .base import OBSERVER, Backend, Contact, DeviceMap, Frame, Identity, Receiver, Settings
@@ -49,7 +48,6 @@ class Mesh(Backend):
         self._links: dict[int, Link] = {}
         self._dropped: set[int] = set()
         self._observers: set[Connection] = set()
-        self._held_back: set[Connection] = set()
         self._trim_due = False
         self._pool = BufferPool(self._trim_later)
         self._poller = Poller()
@@ -152,7 +150,8 @@ class Mesh(Backend):
 
     def _deliver(self, link: Link, connection: Connection, frames: list[Frame]) -> None:
         for head, parts in frames:
-            self._receiver.on_frame(link.peer, head, parts, connection)
+            if head:
+                self._receiver.on_frame(link.peer, head, parts, connection)
         if connection.role == LANE:
             self._poller.expect_more = True
             self._offer_lane(link, connection)
@@ -196,18 +195,7 @@ class Mesh(Backend):
 
     def post(self, peer: int, head: bytes) -> None:
         if link := self._links.get(peer):
-            self._connection(link, MAIN).write((wire.encode(head, ()),), True)
-
-    def _reply_to_observer(self, route: Any, head: bytes) -> None:
-        route.write((wire.encode(head, ()),), True)
-
-    def flush(self) -> None:
-        while self._held_back:
-            try:
-                connection = self._held_back.pop()
-            except KeyError:  # Another thread took the last one.
-                return
-            connection.write((), True)
+            self._connection(link, MAIN).write((wire.encode(head, ()),))
 
     def poll(self) -> None:
         self._poller.poll()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import heapq
 import itertools
-import os
 import select
 import socket
 import time
@@ -16,6 +16,7 @@ from typing import Any
 READ, WRITE = select.POLLIN, select.POLLOUT
 _SPIN_SECONDS = 150e-6
 _MAX_SKIPS = 256
+_yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12.8.
 
 
 class Spinner:
@@ -36,7 +37,7 @@ class Spinner:
             return []
         give_up = time.monotonic() + _SPIN_SECONDS
         while True:
-            os.sched_yield()
+            _yield_core()
             if events := look(0):
                 self._penalty >>= 1
                 return events

@@ -1,7 +1,8 @@
-"""Carries calls and replies over TensorPipe. Small one-way frames and liveness use farcall's own connections.
+"""Carries large frames and all GPU traffic over TensorPipe, and small frames over farcall's own connections.
 
-A lone request takes one round trip, with its reply in the response. Requests that were held back travel in one message.
-Their response leaves at the first flush, and replies that come later travel as messages of their own.
+TensorPipe's quick transports, `shm` and `ibv`, poll in a loop that fills a core even when nothing is sent. Its other
+one, `uv`, sleeps, but its round trip takes three times as long as theirs. So by default it runs on `uv` and is given
+only the frames for which that does not matter. With `_transports` named, it carries every call.
 """
 
 from __future__ import annotations
@@ -17,68 +18,48 @@ from . import network
 from .base import OBSERVER, Contact, DeviceMap, Frame, Identity, Part, Receiver, Settings
 from .buffers import private_copy
 from .handshake import WATCH
-from .mesh import Link, Mesh
+from .mesh import Link
+from .sockets import SocketBackend
 from .tensorpipe_bindings import Carrier, Response
 
-PACKED_BELOW = 128 << 10
-_MAX_MERGED = 256
+CARRIED_FROM = 8 << 20
+_PACKED_BELOW = 128 << 10
 _QUIESCE_SECONDS = 1.0
 
-# The heads; each frame's part sizes, with -1 for a part that has its own tensor; the small parts, joined; the others.
-Packed = tuple[list[bytes], list[list[int]] | None, torch.Tensor | None, list[torch.Tensor]]
+# The head; the parts' sizes, with -1 for one that has its own tensor; the small parts, joined; the others.
+Packed = tuple[bytes, list[int], torch.Tensor | None, list[torch.Tensor]]
 
 
-def _pack(frames: Sequence[Frame]) -> Packed:
-    heads = [head for head, _ in frames]
-    if not any(parts for _, parts in frames):
-        return heads, None, None, []
-    small: list[memoryview] = []
-    tensors: list[torch.Tensor] = []
-
-    def place(part: Part) -> int:
-        if type(part) is memoryview and len(part) < PACKED_BELOW:
+def _pack(head: bytes, parts: Sequence[Part]) -> Packed:
+    sizes, small, tensors = [], [], []
+    for part in parts:
+        if type(part) is memoryview and len(part) < _PACKED_BELOW:
+            sizes.append(len(part))
             small.append(part)
-            return len(part)
-        tensors.append(part if isinstance(part, torch.Tensor) else torch.frombuffer(part, dtype=torch.uint8))
-        return -1
-
-    layouts = [list(map(place, parts)) for _, parts in frames]
+        else:
+            sizes.append(-1)
+            tensors.append(part if isinstance(part, torch.Tensor) else torch.frombuffer(part, dtype=torch.uint8))
     joined = bytearray().join(small)
-    return heads, layouts, torch.frombuffer(joined, dtype=torch.uint8) if joined else None, tensors
+    return head, sizes, torch.frombuffer(joined, dtype=torch.uint8) if joined else None, tensors
 
 
-def _unpack(packed: Packed) -> list[Frame]:
-    heads, layouts, joined, tensors = packed
-    if layouts is None:
-        return [(head, ()) for head in heads]
+def _unpack(packed: Packed) -> Frame:
+    head, sizes, joined, tensors = packed
     small = memoryview(b"") if joined is None else joined.numpy().data
     own, at = iter(tensors), 0
-    frames: list[Frame] = []
-    for head, layout in zip(heads, layouts, strict=True):
-        parts: list[Part] = []
-        for size in layout:
-            if size >= 0:
-                # A copy, so that keeping one small tensor does not keep all that travelled with it.
-                parts.append(private_copy(small[at : at + size]))
-                at += size
-            elif (tensor := next(own)).is_cpu:
-                parts.append(tensor.numpy().data)
-            else:
-                # The carrier's streams are current only here, and other threads will use the tensor.
-                torch.cuda.current_stream(tensor.device).synchronize()
-                parts.append(tensor)
-        frames.append((head, parts))
-    return frames
-
-
-class _Inbound:
-    """A message whose response has not left."""
-
-    __slots__ = ("replies", "response", "unanswered")
-
-    def __init__(self, response: Response, unanswered: int) -> None:
-        self.response, self.unanswered = response, unanswered
-        self.replies: list[Frame] = []
+    parts: list[Part] = []
+    for size in sizes:
+        if size >= 0:
+            # A copy, so that keeping one small tensor does not keep all that travelled with it.
+            parts.append(private_copy(small[at : at + size]))
+            at += size
+        elif (tensor := next(own)).is_cpu:
+            parts.append(tensor.numpy().data)
+        else:
+            # The carrier's streams are current only here, and other threads will use the tensor.
+            torch.cuda.current_stream(tensor.device).synchronize()
+            parts.append(tensor)
+    return head, parts
 
 
 class _Pipe:
@@ -86,14 +67,13 @@ class _Pipe:
         self.peer = peer
         self.address = ""
         self.reverse_map: DeviceMap = {}
-        self.member: Any = None  # Frames wait until the handshake has told the carrier's address.
-        self.merges = True
-        self.requests: list[Frame] = []
-        self.replies: list[Frame] = []
-        self.open: set[_Inbound] = set()
+        self.carries_all = False
+        self.member: Any = None
+        self.waiting: list[tuple[Packed, bool]] = []  # Until the handshake has told the carrier's address.
+        self.unanswered: dict[Response, bool] = {}  # Whichever thread pops one answers it.
 
 
-class TensorPipeBackend(Mesh):
+class TensorPipeBackend(SocketBackend):
     carries_devices = True
 
     def __init__(self, settings: Settings, transports: list[str] | None, channels: list[str] | None) -> None:
@@ -101,10 +81,7 @@ class TensorPipeBackend(Mesh):
         self._transports, self._channels = transports, channels
         self._carrier: Carrier | None = None
         self._pipes: dict[int, _Pipe] = {}
-        self._queue_lock = threading.Lock()  # Guards the pipes' queues and each `_Inbound`.
-        self._enrol_lock = threading.Lock()
-        self._waiting_pipes: set[_Pipe] = set()
-        self._partly_answered: dict[_Inbound, _Pipe] = {}
+        self._enrol_lock = threading.Lock()  # Guards each pipe's `member` and `waiting`.
         self._outstanding: set[object] = set()
         self._drained: threading.Event | None = None
 
@@ -113,7 +90,9 @@ class TensorPipeBackend(Mesh):
         address = self._settings.bind_host or network.outward_address()
         owners = [name for name, addresses in network.interfaces().items() if address in addresses]
         interface = owners[0] if owners else "lo" if address is None or network.is_loopback(address) else None
-        self._carrier = Carrier(identity, interface, self._transports, self._channels, self._on_message)
+        # `uv` is always there, since TensorPipe makes first contact over it.
+        transports = list(dict.fromkeys([*(self._transports or ()), "uv"]))
+        self._carrier = Carrier(identity, interface, transports, self._channels, self._on_message)
         super().start(identity, receiver)
 
     def carrier_address(self) -> str:
@@ -130,8 +109,8 @@ class TensorPipeBackend(Mesh):
     def add_peer(self, peer: int, name: str, contact: Contact, reverse_map: DeviceMap) -> None:
         if pipe := self._pipe_of(peer):
             pipe.reverse_map = reverse_map
-            # A CUDA reply must travel as its request's response, or it would take the wrong map.
-            pipe.merges = not self._identity.device_maps.get(name)
+            # Any call may return a GPU tensor, which takes the right map only as its request's response.
+            pipe.carries_all = bool(self._transports or self._identity.device_maps.get(name))
             super().add_peer(peer, name, contact, reverse_map)
             self._enrol(pipe)
 
@@ -151,47 +130,55 @@ class TensorPipeBackend(Mesh):
             except RuntimeError as error:
                 self._fail(pipe, error)
                 return
-        self._poller.soon(partial(self._flush_pipe, pipe))
+            waiting, pipe.waiting = pipe.waiting, []
+        for message in waiting:
+            self._poller.soon(partial(self._send, pipe, *message))
 
     def _fail(self, pipe: _Pipe, error: Exception) -> None:
         if link := self._links.get(pipe.peer):
             reason = f"its TensorPipe connection failed ({str(error).splitlines()[0]})"
             self._poller.soon(partial(self._broken, link, reason))
 
+    def _pipe_for(self, peer: int, parts: Sequence[Part]) -> _Pipe | None:
+        """None if the request is one for the sockets."""
+        pipe = self._pipes.get(peer)
+        return pipe if pipe and (pipe.carries_all or (parts and _is_large(parts))) else None
+
     def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
-        if (pipe := self._pipes.get(peer)) is None or (link := self._links.get(peer)) is None:
-            return
-        if WATCH not in link.by_role:
-            self._connection(link, WATCH)
-        if not more and not pipe.requests and pipe.member is not None:
-            self._send(pipe, [(head, parts)], 1)
-            return
-        with self._queue_lock:
-            pipe.requests.append((head, parts))
-            self._waiting_pipes.add(pipe)
-        if not more or len(pipe.requests) >= _MAX_MERGED or sum(part.nbytes for part in parts) >= PACKED_BELOW:
-            self._flush_pipe(pipe)
+        if pipe := self._pipe_for(peer, parts):
+            self._send(pipe, _pack(head, parts), True)
+        else:
+            super().request(peer, head, parts, more)
 
-    def _flush_pipe(self, pipe: _Pipe) -> None:
-        with self._queue_lock:
-            self._waiting_pipes.discard(pipe)
-            if pipe.member is None:
-                return
-            requests, replies, pipe.requests, pipe.replies = pipe.requests, pipe.replies, [], []
-        if replies:
-            self._send(pipe, replies, 0)
-        step = _MAX_MERGED if pipe.merges else 1
-        for start in range(0, len(requests), step):
-            merged = requests[start : start + step]
-            self._send(pipe, merged, len(merged))
+    def exchange(self, peer: int, head: bytes, parts: Sequence[Part], deadline: float) -> Frame | None:
+        if pipe := self._pipe_for(peer, parts):
+            self._send(pipe, _pack(head, parts), True)
+            return None
+        return super().exchange(peer, head, parts, deadline)
 
-    def _send(self, pipe: _Pipe, frames: list[Frame], requests: int) -> None:
+    def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        if type(route) is Response:
+            if (pipe := self._pipes.get(peer)) and pipe.unanswered.pop(route, False):
+                route.send(_pack(head, parts))
+        elif parts and _is_large(parts) and (pipe := self._pipes.get(peer)):
+            self._send(pipe, _pack(head, parts), False)
+            self._release_lane(route)
+        else:
+            super().reply(peer, route, head, parts, more)
+
+    def _send(self, pipe: _Pipe, packed: Packed, is_request: bool) -> None:
         assert self._carrier is not None
-        packed = _pack(frames)
+        if (link := self._links.get(pipe.peer)) is None:
+            return
+        self._connection(link, WATCH)
+        with self._enrol_lock:
+            if pipe.member is None:
+                pipe.waiting.append((packed, is_request))
+                return
         on_response = partial(self._on_response, pipe, token := object())
         self._outstanding.add(token)
         try:
-            self._carrier.send(pipe.member, (self._identity.uid, requests, packed), packed[1] is not None, on_response)
+            self._carrier.send(pipe.member, (self._identity.uid, is_request, packed), on_response)
         except RuntimeError as error:
             self._outstanding.discard(token)
             self._fail(pipe, error)
@@ -202,93 +189,46 @@ class TensorPipeBackend(Mesh):
         except RuntimeError as error:
             self._fail(pipe, error)
         else:
-            for head, parts in _unpack(packed) if packed else ():
-                self._receiver.on_frame(pipe.peer, head, parts, None)
+            if packed is not None:
+                self._receiver.on_frame(pipe.peer, *_unpack(packed), None)
         finally:
             self._outstanding.discard(token)
             if self._drained is not None and not self._outstanding:
                 self._drained.set()
 
     def _on_message(self, message: Any, response: Response) -> None:
-        peer, requests, packed = message
-        inbound = _Inbound(response, requests)
-        if (pipe := self._pipe_of(peer)) is None or not requests:
+        peer, is_request, packed = message
+        if (pipe := self._pipe_of(peer)) is not None and is_request:
+            pipe.unanswered[response] = True
+        else:
             response.send(None)
-        else:
-            with self._queue_lock:
-                pipe.open.add(inbound)
-        for head, parts in _unpack(packed) if pipe else ():
-            self._receiver.on_frame(peer, head, parts, inbound)
+        if pipe is not None:
+            self._receiver.on_frame(peer, *_unpack(packed), response)
 
-    def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
-        if peer == OBSERVER:
-            self._reply_to_observer(route, head)
-            return
-        if (pipe := self._pipes.get(peer)) is None:
-            return
-        more = more and sum(part.nbytes for part in parts) < PACKED_BELOW
-        with self._queue_lock:
-            if late := route not in pipe.open:
-                pipe.replies.append((head, parts))
-                self._waiting_pipes.add(pipe)
-                more = more and len(pipe.replies) < _MAX_MERGED
-            else:
-                route.replies.append((head, parts))
-                route.unanswered -= 1
-                if more := more and route.unanswered > 0:
-                    self._partly_answered[route] = pipe
-        if more:
-            return
-        if late:
-            self._flush_pipe(pipe)
-        else:
-            self._respond(pipe, route)
-
-    def _respond(self, pipe: _Pipe, inbound: _Inbound) -> None:
-        with self._queue_lock:
-            self._partly_answered.pop(inbound, None)
-            if inbound not in pipe.open:
-                return
-            pipe.open.remove(inbound)
-            replies, inbound.replies = inbound.replies, []
-        response = inbound.response
-        del inbound.response  # Its future holds the replies, and slower requests hold `inbound`.
-        response.send(_pack(replies))
-
-    def flush(self) -> None:
-        if self._partly_answered or self._waiting_pipes:
-            with self._queue_lock:
-                answered, waiting = list(self._partly_answered.items()), list(self._waiting_pipes)
-            for inbound, pipe in answered:
-                self._respond(pipe, inbound)
-            for pipe in waiting:
-                self._flush_pipe(pipe)
-
-    def _respond_to_all(self, pipe: _Pipe) -> None:
-        with self._queue_lock:
-            unanswered = list(pipe.open)
-        for inbound in unanswered:
-            self._respond(pipe, inbound)
+    @staticmethod
+    def _answer_all(pipe: _Pipe) -> None:
+        for response in list(pipe.unanswered):
+            if pipe.unanswered.pop(response, False):
+                response.send(None)
 
     def _release(self, link: Link) -> None:
         super()._release(link)
         if pipe := self._pipes.pop(link.peer, None):
-            self._respond_to_all(pipe)
+            self._answer_all(pipe)
             with self._enrol_lock:
                 if pipe.member is not None and self._carrier is not None:
                     self._carrier.remove(pipe.member)
 
     def quiesce(self) -> None:
         for pipe in list(self._pipes.values()):
-            self._respond_to_all(pipe)
+            self._answer_all(pipe)
         self._drained = drained = threading.Event()
         if self._carrier is not None and (not self._outstanding or drained.wait(_QUIESCE_SECONDS)):
             self._carrier.expect_closing()
 
     def close(self) -> None:
-        for pipe in list(self._pipes.values()):
-            self._respond_to_all(pipe)
-        self._pipes.clear()
+        while self._pipes:
+            self._answer_all(self._pipes.popitem()[1])
         if self._carrier is not None:
             self._carrier.close()
         super().close()
@@ -297,3 +237,7 @@ class TensorPipeBackend(Mesh):
         super().disown()
         if self._carrier is not None:
             self._carrier.disown()
+
+
+def _is_large(parts: Sequence[Part]) -> bool:
+    return sum([part.nbytes for part in parts]) >= CARRIED_FROM

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
-import pickle
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -129,10 +128,9 @@ class Carrier:
                 self._reverse_maps.pop(member.name, None)
                 self._agent._update_group_membership(member, self._devices, self._reverse_maps, False)
 
-    def send(self, member: Any, message: object, has_tensors: bool, on_response: Callable[[Any], None]) -> None:
+    def send(self, member: Any, message: object, on_response: Callable[[Any], None]) -> None:
         """`on_response` is given a finished future, on one of torch's threads."""
-        call = self._internal.PythonUDF(_receive, (message,), {})
-        payload, tensors = self._internal.serialize(call) if has_tensors else (pickle.dumps(call), [])
+        payload, tensors = self._internal.serialize(self._internal.PythonUDF(_receive, (message,), {}))
         with self._lock:
             if self._closed:
                 raise RuntimeError("TensorPipe has shut down")

@@ -115,11 +115,14 @@ class Parser:
         return [frame]
 
 
-def is_whole_without_payload(data: bytes) -> bool:
-    """Whether `data` is exactly one frame that needs no further reads."""
+def frame_size(data: bytes) -> int:
+    """The bytes on the stream of the frame that `data` begins, or 0 if it is too short to tell."""
     if len(data) < 8:
-        return False
+        return 0
     head_size, count = PREFIX.unpack_from(data)
-    if not count:
-        return bool(len(data) == 8 + head_size)
-    return bool(len(data) == 8 + _PLACE.size + 8 * count + head_size and _PLACE.unpack_from(data, 8)[0])
+    table_end = 8 + (_PLACE.size + 8 * count if count else 0)
+    if len(data) < table_end:
+        return 0
+    if not count or _PLACE.unpack_from(data, 8)[0]:
+        return int(table_end + head_size)
+    return int(table_end + head_size + sum(struct.unpack_from(f"<{count}Q", data, 8 + _PLACE.size)))

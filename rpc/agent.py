@@ -172,6 +172,9 @@ class Agent:
 
     def _tick(self, now: float) -> float:
         busy = self.executor.watch(now)
+        if self.callee.receipts:
+            self.callee.send_receipts()
+            busy = True
         if self.references.dropped or self.control.mailbox.due:
             self.send_notes()
             busy = True

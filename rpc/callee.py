@@ -6,6 +6,7 @@ import logging
 import pickle
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from time import monotonic
@@ -43,6 +44,8 @@ class Callee:
         self._executor.refuse = self._refuse
         self._place = f"on worker {agent.record.name!r}"
         self.received = 0
+        # Replies that only say that a value was made. Programs seldom wait for one, so they go out on the next tick.
+        self.receipts: deque[tuple[Peer, Any, bytes]] = deque()
 
     def on_request(self, peer: Peer, head: bytes, parts: Sequence[Part], route: Any) -> None:
         """Runs where the frame arrived, so it must not block or run user code."""
@@ -57,6 +60,7 @@ class Callee:
         request.data, request.parts = head[start + extras_size :], parts
         tally.bytes_in += len(request.data)
         if parts:
+            request.is_small = False
             tally.bytes_in += sum([part.nbytes for part in parts])
             if flags & frames.PICKLE_APART:
                 request.data, request.parts = messages.split_pickle(parts)
@@ -268,13 +272,13 @@ class Callee:
             self._answer(request, frames.RESULT, codec.NOTHING, None)
             return
         try:
-            encoded = self._packer.encode(result, peer, True)
-            if request.turn is not None and encoded.parts:
+            data, parts, size, handles, differentiable = encoded = self._packer.encode(result, peer, True)
+            if parts and request.turn is not None:
                 # The next method may change these tensors while they are still on their way.
-                parts = [private_copy(part) if isinstance(part, memoryview) else part for part in encoded.parts]
-                encoded = encoded._replace(parts=parts)
+                parts = [private_copy(part) if isinstance(part, memoryview) else part for part in parts]
+                encoded = (data, parts, size, handles, differentiable)
             extras = None
-            if encoded.handles or request.baggage is not None:
+            if handles or request.baggage is not None:
                 extras = self._packer.extras(encoded, peer, request.baggage)
         except (Exception, SystemExit) as cause:
             error = codec.encoding_error(cause, f"the result of {request.name} {self._place}")
@@ -306,21 +310,32 @@ class Callee:
         if len(data) >= PICKLE_APART_FROM:
             data, parts, flags = b"", [*parts, codec.apart(data)], frames.PICKLE_APART
         packed = pickle.dumps(extras) if extras else b""
-        self._send(peer, request.route, REPLY.pack(kind, flags, request.id, len(packed)) + packed + data, parts)
+        head = REPLY.pack(kind, flags, request.id, len(packed)) + packed + data
+        if request.creates is not None and request.is_small and kind == frames.RESULT:
+            self.receipts.append((peer, request.route, head))
+            if self._agent.clock.asleep:
+                self._agent.clock.ring()
+        else:
+            self._send(peer, request.route, head, parts, self._executor.has_more())
         request.tally.bytes_out += size
         request.tally.count(monotonic() - request.arrived)
         request.route = request.target = request.creates = request.interrupt = request.baggage = None
         if request.times is not None and self._agent.tracer is not None:
             self._agent.tracer.served(request)
 
-    def _send(self, peer: Peer, route: Any, head: bytes, parts: Sequence[Part]) -> None:
+    def _send(self, peer: Peer, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
         if peer.is_self:
             self._agent.loop_back(head, parts)
             return
         try:
-            self._backend.reply(peer.uid, route, head, parts, self._executor.has_more())
+            self._backend.reply(peer.uid, route, head, parts, more)
         except SendError:
-            self._agent.clock.later(_RETRY_SECONDS, partial(self._send, peer, route, head, parts))
+            self._agent.clock.later(_RETRY_SECONDS, partial(self._send, peer, route, head, parts, False))
+
+    def send_receipts(self) -> None:
+        for _ in range(len(self.receipts)):
+            self._send(*self.receipts.popleft(), (), True)
+        self._backend.flush()
 
     @staticmethod
     def _end_turn(request: Request) -> None:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .request import Request
 
 _BURST_GAP = 50e-6  # Calls that follow each other this closely are held back and merged.
-_BURST_FROM = 3
+_BURST_FROM = 2
 _SCAN_SECONDS_A_CALL = 2e-6
 
 
@@ -86,8 +86,7 @@ class Caller:
         self._order_lock = threading.RLock()
         self._last_to: dict[int, int] = {}  # The latest unanswered method call on each value.
         self._next_deadline = NEVER
-        self._next_scan = self._last_sent = 0.0
-        self._burst = 0
+        self._next_scan = 0.0
 
     def new_call(self, peer: Peer, label: bytes, timeout: Any) -> Call:
         agent = self._agent
@@ -225,18 +224,19 @@ class Caller:
         if call.deadline < self._next_deadline:
             self._next_deadline = call.deadline
             self._agent.clock.ring()
-        if call.peer.is_self:
+        peer = call.peer
+        if peer.is_self:
             self._agent.loop_back(frame[0], frame[1])
             return
-        self._burst = burst = self._burst + 1 if call.started - self._last_sent < _BURST_GAP else 0
+        peer.burst = burst = peer.burst + 1 if call.started - peer.last_called < _BURST_GAP else 0
         more = burst >= _BURST_FROM
         try:
-            self.backend.request(call.peer.uid, frame[0], frame[1], more)
+            self.backend.request(peer.uid, frame[0], frame[1], more)
         except SendError as error:
             self._send_failed(call, frame[2], error)
         if more and not self._executor.flush_due:
             self._executor.flush_soon()
-        self._last_sent = monotonic()
+        peer.last_called = monotonic()
 
     def on_reply(self, peer: Peer, head: bytes, parts: Sequence[Part]) -> None:
         kind, flags, call_id, extras_size = REPLY.unpack_from(head)

@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
 import torch
 
 from farcall.backends.base import DeviceMap, Part
-from farcall.backends.buffers import private_copy, view_of
+from farcall.backends.buffers import all_memory, private_copy
 from farcall.rref.handle import RRef
 
 from . import names, script, tensors
@@ -35,15 +35,10 @@ class LimitError(RpcError):
     pass
 
 
-class Encoded(NamedTuple):
-    data: bytes
-    parts: Sequence[Part]
-    size: int
-    handles: Sequence[RRef[Any]]
-    differentiable: list[torch.Tensor]
+# The pickle, the parts, the bytes of both, the references, and the tensors that require grad.
+Encoded = tuple[bytes, Sequence[Part], int, Sequence[RRef[Any]], Sequence[torch.Tensor]]
 
-
-NOTHING = Encoded(b"", (), 0, (), [])
+NOTHING: Encoded = (b"", (), 0, (), ())
 
 
 class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
@@ -54,6 +49,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(self._file, 5, self._buffers.append)
         self._carries_devices = carries_devices
+        self._parts = tensors.Parts()
         self._reset()
 
     def _reset(self) -> None:
@@ -78,23 +74,30 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             self.memo = {}  # Clearing a table that has grown costs as much ever after.
         else:
             self.clear_memo()
-        if not self._used and size < PICKLE_APART_FROM and size <= peer.max_message_bytes and not self._buffers:
-            return Encoded(data, (), size, (), [])
+        if not self._used and not self._buffers and size <= peer.max_message_bytes:
+            return data, (), size, (), ()
         parts: list[Part] = []
         if self._buffers:
-            views = [buffer.raw() for buffer in self._buffers]
-            self._buffers.clear()
-            size += sum(map(len, views))
-            parts += [private_copy(view) if view.readonly else view for view in views]
+            parts += self._host_parts()
+            size += sum(map(len, parts))
         if self._on_device:
             size += sum(tensor.nbytes for tensor in self._on_device)
             parts += self._on_device[::-1]
         if size > peer.max_message_bytes or len(parts) > peer.max_tensors:
             self._bytes, self._count = size, len(parts) - 1
             self._admit(0)
-        encoded = Encoded(data, parts, size, self._handles, self._differentiable)
+        encoded = (data, parts, size, self._handles, self._differentiable)
         self._reset()
         return encoded
+
+    def _host_parts(self) -> list[memoryview]:
+        views, self._parts = self._parts.views, tensors.Parts()
+        if len(views) < len(self._buffers):  # Other libraries' objects have buffers among them.
+            own = iter(views)
+            views = [next(own) if buffer is tensors.PLACEHOLDER else buffer.raw() for buffer in self._buffers]
+            views = [private_copy(view) if view.readonly else view for view in views]
+        self._buffers.clear()
+        return views
 
     def _admit(self, size: int) -> None:
         self._bytes += size
@@ -114,14 +117,14 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             plain = value.layout is _STRIDED and value.is_cpu and not (value.is_quantized or value.is_nested)
             if plain and not (self._map or value.requires_grad or value.__dict__):
                 self._admit(value.nbytes)
-                return tensors.reduce_dense(value)
+                return tensors.reduce_dense(value, self._parts)
             return self._reduce_tensor(value, None)
         if kind is FunctionType and value in _REBUILDERS:
             return NotImplemented
         self._used = True
         if kind is np.ndarray and not value.dtype.hasobject and value.dtype.itemsize:
             self._admit(value.nbytes)
-            return tensors.reduce_array(value)
+            return tensors.reduce_array(value, self._parts)
         if kind is FunctionType or issubclass(kind, type):
             if getattr(value, "__module__", None) in names.MAIN_MODULES and (reduced := self._reduce_main(value)):
                 return reduced
@@ -176,7 +179,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             self._on_device.append(tensor.clone())
             torch.cuda.current_stream(source).synchronize()
             return _from_carrier, (len(self._on_device),)
-        reduced = tensors.reduce_dense(tensor if tensor.is_cpu else tensors.staged(tensor))
+        reduced = tensors.reduce_dense(tensor if tensor.is_cpu else tensors.staged(tensor), self._parts)
         return reduced if target.type == "cpu" else (_to_device, (*reduced, str(target)))
 
 
@@ -201,7 +204,8 @@ class DefinitionEncoder(Encoder):
 
 def apart(data: bytes) -> memoryview:
     """A large pickle as a part, without a copy."""
-    return view_of(np.frombuffer(data, np.uint8).ctypes.data, len(data), data)
+    start = np.frombuffer(data, np.uint8).ctypes.data - 1
+    return all_memory(data)[start : start + len(data)]
 
 
 class Incoming:

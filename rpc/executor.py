@@ -6,6 +6,7 @@ thread that expects to take long first steps aside, which rouses another, and th
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -269,8 +270,14 @@ class Executor:
                 self._parked.pop().alarm.release()
         self._backend.wake()
         self._poll_lock.acquire()
+
+    def abandon_queued(self) -> list[Task]:
+        tasks: list[Task] = []
         for queue in (self.urgent, self.nested, self.plain):
-            queue.clear()
+            with contextlib.suppress(IndexError):
+                while True:
+                    tasks.append(queue.popleft())
+        return tasks
 
     def join(self) -> None:
         deadline = time.monotonic() + _JOIN_SECONDS

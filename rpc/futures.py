@@ -145,10 +145,17 @@ class Future(torch.futures.Future[T]):
                 hook()
         if callbacks and pool is not None:
             pool.submit(pool.nested, self._run_callbacks, callbacks)
-        _Base.set_result(self, result if error is None else error)
+        if pool is not None and pool.urgent:
+            # The base class lets go of the GIL, which would wake a waiter once for each of many replies.
+            pool.submit(pool.urgent, Future._finish_base, self)
+        else:
+            self._finish_base()
         if callbacks and pool is None:
             self._run_callbacks(callbacks)
         return True
+
+    def _finish_base(self) -> None:
+        _Base.set_result(self, self._result if self._error is None else self._error)
 
     def _run_callbacks(self, callbacks: list[tuple[Callable[[Any], object], context.Baggage | None]]) -> None:
         for callback, baggage in callbacks:
@@ -178,6 +185,11 @@ class Future(torch.futures.Future[T]):
         raise RuntimeError("Can not pickle torch.futures.Future. Send its result, or an RRef, instead.")
 
 
+def finishes_a_future(action: object) -> bool:
+    """Whether a task must run even at shutdown, since a thread may be waiting for it."""
+    return getattr(action, "__func__", action) in (Future._finish_base, Future._run_callbacks)
+
+
 def _signal_soon(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) -> None:
     with contextlib.suppress(RuntimeError):  # The loop has closed.
         loop.call_soon_threadsafe(lambda: signal.done() or signal.set_result(None))
@@ -186,7 +198,8 @@ def _signal_soon(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) 
 def _chain(callback: Callable[[Any], object], child: Future[Any], parent: Future[Any]) -> None:
     # On a pool thread the child's callbacks are queued, so that a long chain does not overflow the stack.
     runner = executor.local.runner
-    pool = runner.executor if runner is not None and runner.task and runner.task[0] == parent._run_callbacks else None
+    queued = runner is not None and runner.task is not None and runner.task[0] == parent._run_callbacks
+    pool = runner.executor if runner is not None and queued and not runner.executor.owner.closed else None
     try:
         result = callback(parent)
     except KeyboardInterrupt:

@@ -19,6 +19,7 @@ from .backend_registry import BackendType
 from .clock import NEVER
 from .current import NOT_INITIALIZED
 from .errors import RpcError, RpcTimeoutError, RRefLeakError
+from .futures import finishes_a_future
 from .options import RpcBackendOptions, to_seconds
 from .records import Record
 from .registry import Registry
@@ -216,6 +217,7 @@ class Session:
             agent.changed.notify_all()
         self._close_registry()
         agent.clock.stop()
+        agent.callee.send_receipts()
         agent.send_notes()
         agent.executor.stop()
         agent.backend.close()
@@ -230,6 +232,9 @@ class Session:
                 extension.close()
         agent.extensions.clear()
         agent.executor.join()
+        for action, argument in agent.executor.abandon_queued():
+            if finishes_a_future(action):
+                action(argument)
 
     def disown(self, reason: str) -> None:
         """In a forked child, where the agent's threads are gone and its locks may be held."""

@@ -36,10 +36,11 @@ class Packer:
     def extras(self, encoded: Encoded, peer: Peer, baggage: Baggage | None) -> Extras:
         """Pins the references, so a frame that is then not sent must be given to `unsend`."""
         extras: Extras = {}
-        if baggage is not None and (arrival := baggage.pack(peer.info, list(encoded.differentiable))) is not None:
+        _, _, _, handles, differentiable = encoded
+        if baggage is not None and (arrival := baggage.pack(peer.info, list(differentiable))) is not None:
             extras[frames.BAGGAGE] = pickle.dumps(arrival)
-        if encoded.handles:
-            extras[frames.TICKETS] = self._agent.references.send(encoded.handles, peer)
+        if handles:
+            extras[frames.TICKETS] = self._agent.references.send(handles, peer)
         return extras
 
     def unsend(self, extras: Extras | None) -> None:
@@ -58,10 +59,10 @@ class Packer:
 
         text = pickle.dumps(failures.summary(error))
         try:
-            encoded = self.encode(failures.Portable(error, can_pickle), peer, True)
+            data, parts, size, handles, _ = self.encode(failures.Portable(error, can_pickle), peer, True)
         except Exception:
-            encoded = codec.NOTHING
-        return encoded._replace(data=len(text).to_bytes(4, "little") + text + encoded.data, differentiable=[])
+            data, parts, size, handles, _ = codec.NOTHING
+        return len(text).to_bytes(4, "little") + text + data, parts, size + len(text), handles, ()
 
 
 def decode_failure(incoming: Incoming, data: bytes | memoryview, name: str) -> BaseException:

@@ -33,6 +33,7 @@ class Peer:
         self.reply_map: DeviceMap = devices.reverse(record.declared().maps.get(me, {}))
         self.gone = ""  # Why calls to it fail: it is lost, or leaving.
         self.lost = False
+        self.burst, self.last_called = 0, 0.0
         # One window for each depth of nesting, so that a call never waits behind the calls that wait on it.
         self.windows: dict[int, Window] = {}
         self.called, self.served = Tallies(), Tallies()
@@ -84,9 +85,9 @@ def _serve_definition(version: int, present: list[str]) -> tuple[bytes, list[byt
     definition = names.definition_at(version)
     encoder = codec.DefinitionEncoder(set(present), definition.value)
     # `sent` fills while the value is pickled, and is pickled after it.
-    encoded = encoder.encode((definition.value, encoder.sent), request.peer, True)
+    data, parts, _, handles, _ = encoder.encode((definition.value, encoder.sent), request.peer, True)
     definition.uses |= encoder.uses
-    return encoded.data, [bytearray(part) for part in encoded.parts if isinstance(part, memoryview)], encoded.handles
+    return data, [bytearray(part) for part in parts if isinstance(part, memoryview)], handles
 
 
 vars(_serve_definition)["_farcall_flags"] = frames.BOOKKEEPING

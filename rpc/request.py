@@ -38,6 +38,7 @@ class Request:
     tally: Tally
 
     state = QUEUED
+    is_small = True
     handles: Sequence[RRef[Any]] = ()
     arrival: bytes | None = None
     baggage: Baggage | None = None

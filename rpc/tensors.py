@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from pickle import PickleBuffer
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from farcall.backends.buffers import view_of
+from farcall.backends.buffers import all_memory
 
 INLINE_BYTES = 2048  # Up to this size a copy in the pickle is cheaper than a part.
+PLACEHOLDER = PickleBuffer(bytearray(1))
 Reduced = tuple[Any, ...]
 
 _DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -31,7 +31,26 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def reduce_dense(tensor: torch.Tensor) -> Reduced:
+class Parts:
+    """Collects the memory of one message's tensors and arrays. The pickle has a `PLACEHOLDER` for each."""
+
+    __slots__ = ("_memory", "_owners", "views")
+
+    def __init__(self) -> None:
+        self.views: list[memoryview] = []
+        self._owners: list[object] = []
+        self._memory = all_memory(self._owners)
+
+    def add(self, address: int, size: int, owner: object) -> bytearray | PickleBuffer:
+        view = self._memory[address - 1 : address - 1 + size]
+        if size <= INLINE_BYTES:
+            return bytearray(view)
+        self._owners.append(owner)
+        self.views.append(view)
+        return PLACEHOLDER
+
+
+def reduce_dense(tensor: torch.Tensor, parts: Parts) -> Reduced:
     """For a strided CPU tensor. A view sends its own elements, and a dense permuted tensor keeps its strides."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -42,22 +61,19 @@ def reduce_dense(tensor: torch.Tensor) -> Reduced:
         else:
             tensor = tensor.detach().contiguous()
     size, address = tensor.nbytes, tensor.data_ptr()
-    if size and not address:
+    if not size:
+        return dense, (b"", _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+    if not address:
         if not tensor._is_zerotensor():
             raise ValueError("the tensor's storage has been freed")
-        return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
-    data = (
-        bytearray(ctypes.string_at(address, size))
-        if size <= INLINE_BYTES
-        else PickleBuffer(view_of(address, size, tensor))
-    )
-    if size and tensor.ndim == 1:
-        return dense, (data, _DTYPE_NAMES[tensor.dtype])
-    return dense, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+        return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), parts)
+    if tensor.ndim == 1:
+        return dense, (parts.add(address, size, tensor), _DTYPE_NAMES[tensor.dtype])
+    return dense, (parts.add(address, size, tensor), _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
 
 
 def dense(data: Any, dtype: str, shape: tuple[int, ...] | None = None, strides: Any = None) -> torch.Tensor:
-    """`frombuffer` gives each tensor a storage and a version counter of its own, and reshaping in place makes no view."""
+    """`frombuffer` gives each tensor its own storage and version counter, and reshaping in place makes no view."""
     if shape is None:
         return torch.frombuffer(data, dtype=_DTYPES[dtype])
     if not len(data):
@@ -109,7 +125,7 @@ def pickles_itself(kind: type[torch.Tensor]) -> bool:
     return any(name in vars(base) for base in own for name in special)
 
 
-def reduce_array(array: np.ndarray[Any, Any]) -> Reduced:
+def reduce_array(array: np.ndarray[Any, Any], parts: Parts) -> Reduced:
     """For an array that holds no objects. It arrives writable, whatever it is here."""
     fortran = array.flags.f_contiguous and not array.flags.c_contiguous
     size, dtype = array.nbytes, array.dtype
@@ -118,7 +134,7 @@ def reduce_array(array: np.ndarray[Any, Any]) -> Reduced:
         data = bytearray(array.tobytes("F" if fortran else "C"))
     else:
         array = array if fortran else np.ascontiguousarray(array)
-        data = PickleBuffer(view_of(array.ctypes.data, size, array))
+        data = parts.add(array.ctypes.data, size, array)
     return _array, (data, dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, fortran)
 
 

@@ -1,0 +1,110 @@
+"""Requests and replies over farcall's own connections."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from . import wire
+from .base import OBSERVER, Frame, Part, Settings
+from .connection import Connection, Lane
+from .handshake import BULK, LANE, MAIN
+from .mesh import Link, Mesh
+from .wire import PREFIX, ProtocolError
+
+BULK_FROM = 128 << 10
+LANES_A_PEER = 4
+_MAX_HELD_BACK = 128
+_HELD_BACK_BELOW = 8 << 10
+
+
+class SocketBackend(Mesh):
+    """Large frames take a connection of their own, so that small ones never wait behind them."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._held_back: set[Connection] = set()
+
+    def _share(self, peer: int, parts: Sequence[memoryview], total: int) -> tuple[int, int] | None:
+        """Put the parts where the peer can see them, and return their slot and offset."""
+        return None
+
+    def _encode(self, peer: int, head: bytes, parts: Sequence[Part]) -> Sequence[bytes | memoryview]:
+        """One buffer for a small frame, several for a bulk one."""
+        if not parts:
+            return (PREFIX.pack(len(head), 0) + head,)
+        views = cast("Sequence[memoryview]", parts)
+        sizes = list(map(len, views))
+        total = sum(sizes)
+        if place := self._share(peer, views, total):
+            return (wire.encode(head, sizes, *place),)
+        buffers = [wire.encode(head, sizes), *views]
+        return buffers if total >= BULK_FROM else (b"".join(buffers),)
+
+    def _write(self, link: Link, buffers: Sequence[bytes | memoryview], more: bool) -> None:
+        if len(buffers) > 1:
+            self._connection(link, BULK).write(buffers)
+            return
+        connection = link.by_role.get(MAIN) or self._connection(link, MAIN)
+        if more and len(connection.held_back) < _MAX_HELD_BACK:
+            connection.held_back.append(buffers[0])
+            self._held_back.add(connection)
+        else:
+            connection.write(buffers)
+
+    def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        if link := self._links.get(peer):
+            self._write(link, self._encode(peer, head, parts), more and len(head) < _HELD_BACK_BELOW and not parts)
+
+    def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        if route.role == LANE:
+            route.write(self._encode(peer, head, parts))
+        elif link := self._links.get(peer):
+            self._write(link, self._encode(peer, head, parts), more and len(head) < _HELD_BACK_BELOW and not parts)
+        elif peer == OBSERVER:
+            route.write(self._encode(peer, head, ()))
+
+    def exchange(self, peer: int, head: bytes, parts: Sequence[Part], deadline: float) -> Frame | None:
+        if (link := self._links.get(peer)) is None:
+            return None
+        buffers = self._encode(peer, head, parts)
+        lane: Lane | None = None
+        try:
+            if len(buffers) == 1:
+                try:
+                    lane = link.idle_lanes.pop()
+                except IndexError:
+                    self._add_lane(link)
+            if lane is None:
+                self._write(link, buffers, False)
+            elif frame := lane.converse(cast(bytes, buffers[0]), deadline):
+                borrowed, lane = lane, None
+                link.idle_lanes.append(borrowed)
+                return frame if frame[0] else None
+        except ProtocolError as error:
+            reason = f"a frame from it could not be read ({error!r})"
+            self._poller.soon(lambda: self._broken(link, reason))
+        finally:
+            if lane is not None:
+                self._poller.soon(lane.resume)
+        return None
+
+    def _add_lane(self, link: Link) -> None:
+        self._connection(link, MAIN)
+        with self._lock:
+            lanes: list[Connection] = [each for each in link.connections if isinstance(each, Lane)]
+            if len(lanes) < LANES_A_PEER and all(each.sock is not None for each in lanes):
+                self._dial(link, LANE)
+
+    def _release_lane(self, route: Connection) -> None:
+        """Tell a caller that waits on a lane that its reply comes another way."""
+        if route.role == LANE:
+            route.write((wire.encode(b"", ()),))
+
+    def flush(self) -> None:
+        while self._held_back:
+            try:
+                connection = self._held_back.pop()
+            except KeyError:  # Another thread took the last one.
+                return
+            connection.write(())
