@@ -101,3 +101,19 @@ def _no_litter(request: pytest.FixtureRequest) -> Iterator[None]:
         if time.monotonic() > deadline:
             pytest.fail(f"The test left behind: {', '.join(left.elements())}", pytrace=False)
         gc.collect()
+
+
+@pytest.fixture(scope="session")
+def _bare_fork_server() -> None:
+    import support
+
+    support.start_fork_server()
+
+
+@pytest.fixture
+def processes(_bare_fork_server: None) -> Iterator[object]:
+    import support
+
+    started = support.Processes()
+    yield started
+    started.close()
