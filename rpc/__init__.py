@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from farcall.rref.handle import RRef
 
-from . import api, backend_registry, constants, functions, hooks
+from . import api, backend_registry, constants, functions, hooks, kv
 from .api import _get_current_rpc_agent as _get_current_rpc_agent
 from .api import _is_current_rpc_agent_set as _is_current_rpc_agent_set
 from .api import _rref_context_get_debug_info as _rref_context_get_debug_info
@@ -37,6 +37,7 @@ from .options import (
 )
 from .request import CurrentCall
 from .serial_objects import serial
+from .spawn import spawn
 from .tracing import trace
 from .worker_info import WorkerInfo
 
@@ -74,6 +75,7 @@ __all__ = [
     "hooks",
     "init_rpc",
     "is_available",
+    "kv",
     "on_worker_joined",
     "on_worker_lost",
     "register",
@@ -83,6 +85,7 @@ __all__ = [
     "rref_report",
     "serial",
     "shutdown",
+    "spawn",
     "stats",
     "timedelta",
     "trace",
