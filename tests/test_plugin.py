@@ -1,7 +1,12 @@
 """The pytest plugin: what passes is run here, and what must fail is run by an inner pytest."""
 
+import contextlib
+import json
 import os
+import select
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -87,3 +92,151 @@ class TestMarkedClass:
         if rpc.get_rank() == 1:
             with pytest.raises(rpc.WorkerLostError):
                 rpc.rpc_sync("worker0", die)
+
+
+INNER = """
+import os, threading, pytest
+from farcall import rpc
+
+KEPT = []
+
+def keep(ref):
+    KEPT.append(ref)
+
+def stuck_here():
+    threading.Event().wait()
+
+@pytest.mark.farcall_ranks(2)
+def test_assertion():
+    print("noise from", rpc.get_rank())
+    assert rpc.get_rank() + 40 == 40
+    rpc.barrier()
+
+@pytest.mark.farcall_ranks(2)
+def test_crash():
+    if rpc.get_rank() == 0:
+        rpc.rpc_sync("worker1", os._exit, args=(3,))
+
+@pytest.mark.farcall_ranks(2)
+def test_skip():
+    if rpc.get_rank() == 1:
+        pytest.skip("not today")
+    rpc.barrier()
+
+@pytest.mark.farcall_ranks(2, timeout=1)
+def test_hang_on_ranks():
+    stuck_here()
+
+@pytest.mark.farcall(timeout=1)
+def test_hang_with_fixture(farcall_job):
+    rpc.rpc_sync("worker1", stuck_here)
+
+@pytest.mark.farcall_ranks(2)
+def test_leak_on_ranks():
+    KEPT.append(rpc.remote(1 - rpc.get_rank(), list))  # leaks on ranks
+
+def test_leak_with_fixture(farcall_job):
+    rpc.rpc_sync("worker1", keep, args=(rpc.RRef([]),))  # leaks with fixture
+
+@pytest.mark.farcall(elastic=True)
+def test_leak_when_elastic(farcall_job):
+    KEPT.append(rpc.remote("worker1", list))  # leaks when elastic
+
+@pytest.mark.farcall(check_leaks=False)
+def test_leak_allowed(farcall_job):
+    KEPT.append(rpc.remote("worker1", list))
+
+def test_unannounced_death(farcall_job):
+    with pytest.raises(rpc.WorkerLostError):
+        rpc.rpc_sync("worker1", os._exit, args=(4,))
+
+@pytest.mark.parametrize("lock", [threading.Lock()], ids=[""])
+@pytest.mark.farcall_ranks(2)
+def test_unpicklable(lock):
+    pass
+
+@pytest.mark.farcall(rpc_timeut=1)
+def test_typo(farcall_job):
+    pass
+
+def test_after_all_that(farcall_job):
+    assert rpc.rpc_sync("worker1", min, args=(1, 2)) == 1
+"""
+
+
+def run_pytest(directory: Path, *args: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, "-m", "pytest", *args], cwd=directory, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def inner(tmp_path_factory: pytest.TempPathFactory) -> dict[str, tuple[str, str]]:
+    """The outcome and the report of each inner test."""
+    directory = tmp_path_factory.mktemp("inner")
+    (directory / "deep").mkdir()
+    (directory / "deep/test_inner.py").write_text(INNER)
+    (directory / "conftest.py").write_text(
+        "import json\n"
+        "def pytest_runtest_logreport(report):\n"
+        "    if report.when == 'call' or not report.passed:\n"
+        "        text = str(report.longrepr) + ''.join(map(' '.join, report.sections))\n"
+        "        with open('reports', 'a') as file:\n"
+        "            print(json.dumps([report.head_line, report.outcome, text]), file=file)\n"
+    )
+    run_pytest(directory, "--import-mode=importlib")
+    reports = map(json.loads, (directory / "reports").read_text().splitlines())
+    return {name.strip("[]"): (outcome, text) for name, outcome, text in reports}
+
+
+def line_of(comment: str) -> str:
+    return f"test_inner.py:{INNER[: INNER.index(comment)].count(chr(10)) + 1}"
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "phrases"),
+    [
+        ("assertion", "failed", ["worker1 failed", "in test_assertion", "assert (1 + 40) == 40", "noise from 1"]),
+        ("crash", "failed", ["worker1 died (exit code 3)"]),
+        ("skip", "skipped", ["worker1: not today"]),
+        ("hang_on_ranks", "failed", ["hung", "Stacks of worker0", "Stacks of worker1", "stuck_here"]),
+        ("hang_with_fixture", "failed", ["hung", "Stacks of worker1", "stuck_here", "in test_hang_with_fixture"]),
+        ("leak_on_ranks", "failed", ["Leaking RRef", line_of("# leaks on ranks")]),
+        ("leak_with_fixture", "failed", ["Leaking RRef", line_of("# leaks with fixture")]),
+        ("leak_when_elastic", "failed", ["Leaking RRef", line_of("# leaks when elastic")]),
+        ("leak_allowed", "passed", []),
+        ("unannounced_death", "failed", ["worker1 died (exit code 4)", "may_die=['worker1']"]),
+        ("unpicklable", "failed", ["'lock' cannot be sent"]),
+        ("typo", "failed", ["Did you mean 'rpc_timeout'"]),
+        ("after_all_that", "passed", []),
+    ],
+)
+def test_reports(inner: dict[str, tuple[str, str]], name: str, outcome: str, phrases: list[str]) -> None:
+    actual, text = inner[f"test_{name}"]
+    assert actual == outcome, text
+    assert [phrase for phrase in phrases if phrase not in text] == [], text
+
+
+def test_an_unrelated_suite_pays_nothing(tmp_path: Path) -> None:
+    (tmp_path / "test_plain.py").write_text(
+        "import sys\n"
+        "def test_plain():\n"
+        "    loaded = {name for name in sys.modules if name.startswith(('farcall', 'torch', 'cloudpickle'))}\n"
+        "    assert loaded == {'farcall', 'farcall.tools', 'farcall.tools.pytest_plugin'}\n"
+    )
+    finished = run_pytest(tmp_path)
+    assert finished.returncode == 0, finished.stdout
+
+
+def test_a_killed_pytest_leaves_no_process(tmp_path: Path) -> None:
+    (tmp_path / "test_killed.py").write_text(
+        "import os, psutil\n"
+        "def test_killed(farcall_job):\n"
+        "    with open('pids', 'w') as file:\n"
+        "        print(*(each.pid for each in psutil.Process().children(recursive=True)), file=file)\n"
+        "    os.kill(os.getpid(), 9)\n"
+    )
+    assert run_pytest(tmp_path).returncode == -signal.SIGKILL
+    pids = list(map(int, (tmp_path / "pids").read_text().split()))
+    assert len(pids) == 2
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as exited:
+            assert select.select([exited], [], [], 10)[0]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 
+import pytest
+
 from farcall import rpc
 
 from . import leaks
@@ -75,6 +77,12 @@ class Job:
         gc.freeze()  # The leak check collects several times, and need not walk what is older than the test.
 
     def _finish(self) -> None:
+        try:
+            self._shut_down()
+        except rpc.RRefLeakError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    def _shut_down(self) -> None:
         group, settings = self._group, self._settings
         if settings.elastic:
             group.tell(settings.check_leaks)

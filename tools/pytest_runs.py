@@ -43,8 +43,9 @@ def _group(item: pytest.Function, backend: object) -> WorkerGroup:
     return WorkerGroup(fork_server(item.config), _settings(item, backend), copy_of(item.module))
 
 
-def _close(item: pytest.Function, group: WorkerGroup, when: str) -> None:
-    for name, output in group.close():
+def _report_output(item: pytest.Function, group: WorkerGroup, when: str) -> None:
+    for worker in group.workers:
+        name, output = worker.name, worker.output()
         if item.config.getoption("capture") == "no":
             sys.stdout.writelines(f"[{name}] {line}\n" for line in output.splitlines())
         else:
@@ -79,7 +80,8 @@ def run_on_ranks(item: pytest.Function) -> None:
             item.add_report_section("call", "stacks", group.stacks())
         raise
     finally:
-        _close(item, group, "call")
+        _report_output(item, group, "call")
+        group.close()
 
 
 class FixtureRun:
@@ -117,8 +119,9 @@ class FixtureRun:
     def _close(self, when: str) -> None:
         if self._open:
             self._open = False
+            _report_output(self._item, self._group, when)  # Before the workers complain of losing this one.
             self.job._close()
-            _close(self._item, self._group, when)
+            self._group.close()
 
     def start(self) -> None:
         with self._phase("setup"):

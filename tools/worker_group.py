@@ -167,10 +167,7 @@ class WorkerGroup:
             self.tell()
         self.wait_for(protocol.CLOSED)
 
-    def close(self) -> list[tuple[str, str]]:
-        """End every worker. Returns their names and what they wrote."""
-        written = [(each.name, each.output()) for each in self.workers]
+    def close(self) -> None:
         while self.workers:
             self.workers.pop().close()
         self._reservation.close()
-        return written
