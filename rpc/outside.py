@@ -2,44 +2,79 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
-
-import torch.distributed as dist
 
 from farcall.backends import observer
 from farcall.backends.handshake import RefusedError
 from farcall.backends.wire import ProtocolError
 
 from . import frames, store
-from .errors import RpcError
+from .errors import RpcError, RpcTimeoutError
 from .records import Record, Roster
 from .rendezvous import CURRENT_LOG_KEY, read_log
+
+_LARGEST_FILE = 256 << 20
 
 
 def _locate(address: str) -> store.Location:
     return store.locate(address if "://" in address else f"tcp://{address}")
 
 
-def advertised_address(address: str = "localhost:29500") -> str:
-    """The address that a worker on this host would advertise in the job whose store is at `address`."""
-    return store.listening_addresses(_locate(address))[1]
+def advertised_address(address: str | None = None) -> str:
+    """The address that a worker on this host would advertise in the job whose store is at `address`.
+
+    With none, it is the one for a job on several hosts that meets in a file.
+    """
+    return store.listening_addresses(store.Location(path=os.devnull) if address is None else _locate(address))[1]
 
 
-def _read_roster(location: store.Location, secret: bytes) -> Roster:
+def _current_log(location: store.Location) -> bytes:
+    opened = store.OpenStore(location, host=False).store
+    key = read_log(opened, CURRENT_LOG_KEY).decode()
+    return read_log(opened, key) if key else b""
+
+
+def _log_in_file(path: str) -> bytes:
+    """Reads a copy, since a FileStore writes to the file that it opens, and may delete it."""
+    with tempfile.TemporaryDirectory() as directory, open(path, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        data = file.read(_LARGEST_FILE)
+        fcntl.flock(file, fcntl.LOCK_UN)
+        if CURRENT_LOG_KEY.encode() not in data:
+            return b""
+        (copy := Path(directory, "store")).write_bytes(data)
+        return _current_log(store.Location(path=str(copy)))
+
+
+def _read_roster(location: store.Location, secret: bytes, timeout: float) -> Roster:
     if not (Path(location.path).is_file() if location.path else location.is_up()):
         raise RpcError(f"No store answers at {location}. Give the job's MASTER_ADDR:MASTER_PORT, while rank 0 runs.")
+    outcome: Future[bytes] = Future()
+
+    def read() -> None:
+        try:
+            outcome.set_result(_log_in_file(location.path) if location.path else _current_log(location))
+        except (RuntimeError, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            outcome.set_exception(RpcError(f"The store at {location} cannot be read ({cause}). Check the address."))
+
+    # Store calls block in C++, where neither Ctrl-C nor a deadline reaches.
+    threading.Thread(target=read, name="farcall-store-reader", daemon=True).start()
     try:
-        opened = store.OpenStore(location, host=False).store
-        key = read_log(opened, CURRENT_LOG_KEY).decode()
-        roster = Roster.replay(read_log(opened, key) if key else b"", secret)
-    except dist.DistError as error:
-        raise RpcError(f"The store at {location} cannot be read ({str(error).splitlines()[0]}).") from None
+        roster = Roster.replay(outcome.result(timeout), secret)
+    except TimeoutError:
+        raise RpcTimeoutError(
+            f"The store at {location} gave no answer in {timeout:g} s. Rank 0 is stopped, or the port is not the job's."
+        ) from None
     if roster.first is None:
-        raise RpcError(roster.foreign or f"The store at {location} holds no farcall job.")
+        raise RpcError(roster.foreign or f"The store at {location} holds no farcall job. Check the address.")
     return roster
 
 
@@ -51,7 +86,7 @@ def inspect_job(
 ) -> dict[str, Any]:
     """Ask every worker in the registry. Each entry of `workers` has a `report`, or an `error` and a `gone` flag."""
     key = os.fsencode(os.environ.get("FARCALL_SECRET", "") if secret is None else secret)
-    roster = _read_roster(_locate(address), key)
+    roster = _read_roster(_locate(address), key, timeout)
     first = roster.first
     assert first is not None
 
@@ -72,6 +107,11 @@ def inspect_job(
 
     with ThreadPoolExecutor(32) as pool:
         workers = list(pool.map(ask, (roster.members[rank] for rank in sorted(roster.members))))
+    # A refusal can also come from a firewall, so the other workers have the last word.
+    live = {name for each in workers for name in each.get("report", {}).get("workers", ())}
+    for each in workers:
+        if each.get("gone") and each["name"] in live:
+            each["gone"] = False
     return {
         "backend": first.backend,
         "world_size": first.world_size or None,

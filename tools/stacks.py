@@ -1,0 +1,62 @@
+"""`farcall stacks`: what every thread is doing, and which call waits on which."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from . import job_view
+from .job_view import View
+
+_MOST_CALLS = 200
+_DEEPEST_INDENT = 20
+
+
+def _call_tree(reports: list[View]) -> list[str]:
+    """Each open call, under the call whose handler made it."""
+    calls: dict[str, View] = {}
+    for report in reports:
+        for call in report["waiting"]:
+            calls[call["id"]] = call | {"caller": report["name"], "state": "not seen on the callee"}
+    for report in reports:
+        for call in report["serving"]:
+            calls[call["id"]] = calls.get(call["id"], {}) | call | {"callee": report["name"]}
+    made_by: dict[str | None, list[View]] = defaultdict(list)
+    for call in sorted(calls.values(), key=lambda each: each["seconds"]):
+        made_by[call["made_by"] if call.get("made_by") in calls else None].append(call)
+    lines: list[str] = []
+    pending = [(0, call) for call in made_by[None]]
+    while pending and len(lines) < _MOST_CALLS:
+        depth, call = pending.pop()
+        lead = "  " * min(depth + 1, _DEEPEST_INDENT) + "waits on " * bool(depth)
+        lines.append(
+            f"{lead}{call['id']} {call['function']} on {call['callee']}: {call['state']}, {call['seconds']:.1f} s"
+        )
+        pending += [(depth + 1, each) for each in made_by[call["id"]]]
+    return lines + [f"  ... and {len(calls) - len(lines)} more"] * (len(calls) > len(lines))
+
+
+def _threads(report: View) -> list[str]:
+    """Threads that are at the same place and in no call are shown once."""
+    roles: dict[int, list[str]] = defaultdict(list)
+    for call in report["serving"]:
+        roles[call["thread"]].append(f"runs {call['id']} {call['function']}")
+    for call in report["waiting"]:
+        roles[call["thread"]].append(f"waits on {call['id']} {call['function']} on {call['callee']}")
+    alike: dict[tuple[str, str], int] = defaultdict(int)
+    for thread in sorted(report["threads"], key=lambda each: (each["name"] != "MainThread", not roles[each["id"]])):
+        alike[", ".join([thread["name"], *roles[thread["id"]]]), "".join(thread["stack"])] += 1
+    lines = []
+    for (title, stack), count in alike.items():
+        lines.append(f"  Thread {title}" + f" ({count} alike)" * (count > 1))
+        lines += [f"  {line}" for line in stack.rstrip().split("\n")]
+    return lines
+
+
+def render(job: View) -> list[str]:
+    lines = [job_view.headline(job)]
+    for worker in job["workers"]:
+        if report := worker.get("report"):
+            lines += ["", f"{worker['name']} (rank {worker['rank']}, pid {report['pid']})", *_threads(report)]
+        else:
+            lines += ["", f"{worker['name']} (rank {worker['rank']}): {job_view.absence(worker)}"]
+    return [*lines, "", "Open calls", *(_call_tree(job_view.reports(job)) or ["  none"])]
