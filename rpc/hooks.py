@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import control, current, frames, references
+from . import codec, control, current, frames, references
 from .context import Adopt, Arrival, Baggage, baggage
 from .executor import before_waiting
 from .outside import advertised_address, inspect_job
@@ -23,6 +24,7 @@ __all__ = [
     "call_later",
     "incarnation",
     "inspect_job",
+    "is_sending",
     "notify",
     "on_rref_backward",
     "state",
@@ -89,3 +91,8 @@ def watch_losses(callback: Callable[[WorkerInfo], object]) -> None:
 def on_rref_backward(function: references.Backward) -> None:
     """Set what `RRef.backward(context_id, retain_graph)` calls."""
     references.backward_hook = function
+
+
+def is_sending() -> bool:
+    """For a `__reduce__` method to call: whether it is farcall that pickles the object, for a message."""
+    return sys._getframe(2).f_globals is vars(codec)

@@ -1,0 +1,182 @@
+"""A model split over three workers, checked against the same model in one process."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, lr_scheduler
+
+from farcall import rpc
+from farcall.train import DistributedOptimizer, RemoteModule, autograd
+
+three_workers = pytest.mark.farcall(world_size=3)
+
+
+def stage(seed):
+    layer, generator = nn.Linear(4, 4, dtype=torch.float64), torch.Generator().manual_seed(seed)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, generator=generator)
+    return nn.Sequential(layer, nn.Tanh())
+
+
+def loss_of(model, step):
+    inputs = torch.randn(8, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
+    return (model(inputs) - inputs).square().mean()
+
+
+class Whole:
+    def __init__(self):
+        self.model = nn.Sequential(*map(stage, range(3)))
+        self.parameters = list(self.model.parameters())
+
+    def optimizer(self, kind, parameters, **options):
+        return kind(parameters, **options)
+
+    def step(self, optimizer, step, max_norm=None, norm_type=2):
+        optimizer.zero_grad()
+        loss_of(self.model, step).backward()
+        norm = max_norm and nn.utils.clip_grad_norm_(self.parameters, max_norm, norm_type)
+        optimizer.step()
+        return norm
+
+    def weights(self):
+        return self.parameters
+
+
+class Split:
+    def __init__(self):
+        self.model = nn.Sequential(stage(0), *(RemoteModule(f"worker{rank}", stage, (rank,)) for rank in (1, 2)))
+        remote = [each for module in self.model[1:] for each in module.remote_parameters()]
+        self.parameters = [*map(rpc.RRef, self.model.parameters()), *remote]
+
+    def optimizer(self, kind, parameters, **options):
+        return DistributedOptimizer(kind, parameters, **options)
+
+    def step(self, optimizer, step, max_norm=None, norm_type=2):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [loss_of(self.model, step)])
+            norm = max_norm and optimizer.clip_grad_norm_(context_id, max_norm, norm_type)
+            optimizer.step(context_id)
+        return norm
+
+    def weights(self):
+        return [each.to_here() for each in self.parameters]
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(first.weights(), second.weights(), rtol=0, atol=0)
+
+
+@three_workers
+def test_weights_equal_those_of_one_process_after_100_steps(farcall_job):
+    for kind, options in ((SGD, {"momentum": 0.9}), (Adam, {}), (Adam, {"fused": True})):
+        both = Whole(), Split()
+        for run in both:
+            optimizer = run.optimizer(kind, run.parameters, lr=0.02, **options)
+            for step in range(100):
+                run.step(optimizer, step)
+        assert_same_weights(*both)
+        assert not torch.equal(both[0].weights()[-1], Whole().weights()[-1])
+
+
+@three_workers
+def test_groups_schedulers_and_clipping_act_as_in_one_process(farcall_job):
+    def train(run):
+        weights, biases = run.parameters[0::2], run.parameters[1::2]
+        groups = [{"params": weights[:2], "weight_decay": 0.1}, {"params": biases[:1], "lr": 0.3}]
+        optimizer = run.optimizer(SGD, groups, lr=0.1, momentum=0.5)
+        optimizer.add_param_group({"params": weights[2:] + biases[1:], "nesterov": True})  # It brings a new owner.
+        scheduler = lr_scheduler.OneCycleLR(optimizer, max_lr=[0.1, 0.2, 0.3], total_steps=20)
+        norms = []
+        for step in range(20):
+            norms.append(run.step(optimizer, step, *[(0.1, 2), (0.05, math.inf), (1e6, 1)][step % 3]))
+            scheduler.step()
+        return norms, run.weights()
+
+    torch.testing.assert_close(train(Split()), train(Whole()))
+
+
+@three_workers
+def test_a_resumed_run_continues_exactly_also_in_one_process(farcall_job, tmp_path):
+    def start(run):
+        groups = [{"params": run.parameters[::-2], "lr": 0.05}, {"params": run.parameters[::2]}]
+        optimizer = run.optimizer(Adam, groups, lr=0.01)
+        return run, optimizer, lr_scheduler.StepLR(optimizer, 5, gamma=0.5)
+
+    def train(run, optimizer, scheduler, steps):
+        for step in steps:
+            run.step(optimizer, step)
+            scheduler.step()
+
+    original = start(Split())
+    train(*original, range(10))
+    torch.save([original[0].weights(), original[1].state_dict(), original[2].state_dict()], tmp_path / "saved")
+    train(*original, range(10, 20))
+
+    for resumed in (start(Split()), start(Whole())):
+        weights, *states = torch.load(tmp_path / "saved")
+        for parameter, value in zip(resumed[0].parameters, weights, strict=True):
+            if isinstance(parameter, rpc.RRef):
+                rpc.rpc_sync(parameter.owner(), assign, (parameter, value))
+            else:
+                parameter.data.copy_(value.detach())
+        for each, state in zip(resumed[1:], states, strict=True):
+            each.load_state_dict(state)
+        train(*resumed, range(10, 20))
+        assert_same_weights(original[0], resumed[0])
+
+
+def assign(rref, value):
+    rref.local_value().data.copy_(value.detach())
+
+
+def zero():
+    return torch.zeros(1, requires_grad=True)
+
+
+def descend(parameter, slope):
+    optimizer = DistributedOptimizer(SGD, [parameter], lr=1)
+    for _ in range(30):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [parameter.to_here().sum() * slope])
+            optimizer.step(context_id)
+
+
+@three_workers
+def test_trainers_on_a_shared_parameter_do_not_mix_their_gradients(farcall_job):
+    parameter = rpc.remote("worker1", zero)
+    others = [rpc.rpc_async(worker, descend, (parameter, slope)) for worker, slope in (("worker1", 1), ("worker2", 64))]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(descend, parameter, 4096).result()
+    rpc.wait_all(others)
+    assert parameter.to_here().item() == -30 * (1 + 64 + 4096)
+    assert rpc.rpc_sync("worker1", lambda rref: rref.local_value().grad, (parameter,)) is None
+
+
+def test_sparse_gradients_are_clipped_and_applied(farcall_job):
+    table = RemoteModule("worker1", nn.Embedding.from_pretrained, (torch.zeros(3, 1), False), {"sparse": True})
+    optimizer = DistributedOptimizer(SGD, table.remote_parameters(), lr=1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [table(torch.tensor([0, 0, 0, 2])).sum(), table(torch.tensor([2, 2, 2])).sum()])
+        assert optimizer.clip_grad_norm_(context_id, 1).item() == pytest.approx(5)
+        optimizer.step(context_id)
+    assert table(torch.arange(3)).flatten().tolist() == pytest.approx([-0.6, 0, -0.8])
+
+
+def test_mistakes_are_named(farcall_job):
+    parameter = rpc.remote("worker1", zero)
+    with pytest.raises(TypeError, match=r"rpc.RRef\(parameter\)"):
+        DistributedOptimizer(SGD, [zero()], lr=1)
+    with pytest.raises(ValueError, match="empty parameter list"):
+        DistributedOptimizer(SGD, [], lr=1)
+    with pytest.raises(ValueError, match="Invalid learning rate"):
+        DistributedOptimizer(SGD, [parameter], lr=-1)
+    with pytest.raises(ValueError, match="LBFGS"):
+        DistributedOptimizer(torch.optim.LBFGS, [parameter])
+    optimizer = DistributedOptimizer(SGD, [parameter], lr=1)
+    with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
+        optimizer.step(7)
+    with pytest.raises(ValueError, match="same groups"):
+        optimizer.load_state_dict(SGD([zero(), zero()]).state_dict())

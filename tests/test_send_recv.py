@@ -1,0 +1,94 @@
+"""`remote_send` and `remote_recv`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from farcall import rpc
+from farcall.train import autograd, remote_recv, remote_send
+
+
+def send_home(*values):
+    for value in values:
+        remote_send(torch.tensor(value), "worker0")
+    remote_send(torch.tensor(0), "worker0", tag="done")
+
+
+@pytest.mark.farcall_ranks(2, faults={"messages_to_reorder": ["PYTHON_CALL"]})
+def test_each_tag_keeps_its_order_and_the_sender_may_reuse_the_tensor():
+    if rpc.get_rank() == 0:
+        buffer = torch.zeros(10_000)
+        for index in range(40):
+            remote_send(buffer.fill_(index), 1, tag=index % 2)
+        remote_send(torch.eye(2, dtype=torch.int8), 1, tag="other")
+    else:
+        assert torch.equal(remote_recv(0, "other"), torch.eye(2, dtype=torch.int8))
+        for tag in (1, 0):
+            assert [remote_recv(0, tag).unique().item() for _ in range(20)] == list(range(tag, 40, 2))
+
+
+@pytest.mark.farcall_ranks(2)
+def test_the_context_travels_with_the_tensor():
+    if rpc.get_rank() == 1:
+        remote_send(remote_recv(0), 0)
+        with autograd.context():
+            remote_send(remote_recv(0).mul_(3), 0)
+        return
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    for factor in (2, 18):
+        with autograd.context() as context_id:
+            remote_send(x, 1)
+            autograd.backward(context_id, [remote_recv(1).square().sum()])
+            assert torch.equal(autograd.get_gradients(context_id)[x], factor * x)
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_failures_cost_no_later_tensor(farcall_job):
+    with pytest.raises(rpc.RpcTimeoutError, match="tag 0 from 'worker0'"):
+        remote_recv("worker0", timeout=0.01)
+    with pytest.raises(TypeError, match="takes a tensor"):
+        remote_send([1], "worker0")
+
+    class Tagged(torch.Tensor):
+        def clone(self):
+            return self
+
+    unsendable, unreadable = torch.ones(1).as_subclass(Tagged), torch.ones(1).as_subclass(Tagged)
+    unsendable.extra, unreadable.extra = rpc.Future(), Unreadable()
+    with pytest.raises(rpc.SerializationError):
+        remote_send(unsendable, "worker0")
+    remote_send(unreadable, "worker0")
+    remote_send(torch.tensor(5), "worker0")
+    with pytest.raises(rpc.RpcError, match="did not arrive"):
+        remote_recv("worker0")
+    assert remote_recv("worker0", device="cpu").item() == 5
+
+
+def test_a_lost_worker_s_tensors_are_received_and_then_its_loss(farcall_job):
+    rpc.rpc_sync("worker1", send_home, (1, 2))
+    remote_recv("worker1", "done")
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(remote_recv, "worker1", "never")
+        farcall_job.kill("worker1")
+        assert isinstance(waiting.exception(), rpc.WorkerLostError)
+    assert [remote_recv("worker1").item() for _ in range(2)] == [1, 2]
+    with pytest.raises(rpc.WorkerLostError, match="worker1"):
+        remote_recv("worker1")
+    with pytest.raises(rpc.WorkerLostError, match="worker1"):
+        remote_send(torch.ones(1), "worker1")
+
+
+def test_a_replacement_starts_afresh_in_both_directions(farcall_job):
+    remote_send(torch.tensor(1), "worker1")
+    rpc.rpc_sync("worker1", send_home, (1, 2))
+    remote_recv("worker1", "done")
+    farcall_job.restart("worker1")
+    remote_send(torch.tensor(3), "worker1")
+    assert rpc.rpc_sync("worker1", remote_recv, ("worker0",)).item() == 3
+    rpc.rpc_sync("worker1", send_home, (4,))
+    assert remote_recv("worker1").item() == 4

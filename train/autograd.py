@@ -1,0 +1,80 @@
+"""Gradients through calls. `from farcall.train import autograd` replaces `import torch.distributed.autograd`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from farcall import rpc
+from farcall.rpc import hooks
+
+from . import contexts, descent
+
+__all__ = ["backward", "context", "get_gradients", "is_available"]
+
+
+class context:
+    """A block whose calls record a graph across workers. It yields the context's id, and its end frees the graph."""
+
+    def __enter__(self) -> int:
+        if contexts.current() is not None:
+            raise rpc.RpcError(
+                "Already have an autograd context id for this thread. Contexts do not nest, and a function that is "
+                "called inside one is part of it. Use that context, or make the call outside it."
+            )
+        self._contexts = hooks.state(contexts.Contexts)
+        self._context = self._contexts.open()
+        self._token = hooks.baggage.set(self._context)
+        return self._context.id
+
+    def __exit__(self, *_: object) -> None:
+        self._contexts.end(self._context)
+        hooks.baggage.reset(self._token)
+
+
+def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
+    """Add the gradients of the scalar `roots` to the context, on every worker. `.grad` is left alone."""
+    found = contexts.find(context_id)
+    if not isinstance(roots, Sequence) or not all(isinstance(root, Tensor) for root in roots):
+        raise TypeError("`roots` is a list of tensors. Write backward(context_id, [loss]).")
+    if not roots:
+        raise RuntimeError("No tensors provided for gradient computation. Write backward(context_id, [loss]).")
+    for root in roots:
+        if not root.requires_grad:
+            raise RuntimeError("requires_grad not set on root. Compute it from a tensor that requires grad.")
+        if root.numel() != 1 or root.is_complex():
+            raise RuntimeError(
+                f"A root of shape {tuple(root.shape)} and type {root.dtype} is not a scalar, all roots need to be "
+                "scalar and real. Reduce it first, with sum() for instance."
+            )
+    descent.backward(found, roots, retain_graph)
+
+
+def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
+    """The context's gradients for this worker's leaf tensors."""
+    found = contexts.find(context_id)
+    with found.lock:
+        return dict(found.gradients)
+
+
+def is_available() -> bool:
+    return rpc.is_available()
+
+
+def _retrieve_context(context_id: int) -> contexts.Context:
+    return contexts.find(context_id)
+
+
+def _backward_from(rref: rpc.RRef[Any], context_id: int, retain_graph: bool) -> None:
+    with contexts.Carrying(contexts.find(context_id)):
+        if not rref.is_owner():
+            rpc.rpc_sync(rref.owner(), _backward_from, (rref, context_id, retain_graph))
+        elif isinstance(root := rref.local_value(), Tensor):
+            backward(context_id, [root], retain_graph)
+        else:
+            raise rpc.RpcError(f"RRef should contain a tensor for .backward(), not a {type(root).__name__}.")
+
+
+hooks.on_rref_backward(_backward_from)

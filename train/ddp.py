@@ -1,0 +1,40 @@
+"""Finds the `DistributedDataParallel` modules, whose reducers see a gradient only if it goes through `.grad`."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .graph import Node
+
+_modules: list[weakref.ref[nn.Module]] = []
+
+
+def _note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module":
+        _modules.append(weakref.ref(parent, _modules.remove))
+
+
+def parameters_beside(leaves: Iterable[Node]) -> set[Tensor]:
+    """All the parameters of each DDP module that has one among the leaves."""
+    found: set[Tensor] = set()
+    if _modules:
+        tensors = {leaf.variable for leaf in leaves}
+        for module in [each() for each in _modules[:]]:
+            if module is not None and not tensors.isdisjoint(parameters := list(module.parameters())):
+                found.update(parameters)
+    return found
+
+
+# A reducer leaves no mark on its parameters. This hook runs when a module is built, not when it is called.
+nn.modules.module.register_module_module_registration_hook(_note)
+if torch.distributed.is_available() and torch.distributed.is_initialized():
+    for _each in gc.get_objects():
+        if issubclass(type(_each), DistributedDataParallel):
+            _note(_each, "module", None)
+    del _each

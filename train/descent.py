@@ -1,0 +1,174 @@
+"""Takes a backward pass across workers.
+
+First the gradients go down by plain calls, one round trip a hop, for as long as each worker can run its part at once.
+A worker that cannot is *stuck*: another of its sends may or may not get a gradient for the same nodes. Then the caller
+of `backward` finds out which sends the pass reaches, and every worker runs what is left.
+
+Gradients travel on the CPU, since a device map may exist in one direction only.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farcall import rpc
+from farcall.rpc import hooks
+
+from . import contexts
+from .contexts import Context
+from .graph import Origin
+from .lives import Life, is_alive
+from .passes import AbortedError, Gradients, Pass, PassId, pass_in, run_if_apart
+
+Frontier = dict[Life, Gradients]
+
+_counts = itertools.count()
+
+
+def backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> None:
+    pass_id = (context.me, next(_counts))
+    with context.lock:
+        seeds: Gradients = {context.graph.send(root): torch.ones_like(root) for root in roots}
+    try:
+        with contexts.Carrying(None):
+            if stuck := _descend(context.id, pass_id, seeds, (), retain_graph)[1]:
+                _run_everywhere(context, pass_id, _explore_everywhere(context, pass_id, stuck), retain_graph)
+    finally:
+        context.passes.pop(pass_id, None)
+
+
+def _name_of(life: Life) -> str:
+    if not is_alive(life):
+        raise rpc.WorkerLostError(
+            f"Worker {life[0]!r} was lost, and its part of the graph with it. Run the forward pass again, "
+            "in a new autograd context."
+        )
+    return life[0]
+
+
+def _call_each(function: Callable[..., Any], arguments: dict[Life, tuple[Any, ...]]) -> list[Any]:
+    if len(arguments) == 1:
+        return [rpc.rpc_sync(_name_of(life), function, args) for life, args in arguments.items()]
+    return rpc.wait_all([rpc.rpc_async(_name_of(life), function, args) for life, args in arguments.items()])
+
+
+def _descend(
+    context_id: int, pass_id: PassId, gradients: Gradients, callers: tuple[Life, ...], retain_graph: bool
+) -> tuple[Frontier, set[Life]]:
+    """Returns the gradients for `callers`, so that calls nest no deeper than there are workers, and who is stuck."""
+    context = contexts.find(context_id)
+    me, frontier = context.me, {context.me: gradients}
+    stuck: set[Life] = set()
+    while True:
+        if (mine := frontier.pop(me, None)) is not None:
+            if (results := run_if_apart(context, pass_id, mine, retain_graph)) is None:
+                stuck.add(me)
+            else:
+                stuck.discard(me)
+                for origin, gradient in results:
+                    frontier.setdefault(origin.sender, {})[origin.number] = gradient.cpu()
+        elif below := [life for life in frontier if life not in callers]:
+            calls = {life: (context_id, pass_id, frontier.pop(life), (*callers, me), retain_graph) for life in below}
+            for returned, stuck_below in _call_each(_descend, calls):
+                stuck |= stuck_below
+                for life, each in returned.items():
+                    frontier.setdefault(life, {}).update(each)
+        else:
+            return frontier, stuck
+
+
+def _explore(context_id: int, pass_id: PassId, numbers: list[int]) -> list[Origin]:
+    return pass_in(contexts.find(context_id), pass_id).explore(numbers)
+
+
+def _explore_everywhere(context: Context, pass_id: PassId, stuck: set[Life]) -> set[Life]:
+    """Returns the workers that have something to run."""
+    frontier: dict[Life, list[int]] = {life: [] for life in stuck}
+    members: set[Life] = set()
+    while frontier:
+        members.update(frontier)
+        if context.me in frontier:
+            found = [_explore(context.id, pass_id, frontier.pop(context.me))]
+        else:
+            found = _call_each(_explore, {life: (context.id, pass_id, each) for life, each in frontier.items()})
+            frontier = {}
+        for origin in itertools.chain(*found):
+            frontier.setdefault(origin.sender, []).append(origin.number)
+    return members
+
+
+def _run_everywhere(context: Context, pass_id: PassId, members: set[Life], retain_graph: bool) -> None:
+    own, others = pass_in(context, pass_id), members - {context.me}
+    try:
+        runs = [rpc.rpc_async(_name_of(life), _run_share, (context.id, pass_id, retain_graph)) for life in others]
+        for run in runs:
+            run.add_done_callback(partial(_abort_on_failure, own))
+        _run(context, pass_id, own, retain_graph)
+        rpc.wait_all(runs)
+    except BaseException:
+        for life in filter(is_alive, others):
+            hooks.notify(life[0], _abort, context.id, pass_id)
+        raise
+
+
+class _FailedElsewhereError(Exception):
+    """The caller of `backward` has the cause already."""
+
+
+def _run_share(context_id: int, pass_id: PassId, retain_graph: bool) -> None:
+    context = contexts.find(context_id)
+    try:
+        if (share := context.passes.get(pass_id)) is not None:
+            _run(context, pass_id, share, retain_graph)
+    except _FailedElsewhereError:
+        return
+    finally:
+        context.passes.pop(pass_id, None)
+
+
+def _run(context: Context, pass_id: PassId, share: Pass, retain_graph: bool) -> None:
+    deliveries: list[rpc.Future[None]] = []
+
+    def emit(origin: Origin, gradient: Tensor | None) -> None:
+        if origin.sender == context.me:
+            share.give({origin.number: gradient})
+            return
+        gradients = {origin.number: None if gradient is None else gradient.cpu()}
+        deliveries.append(rpc.rpc_async(_name_of(origin.sender), _deliver, (context.id, pass_id, gradients)))
+        deliveries[-1].add_done_callback(partial(_abort_on_failure, share))
+
+    try:
+        share.run(retain_graph, emit)
+    except AbortedError:
+        assert share.error is not None
+        raise share.error from share.error.__cause__
+    rpc.wait_all(deliveries)
+
+
+def _abort_on_failure(share: Pass, future: torch.futures.Future[Any]) -> None:
+    try:
+        future.wait()
+    except Exception as error:
+        share.abort(error)
+
+
+def _share_of(context_id: int, pass_id: PassId) -> Pass | None:
+    context = hooks.state(contexts.Contexts).live.get(context_id)
+    return None if context is None else context.passes.get(pass_id)
+
+
+@hooks.bookkeeping
+def _deliver(context_id: int, pass_id: PassId, gradients: Gradients) -> None:
+    if (share := _share_of(context_id, pass_id)) is not None:
+        share.give(gradients)
+
+
+def _abort(context_id: int, pass_id: PassId) -> None:
+    if (share := _share_of(context_id, pass_id)) is not None:
+        share.abort(_FailedElsewhereError())

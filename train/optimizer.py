@@ -1,0 +1,200 @@
+"""`DistributedOptimizer`: one optimizer over parameters on many workers."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farcall import rpc
+
+from . import contexts, shard
+from .shard import Group, Shard, settings_of
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Runs `optimizer_class(parameters, *args, **kwargs)` on each worker that owns some of the parameters.
+
+    `params_rref` holds references to parameters, or groups of them as in `torch.optim`. Changes to `param_groups` go to
+    the owners with the next step, so torch's learning-rate schedulers work on it.
+    """
+
+    def __init__(
+        self,
+        optimizer_class: Callable[..., torch.optim.Optimizer],
+        params_rref: Iterable[rpc.RRef[Any]] | Iterable[Group],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # The base class's constructor wants tensors. It is a base so that the schedulers accept this object.
+        if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
+            raise ValueError("LBFGS runs the model again inside a step, which a context cannot. Use another optimizer.")
+        given: list[Any] = [params_rref] if isinstance(params_rref, rpc.RRef) else list(params_rref)
+        self._recipe = (optimizer_class, args, kwargs)
+        self._shards: dict[str, rpc.RRef[Shard]] = {}
+        self._sent: list[Group] = []
+        self.defaults, self.param_groups = {}, []
+        self._add_groups(given if given and isinstance(given[0], dict) else [{"params": given}])
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._add_groups([param_group])
+
+    def _add_groups(self, given: list[Group]) -> None:
+        groups = [group | {"params": _references(group["params"])} for group in given]
+        every = self.param_groups + groups
+        owners = dict.fromkeys(rref.owner_name() for group in every for rref in group["params"])
+        if not owners:
+            raise ValueError("The optimizer got an empty parameter list. Pass RRefs to the parameters.")
+        optimizer_class, args, kwargs = self._recipe
+        with contexts.Carrying(None):
+            made = {
+                owner: rpc.rpc_async(
+                    owner, shard.create, (optimizer_class, [_part(each, owner) for each in every], args, kwargs)
+                )
+                for owner in owners
+                if owner not in self._shards
+            }
+            shards = dict(zip(made, rpc.wait_all(made.values()), strict=True))
+        for group in groups:
+            self._on_shards("add_group", {owner: (_part(group, owner),) for owner in self._shards})
+        self._shards |= shards
+        self.defaults, settings = self._on_shards("settings", {next(iter(self._shards)): ()})[0]
+        for group, complete in zip(groups, settings[len(self.param_groups) :], strict=True):
+            self.param_groups.append(group | complete)
+            self._sent.append(copy.deepcopy(complete))
+
+    def _on_shards(
+        self, method: str, arguments: dict[str, tuple[Any, ...]], context: contexts.Context | None = None
+    ) -> list[Any]:
+        """The results, in order. Waits for all even if one fails, so that no step is still running afterwards."""
+        shards = {owner: self._shards[owner] for owner in arguments}
+        with contexts.Carrying(context):
+            if len(shards) == 1 and not (only := next(iter(shards.values()))).is_owner():
+                return [getattr(only.rpc_sync(), method)(*next(iter(arguments.values())))]
+            futures = {
+                owner: getattr(each.rpc_async(), method)(*arguments[owner])
+                for owner, each in shards.items()
+                if not each.is_owner()
+            }
+            results, errors = {}, []
+            for owner in sorted(shards, key=futures.__contains__):
+                try:
+                    if owner in futures:
+                        results[owner] = futures[owner].wait()
+                    else:
+                        results[owner] = getattr(shards[owner].local_value(), method)(*arguments[owner])
+                except Exception as error:
+                    errors.append(error)
+        try:
+            if errors:
+                raise errors[0]
+        finally:
+            errors.clear()  # Or the exception and this frame would keep each other alive.
+        return [results[owner] for owner in shards]
+
+    def _changes(self) -> dict[int, Group]:
+        """Only what the program changed, since some optimizers keep running values of their own in their groups."""
+        changes: dict[int, Group] = {}
+        for index, (group, sent) in enumerate(zip(self.param_groups, self._sent, strict=True)):
+            for key, value in settings_of(group).items():
+                if key not in sent or not _is_same(value, sent[key]):
+                    changes.setdefault(index, {})[key] = copy.deepcopy(value)
+        return changes
+
+    def step(self, context_id: int) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient in the context."""
+        changes = self._changes()
+        self._on_shards("step", dict.fromkeys(self._shards, (context_id, changes)), contexts.find(context_id))
+        for index, changed in changes.items():
+            self._sent[index].update(copy.deepcopy(changed))
+
+    def clip_grad_norm_(self, context_id: int, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Scale the context's gradients so that their norm, over all owners, is at most `max_norm`.
+
+        Returns the norm that they had.
+        """
+        context, norm_type = contexts.find(context_id), float(norm_type)
+        norms = self._on_shards("norms", dict.fromkeys(self._shards, (context_id, norm_type)), context)
+        flat = torch.tensor([*itertools.chain(*norms)] or [0.0], dtype=torch.float64, device="cpu")
+        total: Tensor = torch.linalg.vector_norm(flat, norm_type)
+        if (factor := max_norm / (total.item() + 1e-6)) < 1 or math.isnan(factor):
+            self._on_shards("scale", dict.fromkeys(self._shards, (context_id, factor)), context)
+        return total
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Does nothing: each context starts without gradients."""
+
+    def _owners(self) -> list[str]:
+        return [rref.owner_name() for group in self.param_groups for rref in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `optimizer_class` would give if all the parameters were on this worker's CPU."""
+        parts = self._on_shards("state_dict", dict.fromkeys(self._shards, (self._changes(),)))
+        owners = self._owners()
+        state: dict[int, Any] = {}
+        for owner, part in zip(self._shards, parts, strict=True):
+            indices = [index for index, each in enumerate(owners) if each == owner]
+            state |= {indices[local]: entry for local, entry in part["state"].items()}
+        count = itertools.count()
+        groups = [
+            settings_of(there) | {"params": [next(count) for _ in here["params"]]}
+            for here, there in zip(self.param_groups, parts[0]["param_groups"], strict=True)
+        ]
+        return {"state": dict(sorted(state.items())), "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the result of `state_dict`, or an ordinary optimizer's. The parameters may have moved since."""
+        saved, state = state_dict["param_groups"], state_dict["state"]
+        sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"The state dict has groups of {sizes[0]} parameters, and this optimizer of {sizes[1]}. "
+                "Build it with the same groups."
+            )
+        owner_of = dict(zip((key for group in saved for key in group["params"]), self._owners(), strict=True))
+
+        def part(owner: str) -> dict[str, Any]:
+            return {
+                "state": {key: entry for key, entry in state.items() if owner_of.get(key) == owner},
+                "param_groups": [
+                    settings_of(group) | {"params": [key for key in group["params"] if owner_of[key] == owner]}
+                    for group in saved
+                ],
+            }
+
+        self._on_shards("load_state_dict", {owner: (part(owner),) for owner in self._shards})
+        for group, sent, loaded in zip(self.param_groups, self._sent, saved, strict=True):
+            group.update(copy.deepcopy(settings_of(loaded)))
+            sent.update(copy.deepcopy(settings_of(loaded)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "step"}  # A scheduler wraps `step`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def _references(parameters: Any) -> list[rpc.RRef[Any]]:
+    found: list[Any] = [parameters] if isinstance(parameters, rpc.RRef | Tensor) else list(parameters)
+    for each in found:
+        if not isinstance(each, rpc.RRef):
+            raise TypeError(
+                f"DistributedOptimizer takes RRefs to parameters, not a {type(each).__name__}. "
+                "Wrap a local one as rpc.RRef(parameter)."
+            )
+    return found
+
+
+def _part(group: Group, owner: str) -> Group:
+    return group | {"params": [rref for rref in group["params"] if rref.owner_name() == owner]}
+
+
+def _is_same(value: object, other: object) -> bool:
+    if isinstance(value, tuple | list) and isinstance(other, tuple | list):
+        return len(value) == len(other) and all(map(_is_same, value, other))
+    return value is other or (isinstance(value, int | float | str) and type(value) is type(other) and value == other)

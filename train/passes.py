@@ -1,0 +1,196 @@
+"""One worker's share of one backward pass: runs torch's engine on the local graph.
+
+Sends whose graphs meet no other send's run as soon as their gradients are here. All others run together, in one run of
+the engine, where each send's node waits for its gradient. That cannot deadlock: the engine runs every other ready node
+first, and then waits for the highest-numbered send, whose gradient depends only on sends with still higher numbers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from farcall import rpc
+from farcall.rpc import hooks
+
+from . import ddp
+from .contexts import Context, missing
+from .graph import LEAF, Node, Origin, marked_origin, supply, walk
+from .lives import Life
+
+PassId = tuple[Life, int]  # The worker that called `backward`, and its count.
+Gradients = dict[int, Tensor | None]  # By the number of the send.
+
+_ABOVE_SENDS = 1 << 48  # Of the nodes that are ready, the engine takes the one with the highest sequence number.
+_STUB_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
+
+
+class Pass:
+    def __init__(self, context: Context) -> None:
+        self._context, self._graph = context, context.graph
+        self._changed = threading.Condition(context.lock)
+        self.held: Gradients = {}
+        self.error: BaseException | None = None
+        self._numbers: set[int] = set()
+        self._seen: set[Node] = set()
+        self._leaves: list[Node] = []
+        self._engine_run = -1
+
+    def explore(self, numbers: Iterable[int]) -> list[Origin]:
+        """Enter these sends, and those held, for `run`. Returns the sends that they newly lead to."""
+        origins = []
+        with self._changed:
+            fresh = {*numbers, *(() if self._numbers else self.held)} - self._numbers
+            self._numbers |= fresh
+        for number in fresh:
+            top: Node = self._graph.stubs[number].grad_fn
+            top._set_sequence_nr(number)
+            for node in walk(top, self._seen):
+                if type(node) is LEAF:
+                    self._leaves.append(node)
+                    if origin := _origin_of(self._context, node.variable):
+                        origins.append(origin)
+                elif (sequence := node._sequence_nr()) < _ABOVE_SENDS:
+                    node._set_sequence_nr(sequence + _ABOVE_SENDS)
+        return origins
+
+    def give(self, gradients: Gradients) -> None:
+        with self._changed:
+            self.held.update(gradients)
+            self._changed.notify_all()
+
+    def abort(self, error: BaseException) -> None:
+        with self._changed:
+            self.error = self.error or error
+            self._changed.notify_all()
+
+    def _take(self, number: int) -> Tensor | None:
+        self._engine_run = torch._C._current_graph_task_id()
+        if number not in self.held:
+            hooks.before_waiting()
+        with self._changed:
+            while number not in self.held and self.error is None:
+                self._changed.wait()
+            if self.error is not None:
+                raise AbortedError
+            return self.held.pop(number)
+
+    def _is_running(self) -> bool:
+        """Hooks also fire in other passes through the same leaf."""
+        return torch._C._current_graph_task_id() == self._engine_run
+
+    def run(self, retain_graph: bool, emit: Callable[[Origin, Tensor | None], None]) -> None:
+        """Run what was explored. `emit` gets the gradient of each received tensor as soon as it is complete."""
+
+        def on_gradient(origin: Origin, gradient: Tensor | None) -> None:
+            if self._is_running():
+                emit(origin, gradient)
+
+        if not self._leaves:
+            return
+        stubs = [self._graph.stubs[number] for number in self._numbers]
+        tensors = [leaf.variable for leaf in self._leaves]
+        with contextlib.ExitStack() as undo:
+            for tensor in tensors:
+                if origin := self._graph.origin_of(tensor):
+                    undo.enter_context(tensor.register_hook(partial(on_gradient, origin)))
+            undo.callback(supply.reset, supply.set(self._take))
+            if reduced := ddp.parameters_beside(self._leaves):
+                self._run_with_reducers(stubs, reduced, retain_graph, undo)
+            else:
+                for tensor, gradient in zip(tensors, _differentiate(stubs, tensors, retain_graph), strict=True):
+                    _keep(self._context, tensor, gradient)
+
+    def _run_with_reducers(
+        self, stubs: list[Tensor], reduced: set[Tensor], retain_graph: bool, undo: contextlib.ExitStack
+    ) -> None:
+        """DDP's parameters borrow `.grad` for the run. The gradients of all others are taken before they get there."""
+
+        def divert(tensor: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+            if not self._is_running():
+                return None
+            _keep(self._context, tensor, gradients[0])
+            return (None,)
+
+        for leaf in self._leaves:
+            if leaf.variable not in reduced:
+                undo.enter_context(leaf.register_prehook(partial(divert, leaf.variable)))
+        for parameter in reduced:
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = self._context.gradients.pop(parameter, None)  # What `no_sync` left is reduced too.
+        torch.autograd.backward(stubs, [_STUB_GRADIENT] * len(stubs), retain_graph)
+        for parameter in reduced:
+            _keep(self._context, parameter, parameter.grad)
+
+
+class AbortedError(Exception):
+    """Unwinds the engine when the pass has failed elsewhere."""
+
+
+def pass_in(context: Context, pass_id: PassId) -> Pass:
+    with context.lock:
+        if context.released:
+            raise missing(context.id)
+        return context.passes.get(pass_id) or context.passes.setdefault(pass_id, Pass(context))
+
+
+def run_if_apart(
+    context: Context, pass_id: PassId, gradients: Gradients, retain_graph: bool
+) -> list[tuple[Origin, Tensor]] | None:
+    """The gradients of the received tensors. On None, nothing ran, and the pass holds `gradients`."""
+    with context.lock:
+        if context.released:
+            raise missing(context.id)
+        if (earlier := context.passes.get(pass_id)) is not None:
+            earlier.give(gradients)
+            gradients = earlier.held
+        graph = context.graph
+        leaves = graph.leaves_if_apart(gradients)
+        if leaves is None or ddp.parameters_beside(leaves):
+            if earlier is None:
+                pass_in(context, pass_id).give(gradients)
+            return None
+        context.passes.pop(pass_id, None)
+    if not leaves:
+        return []
+    tensors = [leaf.variable for leaf in leaves]
+    origins = [_origin_of(context, tensor) for tensor in tensors]
+    token = supply.set(gradients.pop)
+    try:
+        results = _differentiate([graph.stubs[number] for number in gradients], tensors, retain_graph)
+    finally:
+        supply.reset(token)
+    for tensor, gradient in zip(tensors, results, strict=True):
+        _keep(context, tensor, gradient)
+    return [(origin, each) for origin, each in zip(origins, results, strict=True) if origin and each is not None]
+
+
+def _differentiate(stubs: list[Tensor], tensors: list[Tensor], retain_graph: bool) -> Sequence[Tensor | None]:
+    return torch.autograd.grad(stubs, tensors, [_STUB_GRADIENT] * len(stubs), retain_graph, allow_unused=True)
+
+
+def _origin_of(context: Context, leaf: Tensor) -> Origin | None:
+    if (origin := context.graph.origin_of(leaf)) is not None and origin.context != context.id:
+        raise rpc.RpcError(
+            f"The backward pass in autograd context {context.id} reached a tensor that {origin.sender[0]!r} sent in "
+            f"context {origin.context}. Call detach() on a received tensor to use it in another context."
+        )
+    return origin
+
+
+def _keep(context: Context, leaf: Tensor, gradient: Tensor | None) -> None:
+    if gradient is None or marked_origin(leaf) is not None:
+        return
+    with context.lock:
+        if (earlier := context.gradients.get(leaf)) is not None:
+            total = gradient + earlier if earlier.layout != torch.strided else earlier + gradient
+        elif gradient.layout == leaf.layout == torch.strided and gradient.stride() != leaf.stride():
+            total = torch.empty_like(leaf).copy_(gradient)  # Fused optimizers need the parameter's strides.
+        else:
+            total = gradient.clone()  # The engine may give one tensor to several leaves.
+        context.gradients[leaf] = total

@@ -1,0 +1,150 @@
+"""`RemoteModule`: an `nn.Module` whose parameters and computation are on another worker."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from farcall import rpc
+from farcall.rpc import hooks
+
+from . import contexts
+
+
+class RemoteModule(nn.Module):
+    """Builds `module_cls(*args, **kwargs)` on `remote_device`, such as "worker1/cpu" or "rank:1/cuda:0"."""
+
+    module_rref: rpc.RRef[nn.Module]
+
+    def __init__(
+        self,
+        remote_device: str,
+        module_cls: Callable[..., nn.Module],
+        args: tuple[Any, ...] | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        worker, device = _parse(remote_device)
+        with contexts.Carrying(None):
+            self._attach(rpc.rpc_sync(worker, _create, (module_cls, args or (), kwargs or {}, device)), device)
+
+    def _attach(self, module_rref: rpc.RRef[nn.Module], device: str) -> Self:
+        nn.Module.__init__(self)
+        self.module_rref, self.on, self.device = module_rref, module_rref.owner_name(), device
+        return self
+
+    @staticmethod
+    def init_from_module_rref(remote_device: str, module_rref: rpc.RRef[nn.Module]) -> RemoteModule:
+        """Wrap a module that already exists. It runs on its owner, so only the device in `remote_device` counts."""
+        return _rebuild(RemoteModule, module_rref, _parse(remote_device)[1], True)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.device == "cpu":
+            return self.module_rref.rpc_sync().__call__(*args, **kwargs)
+        return rpc.rpc_sync(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
+
+    def forward_async(self, *args: Any, **kwargs: Any) -> rpc.Future[Any]:
+        if self.device == "cpu":
+            future: rpc.Future[Any] = self.module_rref.rpc_async().__call__(*args, **kwargs)
+            return future
+        return rpc.rpc_async(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
+
+    def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[nn.Parameter]]:
+        """References to the parameters, for a `DistributedOptimizer`."""
+        found: list[rpc.RRef[nn.Parameter]] = rpc.rpc_sync(self.on, _parameters, (self.module_rref, recurse))
+        return found
+
+    def get_module_rref(self) -> rpc.RRef[nn.Module]:
+        return self.module_rref
+
+    def train(self, mode: bool = True) -> Self:
+        rpc.rpc_sync(self.on, _train, (self.module_rref, mode))
+        self.training = mode
+        return self
+
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        """A parent passes `memo`. It finds nothing here, so its `parameters()` are the local ones, as DDP needs."""
+        if memo is None:
+            _refuse("named_modules")
+        return iter(())
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        return self  # A parent's `to` moves only what is local.
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}('{self.on}/{self.device}')"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if not hooks.is_sending():
+            raise RuntimeError(
+                "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC. "
+                "Save get_module_rref().rpc_sync().state_dict() instead."
+            )
+        return _rebuild, (type(self), self.module_rref, self.device, self.training)
+
+
+def _refuse(name: str) -> NoReturn:
+    advice = f"Call it on the owner, as get_module_rref().rpc_sync().{name}(...)."
+    if name == "parameters":
+        advice = "Please use ``remote_parameters`` instead."
+    raise ValueError(f"Method ``{name}`` not supported for RemoteModule. {advice}")
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    return lambda *args, **kwargs: _refuse(name)
+
+
+# Each would act on the local stand-in, and so seem to work.
+for _name in (
+    *("register_buffer", "register_parameter", "add_module", "apply", "state_dict", "load_state_dict"),
+    *("cuda", "ipu", "xpu", "cpu", "type", "float", "double", "half", "bfloat16", "to", "share_memory"),
+    *("register_backward_hook", "register_forward_pre_hook", "register_forward_hook", "extra_repr"),
+    *("parameters", "named_parameters", "buffers", "named_buffers", "children", "named_children", "modules"),
+    *("requires_grad_", "zero_grad"),
+):
+    setattr(RemoteModule, _name, _refusal(_name))
+
+
+def _parse(remote_device: str) -> tuple[str | int, str]:
+    match = re.fullmatch(r"(?:rank:(\d+)|([^/]+))(?:/([^/]+))?", remote_device)
+    if match is None:
+        raise ValueError(
+            f"Could not parse remote_device: {remote_device}. The valid format is '<workername>/<device>' or "
+            "'rank:<rank>/<device>', such as 'worker1/cpu'."
+        )
+    return match[2] or int(match[1]), str(torch.device(match[3] or "cpu"))
+
+
+def _rebuild(kind: type[RemoteModule], module_rref: rpc.RRef[nn.Module], device: str, training: bool) -> RemoteModule:
+    module = kind.__new__(kind)._attach(module_rref, device)
+    module.training = training
+    return module
+
+
+def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: str) -> rpc.RRef[nn.Module]:
+    if not isinstance(module := module_cls(*args, **kwargs), nn.Module):
+        raise ValueError(
+            "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
+            f"but it returns an instance of {type(module)}."
+        )
+    return rpc.RRef(module.to(device))
+
+
+def _forward_on(module_rref: rpc.RRef[nn.Module], device: str, args: Any, kwargs: Any) -> Any:
+    """An input that arrived on a GPU shows that a device map exists. Without one, the output returns on the CPU."""
+    mapped = any(isinstance(each, Tensor) and not each.is_cpu for each in tree_leaves((args, kwargs)))
+    args, kwargs = tree_map_only(Tensor, lambda each: each.to(device), (args, kwargs))
+    output = module_rref.local_value()(*args, **kwargs)
+    return output if mapped else tree_map_only(Tensor, Tensor.cpu, output)
+
+
+def _parameters(module_rref: rpc.RRef[nn.Module], recurse: bool) -> list[rpc.RRef[nn.Parameter]]:
+    return [rpc.RRef(parameter) for parameter in module_rref.local_value().parameters(recurse)]
+
+
+def _train(module_rref: rpc.RRef[nn.Module], mode: bool) -> None:
+    module_rref.local_value().train(mode)

@@ -1,0 +1,177 @@
+"""Tensors from one worker to another, in order. A send is a call that leaves the tensor in the receiver's inbox.
+
+Calls can overtake each other, so they are numbered for each pair of incarnations.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable
+from datetime import timedelta
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from farcall import rpc
+from farcall.rpc import hooks
+
+from . import contexts, graph
+from .lives import Life, is_alive, own_life
+
+Worker = str | int | rpc.WorkerInfo
+Item = Tensor | str  # A string says why a tensor did not make it.
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.sent = 0
+
+
+class _Inbox:
+    def __init__(self, incarnation: int) -> None:
+        self.incarnation = incarnation
+        self.lost = False
+        self.next = 0
+        self.early: dict[int, tuple[Hashable, Item]] = {}
+        self.ready: dict[Hashable, deque[Item]] = {}
+
+
+class _Post:
+    def __init__(self) -> None:
+        self.me = own_life()
+        self.outboxes: dict[Life, _Outbox] = {}
+        self._inboxes: dict[str, _Inbox] = {}  # Only the latest incarnation's.
+        self._changed = threading.Condition()
+        self._closed = False
+        hooks.watch_losses(self._on_loss)
+
+    def _inbox(self, name: str, incarnation: int | None) -> _Inbox:
+        inbox = self._inboxes.get(name) or _Inbox(-1)
+        if incarnation is not None and incarnation > inbox.incarnation:
+            inbox = self._inboxes[name] = _Inbox(incarnation)
+        return inbox
+
+    def put(self, sender: Life, number: int, tag: Hashable, item: Item) -> None:
+        with self._changed:
+            inbox = self._inbox(*sender)
+            if inbox.incarnation == sender[1] and number >= inbox.next:
+                inbox.early.setdefault(number, (tag, item))
+                while inbox.next in inbox.early:
+                    tag, item = inbox.early.pop(inbox.next)
+                    inbox.ready.setdefault(tag, deque()).append(item)
+                    inbox.next += 1
+                self._changed.notify_all()
+
+    def take(self, name: str, tag: Hashable, seconds: float) -> Item:
+        deadline = time.monotonic() + seconds
+        hooks.before_waiting()
+        with self._changed:
+            inbox = self._inbox(name, hooks.incarnation(name))
+            while (queue := inbox.ready.get(tag)) is None:
+                if self._closed:
+                    raise rpc.RpcError(f"This worker shut down while remote_recv waited for {name!r}.")
+                if not is_alive((name, inbox.incarnation)):
+                    raise rpc.WorkerLostError(
+                        f"Worker {name!r} was lost, and remote_recv has no tensor from it with tag {tag!r}. "
+                        "Use rpc.wait_for_worker to wait for its replacement."
+                    )
+                if seconds and time.monotonic() >= deadline:
+                    raise rpc.RpcTimeoutError(
+                        f"remote_recv got no tensor with tag {tag!r} from {name!r} in {seconds:g} s; the tags "
+                        f"waiting are {list(inbox.ready)[:16]}. Check the sender's tag, or pass a larger `timeout`."
+                    )
+                self._changed.wait(deadline - time.monotonic() if seconds else None)
+            if len(queue) == 1:
+                del inbox.ready[tag]
+            return queue.popleft()
+
+    def _on_loss(self, info: rpc.WorkerInfo) -> None:
+        for life in list(self.outboxes):
+            if life[0] == info.name and not is_alive(life):
+                self.outboxes.pop(life, None)
+        with self._changed:
+            if (inbox := self._inboxes.get(info.name)) and not is_alive((info.name, inbox.incarnation)):
+                inbox.early.clear()
+                if inbox.lost:  # This loss is of a successor that sent nothing.
+                    inbox.ready.clear()
+                inbox.lost = True
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+
+def _put(sender: Life, receiver: Life, number: int, tag: Hashable, item: Item) -> None:
+    if isinstance(item, Tensor) and item.is_cuda:
+        torch.cuda.current_stream(item.device).synchronize()  # The receiving thread may use any stream.
+    if (post := hooks.state(_Post)).me == receiver:
+        post.put(sender, number, tag, item)
+
+
+def _fill_gap(sender: Life, receiver: Life, number: int, tag: Hashable, future: torch.futures.Future[None]) -> None:
+    """Later tensors must not wait for one that failed, nor take its place."""
+    try:
+        future.wait()
+    except Exception as error:
+        if is_alive(receiver):
+            hooks.notify(receiver[0], _put, sender, receiver, number, tag, str(error))
+
+
+def _context_for(tensor: Tensor) -> contexts.Context | None:
+    """That of the nearest received tensor that this one was computed from, or else the current one."""
+    current, live = contexts.current(), hooks.state(contexts.Contexts).live
+    if tensor.grad_fn is not None and len(live) > (current is not None):
+        for node in graph.walk(tensor.grad_fn, set()):
+            origin = graph.marked_origin(node.variable) if type(node) is graph.LEAF else None
+            if origin is not None and (context := live.get(origin.context)) is not None:
+                return context
+    return current
+
+
+def _check_tag(tag: object) -> None:
+    if not isinstance(tag, int | str):
+        raise TypeError(f"A tag is an int or a string, not {tag!r}.")
+
+
+def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0) -> None:
+    """Send a copy of the tensor, without waiting for its `remote_recv`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"remote_send takes a tensor, not a {type(tensor).__name__}. Use rpc.kv for other values.")
+    _check_tag(tag)
+    post, name = hooks.state(_Post), rpc.get_worker_info(to).name
+    if (incarnation := hooks.incarnation(name)) is None:
+        raise rpc.WorkerLostError(
+            f"Worker {name!r} was lost, so remote_send sent nothing. Use rpc.wait_for_worker to wait for its return."
+        )
+    receiver, copy = (name, incarnation), tensor.clone()
+    outbox = post.outboxes.get(receiver) or post.outboxes.setdefault(receiver, _Outbox())
+    with contexts.Carrying(_context_for(copy)), outbox.lock:
+        address = (post.me, receiver, outbox.sent, tag)
+        future = rpc.rpc_async(name, _put, (*address, copy), timeout=0)
+        outbox.sent += 1  # Only now, so that a tensor that cannot be sent leaves no gap.
+    future.add_done_callback(partial(_fill_gap, *address))
+
+
+def remote_recv(
+    source: Worker,
+    tag: int | str = 0,
+    device: torch.device | str | int | None = None,
+    timeout: float | timedelta | None = None,
+) -> Tensor:
+    """The next tensor that `source` sent with this tag. A `timeout` of None or 0 means no limit."""
+    _check_tag(tag)
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0
+    if not seconds >= 0:
+        raise ValueError(f"`timeout` is a number of seconds, or None for no limit, not {timeout!r}.")
+    target = None if device is None else torch.device(device)  # A bad one must not cost a tensor.
+    name = rpc.get_worker_info(source).name
+    item = hooks.state(_Post).take(name, tag, min(seconds, threading.TIMEOUT_MAX))
+    if isinstance(item, str):
+        raise rpc.RpcError(f"A tensor that {name!r} sent with tag {tag!r} did not arrive. {item}")
+    return item if target is None else item.to(target)

@@ -1,0 +1,97 @@
+"""The part of a `DistributedOptimizer` that lives with the parameters: an ordinary optimizer, fed from a context."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farcall import rpc
+from farcall.rpc import hooks
+
+from . import contexts
+
+Group = dict[str, Any]
+
+
+class _Stepping:
+    """One lock for the worker, since several optimizers may lend `.grad` to the same parameter."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+
+def settings_of(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _resolved(group: Group) -> Group:
+    return group | {"params": [rref.local_value() for rref in group["params"]]}
+
+
+class Shard:
+    """It has every group of the whole, some perhaps empty, so a group has the same index everywhere."""
+
+    def __init__(self, optimizer_class: Any, groups: list[Group], args: Any, kwargs: Any) -> None:
+        self._optimizer: torch.optim.Optimizer = optimizer_class([_resolved(each) for each in groups], *args, **kwargs)
+        self._lock = hooks.state(_Stepping).lock
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+
+    def settings(self) -> tuple[Group, list[Group]]:
+        return copy.deepcopy((self._optimizer.defaults, [settings_of(each) for each in self._optimizer.param_groups]))
+
+    def add_group(self, group: Group) -> None:
+        group = _resolved(group)
+        with self._lock:
+            self._optimizer.add_param_group(group)
+
+    def _update(self, changes: dict[int, Group]) -> None:
+        for index, changed in changes.items():
+            self._optimizer.param_groups[index].update(changed)
+
+    def step(self, context_id: int, changes: dict[int, Group]) -> None:
+        gradients, parameters = contexts.find(context_id).gradients, self._parameters()
+        with self._lock:
+            self._update(changes)
+            before = [parameter.grad for parameter in parameters]
+            try:
+                for parameter in parameters:
+                    parameter.grad = gradients.get(parameter)
+                self._optimizer.step()
+            finally:
+                for parameter, gradient in zip(parameters, before, strict=True):
+                    parameter.grad = gradient
+
+    def _gradients(self, context_id: int) -> list[Tensor]:
+        gradients = contexts.find(context_id).gradients
+        return [gradients[parameter] for parameter in self._parameters() if parameter in gradients]
+
+    def norms(self, context_id: int, norm_type: float) -> list[float]:
+        values = (each.coalesce().values() if each.is_sparse else each for each in self._gradients(context_id))
+        return [torch.linalg.vector_norm(each, norm_type).item() for each in values if each.numel()]
+
+    def scale(self, context_id: int, factor: float) -> None:
+        for gradient in self._gradients(context_id):
+            gradient.mul_(factor)
+
+    def state_dict(self, changes: dict[int, Group]) -> dict[str, Any]:
+        """A copy, since the next step may run while it is on its way. On the CPU, so that it needs no device map."""
+        with self._lock:
+            self._update(changes)
+            state = copy.deepcopy(self._optimizer.state_dict())
+        for entry in state["state"].values():
+            entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, Tensor)})
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self._lock:
+            self._optimizer.load_state_dict(copy.deepcopy(state))
+
+
+def create(optimizer_class: Any, groups: list[Group], args: Any, kwargs: Any) -> rpc.RRef[Shard]:
+    return rpc.RRef(Shard(optimizer_class, groups, args, kwargs))
