@@ -68,7 +68,7 @@ def schedule(rows: list[Row], impls: list[str], rounds: int) -> Iterator[tuple[i
 def main() -> int:
     args, rows, impls = parse()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that processes and namespaces are cleaned up.
-    if any(row.whole_job for row in rows):
+    if any(row.whole_job or row.name.startswith("train") for row in rows):
         training.preload()
     gc.freeze()  # Or a child's first full collection copies every inherited page, in the middle of some row.
 

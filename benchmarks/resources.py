@@ -11,7 +11,7 @@ from benchmarks import remote
 from benchmarks.measure import Context, Series
 
 
-def _mib(file: str, field: str) -> float:
+def proc_mib(file: str, field: str) -> float:
     match = re.search(rf"^{field}:\s+(\d+) kB", Path("/proc", file).read_text(), re.MULTILINE)
     assert match, f"/proc/{file} has no {field}"
     return int(match[1]) / 1024
@@ -29,7 +29,7 @@ def peak_memory(context: Context) -> list[Series]:
     pids = {"caller": remote.pid(), "server": int(link.call(remote.pid))}
 
     def total() -> float:
-        return _mib("meminfo", "Shmem") + sum(_mib(f"{pid}/status", "RssAnon") for pid in pids.values())
+        return proc_mib("meminfo", "Shmem") + sum(proc_mib(f"{pid}/status", "RssAnon") for pid in pids.values())
 
     totals, done = [total()], threading.Event()
 
@@ -39,7 +39,7 @@ def peak_memory(context: Context) -> list[Series]:
 
     for pid in pids.values():
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = {side: _mib(f"{pid}/status", "VmRSS") for side, pid in pids.items()}
+    before = {side: proc_mib(f"{pid}/status", "VmRSS") for side, pid in pids.items()}
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()
     reply = link.call(remote.echo, (payload,))
@@ -48,7 +48,7 @@ def peak_memory(context: Context) -> list[Series]:
     sampler.join()
     totals.append(total())
 
-    rises = {side: _mib(f"{pid}/status", "VmHWM") - before[side] for side, pid in pids.items()}
+    rises = {side: proc_mib(f"{pid}/status", "VmHWM") - before[side] for side, pid in pids.items()}
     rises["total"] = max(totals) - totals[0]
     return [Series(f"64 MiB peak memory, {side}", "MiB", [rise]) for side, rise in rises.items()]
 

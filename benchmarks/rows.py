@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import calls, load, resources, training
+from benchmarks import calls, load, resources, split_model, training
 from benchmarks.calls import KIB, MIB
 from benchmarks.links import IMPLS, RPCS
 from benchmarks.measure import Context, Series
@@ -41,11 +41,13 @@ ROWS = (
     Row("callers2", load.many_callers, _WITH_PORTAL, world_size=3, alone=True),
     Row("callers8", load.many_callers, _WITH_PORTAL, world_size=9, alone=True),
     Row("callers32", load.many_callers, _WITH_PORTAL, world_size=33, alone=True, slow=IMPLS),
+    Row("train", split_model.step_time, alone=True),
     _example("rl-step", "RL, a call a step, steps", "rl_agent", "step"),
     _example("rl-batched", "RL, batched, steps", "rl_agent", "batched"),
     _example("ps-async", "parameter server, async, steps", "param_server", "async", cuda=True),
     _example("ps-sync", "parameter server, sync, steps", "param_server", "sync", cuda=True),
     Row("memory", resources.peak_memory, _WITH_PORTAL, alone=True, slow=("portal",)),
+    Row("train-memory", split_model.memory_growth, ("tensorpipe", "direct"), alone=True, slow=IMPLS),
     Row("idle", resources.idle_cpu, _WITH_PORTAL, alone=True, slow=IMPLS),
     Row("pending", load.pending_calls, alone=True, slow=IMPLS),
     Row("references", load.live_references, alone=True, slow=IMPLS),

@@ -1,0 +1,69 @@
+"""Rows that train a small model whose first stage is on the caller and whose second is on the server."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks import remote
+from benchmarks.links import SERVER
+from benchmarks.measure import Context, Series, latencies
+from benchmarks.resources import proc_mib
+
+WARM_UP_STEPS = 50  # torch compiles its optimizer during the first steps.
+MEMORY_STEPS = 10_000
+
+
+def second_stage() -> nn.Module:
+    torch.set_num_threads(1)
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+def _training_api(impl: str) -> tuple[Any, Any, Any]:
+    if impl == "torch":
+        from torch.distributed import autograd, optim
+        from torch.distributed.nn.api.remote_module import RemoteModule
+
+        return autograd, optim.DistributedOptimizer, RemoteModule
+    from farcall import train
+
+    return train.autograd, train.DistributedOptimizer, train.RemoteModule
+
+
+def _warm_step(context: Context) -> Callable[[], None]:
+    rpc = context.link.rpc
+    autograd, optimizer_class, module_class = _training_api(context.place.impl)
+    torch.set_num_threads(1)
+    first, second = nn.Sequential(nn.Linear(64, 64), nn.ReLU()), module_class(f"{SERVER}/cpu", second_stage)
+    parameters = [*map(rpc.RRef, first.parameters()), *second.remote_parameters()]
+    optimizer = optimizer_class(torch.optim.SGD, parameters, lr=0.01)
+    inputs, labels = torch.rand(32, 64), torch.randint(10, (32,))
+
+    def step() -> None:
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [nn.functional.cross_entropy(second(first(inputs)), labels)])
+            optimizer.step(context_id)
+
+    for _ in range(WARM_UP_STEPS):
+        step()
+    return step
+
+
+def step_time(context: Context) -> list[Series]:
+    return [Series("two-stage training step", "us", latencies(_warm_step(context), context.seconds))]
+
+
+def memory_growth(context: Context) -> list[Series]:
+    """The rise in resident memory, after 500 steps that fill the pools."""
+    step = _warm_step(context)
+    pids = {"caller": remote.pid(), "server": context.link.call(remote.pid)}
+
+    def resident_after(steps: int) -> dict[str, float]:
+        for _ in range(steps):
+            step()
+        return {side: proc_mib(f"{pid}/status", "VmRSS") for side, pid in pids.items()}
+
+    before, after = resident_after(500), resident_after(MEMORY_STEPS)
+    title = f"memory growth in {MEMORY_STEPS:,} training steps"
+    return [Series(f"{title}, {side}", "MiB", [after[side] - before[side]]) for side in pids]
