@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,7 @@ def test_status_shows_calls_and_references_and_changes_nothing(farcall: Run, sta
     code, text = farcall("status", stalled, "--interval", "0.01")
     workers, calls, references = text.split("\n\n")[1:]
     assert code == 0 and "worker0" in workers and "worker1" in workers
-    assert calls.index("test_cli.outer") < calls.index("test_cli.inner")
+    assert "test_cli.outer  worker1" in calls and "test_cli.inner  worker0" in calls
     assert "1.0 MiB  Tensor  worker1  worker0" in references and "test_cli.py:" in references
     assert not events and len(rpc.workers()) == 2
 
@@ -144,6 +145,17 @@ def test_wrong_addresses(farcall: Run) -> None:
     assert code == 3 and "No store answers" in json.loads(text.splitlines()[0])["error"]
     code, text = farcall("stacks", "no-port")
     assert code == 2 and "ADDRESS must be" in text
+
+
+def test_doctor_names_the_ranks_that_a_job_waits_for(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("TP_SOCKET_IFNAME", "lo")
+    address = (tmp_path / "store").as_uri()
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(rpc.init_rpc, "early", "direct", 1, 3, init_method=address, init_timeout=1)
+        while len(checks := list(doctor.job_checks(address, 5))) == 1:
+            assert not starting.done()
+        assert isinstance(starting.exception(), rpc.RpcTimeoutError)
+    assert checks[1].result == "failed" and "ranks [0, 2]" in checks[1].detail
 
 
 @pytest.mark.farcall(backend="direct", world_size=1)

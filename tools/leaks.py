@@ -7,7 +7,7 @@ import time
 
 from farcall import rpc
 
-_PATIENCE = 3.0
+_PATIENCE = 2.0
 
 
 def check_own_values() -> None:
