@@ -160,9 +160,9 @@ class Greeter:
                 family, address = network.resolve(contact.host, contact.port)
                 sock = socket.socket(family)
                 sock.setblocking(False)
-                network.tune(sock, self._settings.silence_timeout if role == WATCH else None)
                 with contextlib.suppress(BlockingIOError):
                     sock.connect(address)
+            network.tune(sock, self._settings.silence_timeout if role == WATCH else None)
         except OSError as error:
             if sock is not None:
                 sock.close()

@@ -15,6 +15,7 @@ from typing import Any
 from .base import Contact
 
 BACKLOG = 4096
+_LOCAL_SEND_BUFFER = 1 << 20  # Unlike TCP, a Unix socket does not grow its own.
 _SIOCGIFADDR = 0x8915
 
 
@@ -129,6 +130,7 @@ def tune(sock: socket.socket, silence_timeout: float | None) -> None:
     That also fires on a live peer's full receive window, so it is only for a connection that carries no data.
     """
     if sock.family == socket.AF_UNIX:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_SEND_BUFFER)
         return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -38,7 +38,7 @@ class SocketBackend(Mesh):
         total = sum(sizes)
         if place := self._share(peer, views, total):
             return (wire.encode(head, sizes, *place),)
-        buffers = [wire.encode(head, sizes), *views]
+        buffers: list[bytes | memoryview] = [wire.encode(head, sizes), *views]
         return buffers if total >= BULK_FROM else (b"".join(buffers),)
 
     def _write(self, link: Link, buffers: Sequence[bytes | memoryview], more: bool) -> None:
@@ -102,9 +102,11 @@ class SocketBackend(Mesh):
             route.write((wire.encode(b"", ()),))
 
     def flush(self) -> None:
-        while self._held_back:
+        for connection in list(self._held_back) if self._held_back else ():
             try:
-                connection = self._held_back.pop()
-            except KeyError:  # Another thread took the last one.
-                return
-            connection.write(())
+                self._held_back.discard(connection)
+                connection.write(())
+            except BaseException:
+                self._held_back.add(connection)
+                self.wake()
+                raise

@@ -1,4 +1,4 @@
-"""Carries large frames and all GPU traffic over TensorPipe, and small frames over farcall's own connections.
+"""Carries large frames and all GPU traffic over TensorPipe, and the other frames as DIRECT does.
 
 TensorPipe's quick transports, `shm` and `ibv`, poll in a loop that fills a core even when nothing is sent. Its other
 one, `uv`, sleeps, but its round trip takes three times as long as theirs. So by default it runs on `uv` and is given
@@ -11,15 +11,16 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from urllib.parse import urlparse
 
 import torch
 
 from . import network
 from .base import OBSERVER, Contact, DeviceMap, Frame, Identity, Part, Receiver, Settings
 from .buffers import private_copy
+from .direct import DirectBackend
 from .handshake import WATCH
 from .mesh import Link
-from .sockets import SocketBackend
 from .tensorpipe_bindings import Carrier, Response
 
 CARRIED_FROM = 8 << 20
@@ -73,7 +74,7 @@ class _Pipe:
         self.unanswered: dict[Response, bool] = {}  # Whichever thread pops one answers it.
 
 
-class TensorPipeBackend(SocketBackend):
+class TensorPipeBackend(DirectBackend):
     carries_devices = True
 
     def __init__(self, settings: Settings, transports: list[str] | None, channels: list[str] | None) -> None:
@@ -93,6 +94,15 @@ class TensorPipeBackend(SocketBackend):
         # `uv` is always there, since TensorPipe makes first contact over it.
         transports = list(dict.fromkeys([*(self._transports or ()), "uv"]))
         self._carrier = Carrier(identity, interface, transports, self._channels, self._on_message)
+        if (
+            address
+            and not network.is_loopback(address)
+            and network.is_loopback(urlparse(self._carrier.address).hostname or "")
+        ):
+            raise RuntimeError(
+                f"TensorPipe listens on loopback, where other hosts cannot reach it, and not on {address}. It picks "
+                'its interface once a process, and only one that is up. Set TP_SOCKET_IFNAME or pass backend="direct".'
+            )
         super().start(identity, receiver)
 
     def carrier_address(self) -> str:
@@ -115,6 +125,7 @@ class TensorPipeBackend(SocketBackend):
             self._enrol(pipe)
 
     def met(self, peer: int, info: str, fds: list[int]) -> None:
+        super().met(peer, info, fds)
         if pipe := self._pipe_of(peer):
             pipe.address = info
             self._enrol(pipe)
@@ -140,7 +151,7 @@ class TensorPipeBackend(SocketBackend):
             self._poller.soon(partial(self._broken, link, reason))
 
     def _pipe_for(self, peer: int, parts: Sequence[Part]) -> _Pipe | None:
-        """None if the request is one for the sockets."""
+        """None if the request is not one for TensorPipe."""
         pipe = self._pipes.get(peer)
         return pipe if pipe and (pipe.carries_all or (parts and _is_large(parts))) else None
 

@@ -123,9 +123,10 @@ class Carrier:
 
     def remove(self, member: Any) -> None:
         with self._lock:
-            if not self._closed and self._members.get(member.name) is member:
-                del self._members[member.name]
-                self._reverse_maps.pop(member.name, None)
+            name = member.name
+            if not self._closed and self._members.get(name) is member:
+                del self._members[name]
+                self._reverse_maps.pop(name, None)
                 self._agent._update_group_membership(member, self._devices, self._reverse_maps, False)
 
     def send(self, member: Any, message: object, on_response: Callable[[Any], None]) -> None:

@@ -78,7 +78,7 @@ def register_backend(
     construct_rpc_backend_options_handler: Callable[..., RpcBackendOptions],
     init_backend_handler: Callable[[Settings, Any], Backend],
 ) -> BackendType:
-    """The first handler is called as `(rpc_timeout=, init_method=, **keywords)`, the second as `(settings, options)`."""
+    """The first handler is given `(rpc_timeout=, init_method=, **keywords)`, the second `(settings, options)`."""
     if backend_registered(backend_name):
         raise RuntimeError(f"RPC backend {backend_name}: already registered. Choose another name.")
     handlers = _Handlers(construct_rpc_backend_options_handler, init_backend_handler)

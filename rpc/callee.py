@@ -158,11 +158,8 @@ class Callee:
             self._raised(request, RpcError(*unknown.args))
             return
         except BaseException as cause:
-            refusal = codec.decoding_error(
-                cause, f"the call of {request.name} from {request.peer.name!r} {self._place}"
-            )
-            refusal.__cause__ = cause
-            self._raised(request, refusal)
+            what = f"the call of {request.name} from {request.peer.name!r} {self._place}"
+            self._raised(request, failures.caused(codec.decoding_error(cause, what), cause))
             return
         if request.times is not None:
             request.times.append(monotonic())
@@ -203,7 +200,7 @@ class Callee:
         incoming = Incoming(peer, request.parts, request.handles, adopt)
         request.data, request.parts, request.handles = b"", (), ()
         body = incoming.decode(data)
-        return (function, *body) if kind != frames.CARRIED else body  # type: ignore[return-value]
+        return (function, *body) if kind != frames.CARRIED else body
 
     def _find_missing(self, peer: Peer, module: str, path: tuple[str, ...], version: int) -> Any:
         if module == names.MAIN:
@@ -254,8 +251,7 @@ class Callee:
                 f"{request.name} {self._place} ended with {failures.describe(error)}. The worker keeps serving; "
                 "return a value or raise an Exception instead."
             )
-            replacement.__cause__ = error
-            error = replacement
+            error = failures.caused(replacement, error)
         stored = failures.stored(error, self._place)
         if not (request.flags & frames.INTERNAL or request.cancelled or self._agent.closed):
             log.error("%r, called by %r, failed. %s", request.name, request.peer.name, stored.__notes__[-1])
@@ -281,9 +277,8 @@ class Callee:
             if handles or request.baggage is not None:
                 extras = self._packer.extras(encoded, peer, request.baggage)
         except (Exception, SystemExit) as cause:
-            error = codec.encoding_error(cause, f"the result of {request.name} {self._place}")
-            error.__cause__ = cause
-            self._raised(request, error)
+            what = f"the result of {request.name} {self._place}"
+            self._raised(request, failures.caused(codec.encoding_error(cause, what), cause))
         else:
             self._answer(request, frames.RESULT, encoded, extras)
 

@@ -1,7 +1,7 @@
 """The calling half of an agent.
 
-A call is in `unanswered` until its reply or its worker's loss, and in `awaited` until the program has its outcome, which
-a timeout can bring sooner. Whichever thread pops it from a table does that table's clean-up.
+A call is in `unanswered` until its reply or its worker's loss, and in `awaited` until the program has its outcome,
+which a timeout can bring sooner. Whichever thread pops it from a table does that table's clean-up.
 """
 
 from __future__ import annotations
@@ -200,12 +200,12 @@ class Caller:
                     gate.acquire(timeout=max(call.deadline - monotonic(), 0) if call.timeout else -1)
                     if call.reply is None:
                         self._give_up(call, call.timeout_error(), cancel=False)
+            if call.reply is None and call.error is None:
+                gate.acquire()  # Another thread has claimed the call and is about to say why.
+            self.awaited.pop(call.id, None)
         except BaseException:
-            self._give_up(call, RpcError("The wait was interrupted."), cancel=True)
+            self._interrupted(call)
             raise
-        if call.reply is None and call.error is None:
-            gate.acquire()  # Another thread has claimed the call and is about to say why.
-        self.awaited.pop(call.id, None)
         if call.reply is not None:
             result, failure = self._open_reply(call)
             if failure is None:
@@ -217,8 +217,24 @@ class Caller:
         finally:
             del failure  # Or this frame and the exception would keep each other, and the arguments, alive.
 
+    def _interrupted(self, call: Call) -> None:
+        """Ctrl-C can come at any point, so the frame may or may not have left. No reply is counted on."""
+        self._give_up(call, RpcError("The call was interrupted."), cancel=True)
+        if call.creation is None:  # An owner must not hear that a value is dropped before it hears of its creation.
+            self.unanswered.pop(call.id, None)
+            self._release(call)
+        else:
+            self._leave_window(call)
+
     def call_async(self, call: Call, kind: int, flags: int, body: object) -> None:
         """The outcome goes to `call.future` or `call.creation`."""
+        try:
+            self._send_async(call, kind, flags, body)
+        except BaseException:
+            self._interrupted(call)
+            raise
+
+    def _send_async(self, call: Call, kind: int, flags: int, body: object) -> None:
         if (frame := self._frame(call, kind, flags, body)) is None:
             return
         if call.deadline < self._next_deadline:
@@ -271,13 +287,18 @@ class Caller:
         except RuntimeError:  # A reply and a timeout came together.
             return
 
+    @staticmethod
+    def _leave_window(call: Call) -> None:
+        window, call.window = call.window, None
+        if window is not None:
+            window.give_back(call.size)
+
     def _release(self, call: Call) -> None:
-        if call.window is not None:
-            call.window.give_back(call.size)
-        if call.target is not None:
+        self._leave_window(call)
+        if (target := call.target) is not None:
             with self._order_lock:
-                if self._last_to.get(call.target._id) == call.id:
-                    del self._last_to[call.target._id]
+                if self._last_to.get(target._id) == call.id:
+                    del self._last_to[target._id]
             call.target = None
         if call.creation is not None:
             self._agent.references.end_creation(call.creation)

@@ -71,7 +71,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         file.truncate()
         size = len(data)
         if size > 4096:
-            self.memo = {}  # Clearing a table that has grown costs as much ever after.
+            self.memo: Any = {}  # Clearing a table that has grown costs as much ever after.
         else:
             self.clear_memo()
         if not self._used and not self._buffers and size <= peer.max_message_bytes:

@@ -1,7 +1,7 @@
 """Barrier, all-gather and broadcast, for small objects.
 
-The members of a group meet at the one whose name sorts first. A meeting takes the oldest waiting arrival of each member,
-so members need not count rounds, and one that has been replaced fits in at once.
+The members of a group meet at the one whose name sorts first. A meeting takes the oldest waiting arrival of each
+member, so members need not count rounds, and one that has been replaced fits in at once.
 """
 
 from __future__ import annotations

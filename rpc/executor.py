@@ -1,7 +1,7 @@
 """The threads that poll the backend and run what it delivers.
 
-The thread that polled runs the tasks itself, since a hand-off costs more than a small call. Meanwhile nobody polls. So a
-thread that expects to take long first steps aside, which rouses another, and the clock does that for one that did not.
+The thread that polled runs the tasks itself, since a hand-off costs more than a small call. Meanwhile nobody polls. So
+a thread that expects to take long first steps aside, which rouses another, or the clock does so for it.
 """
 
 from __future__ import annotations

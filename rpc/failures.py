@@ -6,13 +6,18 @@ import contextlib
 import copyreg
 import traceback
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from .errors import RpcError
 
 
-def _builtin_base(kind: type[BaseException]) -> type[BaseException]:
-    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
+def _builtin_base(kind: Any) -> type[BaseException]:
+    """The built-in class that decides the layout, which with several bases need not be the first."""
+    while kind.__module__ != "builtins":
+        kind = kind.__base__
+    base: type[BaseException] = kind
+    return base
 
 
 def _take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -30,7 +35,10 @@ def _take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def _put_together(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
     base = _builtin_base(kind)
-    error = base.__new__(kind, *args)
+    try:
+        error = base.__new__(kind, *args)
+    except TypeError:  # Its bases have different allocators, and only the inherited one is allowed.
+        error = kind.__new__(kind, *args)
     base.__init__(error, *args)
     for name, value in state.items():
         object.__setattr__(error, name, value)
@@ -45,6 +53,12 @@ def clone(error: BaseException) -> BaseException:
         return error
     object.__setattr__(twin, "__cause__", error.__cause__)
     return twin
+
+
+def caused(error: BaseException, cause: BaseException) -> BaseException:
+    """For use without a local variable, which the cause's traceback would tie into a cycle with the arguments."""
+    error.__cause__ = cause
+    return error
 
 
 def describe(error: BaseException) -> str:
@@ -87,7 +101,7 @@ class Portable:
             return value if self._can_pickle(value) else _repr(value)
 
         # A class that says how it is pickled knows best, as long as that works.
-        if type(error).__reduce__ is not _builtin_base(type(error)).__reduce__ and self._can_pickle(error):
+        if isinstance(type(error).__reduce__, FunctionType) and self._can_pickle(error):
             return _with_notes, (error, state.get("__notes__", []))
         return _put_together, (type(error), tuple(map(safe, args)), {name: safe(state[name]) for name in state})
 

@@ -192,7 +192,7 @@ def finishes_a_future(action: object) -> bool:
 
 def _signal_soon(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) -> None:
     with contextlib.suppress(RuntimeError):  # The loop has closed.
-        loop.call_soon_threadsafe(lambda: signal.done() or signal.set_result(None))
+        loop.call_soon_threadsafe(lambda: None if signal.done() else signal.set_result(None))
 
 
 def _chain(callback: Callable[[Any], object], child: Future[Any], parent: Future[Any]) -> None:

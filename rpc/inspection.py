@@ -52,7 +52,8 @@ class RRefInfo:
 def tensor_bytes(value: object) -> int:
     """The bytes of the tensors and arrays that the value leads to, without running any of its code."""
     sizes: dict[int, int] = {}
-    seen, pending = set(), [value]
+    seen: set[int] = set()
+    pending = [value]
     while pending and len(seen) < _MOST_OBJECTS:
         item = pending.pop()
         kind = type(item)

@@ -9,7 +9,7 @@ from typing import Any
 
 from farcall.backends.base import PROTOCOL_VERSION, Contact
 
-from . import devices
+from .devices import Declared, to_device
 from .errors import RpcError
 from .worker_info import check_name
 
@@ -48,10 +48,10 @@ class Record:
     def contact(self) -> Contact:
         return Contact(self.host, self.port, self.local)
 
-    def declared(self) -> devices.Declared:
-        parse = devices.to_device
+    def declared(self) -> Declared:
+        parse = to_device
         maps = {to: {parse(a): parse(b) for a, b in pairs.items()} for to, pairs in self.device_maps.items()}
-        return devices.Declared(self.gpu_count, list(map(parse, self.devices)), maps)
+        return Declared(self.gpu_count, list(map(parse, self.devices)), maps)
 
     def __str__(self) -> str:
         return f"{self.name!r} (rank {self.rank} at {self.host!r})"

@@ -15,7 +15,7 @@ KINDS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch._ops.OpOverload
 
 def reduce(value: Any) -> Reduced:
     if isinstance(value, torch.jit.ScriptFunction):
-        return _function, (value.save_to_buffer(),)
+        return _function, (value.save_to_buffer({}),)
     if isinstance(value, torch.jit.ScriptModule):
         return _module, (value.save_to_buffer(),)
     return _operator, (str(value),)

@@ -110,7 +110,8 @@ def dressed(build: Callable[..., torch.Tensor], args: Any, kind: Any, requires_g
     tensor = build(*args)
     if kind is None:
         return tensor.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+    typed: torch.Tensor = torch.Tensor._make_subclass(kind, tensor, requires_grad)
+    return typed
 
 
 def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:

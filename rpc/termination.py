@@ -1,7 +1,7 @@
 """Agrees that a fixed-size job is finished: a state machine with no I/O, threads or clock.
 
-The coordinator polls every live worker in waves. A worker reports once it has called `shutdown` and is idle, with a count
-of all that it has done. Two waves with equal counts mean that nothing is running or on its way, and end a stage.
+The coordinator polls every live worker in waves. A worker reports once it has called `shutdown` and is idle, with a
+count of all that it has done. Two waves with equal counts mean that nothing runs or is on its way, and end a stage.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Lets proxy calls into `@serial` objects in the order sent, and breaks the cycles that would hang them.
 
 Frames can overtake each other, so each method call names the one before it. A queued call that descends from a running
-turn is chased: a note follows the turns that wait for it, from worker to worker. If it comes back to the turn that holds
-the call's own gate, and every turn on the way was blocked, the call fails.
+turn is chased: a note follows the turns that wait for it, from worker to worker. If it comes back to the turn that
+holds the call's own gate, and every turn on the way was blocked, the call fails.
 """
 
 from __future__ import annotations

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.farcall-ready
+TYPED := build/typed/farcall
+
+.PHONY: demo test lint bench gpu
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/param_server/main.py
+	$(BIN)/python examples/rl_agent/main.py
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+# mypy needs the folders laid out as they install.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TYPED) && mkdir -p $(TYPED)
+	cp -r package/. backends rref rpc train tools $(TYPED)
+	MYPYPATH=$(dir $(TYPED)) $(BIN)/mypy --package farcall
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks
+
+# Uses the torch that $(PYTHON) already has, with farcall's dev extra installed beside it.
+gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no GPU"'
+	$(PYTHON) -m pytest -q -m cuda
+	$(PYTHON) -m benchmarks --device cuda --impls torch,tensorpipe,direct --rows floats,bulk

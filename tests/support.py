@@ -1,0 +1,134 @@
+"""Helpers for tests: functions to call remotely, and bare processes for what happens before a job exists."""
+
+import collections
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import pytest
+
+from farcall import rpc
+
+PATIENCE = 30
+_events = collections.defaultdict(threading.Event)
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "farcall.rpc", "pytest", "psutil"])
+
+
+def echo(value=None):
+    return value
+
+
+def set_event(name):
+    _events.setdefault(name, threading.Event()).set()
+
+
+def wait_event(name, value=None):
+    """Blocks where farcall cannot see, and first sets the event `name started`."""
+    set_event(f"{name} started")
+    assert _events.setdefault(name, threading.Event()).wait(PATIENCE), f"{name} was never set"
+    return value
+
+
+def until_started(worker, name):
+    rpc.rpc_sync(worker, wait_event, (f"{name} started",))
+
+
+def eventually(condition, patience=10):
+    """For state that no event announces."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return value
+
+
+def owned_count():
+    return int(rpc._rref_context_get_debug_info()["num_owner_rrefs"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def _run(pipe, environment, function, args):
+    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "FARCALL_BACKEND", "FARCALL_SECRET"):
+        os.environ.pop(name, None)
+    os.environ.update(environment)
+    try:
+        outcome = function(*args)
+    except BaseException as error:
+        outcome = error
+    pipe.send(outcome)
+
+
+class Processes:
+    """Runs functions in fresh processes. An exception is returned as the result."""
+
+    def __init__(self):
+        self._started = []
+        self.environment = {}
+
+    def start(self, function, *args, **environment):
+        ours, theirs = _context.Pipe()
+        process = _context.Process(target=_run, args=(theirs, self.environment | environment, function, args))
+        process.start()
+        theirs.close()
+        self._started.append((process, ours))
+        process.result = lambda: ours.recv() if ours.poll(2 * PATIENCE) else pytest.fail(f"{function.__name__} hung")
+        return process
+
+    def run(self, function, *argument_lists):
+        return [process.result() for process in [self.start(function, *args) for args in argument_lists]]
+
+    def close(self):
+        for process, pipe in self._started:
+            process.kill()
+            process.join()
+            process.close()
+            pipe.close()
+
+
+def start_fork_server():
+    multiprocessing.forkserver.ensure_running()
+
+
+def run_script(tmp_path, source, *args, **environment):
+    path = tmp_path / "script.py"
+    path.write_text(textwrap.dedent(source))
+    command = [sys.executable, path, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=90, env=os.environ | environment)
+
+
+@contextlib.contextmanager
+def two_hosts():
+    """Two network namespaces joined by a veth pair `eth0`, at 10.99.0.1 and 10.99.0.2. Yields their names."""
+    names = [f"farcall-{os.getpid()}-{side}" for side in "ab"]
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True)
+
+    try:
+        for name in names:
+            ip("netns", "add", name)
+        ip("link", "add", "eth0", "netns", names[0], "type", "veth", "peer", "eth0", "netns", names[1])
+        for number, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"10.99.0.{number}/24", "dev", "eth0")
+            ip("-n", name, "address", "add", f"fd99::{number}/64", "dev", "eth0", "nodad")
+            ip("-n", name, "link", "set", "eth0", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        for name in names:  # The kernel takes a moment to see the carrier.
+            state = ["ip", "-n", name, "link", "show", "eth0"]
+            eventually(lambda state=state: b"state UP" in subprocess.check_output(state))
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)

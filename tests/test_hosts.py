@@ -1,0 +1,118 @@
+"""Jobs that span two network namespaces, and jobs under torchrun."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from support import echo, eventually, free_port, two_hosts
+
+from farcall import rpc
+
+_CLONE_NEWNET = 0x40000000
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def move_to(namespace):
+    with open(f"/run/netns/{namespace}") as handle:
+        assert ctypes.CDLL(None).setns(handle.fileno(), _CLONE_NEWNET) == 0
+
+
+def cut_off(rank, namespaces, host, backend):
+    move_to(namespaces[rank])
+    rpc.init_rpc(f"w{rank}", backend, rank, 2, init_method=f"tcp://{host}:29500", silence_timeout=2)
+    for size in (1, 100_000, 3 << 20):
+        sent = torch.rand(size)
+        assert torch.equal(rpc.rpc_sync(1 - rank, echo, (sent,)), sent)
+    advertised = rpc.api._get_current_rpc_agent().record.host
+    rpc.barrier()
+    if rank == 1:
+        subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
+    with pytest.raises(rpc.WorkerLostError):
+        eventually(lambda: rpc.rpc_sync(1 - rank, echo, timeout=0))
+    rpc.shutdown()
+    return advertised
+
+
+@pytest.mark.netns
+@pytest.mark.parametrize(
+    ("backend", "host", "addresses"),
+    [
+        ("tensorpipe", "10.99.0.1", ["10.99.0.1", "10.99.0.2"]),
+        ("direct", "10.99.0.1", ["10.99.0.1", "10.99.0.2"]),
+        ("direct", "[fd99::1]", ["fd99::1", "fd99::2"]),
+    ],
+)
+def test_two_hosts_talk_until_one_goes_silent(processes, backend, host, addresses):
+    with two_hosts() as namespaces:
+        assert processes.run(cut_off, *[(rank, namespaces, host, backend) for rank in range(2)]) == addresses
+
+
+def stop_behind_a_full_window(rank, namespaces):
+    move_to(namespaces[rank])
+    rpc.init_rpc(f"w{rank}", "direct", rank, 2, init_method="tcp://10.99.0.1:29500", silence_timeout=2)
+    length = None
+    if rank == 0:
+        large = torch.empty(64 << 20, dtype=torch.uint8)
+        rpc.rpc_sync(1, len, (large,))
+        holding = rpc.rpc_async(1, lambda: ctypes.PyDLL(None).sleep(4))
+        with contextlib.suppress(rpc.RpcTimeoutError):
+            while not holding.done():
+                rpc.rpc_sync(1, echo, timeout=0.2)
+        length = rpc.rpc_sync(1, len, (large,))
+    rpc.shutdown()
+    return length
+
+
+@pytest.mark.netns
+def test_a_host_that_holds_the_gil_while_a_large_message_waits_is_not_dead(processes):
+    with two_hosts() as namespaces:
+        assert processes.run(stop_behind_a_full_window, (0, namespaces), (1, namespaces)) == [64 << 20, None]
+
+
+@pytest.fixture
+def program(tmp_path):
+    source = """
+        import os, sys
+        from farcall import rpc
+        for backend in ("tensorpipe", "direct"):
+            rpc.init_rpc(f"w{os.environ['RANK']}", backend)
+            gathered = rpc.all_gather(os.environ["TORCHELASTIC_RESTART_COUNT"])
+            if sys.argv[1:] == ["crash"] and gathered == {"w0": "0", "w1": "0"}:
+                os._exit(1)
+            rpc.shutdown()
+        os.write(1, f"finished {gathered}\\n".encode())
+    """
+    (path := tmp_path / "program.py").write_text(textwrap.dedent(source))
+    return str(path)
+
+
+def outputs(*commands):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    started = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) for command in commands]
+    try:
+        return [(process.communicate(timeout=100)[0], process.returncode) for process in started]
+    finally:
+        for process in started:
+            process.terminate()
+            process.wait()
+
+
+@pytest.mark.netns
+def test_torchrun_with_two_nodes(program):
+    shared = ["--nnodes=2", "--master-addr=10.99.0.1", "--master-port=29500", program]
+    with two_hosts() as namespaces:
+        commands = [
+            ["ip", "netns", "exec", each, *TORCHRUN, f"--node-rank={n}", *shared] for n, each in enumerate(namespaces)
+        ]
+        assert outputs(*commands) == [("finished {'w0': '0', 'w1': '0'}\n", 0)] * 2
+
+
+def test_torchrun_restarts_the_job_on_the_same_store(program):
+    command = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={free_port()}", program, "crash"]
+    assert outputs(command) == [("finished {'w0': '1', 'w1': '1'}\n" * 2, 0)]

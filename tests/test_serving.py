@@ -1,0 +1,190 @@
+import asyncio
+import threading
+import time
+
+import pytest
+import torch
+from support import PATIENCE, echo, eventually, set_event, until_started, wait_event
+
+from farcall import rpc
+
+state = {}
+
+
+async def wait_for_all(count):
+    state["arrived"] = state.get("arrived", 0) + 1
+    everyone = state.setdefault("everyone", asyncio.Event())
+    if state["arrived"] == count:
+        everyone.set()
+    await everyone.wait()
+    return threading.active_count()
+
+
+def test_ten_thousand_waiting_calls_hold_no_threads(farcall_job):
+    assert max(rpc.wait_all([rpc.rpc_async(1, wait_for_all, (10_000,)) for _ in range(10_000)])) < 32
+
+
+async def gather(remote, local):
+    caller = rpc.current_call().caller.name
+    return await remote, await local, await rpc.rpc_async(caller, echo, (3,)), rpc.current_call().caller.name
+
+
+async def fail(error):
+    raise error
+
+
+def test_futures_and_references_can_be_awaited(farcall_job):
+    async def main():
+        return await rpc.rpc_async(1, gather, (rpc.RRef(1), rpc.remote(1, echo, (2,))))
+
+    assert asyncio.run(main()) == (1, 2, 3, "worker0")
+    for error, expected in [(KeyError(), KeyError), (SystemExit(), rpc.RpcError), (KeyError(), KeyError)]:
+        with pytest.raises(expected):
+            rpc.rpc_sync(1, fail, (error,))
+
+
+async def sleep_until_cancelled():
+    set_event("sleep started")
+    try:
+        await asyncio.sleep(PATIENCE)
+    except asyncio.CancelledError:
+        set_event("cancelled")
+        raise
+
+
+def poll_until_cancelled():
+    call = rpc.current_call()
+    assert 0 < call.deadline - time.monotonic() <= 50 and not call.cancelled
+    set_event("poll started")
+    eventually(lambda: call.cancelled)
+    set_event("cancelled")
+
+
+@pytest.mark.parametrize(("function", "name"), [(sleep_until_cancelled, "sleep"), (poll_until_cancelled, "poll")])
+def test_cancelling_a_running_call(farcall_job, function, name):
+    future = rpc.rpc_async(1, function, timeout=50)
+    until_started(1, name)
+    assert future.cancel() and not future.cancel() and rpc.current_call() is None
+    with pytest.raises(rpc.RpcCancelledError):
+        future.wait()
+    rpc.rpc_sync(1, wait_event, ("cancelled",))
+
+
+@rpc.serial
+class Log:
+    def __init__(self):
+        self.items, self.inside = [], 0
+
+    def add(self, item, padding=None):
+        self.inside += 1
+        time.sleep(0)
+        self.inside -= 1
+        self.items.append((item, self.inside))
+
+    async def add_later(self, item):
+        self.inside += 1
+        await asyncio.sleep(0.001)
+        self.inside -= 1
+        self.add(item)
+
+    def block(self, name):
+        wait_event(name)
+
+    def read(self):
+        return self.items
+
+    def call(self, ref, method, *args):
+        return getattr(ref.rpc_sync(), method)(*args)
+
+    def meet_then_call(self, ref):
+        rpc.barrier([0, 1])
+        return ref.rpc_async().read().wait()
+
+    def fire(self, me):
+        me.rpc_async().add("fired")
+        rpc.rpc_sync(0, time.sleep, (0.7,))  # Long enough for the queued call to be looked at.
+
+    @rpc.batched(100, 0.01)
+    def add_many(self, items):
+        self.add(len(items))
+
+
+def test_cancelled_and_expired_calls_do_not_start(farcall_job):
+    log = rpc.remote(1, Log)
+    log.rpc_async().block("queue")
+    cancelled, expired = log.rpc_async().add("cancelled"), log.rpc_async(0.02).add("expired")
+    assert cancelled.cancel()
+    with pytest.raises(rpc.RpcTimeoutError):
+        expired.wait()
+    agent = rpc.api._get_current_rpc_agent()
+    eventually(agent.control.mailbox.settled)
+    rpc.rpc_sync(1, set_event, ("queue",))
+    assert log.rpc_sync().read() == []
+
+
+def fill(log, count):
+    rank = rpc.get_rank()
+    for number in range(count):
+        if number % 10 == 5:
+            log.rpc_async().add_later((rank, number))
+        else:
+            log.rpc_async().add((rank, number), torch.empty(3 << 20) if number % 20 == 0 else None)
+    return [item for item, _ in log.rpc_sync().read() if item[0] == rank]
+
+
+@pytest.mark.farcall(world_size=3, faults={"messages_to_reorder": ["PYTHON_CALL"]})
+def test_serial_methods_run_alone_and_in_each_callers_order(farcall_job):
+    log = rpc.remote(1, Log)
+    futures = [rpc.rpc_async(rank, fill, (log, 60)) for rank in range(3)]
+    direct = [rpc.rpc_async(1, lambda ref: ref.local_value().add((9, 0)), (log,)) for _ in range(30)]
+    assert rpc.wait_all(futures) == [[(rank, number) for number in range(60)] for rank in range(3)]
+    rpc.wait_all(direct)
+    assert {inside for _, inside in log.rpc_sync().read()} == {0}
+
+
+@pytest.mark.farcall(check_leaks=False)
+def test_a_cycle_into_a_serial_object_raises(farcall_job):
+    here, there = rpc.remote(0, Log), rpc.remote(1, Log)
+    for cycle in [(there, "read"), (here, "call", there, "read")]:
+        with pytest.raises(rpc.RpcError, match="cycle of calls"):
+            there.rpc_sync().call(*cycle)
+    with pytest.raises(rpc.RpcError, match="cycle of calls"):
+        rpc.wait_all([here.rpc_async().meet_then_call(there), there.rpc_async().meet_then_call(here)])
+    there.rpc_sync().fire(there)  # A call that nobody waits for is no cycle.
+    assert eventually(there.rpc_sync().read) == [("fired", 0)]
+
+
+@rpc.batched(max_size=4, max_wait=PATIENCE)
+def invert(numbers, scale=1):
+    return [(len(numbers), by / each) if each else ZeroDivisionError() for each, by in zip(numbers, scale, strict=True)]
+
+
+@rpc.batched(2, 0.01)
+async def misbehave(hows):
+    if "raise" in hows:
+        raise KeyError("all")
+    return []
+
+
+def test_a_full_batch_gives_each_caller_its_own_outcome(farcall_job):
+    futures = [rpc.rpc_async(1, invert, (number,), {"scale": 4} if number == 4 else {}) for number in (1, 2, 4, 0)]
+    assert [future.wait() for future in futures[:3]] == [(4, 1), (4, 0.5), (4, 1)]
+    with pytest.raises(ZeroDivisionError):
+        futures[3].wait()
+    with pytest.raises(KeyError, match="all"):
+        rpc.rpc_sync(1, misbehave, ("raise",))
+    with pytest.raises(rpc.RpcError, match="one result for each of its 1 calls"):
+        rpc.rpc_sync(1, misbehave, ("short",))
+
+
+def test_a_partial_batch_runs_after_its_wait_and_for_its_own_instance(farcall_job):
+    logs = [rpc.remote(1, Log) for _ in range(2)]
+    rpc.wait_all([log.rpc_async().add_many(1) for log in (logs[0], logs[1], logs[0])])
+    assert [sum(size for size, _ in log.rpc_sync().read()) for log in logs] == [2, 1]
+
+
+def test_calls_by_registered_name(farcall_job):
+    rpc.rpc_sync(1, rpc.register, ("model: add\n✓", lambda a, b: a + b))
+    assert rpc.rpc_sync(1, "model: add\n✓", (1, 2)) == rpc.remote(1, "model: add\n✓", (2, 1)).to_here() == 3
+    with pytest.raises(rpc.RpcError, match="No function is registered as 'sub'.*model: add"):
+        rpc.rpc_sync(1, "sub")
