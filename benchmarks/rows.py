@@ -54,7 +54,8 @@ ROWS = (
 )
 
 GROUPS = {
-    "all": [row.name for row in ROWS],
+    "all": [row.name for row in ROWS if row.name != "train-memory"],  # It alone takes minutes.
+    "train-memory": ["train-memory"],
     "small": ["noop", "floats", "async", "remote", "proxy"],
     "bulk": ["dict", "1mib", "64mib"],
     "callers": ["callers2", "callers8", "callers32"],

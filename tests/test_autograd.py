@@ -13,7 +13,7 @@ from torch import nn
 
 from farcall import rpc
 from farcall.rpc import hooks
-from farcall.train import autograd, contexts
+from farcall.train import autograd, contexts, graph
 
 WORKERS = ["worker0", "worker1", "worker2"]
 three_workers = pytest.mark.farcall(world_size=3)
@@ -109,6 +109,10 @@ def evaluate(program, values, worker, distributed):
     return [values[index] for index in outputs]
 
 
+def treat_all_tensors_as_large():
+    graph._COPY_BYTES = 0
+
+
 def outcome(context_id):
     found = autograd.get_gradients(context_id) if context_id in live_contexts() else {}
     return found.get(own_weights()[rpc.get_worker_info().name]), take_runs()
@@ -117,6 +121,8 @@ def outcome(context_id):
 @three_workers
 def test_random_graphs_have_the_gradients_of_one_process_and_run_each_node_once(farcall_job):
     for seed in range(100):
+        if seed == 50:
+            on("worker1", treat_all_tensors_as_large)
         program, inputs = random_program(random.Random(seed), 2, depth=2), [leaf(0.3, -1.1), leaf(0.9, 0.2)]
         take_runs()
         loss = sum(evaluate(program, inputs, "worker0", False)).sum()
@@ -186,14 +192,25 @@ def test_the_graph_is_freed_unless_retained(farcall_job):
             autograd.backward(context_id, [loss])
 
 
-def test_sent_and_received_tensors_may_change_in_place(farcall_job):
-    x = leaf(-1, 2)
+@pytest.mark.parametrize("repeats", [1, 10_000])
+def test_sent_and_received_tensors_may_change_in_place(farcall_job, repeats):
+    x = leaf(*[-1, 2] * repeats)
     with autograd.context() as context_id:
         sent = x * 2
         received = on("worker1", torch.relu_, sent)
         sent.mul_(100)
         autograd.backward(context_id, [received.mul_(3).sum(), sent.sum()])
-        assert gradient(context_id, x) == [200, 206]
+        assert gradient(context_id, x) == [200, 206] * repeats
+
+
+def test_a_leaf_frozen_after_the_forward_pass_gets_no_gradient(farcall_job):
+    for skip in (0, 1):
+        x, frozen = leaf(2), leaf(3)
+        with autograd.context() as context_id:
+            result = on("worker1", torch.mul, x, frozen)
+            frozen.requires_grad_(False)
+            autograd.backward(context_id, [result + x if skip else result])
+            assert [each.item() for each in autograd.get_gradients(context_id).values()] == [3 + skip]
 
 
 def test_hooks_fire_once_with_the_whole_gradient(farcall_job):

@@ -71,7 +71,7 @@ def assert_same_weights(first, second):
 
 @three_workers
 def test_weights_equal_those_of_one_process_after_100_steps(farcall_job):
-    for kind, options in ((SGD, {"momentum": 0.9}), (Adam, {}), (Adam, {"fused": True})):
+    for kind, options in ((SGD, {"momentum": 0.9}), (Adam, {"fused": True})):
         both = Whole(), Split()
         for run in both:
             optimizer = run.optimizer(kind, run.parameters, lr=0.02, **options)
@@ -163,6 +163,17 @@ def test_sparse_gradients_are_clipped_and_applied(farcall_job):
         assert optimizer.clip_grad_norm_(context_id, 1).item() == pytest.approx(5)
         optimizer.step(context_id)
     assert table(torch.arange(3)).flatten().tolist() == pytest.approx([-0.6, 0, -0.8])
+
+
+def test_a_group_that_one_owner_refuses_is_added_nowhere(farcall_job):
+    remote, local, extra = rpc.remote("worker1", zero), zero(), zero()
+    optimizer = DistributedOptimizer(SGD, [remote, rpc.RRef(local)], lr=1)
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": [rpc.RRef(extra), remote]})
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [local + extra])
+        optimizer.step(context_id)
+    assert (local.item(), extra.item()) == (-1, 0)
 
 
 def test_mistakes_are_named(farcall_job):

@@ -34,13 +34,16 @@ _counts = itertools.count()
 def backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> None:
     pass_id = (context.me, next(_counts))
     with context.lock:
-        seeds: Gradients = {context.graph.send(root): torch.ones_like(root) for root in roots}
+        seeds: Gradients = {context.graph.add_root(root): torch.ones_like(root) for root in roots}
     try:
         with contexts.Carrying(None):
-            if stuck := _descend(context.id, pass_id, seeds, (), retain_graph)[1]:
+            if stuck := _descend(context.id, pass_id, dict(seeds), (), retain_graph)[1]:
                 _run_everywhere(context, pass_id, _explore_everywhere(context, pass_id, stuck), retain_graph)
     finally:
-        context.passes.pop(pass_id, None)
+        with context.lock:
+            context.passes.pop(pass_id, None)
+            for number in seeds:
+                context.graph.remove_root(number)
 
 
 def _name_of(life: Life) -> str:

@@ -18,6 +18,8 @@ from .lives import Life
 Node = Any
 LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _ORIGIN = "_farcall_origin"
+_COPY_BYTES = 64 << 10  # Up to this size, a copy is cheaper than a node written in Python.
+_GATE_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
 
 supply: ContextVar[Callable[[int], Tensor | None]] = ContextVar("farcall_supply")
 
@@ -28,10 +30,10 @@ class Origin(NamedTuple):
     number: int
 
 
-class _Sent(torch.autograd.Function):
-    """Its output is a stub that holds the graph without the data.
+class _Gate(torch.autograd.Function):
+    """Its output holds the graph without the data. Its backward takes the gradient from `supply`, which may wait.
 
-    The stub is on the CPU, so the engine runs this node on the thread that started it, where `supply` is set.
+    The output is on the CPU, so the engine runs this node on the thread that started it, where `supply` is set.
     """
 
     @staticmethod
@@ -58,11 +60,15 @@ class _Received(torch.autograd.Function):
         return gradients[0]
 
 
-def _recorded(function: Any, *args: object) -> Any:
+def _recorded(function: Callable[..., Tensor], *args: object) -> Tensor:
     if torch.is_grad_enabled():
-        return function.apply(*args)
+        return function(*args)
     with torch.inference_mode(False), torch.enable_grad():
-        return function.apply(*args)
+        return function(*args)
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_cpu and tensor.nbytes <= _COPY_BYTES
 
 
 def walk(start: Node, seen: set[Node]) -> Iterator[Node]:
@@ -86,7 +92,8 @@ class Graph:
 
     def __init__(self) -> None:
         self.clock = 0
-        self.stubs: dict[int, Tensor] = {}
+        self._stubs: dict[int, Tensor] = {}  # A copy or a gate: a node that only this send leads to.
+        self._gated: set[int] = set()
         self._parameters: dict[Tensor, Origin] = {}
         self._unindexed: list[int] = []
         self._first_above: dict[Node, int] = {}
@@ -94,10 +101,36 @@ class Graph:
         self._partners: dict[int, set[int]] = {}  # Sends whose graphs meet.
 
     def send(self, tensor: Tensor) -> int:
-        self.clock = number = self.clock + 1
-        self.stubs[number] = _recorded(_Sent, tensor, number)
-        self._unindexed.append(number)
+        self._unindexed.append(number := self.add_root(tensor))
         return number
+
+    def add_root(self, tensor: Tensor) -> int:
+        """A send that only one pass knows of, and that therefore stays out of the index."""
+        self.clock = number = self.clock + 1
+        if _is_small(tensor):
+            self._stubs[number] = _recorded(tensor.clone)
+        else:
+            self._stubs[number] = tensor
+            self.gate(number)
+        return number
+
+    def remove_root(self, number: int) -> None:
+        self._stubs.pop(number, None)
+        self._gated.discard(number)
+
+    def gate(self, number: int) -> Node:
+        """Make the send take its gradient from `supply`."""
+        if number not in self._gated:
+            self._stubs[number] = _recorded(_Gate.apply, self._stubs[number], number)
+            self._gated.add(number)
+        return self._stubs[number].grad_fn
+
+    def start(self, number: int, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What to give the engine, as an output and its gradient, to run from this send."""
+        if gradient is None or number in self._gated:
+            self.gate(number)
+            return self._stubs[number], _GATE_GRADIENT
+        return self._stubs[number], gradient.cpu()
 
     def receive(self, leaf: Tensor, origin: Origin) -> Tensor:
         if isinstance(leaf, torch.nn.Parameter):
@@ -107,8 +140,7 @@ class Graph:
         if leaf.is_inference():
             return leaf
         setattr(leaf, _ORIGIN, origin)
-        received: Tensor = _recorded(_Received, leaf)
-        return received
+        return _recorded(leaf.clone) if _is_small(leaf) else _recorded(_Received.apply, leaf)
 
     def origin_of(self, leaf: Tensor) -> Origin | None:
         return self._parameters.get(leaf) or marked_origin(leaf)
@@ -119,16 +151,29 @@ class Graph:
         self._unindexed.clear()
         if any(partner not in numbers for number in numbers for partner in self._partners.get(number, ())):
             return None
-        return [leaf for number in numbers for leaf in self._leaves[number]]
+        leaves = [leaf for number in numbers for leaf in self._leaves.get(number, ())]
+        queue: list[Node] = [self._stubs[number].grad_fn for number in numbers if number not in self._leaves]
+        seen: set[Node] = set()
+        for node in queue:
+            for below, _ in node.next_functions:
+                if below is None or below in seen:
+                    continue
+                seen.add(below)
+                if (other := self._first_above.get(below)) is None:
+                    (leaves if type(below) is LEAF else queue).append(below)
+                elif other not in numbers:
+                    return None
+        return leaves
 
     def _index(self, numbers: Iterable[int]) -> None:
         """Visits each node once in the context's life."""
         first_above = self._first_above
         for number in numbers:
             leaves = self._leaves[number] = []
-            queue: list[Node] = [self.stubs[number].grad_fn]
+            top = self._stubs[number].grad_fn  # None if it was sent in inference mode.
+            queue: list[Node] = [] if top is None else [top]
             for node in queue:
-                for below, _ in node.next_functions if node is not None else ():
+                for below, _ in node.next_functions:
                     if below is None:
                         continue
                     if (other := first_above.get(below)) is None:

@@ -60,8 +60,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 if owner not in self._shards
             }
             shards = dict(zip(made, rpc.wait_all(made.values()), strict=True))
-        for group in groups:
-            self._on_shards("add_group", {owner: (_part(group, owner),) for owner in self._shards})
+        try:
+            for group in groups:
+                self._on_shards("add_group", {owner: (_part(group, owner),) for owner in self._shards})
+        except Exception:  # Some owners may have accepted the group.
+            self._on_shards("keep_groups", dict.fromkeys(self._shards, (len(self.param_groups),)))
+            raise
         self._shards |= shards
         self.defaults, settings = self._on_shards("settings", {next(iter(self._shards)): ()})[0]
         for group, complete in zip(groups, settings[len(self.param_groups) :], strict=True):

@@ -14,6 +14,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from farcall import rpc
 from farcall.rpc import hooks
@@ -25,9 +26,9 @@ from .lives import Life
 
 PassId = tuple[Life, int]  # The worker that called `backward`, and its count.
 Gradients = dict[int, Tensor | None]  # By the number of the send.
+Starts = list[tuple[Tensor, Tensor]]
 
 _ABOVE_SENDS = 1 << 48  # Of the nodes that are ready, the engine takes the one with the highest sequence number.
-_STUB_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 class Pass:
@@ -43,18 +44,18 @@ class Pass:
 
     def explore(self, numbers: Iterable[int]) -> list[Origin]:
         """Enter these sends, and those held, for `run`. Returns the sends that they newly lead to."""
-        origins = []
+        origins: list[Origin] = []
         with self._changed:
             fresh = {*numbers, *(() if self._numbers else self.held)} - self._numbers
             self._numbers |= fresh
-        for number in fresh:
-            top: Node = self._graph.stubs[number].grad_fn
+            gates = {number: self._graph.gate(number) for number in fresh}
+        for number, top in gates.items():
             top._set_sequence_nr(number)
             for node in walk(top, self._seen):
                 if type(node) is LEAF:
-                    self._leaves.append(node)
-                    if origin := _origin_of(self._context, node.variable):
-                        origins.append(origin)
+                    if node.variable.requires_grad:  # It may have been frozen since the forward pass.
+                        self._leaves.append(node)
+                        origins += filter(None, [_origin_of(self._context, node.variable)])
                 elif (sequence := node._sequence_nr()) < _ABOVE_SENDS:
                     node._set_sequence_nr(sequence + _ABOVE_SENDS)
         return origins
@@ -93,7 +94,7 @@ class Pass:
 
         if not self._leaves:
             return
-        stubs = [self._graph.stubs[number] for number in self._numbers]
+        starts = [self._graph.start(number, None) for number in self._numbers]
         tensors = [leaf.variable for leaf in self._leaves]
         with contextlib.ExitStack() as undo:
             for tensor in tensors:
@@ -101,13 +102,13 @@ class Pass:
                     undo.enter_context(tensor.register_hook(partial(on_gradient, origin)))
             undo.callback(supply.reset, supply.set(self._take))
             if reduced := ddp.parameters_beside(self._leaves):
-                self._run_with_reducers(stubs, reduced, retain_graph, undo)
+                self._run_with_reducers(starts, reduced, retain_graph, undo)
             else:
-                for tensor, gradient in zip(tensors, _differentiate(stubs, tensors, retain_graph), strict=True):
+                for tensor, gradient in zip(tensors, _differentiate(starts, tensors, retain_graph), strict=True):
                     _keep(self._context, tensor, gradient)
 
     def _run_with_reducers(
-        self, stubs: list[Tensor], reduced: set[Tensor], retain_graph: bool, undo: contextlib.ExitStack
+        self, starts: Starts, reduced: set[Tensor], retain_graph: bool, undo: contextlib.ExitStack
     ) -> None:
         """DDP's parameters borrow `.grad` for the run. The gradients of all others are taken before they get there."""
 
@@ -123,7 +124,8 @@ class Pass:
         for parameter in reduced:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = self._context.gradients.pop(parameter, None)  # What `no_sync` left is reduced too.
-        torch.autograd.backward(stubs, [_STUB_GRADIENT] * len(stubs), retain_graph)
+        outputs, seeds = zip(*starts, strict=True)
+        torch.autograd.backward(outputs, seeds, retain_graph)
         for parameter in reduced:
             _keep(self._context, parameter, parameter.grad)
 
@@ -156,13 +158,13 @@ def run_if_apart(
                 pass_in(context, pass_id).give(gradients)
             return None
         context.passes.pop(pass_id, None)
-    if not leaves:
+        starts = [graph.start(number, gradient) for number, gradient in gradients.items()]
+    if not (tensors := [tensor for leaf in leaves if (tensor := leaf.variable).requires_grad]):
         return []
-    tensors = [leaf.variable for leaf in leaves]
     origins = [_origin_of(context, tensor) for tensor in tensors]
     token = supply.set(gradients.pop)
     try:
-        results = _differentiate([graph.stubs[number] for number in gradients], tensors, retain_graph)
+        results = _differentiate(starts, tensors, retain_graph)
     finally:
         supply.reset(token)
     for tensor, gradient in zip(tensors, results, strict=True):
@@ -170,8 +172,10 @@ def run_if_apart(
     return [(origin, each) for origin, each in zip(origins, results, strict=True) if origin and each is not None]
 
 
-def _differentiate(stubs: list[Tensor], tensors: list[Tensor], retain_graph: bool) -> Sequence[Tensor | None]:
-    return torch.autograd.grad(stubs, tensors, [_STUB_GRADIENT] * len(stubs), retain_graph, allow_unused=True)
+def _differentiate(starts: Starts, tensors: list[Tensor], retain_graph: bool) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad` with `allow_unused`, less its checks in Python, which cost as much as a small graph."""
+    outputs, seeds = zip(*starts, strict=True)
+    return _engine_run_backward(outputs, seeds, retain_graph, False, tuple(tensors), True, accumulate_grad=False)
 
 
 def _origin_of(context: Context, leaf: Tensor) -> Origin | None:

@@ -50,6 +50,10 @@ class Shard:
         with self._lock:
             self._optimizer.add_param_group(group)
 
+    def keep_groups(self, count: int) -> None:
+        with self._lock:
+            del self._optimizer.param_groups[count:]
+
     def _update(self, changes: dict[int, Group]) -> None:
         for index, changed in changes.items():
             self._optimizer.param_groups[index].update(changed)
