@@ -17,6 +17,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 RL = str(ROOT / "examples/rl_agent/main.py")
 PARAM_SERVER = str(ROOT / "examples/param_server/main.py")
+PIPELINE = str(ROOT / "examples/pipeline/main.py")
 
 
 class Program:
@@ -115,6 +116,20 @@ def test_sharded_server_learns_but_fails_an_impossible_target(start: Start, tmp_
     assert "Missed the target" in program.output
     assert "Traceback" not in program.output
     assert check_saved(tmp_path, reached=False) > 0.85
+
+
+def test_sharded_server_learns_through_autograd(start: Start, tmp_path: Path) -> None:
+    program = start(PARAM_SERVER, "--mode=autograd", "--shards=2", "--steps=200", "--target=0.85", backend="tensorpipe")
+    assert program.wait() == 0
+    assert "Traceback" not in program.output
+    check_saved(tmp_path, reached=True)
+
+
+def test_pipeline_reaches_its_target(start: Start, tmp_path: Path) -> None:
+    program = start(PIPELINE, backend="direct")
+    assert program.wait() == 0
+    assert "Traceback" not in program.output
+    assert check_saved(tmp_path, reached=True) >= 0.95
 
 
 @pytest.mark.cuda

@@ -1,7 +1,9 @@
 """Trainers fit a digit classifier whose parameters live on one or several servers.
 
 Each trainer sends its gradients and gets fresh parameters back. A server applies them as they come (async), or
-averages one from every live trainer (sync). The first ranks are the servers; rank 0 also watches the accuracy.
+averages one from every live trainer (sync). In autograd mode the trainers only fetch parameters: distributed autograd
+takes the gradients back, and a DistributedOptimizer applies them. The first ranks are the servers; rank 0 also watches
+the accuracy.
 """
 
 import argparse
@@ -11,7 +13,6 @@ import time
 from pathlib import Path
 
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.futures import Future
 from tqdm import tqdm
@@ -20,6 +21,7 @@ from farcall import rpc
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import finish, launch
+from digits import load_data
 
 BATCH_SIZE = 64
 STEPS_PER_EVALUATION = 50
@@ -29,13 +31,6 @@ Tensors = dict[str, Tensor]
 
 def make_model() -> nn.Module:
     return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
-
-
-def load_data(held_out: bool, device: torch.device) -> tuple[Tensor, Tensor]:
-    images, labels = load_digits(return_X_y=True)
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))  # One split for all ranks.
-    rows = order[: len(order) // 5] if held_out else order[len(order) // 5 :]
-    return torch.tensor(images / 16).float()[rows].to(device), torch.tensor(labels)[rows].to(device)
 
 
 def parameters_of(model: nn.Module, index: int, shards: int) -> Tensors:
@@ -59,6 +54,12 @@ class Shard:
         with self.changed:
             return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
 
+    def count_step(self) -> None:
+        with self.changed:
+            self.steps += 1
+            if self.steps % STEPS_PER_EVALUATION == 0:
+                self.changed.notify()
+
     def step_if_ready(self) -> None:
         with self.changed:
             if not self.batch:
@@ -73,15 +74,13 @@ class Shard:
                     parameter.grad = torch.stack([each[name] for each in gradients]).mean(dim=0)
                 self.optimizer.step()
                 result = self.snapshot()
-                self.steps += 1
-                if self.steps % STEPS_PER_EVALUATION == 0:
-                    self.changed.notify()
+                self.count_step()
             self.batch = []
         for reply in replies:
             reply.set_result(result)
 
 
-shard: Shard  # Each server's own. The three functions below run there.
+shard: Shard  # Each server's own. The five functions below run there.
 
 
 def pull() -> Tensors:
@@ -99,6 +98,18 @@ def push(trainer: str, gradients: Tensors) -> Future:
             return reply
     shard.step_if_ready()
     return reply
+
+
+def references() -> list[rpc.RRef]:
+    return [rpc.RRef(parameter) for parameter in shard.parameters.values()]
+
+
+def lend() -> Tensors | None:
+    """Copies through which gradients reach the parameters, or None once training is over."""
+    if shard.stopped:
+        return None
+    shard.count_step()
+    return {name: parameter.clone() for name, parameter in shard.parameters.items()}
 
 
 def stop() -> None:
@@ -121,6 +132,22 @@ def train(name: str, model: nn.Module, servers: list[str], images: Tensor, label
         nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
         gradients = {server: {key: value.grad for key, value in owned[server].items()} for server in servers}
         parts = rpc.wait_all([rpc.rpc_async(server, push, (name, gradients[server])) for server in servers])
+
+
+def train_with_autograd(model: nn.Module, servers: list[str], images: Tensor, labels: Tensor) -> None:
+    from farcall.train import DistributedOptimizer, autograd  # Here, so that the other modes also run on torch RPC.
+
+    parameters = [each for server in servers for each in rpc.rpc_sync(server, references)]
+    optimizer = DistributedOptimizer(torch.optim.Adam, parameters, lr=2e-3, fused=True)
+    while True:
+        with autograd.context() as context_id:
+            parts = rpc.wait_all([rpc.rpc_async(server, lend) for server in servers])
+            if None in parts:
+                return
+            rows = torch.randint(len(labels), (BATCH_SIZE,))
+            scores = torch.func.functional_call(model, parts, images[rows])
+            autograd.backward(context_id, [nn.functional.cross_entropy(scores, labels[rows])])
+            optimizer.step(context_id)
 
 
 def watch(model: nn.Module, servers: list[str], args: argparse.Namespace) -> list[tuple[int, float]]:
@@ -166,7 +193,10 @@ def run(rank: int, world_size: int, args: argparse.Namespace) -> None:
     if name not in servers:
         images, labels = load_data(held_out=False, device=args.device)
         rpc.init_rpc(name, rank=rank, world_size=world_size, rpc_backend_options=options)
-        train(name, model, servers, images, labels)
+        if args.mode == "autograd":
+            train_with_autograd(model, servers, images, labels)
+        else:
+            train(name, model, servers, images, labels)
         rpc.shutdown()
         return
 
@@ -191,7 +221,7 @@ def run(rank: int, world_size: int, args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--mode", choices=["async", "sync"], default="async", help="when a server steps")
+    parser.add_argument("--mode", choices=["async", "sync", "autograd"], default="async", help="how steps are made")
     parser.add_argument("--trainers", type=int, default=2, help="how many to start, unless WORLD_SIZE is set")
     parser.add_argument("--shards", type=int, choices=range(1, 7), default=1, help="servers to split the model over")
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu, cuda or cuda:N")
