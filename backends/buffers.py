@@ -74,7 +74,7 @@ def size_class(size: int) -> int:
 
 
 class BufferPool:
-    """Used by the polling thread alone, except that any thread may append to `_returned`."""
+    """Any thread may use it, also from `__del__`, so it has no lock: a buffer belongs to whoever removes it."""
 
     def __init__(self, on_use: Callable[[], None] = lambda: None) -> None:
         self._on_use = on_use
@@ -99,8 +99,9 @@ class BufferPool:
     def _reuse(self, size: int) -> mmap.mmap | None:
         for entry in reversed(self._returned.copy()):
             if len(entry[0]) == size:
-                self._returned.remove(entry)
-                return entry[0]
+                with contextlib.suppress(ValueError):
+                    self._returned.remove(entry)
+                    return entry[0]
         return None
 
     def _give_back(self, mapping: mmap.mmap) -> None:
@@ -114,8 +115,9 @@ class BufferPool:
     def trim(self) -> bool:
         """Unmap the buffers that sat idle. Returns whether there may be more to do later."""
         oldest_kept = time.monotonic() - IDLE_SECONDS
-        while self._returned and self._returned[0][1] <= oldest_kept:
-            self._returned.popleft()
+        with contextlib.suppress(IndexError):
+            while self._returned[0][1] <= oldest_kept:
+                self._returned.popleft()
         return bool(self._returned or self._lent)
 
     def close(self) -> None:

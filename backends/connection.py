@@ -41,7 +41,9 @@ class Connection:
         self._poller = poller
         self._deliver = deliver
         self._on_broken = on_broken
-        self._lock = threading.Lock()
+        # A signal handler may close a lane on the very thread that has borrowed it.
+        self._lock = threading.RLock() if isinstance(self, Lane) else threading.Lock()
+        self._out_of_step = False
         self._writable = False
         self._queue: list[bytes | memoryview] = []
         self.held_back: deque[bytes | memoryview] = deque()  # Whole frames. Any thread may append, without the lock.
@@ -59,8 +61,10 @@ class Connection:
         if self.sock is None or self.closed:
             return
         self._write_ready(self.sock, changed=True)
-        while self.unread:
-            self._parse(self.unread.pop(0))
+        chunks, self.unread = self.unread, []  # Parsing the last one can lend a lane out again.
+        for chunk in chunks:
+            if not self._parse(chunk):
+                return
 
     def write(self, buffers: Iterable[bytes | memoryview]) -> None:
         try:
@@ -125,7 +129,7 @@ class Connection:
     def read(self) -> bool:
         """Make one system call and deliver what it completes. Returns whether there may be more."""
         sock = self.sock
-        if sock is None or self.closed:
+        if sock is None or self.closed or self._out_of_step:
             return False
         try:
             if not self.parser.unfilled:
@@ -149,6 +153,7 @@ class Connection:
         try:
             frames = self.parser.feed(data)
         except (ProtocolError, MemoryError, OSError) as error:
+            self._out_of_step = True
             self._on_broken(f"a frame from it could not be read ({error!r})")
             return False
         if frames:

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from . import handshake, network
 from .base import Contact, Identity, Settings
-from .handshake import WATCH, Dialling, Listening, Message, RefusedError
+from .handshake import LANE, WATCH, Dialling, Listening, Message, RefusedError
 from .poller import READ, WRITE, Poller
 from .wire import ProtocolError
 
@@ -23,6 +23,13 @@ _MAX_STRANGERS = 256
 _STRANGER_SECONDS = 10.0
 # A listener hangs up on a dialler that is slow or one of too many. Nothing has been sent then, so it dials again.
 _DIAL_ATTEMPTS = 8
+_RETRY_SECONDS = 0.25
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
+
+
+def _is_our_shortage(error: Exception) -> bool:
+    """Such an error says nothing about the peer."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 class Host(Protocol):
@@ -145,11 +152,17 @@ class Greeter:
         attempt: int = 1,
     ) -> None:
         def failed(error: Exception) -> None:
+            again = partial(self.dial, peer, contact, role, on_open, on_failure, attempt + 1)
+            reason = error.strerror if isinstance(error, OSError) and error.strerror else error
             if isinstance(error, ConnectionResetError | BrokenPipeError) and attempt < _DIAL_ATTEMPTS:
-                again = partial(self.dial, peer, contact, role, on_open, on_failure, attempt + 1)
                 self._poller.later(0.01 * attempt, again)
+            elif _is_our_shortage(error) and (
+                role == LANE or attempt * _RETRY_SECONDS < self._settings.silence_timeout
+            ):
+                if attempt == 1 and role != LANE:
+                    log.warning("Cannot open a connection just now (%s); trying again.", reason)
+                self._poller.later(_RETRY_SECONDS, again)
             else:
-                reason = error.strerror if isinstance(error, OSError) and error.strerror else error
                 on_failure(f"it cannot be reached at {contact.host}:{contact.port} ({reason})")
 
         if not self._host.admits(peer):

@@ -172,13 +172,20 @@ class Inbox:
         weakref.finalize(self, os.close, self._fd).atexit = False
         self._address = address_of(self._mapping)
         self._leases: dict[int, weakref.ref[Lease]] = {}
+        self._private: set[int] = set()
+        self._pid = os.getpid()
         self._closed = False
         _inboxes.add(self)
         self._mapping[0] = 1
 
     def borrow(self, slot: int, offset: int, sizes: Sequence[int]) -> list[memoryview]:
         total = sum(sizes) + 64 * (len(sizes) - 1)
-        if not 0 < slot < _SLOTS or offset < _TABLE_BYTES or offset + total > ARENA_BYTES or slot in self._leases:
+        if (
+            not 0 < slot < _SLOTS
+            or offset < _TABLE_BYTES
+            or offset + size_class(total) > ARENA_BYTES
+            or slot in self._leases
+        ):
             raise ProtocolError("a frame points outside its shared memory")
         span = lease(self._address + offset, (slot, offset, size_class(total)), self._give_back)
         self._leases[slot] = weakref.ref(span)
@@ -190,7 +197,12 @@ class Inbox:
         return parts
 
     def _give_back(self, block: tuple[int, int, int]) -> None:
+        if os.getpid() != self._pid:
+            return
         self._leases.pop(block[0], None)
+        if block[0] in self._private:
+            self._private.remove(block[0])
+            self._remap(block, mmap.MAP_SHARED)
         if self._closed:
             _punch(self._mapping, block[1], block[2])
         else:
@@ -209,13 +221,20 @@ class Inbox:
         if start < ARENA_BYTES:
             _punch(self._mapping, start, ARENA_BYTES - start)
 
-    def make_private(self) -> None:
-        """In a forked child: keep the child's writes and frees from reaching the parent."""
-        self._closed = False
+    def make_private(self) -> list[Lease]:
+        """Before a fork: make the blocks in use copy-on-write, so that neither process sees the other's writes."""
+        held = self.held() if os.getpid() == self._pid else []
+        for span in held:
+            if span.owner[0] not in self._private:
+                self._private.add(span.owner[0])
+                self._remap(span.owner, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        return held
+
+    def _remap(self, block: tuple[int, int, int], flags: int) -> None:
+        _, offset, size = block
         remap = ctypes.CDLL(None).mmap
         remap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-        flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
-        remap(self._address, ARENA_BYTES, mmap.PROT_READ | mmap.PROT_WRITE, flags, self._fd, 0)
+        remap(self._address + offset, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, self._fd, offset)
 
 
 _inboxes: weakref.WeakSet[Inbox] = weakref.WeakSet()
@@ -241,7 +260,7 @@ def release_after_children() -> bool:
 def _before_fork() -> None:
     _forking.pipe = None
     release_after_children()
-    if held := [span for inbox in list(_inboxes) for span in inbox.held()]:
+    if held := [span for inbox in list(_inboxes) for span in inbox.make_private()]:
         readable, _forking.pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _held_for_children[readable] = held
 
@@ -251,10 +270,5 @@ def _after_fork_in_parent() -> None:
         os.close(_forking.pipe)
 
 
-def _after_fork_in_child() -> None:
-    for inbox in list(_inboxes):
-        inbox.make_private()
-
-
 if available():
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)

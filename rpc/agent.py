@@ -58,6 +58,7 @@ class Agent:
         self._plan = devices.plan(self.record.name, {each.name: each.declared() for each in admission.members.values()})
         self.devices = self._plan.devices
         self.lock = threading.RLock()
+        self.holds_lock: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.changed = threading.Condition(self.lock)
         self.control = Control(self.uid, set(admission.members) - {self.uid}, admission.former)
         self.clock = Clock(self._tick)

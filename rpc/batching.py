@@ -6,26 +6,52 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import context, current, failures
+from . import context, current, failures, hooks
 from .agent import Agent
 from .callee import ASYNC_MARK
 from .errors import RpcError
 from .futures import Future
 from .options import Seconds, to_seconds
+from .request import DEFERRED, Request
+
+Guard = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Row(NamedTuple):
+    arguments: tuple[Any, ...]
+    future: Future[Any]
+    request: Request | None
+
+    def is_wanted(self) -> bool:
+        request = self.request
+        return request is None or request.state != DEFERRED or request.id in request.peer.serving
 
 
 class _Batch:
     def __init__(self, agent: Agent, instance: tuple[Any, ...]) -> None:
         self.agent, self.instance = agent, instance
-        self.rows: list[tuple[Any, ...]] = []
-        self.futures: list[Future[Any]] = []
+        self.rows: list[_Row] = []
+
+
+class _WaitingBatches(set[_Batch]):
+    def close(self) -> None:
+        for batch in list(self):
+            _fail([row.future for row in batch.rows], RpcError("This worker shut down before the batch ran."))
+
+
+def _fail(futures: list[Future[Any]], error: BaseException) -> None:
+    stored = failures.stored(error, f"in a batch of {len(futures)}")
+    for future in futures:
+        future._finish(None, stored, None)
 
 
 class _Batcher:
-    def __init__(self, function: Callable[..., Any], max_size: int, max_wait: float) -> None:
-        self._function, self._max_size, self._max_wait = function, max_size, max_wait
+    """`guard` wraps the running of a batch together with the sending of its results."""
+
+    def __init__(self, function: Callable[..., Any], max_size: int, max_wait: float, guard: Guard | None) -> None:
+        self._function, self._max_size, self._max_wait, self._guard = function, max_size, max_wait, guard
         self._signature = inspect.signature(function)
         parameters = list(self._signature.parameters.values())
         if any(each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters):
@@ -35,22 +61,33 @@ class _Batcher:
         self._lock = threading.Lock()
         self._open: dict[int, _Batch] = {}  # By the instance's id, which the batch keeps alive.
 
+        def run(*args: Any, futures: list[Future[Any]]) -> None:
+            self._share(futures, function(*args))
+
+        async def run_async(*args: Any, futures: list[Future[Any]]) -> None:
+            self._share(futures, await function(*args))
+
+        self._is_async = inspect.iscoroutinefunction(function)
+        whole: Callable[..., Any] = run_async if self._is_async else run
+        whole.__qualname__ = function.__qualname__
+        self._whole = whole if guard is None else guard(whole)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Batcher, (self._function, self._max_size, self._max_wait)
+        return _Batcher, (self._function, self._max_size, self._max_wait, self._guard)
 
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         if kwargs or len(args) != self._arity:
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args = bound.args
-        agent = current.agent()
+        agent, waiting = current.agent(), hooks.state(_WaitingBatches)
         key = id(args[0]) if self._bound else 0
         future: Future[Any] = Future()
         with self._lock:
             if (batch := self._open.get(key)) is None or batch.agent is not agent:
                 batch = self._open[key] = _Batch(agent, args[: self._bound])
-            batch.rows.append(args[self._bound :])
-            batch.futures.append(future)
+                waiting.add(batch)
+            batch.rows.append(_Row(args[self._bound :], future, context.request.get()))
             size = len(batch.rows)
             if size == self._max_size:
                 del self._open[key]
@@ -68,23 +105,24 @@ class _Batcher:
         batch.agent.executor.submit(batch.agent.executor.nested, self._run, batch)
 
     def _run(self, batch: _Batch) -> None:
+        hooks.state(_WaitingBatches).discard(batch)
         # The timer still holds the batch, and must not keep the arguments.
-        instance, rows, futures = batch.instance, batch.rows, batch.futures
-        batch.instance, batch.rows, batch.futures = (), [], []
-        # The batch belongs to no single caller's autograd context.
-        token = context.baggage.set(None)
-        try:
-            results = self._function(*instance, *map(list, zip(*rows, strict=True)))
-            if inspect.iscoroutine(results):
-                share, fail = functools.partial(self._share, futures), functools.partial(self._fail, futures)
-                batch.agent.event_loop.run(results, share, fail)
-                return
-        except BaseException as error:
-            self._fail(futures, error)
+        instance, rows, batch.instance, batch.rows = batch.instance, batch.rows, (), []
+        if not (rows := [row for row in rows if row.is_wanted()]):
             return
+        futures = [row.future for row in rows]
+        columns = map(list, zip(*(row.arguments for row in rows), strict=True))
+        # A batch belongs to no one caller's autograd context, and a coroutine outlives the last caller's turn.
+        baggage, turns = context.baggage.set(None), context.turns.set(() if self._is_async else context.turns.get())
+        try:
+            outcome = self._whole(*instance, *columns, futures=futures)
+            if self._is_async:
+                batch.agent.event_loop.run(outcome, id, functools.partial(_fail, futures))
+        except BaseException as error:
+            _fail(futures, error)
         finally:
-            context.baggage.reset(token)
-        self._share(futures, results)
+            context.baggage.reset(baggage)
+            context.turns.reset(turns)
 
     def _share(self, futures: list[Future[Any]], results: Any) -> None:
         try:
@@ -94,16 +132,10 @@ class _Batcher:
         except Exception as error:
             name = self._function.__qualname__
             text = f"{name} is batched, so it must return one result for each of its {len(futures)} calls, but {error}."
-            self._fail(futures, RpcError(text))
+            _fail(futures, RpcError(text))
             return
         for future, result in zip(futures, results, strict=True):
             future._set(*((None, result) if isinstance(result, Exception) else (result, None)))
-
-    @staticmethod
-    def _fail(futures: list[Future[Any]], error: BaseException) -> None:
-        stored = failures.stored(error, f"in a batch of {len(futures)}")
-        for future in futures:
-            future.set_exception(stored)
 
 
 def batched(max_size: int, max_wait: Seconds) -> Callable[[Callable[..., Any]], Callable[..., Future[Any]]]:
@@ -117,14 +149,14 @@ def batched(max_size: int, max_wait: Seconds) -> Callable[[Callable[..., Any]], 
         raise ValueError(f"Write @rpc.batched(max_size, max_wait) with a positive max_size, not {max_size!r}.")
     seconds = to_seconds(max_wait, "max_wait")
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Future[Any]]:
-        batcher = _Batcher(function, max_size, seconds)
+    def decorate(function: Callable[..., Any], guard: Guard | None = None) -> Callable[..., Future[Any]]:
+        batcher = _Batcher(function, max_size, seconds, guard)
 
         @functools.wraps(function)
         def add_to_batch(*args: Any, **kwargs: Any) -> Future[Any]:
             return batcher.add(args, kwargs)
 
-        vars(add_to_batch).update({ASYNC_MARK: function, "_farcall_rebatch": lambda wrap: decorate(wrap(function))})
+        vars(add_to_batch).update({ASYNC_MARK: function, "_farcall_rebatch": functools.partial(decorate, function)})
         return add_to_batch
 
     return decorate

@@ -25,7 +25,7 @@ from .errors import RpcCancelledError, RpcError, RpcTimeoutError
 from .executor import Task
 from .frames import FETCH, METHOD, NAMED, REPLY, REQUEST
 from .peer import Peer, remember
-from .request import AWAITING, DEFERRED, RUNNING, Request
+from .request import AWAITING, DEFERRED, QUEUED, RUNNING, Request
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -95,7 +95,9 @@ class Callee:
 
     def _enqueue(self, request: Request) -> None:
         pool = self._executor
-        if request.flags & frames.PROMPT:
+        if self._agent.closed:
+            self._end_turn(request)
+        elif request.flags & frames.PROMPT:
             pool.submit(pool.urgent, self._run, request)
         else:
             pool.submit(pool.nested if request.depth else pool.plain, self._run, request)
@@ -117,7 +119,7 @@ class Callee:
         began = monotonic()
         if request.times is not None:
             request.times.append(began)
-        if request.withdrawn or began > request.deadline or request.peer.lost:
+        if request.withdrawn or began > request.deadline or (request.peer.lost and request.creates is None):
             kind = RpcTimeoutError if began > request.deadline else RpcCancelledError
             self.fail(
                 request, kind(f"RPC ran for more than set timeout, or was given up, before {request.name} began.")
@@ -253,7 +255,8 @@ class Callee:
             )
             error = failures.caused(replacement, error)
         stored = failures.stored(error, self._place)
-        if not (request.flags & frames.INTERNAL or request.cancelled or self._agent.closed):
+        unwanted = request.cancelled or self._agent.closed or request.id not in request.peer.serving
+        if not (request.flags & frames.INTERNAL or unwanted):
             log.error("%r, called by %r, failed. %s", request.name, request.peer.name, stored.__notes__[-1])
         self.fail(request, stored)
 
@@ -269,7 +272,7 @@ class Callee:
             return
         try:
             data, parts, size, handles, differentiable = encoded = self._packer.encode(result, peer, True)
-            if parts and request.turn is not None:
+            if parts and request.target is not None and serial_objects.is_serial(request.target.value):
                 # The next method may change these tensors while they are still on their way.
                 parts = [private_copy(part) if isinstance(part, memoryview) else part for part in parts]
                 encoded = (data, parts, size, handles, differentiable)
@@ -359,8 +362,18 @@ class Callee:
         """The caller is lost."""
         self._agent.turnstile.retry_parked(peer)
         for request in list(peer.serving.values()):
-            request.withdrawn = request.cancelled = True
-            self._stop_waiting(request)
+            if request.creates is None:  # Else it may have passed the reference on.
+                request.withdrawn = request.cancelled = True
+                self._stop_waiting(request)
+
+    def unanswered(self) -> list[Request]:
+        return [each for peer in list(self._agent.membership.live.values()) for each in list(peer.serving.values())]
+
+    def close(self) -> None:
+        """Calls that will never start must not keep a `@serial` object locked."""
+        queued = [each for each in self.unanswered() if each.turn is not None and each.state == QUEUED]
+        for request in sorted(queued, key=lambda each: each.turn is None or each.turn.gate.holder is each.turn):
+            self._end_turn(request)
 
     def _refuse(self, task: Task) -> bool:
         if not isinstance(request := task[1], Request):

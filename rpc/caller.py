@@ -79,6 +79,7 @@ class Caller:
     def __init__(self, agent: Agent) -> None:
         self._agent, self.backend, self._packer = agent, agent.backend, agent.packer
         self._executor = agent.executor
+        self._holds_agent_lock = agent.holds_lock
         self.unanswered: dict[int, Call] = {}
         self.awaited: dict[int, Call] = {}
         self.ids = itertools.count(1)
@@ -181,12 +182,18 @@ class Caller:
 
     def call_sync(self, call: Call, kind: int, flags: int, body: object) -> Any:
         call.thread = threading.get_ident()
+        runner = executor.local.runner
+        if self._holds_agent_lock() or call.thread == self._agent.clock.ident or (runner and runner.task is None):
+            raise RpcError(
+                f"Cannot wait for {call.name} on {call.peer.name!r} here: a __del__ method or a signal handler has "
+                "interrupted farcall's own work. Use rpc_async there, and do not wait for it."
+            )
         call.gate = gate = threading.Lock()
         gate.acquire()
         peer = call.peer
         try:
             if (frame := self._frame(call, kind, flags, body)) is not None:
-                if (runner := executor.local.runner) is not None:
+                if runner is not None:
                     runner.executor.block(runner)
                 try:
                     if peer.is_self:

@@ -24,6 +24,7 @@ class Clock:
         """`tick` returns when it next has work: now or earlier while busy."""
         self._tick = tick
         self.asleep = False
+        self.ident = 0
         self._stopped = False
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # `put` is safe inside `__del__`.
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
@@ -32,8 +33,10 @@ class Clock:
         self.thread = threading.Thread(target=self._run, name="farcall-clock", daemon=True)
 
     def ring(self) -> None:
-        self._bell.put(None)
-        self.asleep = False
+        try:
+            self.asleep = False  # First, or a late store could mark a sleeping clock as awake.
+        finally:
+            self._bell.put(None)
 
     def later(self, seconds: float, action: Callable[[], object]) -> None:
         self._added.put((time.monotonic() + seconds, next(self._order), action))
@@ -48,10 +51,13 @@ class Clock:
         return min(self._tick(now), self._timers[0][0] if self._timers else NEVER)
 
     def _run(self) -> None:
-        quiet = 0
+        self.ident, quiet = threading.get_ident(), 0
         while not self._stopped:
             # Set before looking, so that work made after the look rings the bell.
             self.asleep = drowsy = quiet >= _TICKS_BEFORE_SLEEP
+            while not self._bell.empty():
+                self._bell.get()
+                quiet = 0
             now = time.monotonic()
             try:
                 due = self._work(now)
@@ -59,7 +65,7 @@ class Clock:
                 log.exception("farcall's housekeeping failed; please report this.")
                 due = now
             quiet = 0 if due <= now else quiet + 1
-            if due <= now or not drowsy:
+            if due <= now or not drowsy or not self.asleep or self._stopped:
                 self.asleep = False
                 time.sleep(TICK_SECONDS)
                 continue

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from . import context, current, hooks
 from .constants import UNSET_RPC_TIMEOUT
-from .errors import RpcError
+from .errors import RpcError, RpcTimeoutError
 from .functions import async_execution
 from .futures import Future
 from .options import Seconds
@@ -22,6 +22,7 @@ from .worker_info import WorkerInfo
 
 Worker = str | int | WorkerInfo
 Group = tuple[str, ...]
+_TOO_LATE = "RPC ran for more than set timeout: the other members came too late. Pass a larger `timeout`."
 
 
 class _Arrival(NamedTuple):
@@ -58,7 +59,7 @@ class _Meetings:
             return {}
         for queue in queues.values():
             while queue and queue[0].call.cancelled:
-                queue.popleft().future.set_result({})
+                queue.popleft().future.set_exception(RpcTimeoutError(_TOO_LATE))
         met = {member: queues[member].popleft() for member in group} if all(queues.values()) else {}
         for member in [member for member, queue in queues.items() if not queue]:
             del queues[member]

@@ -13,6 +13,7 @@ from farcall.rref.ledger import Ledger
 from farcall.rref.mailbox import Batch, Mailbox, Note
 
 from . import termination
+from .joining import Joining
 from .termination import CLOSING, SERVING, Termination
 
 MEMBERSHIP_KINDS = ("ready", "go", "join", "welcome", "reject", "lost", "leaving", "farewell")
@@ -36,6 +37,7 @@ class Control:
         self.awaited: set[int] = set()  # Who has yet to answer this worker's start, join or leave.
         self.rejection = ""
         self.joining = self._gathering = self._leaving = False
+        self._join: Joining | None = None
         self._seen: object = None
         self._rumours: dict[int, dict[int, str]] = {}
 
@@ -58,6 +60,7 @@ class Control:
 
     def join(self, record: object) -> None:
         self.awaited, self.joining = set(self.live), True
+        self._join = Joining(self.live) if self.live else None
         self._post_all((JOIN, record, sorted(self.lost)))
 
     def leave(self) -> None:
@@ -67,6 +70,8 @@ class Control:
 
     def _answered(self, peer: int) -> None:
         self.awaited.discard(peer)
+        if self._join is not None:
+            self._join.unanswered.discard(peer)
         if self._gathering and not self.awaited:
             self._gathering = False
             self._post_all((GO,))
@@ -75,6 +80,8 @@ class Control:
         if sender in self.lost:
             return
         for note in self.mailbox.receive(sender, batch):
+            if sender in self.lost:
+                break
             kind = note[0]
             if kind in ledger.NOTE_KINDS:
                 self.activity += 1
@@ -86,6 +93,19 @@ class Control:
             else:
                 self.activity += 1
                 self.instructions.append((NOTE, sender, note))
+        self._review_join()
+
+    def _review_join(self) -> None:
+        if (join := self._join) is None:
+            return
+        while (lost := join.next_believed()) is not None:
+            for peer in sorted(lost):
+                self._hear_of_loss(peer, "it was gone before this worker joined", tell=False)
+        self.awaited = join.awaited()
+        if not self.awaited:
+            self._join = None
+            if join.unreachable and not self.rejection:  # Later joiners may have had them from this worker's welcome.
+                self._tell(dict.fromkeys(sorted(join.unreachable), "a joining worker could not reach it"))
 
     def _handle(self, sender: int, note: Note) -> None:
         kind = note[0]
@@ -99,13 +119,13 @@ class Control:
         else:
             if kind == REJECT:
                 self.rejection = note[1]
-            for peer in note[1] if kind == WELCOME else ():
-                self.lose(peer, "it was gone before this worker joined", tell=False)
+            elif kind == WELCOME and self._join is not None:
+                self._join.welcome(sender, note[1], note[2])
             self._answered(sender)
 
     def _admit(self, peer: int, record: object, replaced: Iterable[int]) -> None:
         for other in replaced:
-            self.lose(other, "another process took its place")
+            self._hear_of_loss(other, "another process took its place", tell=True)
         self.live.add(peer)
         self.activity += 1
         self.instructions.append((JOIN, peer, record))
@@ -115,7 +135,7 @@ class Control:
             return
         if self._leaving:
             self.post(peer, (LEAVING,))
-        self.post(peer, (WELCOME, sorted(self.lost)))
+        self.post(peer, (WELCOME, sorted(self.lost), sorted(self.live)))
 
     def _believe_rumours(self) -> None:
         """A worker that was cut off thinks all others lost. So only the coordinator is believed, or believes."""
@@ -123,9 +143,23 @@ class Control:
             if self.coordinator in (sender, self.me):
                 for peer, reason in self._rumours.pop(sender, {}).items():
                     if sender not in self.lost:
-                        self.lose(peer, reason, tell=self.coordinator == self.me)
+                        self._hear_of_loss(peer, reason, tell=self.coordinator == self.me)
 
-    def lose(self, peer: int, reason: str, tell: bool = True) -> None:
+    def lose(self, peer: int, reason: str) -> None:
+        """This worker's own connection to the peer has failed."""
+        if peer in self.lost:
+            return
+        if self._join is not None:
+            self._join.unreachable.add(peer)
+        self._strike_off(peer, reason, tell=True)
+        self._review_join()
+
+    def _hear_of_loss(self, peer: int, reason: str, tell: bool) -> None:
+        if self._join is not None:
+            self._join.unreachable.discard(peer)
+        self._strike_off(peer, reason, tell)
+
+    def _strike_off(self, peer: int, reason: str, tell: bool) -> None:
         if peer in self.lost or peer == self.me:
             return
         self.lost.add(peer)
@@ -143,13 +177,17 @@ class Control:
         if self.termination.stage >= CLOSING:
             return
         self.ledger.lose(peer)
-        # Posting opens the connections by which a new coordinator watches and is watched.
-        if self.coordinator == self.me and (tell or succession):
-            self._post_all((LOST, news))
-        elif tell or succession:
-            self.post(self.coordinator, (LOST, news))
+        if (tell or succession) and (self._join is None or self.coordinator == self.me):
+            self._tell(news)
         self.termination.follow(self.coordinator)
         self._believe_rumours()
+
+    def _tell(self, news: dict[int, str]) -> None:
+        """Posting also opens the connections by which a new coordinator watches and is watched."""
+        if self.coordinator == self.me:
+            self._post_all((LOST, news))
+        else:
+            self.post(self.coordinator, (LOST, news))
 
     def is_parting(self) -> bool:
         """Whether this worker is joining late or leaving, when others that are gone are no news."""

@@ -84,6 +84,16 @@ def check(workers: Mapping[str, Declared], complete: bool) -> None:
                 raise ValueError(f"{where} has an invalid target node name. The workers are {sorted(workers)}.")
 
 
+def check_ready_for(name: str, joiner: Declared, running: Mapping[str, Declared]) -> None:
+    """TensorPipe fixes a worker's devices when it starts, so a latecomer's map cannot add one."""
+    for to in joiner.maps.keys() & (running.keys() - {name}):
+        if unready := set(between_gpus(joiner.maps[to]).values()) - set(plan(to, running).devices):
+            raise ValueError(
+                f"The device map from {name!r} to {to!r} names {unready.pop()}, which that worker did not set up. "
+                "Name it there with `set_devices` before init_rpc."
+            )
+
+
 def plan(me: str, workers: Mapping[str, Declared]) -> Plan:
     mine = workers[me]
     replies = {name: reverse(worker.maps[me]) for name, worker in workers.items() if me in worker.maps}

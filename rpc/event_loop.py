@@ -17,7 +17,8 @@ class EventLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._tasks: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
-        self._closed = False
+        self._unfinished: set[object] = set()
+        self._closed = self._stopping = False
 
     @staticmethod
     def is_current() -> bool:
@@ -40,6 +41,8 @@ class EventLoop:
                 on_error(error)
             else:
                 on_result(result)
+            finally:
+                self._unfinished.discard(coroutine)
 
         def start() -> None:
             started.append(task := loop.create_task(supervise()))
@@ -62,24 +65,32 @@ class EventLoop:
                 )
                 self._thread.start()
             loop = self._loop
+            self._unfinished.add(coroutine)
             loop.call_soon_threadsafe(start)
         return cancel
 
-    @staticmethod
-    def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         asyncio.set_event_loop(loop)
-        loop.run_forever()
-        loop.run_until_complete(asyncio.sleep(0))
+        while not self._stopping:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From a task that a handler started.
+                loop.run_forever()
         if tasks := asyncio.all_tasks(loop):
             for task in tasks:
                 task.cancel()
             loop.run_until_complete(asyncio.wait(tasks, timeout=_STOP_SECONDS))
         loop.close()
 
+    def _stop(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._stopping = True
+        loop.stop()
+
+    def is_busy(self) -> bool:
+        return bool(self._unfinished)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
         if self._loop is not None and self._thread is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop.call_soon_threadsafe(self._stop, self._loop)
             if self._thread is not threading.current_thread():
                 self._thread.join(2 * _STOP_SECONDS)

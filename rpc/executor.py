@@ -29,6 +29,7 @@ _STALL_SECONDS = 0.015
 _BUSY_STALL_SECONDS = 1.0  # While the process computes, its threads are probably working and not blocked.
 _REFUSE_SECONDS = 1.0
 _JOIN_SECONDS = 0.2
+_TICKS_TO_WAKE = 50
 
 
 class Runner(threading.Thread):
@@ -38,7 +39,7 @@ class Runner(threading.Thread):
         self.alarm = threading.Lock()
         self.alarm.acquire()
         self.task: Task | None = None
-        self.begun = self.begun_at_tick = 0
+        self.begun = self.begun_at_tick = self.still = 0
 
 
 class _Local(threading.local):
@@ -142,7 +143,7 @@ class Executor:
                     continue
                 if not self._poll() and not self._park(me):
                     break
-            except Exception:
+            except BaseException:  # A runner that ended here would leave the worker deaf.
                 log.exception("farcall's executor failed; please report this.")
         self.runners.discard(me)
 
@@ -179,14 +180,15 @@ class Executor:
                     torch.set_grad_enabled(True)
             if self._poll_due:
                 self._poll_due = False
-                self._backend.wake()
-                self._poll()
+                self._poll(wait=False)
 
-    def _poll(self) -> bool:
+    def _poll(self, wait: bool = True) -> bool:
         if not self._poll_lock.acquire(False):
             return False
         try:
             self._polls += 1
+            if not wait:
+                self._backend.wake()
             if not self._stopped:
                 self._backend.poll()
         finally:
@@ -213,9 +215,12 @@ class Executor:
     def watch(self, now: float) -> bool:
         """Called on each tick. Returns whether there is anything to watch."""
         for runner in list(self._prompt):
-            if runner.task is not None and runner.begun == runner.begun_at_tick:
-                self._prompt.discard(runner)
+            runner.still = runner.still + 1 if runner.begun == runner.begun_at_tick else 0
             runner.begun_at_tick = runner.begun
+            # One with no task is only slow to wake, unless Ctrl-C struck the thread that was rousing it.
+            if runner.still > (0 if runner.task is not None else _TICKS_TO_WAKE):
+                runner.still = 0
+                self._prompt.discard(runner)
         polled, self._polls_at_tick = self._polls != self._polls_at_tick, self._polls
         unattended = not self._poll_lock.locked()
         if unattended and not polled:

@@ -11,6 +11,8 @@ from typing import Any
 
 from .errors import RpcError
 
+_SUMMARY_ENDS = 6000  # Characters. With both ends, a summary fits any head.
+
 
 def _builtin_base(kind: Any) -> type[BaseException]:
     """The built-in class that decides the layout, which with several bases need not be the first."""
@@ -55,6 +57,14 @@ def clone(error: BaseException) -> BaseException:
     return twin
 
 
+def bare(error: BaseException) -> BaseException:
+    """A copy that holds no frames."""
+    twin = clone(error)
+    for name in ("__cause__", "__context__", "__traceback__"):
+        object.__setattr__(twin, name, None)
+    return twin
+
+
 def caused(error: BaseException, cause: BaseException) -> BaseException:
     """For use without a local variable, which the cause's traceback would tie into a cycle with the arguments."""
     error.__cause__ = cause
@@ -71,9 +81,7 @@ def describe(error: BaseException) -> str:
 def stored(error: BaseException, place: str) -> BaseException:
     """A copy that shows where it was raised, and holds no frames."""
     where = f"Raised {place}:\n{''.join(traceback.format_exception(_without_notes(error))).rstrip()}"
-    twin = clone(error)
-    for name in ("__cause__", "__context__", "__traceback__"):
-        object.__setattr__(twin, name, None)
+    twin = bare(error)
     vars(twin)["__notes__"] = [*getattr(twin, "__notes__", ()), where]
     return twin
 
@@ -119,7 +127,8 @@ def _with_notes(error: BaseException, notes: list[str]) -> BaseException:
 
 def summary(error: BaseException) -> str:
     """Type name, text and tracebacks, for a receiver that cannot rebuild the exception."""
-    return "\n".join([describe(error), *map(str, getattr(error, "__notes__", ()))])
+    text = "\n".join([describe(error), *map(str, getattr(error, "__notes__", ()))])
+    return text if len(text) <= 2 * _SUMMARY_ENDS else f"{text[:_SUMMARY_ENDS]}\n...\n{text[-_SUMMARY_ENDS:]}"
 
 
 def stand_in(worker: str, name: str, text: str) -> RpcError:

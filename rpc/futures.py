@@ -130,7 +130,7 @@ class Future(torch.futures.Future[T]):
 
     def _finish(self, result: object, error: BaseException | None, pool: executor.Executor | None) -> bool:
         """Callbacks are user code, so they go to the `pool` if there is one."""
-        marks = self._marks or (Marks(self._devices) if self._devices and error is None else None)
+        marks = self._marks or (Marks.around(result, self._devices) if self._devices and error is None else None)
         with _lock:
             if self._finished:
                 return False
@@ -155,7 +155,8 @@ class Future(torch.futures.Future[T]):
         return True
 
     def _finish_base(self) -> None:
-        _Base.set_result(self, self._result if self._error is None else self._error)
+        # The collector cannot see into the base class, so it must not be given a traceback's frames.
+        _Base.set_result(self, self._result if self._error is None else failures.bare(self._error))
 
     def _run_callbacks(self, callbacks: list[tuple[Callable[[Any], object], context.Baggage | None]]) -> None:
         for callback, baggage in callbacks:
@@ -164,7 +165,9 @@ class Future(torch.futures.Future[T]):
                 if self._marks is not None:
                     self._marks.follow()
                 callback(self)
-            except (Exception, SystemExit):
+            except KeyboardInterrupt:
+                raise
+            except BaseException:
                 log.exception("A future's callback failed.")
             finally:
                 context.baggage.reset(token)

@@ -136,7 +136,7 @@ def stats(agent: Agent, values: list[RRefInfo] | None = None) -> dict[str, Any]:
 def _calls(agent: Agent) -> dict[str, Any]:
     """The oldest calls in each direction. A call is known throughout the job as `caller#number`."""
     now = time.monotonic()
-    requests = [each for peer in list(agent.membership.live.values()) for each in list(peer.serving.values())]
+    requests = agent.callee.unanswered()
     serving = [
         {"id": f"{each.peer.name}#{each.id}", "function": each.name, "caller": each.peer.name, "state": each.state}
         | {"seconds": now - each.arrived, "thread": each.thread if each.state == RUNNING else None}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 
@@ -13,7 +14,7 @@ import torch
 from farcall.backends import network
 from farcall.backends.base import Settings
 
-from . import backend_registry, inspection, store
+from . import backend_registry, frames, inspection, store
 from .agent import Agent
 from .backend_registry import BackendType
 from .clock import NEVER
@@ -23,12 +24,13 @@ from .futures import finishes_a_future
 from .options import RpcBackendOptions, to_seconds
 from .records import Record
 from .registry import Registry
-from .request import AWAITING, Request
+from .request import AWAITING, DEFERRED, Request
 from .termination import CLOSING, FINISHED, RELEASING, SERVING
 
 log = logging.getLogger("farcall")
 
 _ORPHAN_SECONDS = 10.0
+_DEFERRED_SECONDS = 60.0
 _FAREWELL_SECONDS = 3.0
 _REPORT_SECONDS = 10.0
 
@@ -80,7 +82,7 @@ class Session:
 
     def __init__(self, agent: Agent, registry: Registry | None = None, deadline: float = NEVER) -> None:
         self.agent, self._registry, self._deadline = agent, registry, deadline
-        self._orphaned_at = 0.0
+        self._orphaned = (-1, 0.0)  # Since when only orphans have run, and how many calls had come by then.
 
     def _names(self, uids: Iterable[int]) -> str:
         return ", ".join(repr(self.agent.peer_of(uid).name) for uid in sorted(uids)[:32])
@@ -103,21 +105,28 @@ class Session:
             control.joining = False
         agent.serve()
 
+    def _has_calls(self) -> bool:
+        """A synchronous call on this very thread was interrupted by a signal handler, and cannot end."""
+        awaited = self.agent.caller.awaited
+        return len(awaited) > 1 or any(call.thread != threading.get_ident() for call in list(awaited.values()))
+
     def _is_idle(self) -> bool:
         """Whether nothing runs here that shutdown must wait for. A task is never in none of the places looked at."""
         agent = self.agent
-        if agent.caller.awaited or agent.executor.queued():
+        if self._has_calls() or agent.executor.queued():
             return False
         running = [argument for _, argument in agent.executor.running()]
-        orphans = [each for each in running if isinstance(each, Request) and each.peer.lost]
-        if len(orphans) < len(running):
+        if not all(isinstance(each, Request) and each.peer.lost for each in running):
             return False
-        if orphans:
-            # Nobody will get their results, and they may be waiting for something that their callers would have done.
-            self._orphaned_at = self._orphaned_at or time.monotonic()
-            if time.monotonic() - self._orphaned_at < _ORPHAN_SECONDS:
+        if running or agent.event_loop.is_busy():
+            if any(each.state == AWAITING and not each.withdrawn for each in agent.callee.unanswered()):
                 return False
-        return not (agent.caller.awaited or agent.executor.queued())
+            # Nobody will get their results, and they may be waiting for something that their callers would have done.
+            if self._orphaned[0] != agent.callee.received:
+                self._orphaned = (agent.callee.received, time.monotonic())
+            if time.monotonic() - self._orphaned[1] < _ORPHAN_SECONDS:
+                return False
+        return not (self._has_calls() or agent.executor.queued())
 
     def _count(self) -> int:
         return self.agent.caller.last_id + self.agent.callee.received + self.agent.control.activity
@@ -177,13 +186,18 @@ class Session:
     def finish_alone(self, deadline: float, check_leaks: bool, release: Callable[[], bool]) -> RRefLeakError | None:
         """Leave an elastic job: finish this worker's calls, refuse new ones, and finish those that have come."""
         agent, control = self.agent, self.agent.control
-        self._wait_until(lambda: not agent.caller.awaited, deadline)
+        # Only those made so far: while calls keep coming, their handlers may keep making more.
+        made = {number for number, call in list(agent.caller.awaited.items()) if call.thread != threading.get_ident()}
+        self._wait_until(lambda: made.isdisjoint(list(agent.caller.awaited)), deadline)
         if check_leaks:
             gc.collect()
         with agent.changed:
             control.leave()
             agent.follow_control()
-        self._wait_until(lambda: self._is_idle() and not self._has_coroutines(), deadline)
+        patience = time.monotonic() + _DEFERRED_SECONDS
+        self._wait_until(
+            lambda: self._is_idle() and (time.monotonic() > patience or not self._owes_answers()), deadline
+        )
         if not check_leaks:
             release()
         patience = time.monotonic() + _FAREWELL_SECONDS
@@ -191,11 +205,9 @@ class Session:
         self._wait_until(self._is_idle, deadline)
         return inspection.leak_error(agent) if check_leaks else None
 
-    def _has_coroutines(self) -> bool:
-        peers = list(self.agent.membership.live.values())
-        return any(
-            each.state == AWAITING and not each.withdrawn for peer in peers for each in list(peer.serving.values())
-        )
+    def _owes_answers(self) -> bool:
+        requests = self.agent.callee.unanswered()
+        return any(each.state == DEFERRED and not each.flags & frames.INTERNAL for each in requests)
 
     def _wait_until(self, condition: Callable[[], bool], deadline: float) -> None:
         pause = 0.001
@@ -210,6 +222,9 @@ class Session:
     def close(self) -> None:
         """Local and prompt. Functions that are running are left to run."""
         agent = self.agent
+        if agent.holds_lock():  # In a signal handler. The threads that must stop may be waiting for that lock.
+            threading.Thread(target=self.close, name="farcall-close").start()
+            return
         with agent.changed:
             if agent.closed:
                 return
@@ -225,6 +240,7 @@ class Session:
             for window in list(peer.windows.values()):
                 window.close()
         agent.caller.fail_all()
+        agent.callee.close()
         agent.references.close()
         agent.event_loop.close()
         for extension in list(agent.extensions.values()):

@@ -103,6 +103,8 @@ class Membership:
     def _clear_up(self, peer: Peer) -> None:
         self._agent.caller.fail_calls_to(peer)
         self._agent.callee.abandon(peer)
+        if (tracer := self._agent.tracer) is not None and tracer.owner == peer.uid:
+            self._agent.tracer = None
         _call_each(list(self.watchers), peer.info)
 
     def _announce(self, callbacks: list[Callback], info: WorkerInfo) -> None:

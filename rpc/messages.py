@@ -60,6 +60,8 @@ class Packer:
         text = pickle.dumps(failures.summary(error))
         try:
             data, parts, size, handles, _ = self.encode(failures.Portable(error, can_pickle), peer, True)
+            if size + len(text) + 4 > peer.max_message_bytes:
+                raise codec.LimitError
         except Exception:
             data, parts, size, handles, _ = codec.NOTHING
         return len(text).to_bytes(4, "little") + text + data, parts, size + len(text), handles, ()

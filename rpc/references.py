@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Origin = tuple[str, int]
 Backward = Callable[[RRef[Any], int, bool], None]
 backward_hook: Backward | None = None
+_RELEASED = "shutdown has released the RRef. Finish with references before rpc.shutdown()."
 
 
 class Slot:
@@ -144,7 +145,7 @@ class References:
 
     def fill(self, slot: Slot, value: object, error: BaseException | None) -> None:
         devices = self._agent.devices
-        slot.fill(value, error, Marks(devices) if devices else None)
+        slot.fill(value, error, Marks.around(value, devices) if devices else None)
 
     def slot_for(self, ref: int) -> Slot:
         if slot := self._shared.get(ref):
@@ -200,6 +201,8 @@ class References:
             raise codec.LimitError("it holds an RRef from before the last shutdown. Make the value again.")
         tickets = []
         with self._lock:
+            if any(map(self._is_released, handles)):
+                raise codec.LimitError(_RELEASED)
             for handle in handles:
                 if handle._slot is not None:
                     self._shared[handle._id] = handle._slot
@@ -207,6 +210,16 @@ class References:
                 tickets.append((ref, owner, pin))
             self.follow_ledger()
         return tickets
+
+    def _is_released(self, handle: RRef[Any]) -> bool:
+        return handle._id not in self._ledger.held and handle._owner in self._agent.control.live
+
+    def _call_about(self, handle: RRef[Any], label: bytes, timeout: float) -> Call:
+        call = self._agent.caller.new_call(self._agent.peer_of(handle._owner), label, timeout)
+        if self._is_released(handle):
+            raise RpcError(f"Cannot call {call.name} on {call.peer.name!r}: {_RELEASED}")
+        call.target = handle
+        return call
 
     def unsend(self, tickets: Sequence[tuple[int, int, int]]) -> None:
         with self._lock:
@@ -280,8 +293,7 @@ class References:
         if (slot := handle._slot) is None:
             if handle._creation is not None and handle._creation.error is not None:
                 self._check_created(handle)
-            call = self._agent.caller.new_call(self._agent.peer_of(handle._owner), frames.FETCH_LABEL, timeout)
-            call.target = handle
+            call = self._call_about(handle, frames.FETCH_LABEL, timeout)
             return self._agent.caller.call_sync(call, frames.FETCH, frames.PROMPT, None)
         if not slot.is_filled:
             self._wait_for(slot, self._agent.rpc_timeout if timeout in (-1, None) else to_seconds(timeout, "timeout"))
@@ -310,8 +322,7 @@ class References:
         if mode == "fetch" and handle._slot is not None:
             return self._local_future(handle._slot)
         label = frames.FETCH_LABEL if mode == "fetch" else b":" + name.encode()
-        call = agent.caller.new_call(agent.peer_of(handle._owner), label, timeout)
-        call.target = handle
+        call = self._call_about(handle, label, timeout)
         if mode == "fetch":
             return agent.start_async(call, frames.FETCH, frames.PROMPT, None)
         start = agent.start_sync if mode == "sync" else agent.start_async if mode == "async" else agent.start_remote

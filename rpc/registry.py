@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 import time
 import traceback
@@ -25,6 +26,7 @@ _REPORT_SECONDS = 10.0
 _ALIVE_SECONDS = 5.0
 _LONGEST_PAUSE = 0.1
 _past_jobs: set[str] = set()
+os.register_at_fork(after_in_child=_past_jobs.clear)
 
 
 class _AbandonedError(Exception):

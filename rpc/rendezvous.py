@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -65,11 +66,8 @@ class Rendezvous:
         self._is_alive, self._past_jobs = is_alive, past_jobs
         self._hosts_store, self._in_file = hosts_store, in_file
         self._prefix = f"farcall/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._key = ""
+        self._key = self._next_key = ""
         self.admission: Admission | None = None
-
-    def _generation(self) -> int:
-        return int(self._store.compare_set(f"{self._prefix}/generation", "", "0"))
 
     def _read(self) -> Roster:
         return Roster.replay(read_log(self._store, self._key), self._secret, self._record.incarnation)
@@ -79,14 +77,16 @@ class Rendezvous:
         return [rank for rank in range(self._record.world_size) if rank not in present]
 
     def steps(self) -> Iterator[None]:
-        while self.admission is None:
-            generation = self._generation()
-            self._key = f"{self._prefix}/{generation}"
-            if self._is_over(roster := self._read()):
-                self._store.compare_set(f"{self._prefix}/generation", str(generation), str(generation + 1))
-                continue
-            self._publish(roster)
-            yield from self._wait(generation)
+        for generation in itertools.count():
+            self._key, self._next_key = (f"{self._prefix}/{generation + step}" for step in (0, 1))
+            while not self._is_over(roster := self._read()):
+                self._publish(roster)
+                yield from self._wait()
+                if self.admission is not None:
+                    self._store.set(CURRENT_LOG_KEY, self._key)
+                    return
+                if self._store.check([self._next_key]):
+                    break
 
     def _is_over(self, roster: Roster) -> bool:
         if roster.first is None:
@@ -96,7 +96,8 @@ class Rendezvous:
         if any(map(self._is_alive, roster.members.values())):
             return False
         # A worker writes its departure before it stops listening, so the log must be read again.
-        if self._in_file and any(each in roster.members.values() for each in self._read().members.values()):
+        is_latest_in_file = self._in_file and not self._store.check([self._next_key])
+        if is_latest_in_file and any(each in roster.members.values() for each in self._read().members.values()):
             raise StaleStoreError
         return bool(roster.first.world_size or self._record.world_size)
 
@@ -106,18 +107,21 @@ class Rendezvous:
         if roster.started:
             if objection := roster.objection(self._record):
                 raise RpcError(objection)
+            if self._record.backend == "TENSORPIPE" and self._record.device_maps:
+                known = {each.name: each.declared() for each in (*roster.former.values(), *roster.members.values())}
+                devices.check_ready_for(self._record.name, self._record.declared(), known)
             self._check_devices([each for each in roster.members.values() if each.incarnation not in dead])
         elif roster.first is None and roster.foreign and not self._hosts_store:
             raise RpcError(roster.foreign)  # Without a record, which could fail a job that is none of this worker's.
         self._store.append(self._key, records.to_line(self._record, self._secret))
-        self._store.set(CURRENT_LOG_KEY, self._key)
+        self._store.compare_set(CURRENT_LOG_KEY, "", self._key)
         self._store.add(f"{self._key}/arrived", 1)
 
     def _check_devices(self, others: list[Record]) -> None:
         workers = {record.name: record.declared() for record in (*others, self._record)}
         devices.check(workers, complete=len(workers) == self._record.world_size)
 
-    def _wait(self, generation: int) -> Iterator[None]:
+    def _wait(self) -> Iterator[None]:
         """The log grows with the job, so it is read only when a counter says that something has happened."""
         polls, known = 0, -1
         while True:
@@ -126,10 +130,12 @@ class Rendezvous:
             if due or (arrived != known and arrived >= self._record.world_size):
                 known = arrived
                 roster = self._read()
-                if self._record.incarnation not in roster.seen or (due and self._generation() != generation):
+                if self._record.incarnation not in roster.seen:  # The last job's file was deleted under this one.
                     return
                 if roster.started or roster.failure:
                     yield from self._conclude(roster)
+                    return
+                if due and self._store.check([self._next_key]):  # Others found this generation dead and moved on.
                     return
             polls += 1
             yield

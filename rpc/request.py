@@ -76,4 +76,4 @@ class CurrentCall:
     def cancelled(self) -> bool:
         """Whether nobody waits for the result any more: the caller cancelled, timed out or was lost."""
         request = self._request
-        return request.withdrawn or request.peer.lost or time.monotonic() > request.deadline
+        return request.withdrawn or time.monotonic() > request.deadline

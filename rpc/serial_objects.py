@@ -16,6 +16,8 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from . import context, current
+from .errors import RpcError
+from .event_loop import EventLoop
 from .futures import Future
 
 C = TypeVar("C", bound=type)
@@ -115,6 +117,11 @@ def _exclusive(method: Callable[..., Any]) -> Callable[..., Any]:
         turn, granted = _queue_up(gate, method.__qualname__)
         token = context.turns.set((*held, turn))
         try:
+            if not granted.done() and EventLoop.is_current():
+                raise RpcError(
+                    f"{method.__qualname__} would block the event loop while it waits for its turn on a @rpc.serial "
+                    "object. In an `async def`, write `await ref.rpc_async().method()`."
+                )
             granted.wait()
             turn.thread = threading.get_ident()
             return method(self, *args, **kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 class Marks:
@@ -13,6 +14,11 @@ class Marks:
     def __init__(self, devices: Sequence[torch.device], tensors: Sequence[torch.Tensor] = ()) -> None:
         self._events = [(device, torch.cuda.current_stream(device).record_event()) for device in devices]
         self._tensors = tensors
+
+    @classmethod
+    def around(cls, value: object, devices: Sequence[torch.device]) -> Marks:
+        leaves = [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+        return cls(devices, [each for each in leaves if each.is_cuda and each.layout == torch.strided])
 
     def follow(self) -> None:
         """Make this thread's current streams wait for that point."""

@@ -45,7 +45,8 @@ class Parts:
         view = self._memory[address - 1 : address - 1 + size]
         if size <= INLINE_BYTES:
             return bytearray(view)
-        self._owners.append(owner)
+        # The storage and not the tensor, which `tensor.data = other` would part from this memory.
+        self._owners.append(owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner)
         self.views.append(view)
         return PLACEHOLDER
 
@@ -129,14 +130,14 @@ def pickles_itself(kind: type[torch.Tensor]) -> bool:
 def reduce_array(array: np.ndarray[Any, Any], parts: Parts) -> Reduced:
     """For an array that holds no objects. It arrives writable, whatever it is here."""
     fortran = array.flags.f_contiguous and not array.flags.c_contiguous
-    size, dtype = array.nbytes, array.dtype
+    size, dtype, shape = array.nbytes, array.dtype, array.shape
     data: object
     if size <= INLINE_BYTES:
         data = bytearray(array.tobytes("F" if fortran else "C"))
     else:
         array = array if fortran else np.ascontiguousarray(array)
         data = parts.add(array.ctypes.data, size, array)
-    return _array, (data, dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, fortran)
+    return _array, (data, dtype.str if dtype.isbuiltin == 1 else dtype, shape, fortran)
 
 
 def _array(data: Any, dtype: Any, shape: tuple[int, ...], fortran: bool) -> np.ndarray[Any, Any]:

@@ -53,7 +53,8 @@ class Tracer:
 @hooks.bookkeeping
 def _begin(owner: int) -> None:
     agent = current.agent()
-    if agent.tracer is not None and not (other := agent.peer_of(agent.tracer.owner)).lost:
+    if (tracer := agent.tracer) is not None:
+        other = agent.peer_of(tracer.owner)
         raise RpcError(f"{other.name!r} is already tracing the job. Use rpc.trace on one worker, once at a time.")
     agent.tracer = Tracer(agent.uid, owner)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import weakref
 
@@ -244,3 +245,22 @@ def test_an_idle_worker_sleeps(farcall_job):
     rpc.remote(1, echo, (torch.ones(10),)).to_here()
     agent = rpc.api._get_current_rpc_agent()
     assert eventually(lambda: agent.clock.asleep and not agent.executor.running())
+
+
+def test_a_callback_that_raises_anything_leaves_the_worker_serving(farcall_job):
+    future = rpc.rpc_async(1, wait_event, ("go",))
+    future.add_done_callback(lambda _: throw(GeneratorExit))
+    after = future.then(lambda _: 1)
+    rpc.rpc_sync(1, set_event, ("go",))
+    assert after.wait() == rpc.rpc_async(1, echo, (1,)).wait() == 1
+
+
+@pytest.mark.farcall_ranks(2)
+@pytest.mark.parametrize("graceful", [False, True])
+def test_a_signal_handler_can_shut_down_during_a_call(graceful):
+    if rpc.get_rank() == 0:
+        signal.signal(signal.SIGTERM, lambda *_: rpc.shutdown(graceful))
+        for _ in range(50):
+            rpc.rpc_sync(1, echo)
+        with pytest.raises(rpc.RpcError, match="shut down before"):
+            rpc.rpc_sync(1, lambda pid: os.kill(pid, signal.SIGTERM) or time.sleep(0.2), (os.getpid(),))

@@ -116,3 +116,10 @@ def test_a_gpu_tensor_without_a_map_is_refused(farcall_job):
         rpc.rpc_async(1, echo, (torch.ones(1, device="cuda"),))
     with pytest.raises(rpc.RpcError, match="on 'worker0' add options.set_device_map"):
         rpc.rpc_sync(1, slowly, (1,))
+
+
+def test_a_latecomer_cannot_map_to_a_gpu_that_a_running_worker_did_not_set_up():
+    joiner = Declared(1, [], {"server": {GPU0: GPU0}})
+    devices.check_ready_for("late", joiner, {"server": Declared(1, [GPU0], {})})
+    with pytest.raises(ValueError, match="did not set up"):
+        devices.check_ready_for("late", joiner, {"server": Declared(1, [], {})})

@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import ctypes
 import os
 import queue
@@ -177,6 +179,7 @@ def test_a_forked_child_and_its_parent_do_not_change_each_others_received_tensor
         written[:] = 9
         os.read(ready, 1)
         os._exit(0 if (read == 1).all() else 1)
+    read[:50_000] = 5
     del read
     for _ in range(10):
         rpc.rpc_sync(1, torch.full, ((100_000,), 2))
@@ -214,3 +217,37 @@ def test_workers_join_and_leave_an_elastic_job(farcall_job):
     with pytest.raises(rpc.WorkerLostError, match="left the job"):
         theirs.to_here()
     assert eventually(lambda: owned_count() == 0) and names() == ["worker0", "worker1"]
+
+
+async def make_slowly():
+    set_event("making started")
+    await asyncio.to_thread(wait_event, "made")
+    return 7
+
+
+@pytest.mark.farcall(world_size=3)
+def test_a_value_is_still_made_for_those_that_its_dead_creator_told(farcall_job):
+    ref = rpc.rpc_sync(2, rpc.remote, (1, make_slowly))
+    until_started(1, "making")
+    farcall_job.kill("worker2")
+    eventually(lambda: "worker2" not in rpc.rpc_sync(1, names))
+    rpc.rpc_sync(1, set_event, ("made",))
+    assert ref.to_here() == 7
+
+
+@pytest.mark.farcall(elastic=True)
+def test_a_worker_under_load_can_leave(farcall_job):
+    def load():
+        with contextlib.suppress(rpc.WorkerLostError):
+            while True:
+                rpc.rpc_sync(1, rpc.rpc_sync, (0, time.sleep, (0.02,)))
+                set_event("loaded")
+
+    threads = [threading.Thread(target=load) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    wait_event("loaded")
+    farcall_job.stop("worker1")
+    for thread in threads:
+        thread.join()
+    assert eventually(lambda: names() == ["worker0"])

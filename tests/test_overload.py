@@ -1,3 +1,4 @@
+import resource
 import threading
 
 import pytest
@@ -89,3 +90,25 @@ def test_a_call_past_the_thread_limit_is_refused(farcall_job):
     with pytest.raises(rpc.RpcError, match="all 8 threads that max_threads"):
         dive()
     assert rpc.rpc_sync(1, rpc.stats)["threads"] <= 10
+
+
+def complain():
+    raise ValueError("x" * 520_000)
+
+
+@pytest.mark.farcall(max_message_bytes=MIB)
+def test_an_exception_over_the_limit_arrives_cut_short(farcall_job):
+    with pytest.raises(rpc.RpcError, match="cannot be rebuilt here. ValueError: xxx"):
+        rpc.rpc_sync(1, complain)
+    assert rpc.rpc_sync(1, echo, (1,)) == 1
+
+
+@pytest.mark.farcall_ranks(2)
+def test_a_shortage_of_descriptors_loses_no_worker():
+    if rpc.get_rank() == 0:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1, limits[1]))
+        try:
+            assert [rpc.rpc_sync(1, echo, (number,)) for number in range(50)] == list(range(50))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)

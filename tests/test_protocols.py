@@ -94,3 +94,34 @@ def test_mailbox_delivers_once_and_in_order(sizes, rng):
     assert not sender.settled()
     sender.receive(2, receiver.take()[0][1])
     assert sender.settled()
+
+
+def joined_world(before_join):
+    world = simulation.World(0, size=3, fault_rate=0.0)
+    world.settle()
+    before_join(world)
+    world.settle()
+    joiner = world.workers[4] = simulation.Worker(world, 4, {1, 2, 3}, ())
+    joiner.control.join(None)
+    return world, joiner
+
+
+def test_a_joiner_that_cannot_reach_a_member_waits_and_evicts_nobody():
+    world, joiner = joined_world(lambda world: None)
+    joiner.control.lose(3, "no route")
+    world.settle()
+    assert joiner.control.awaited == {3} and 3 in world.workers[1].control.live
+
+
+@pytest.mark.parametrize("cut_off", [1, 3])
+def test_a_member_that_was_cut_off_does_not_capture_a_joiner(cut_off):
+    def partition(world):
+        for other in {1, 2, 3} - {cut_off}:
+            world.workers[other].control.lose(cut_off, "silent")
+            world.workers[cut_off].control.lose(other, "silent")
+
+    for seed in range(20):
+        world, joiner = joined_world(partition)
+        world.rng.seed(seed)
+        world.settle()
+        assert joiner.serving and joiner.control.live == {1, 2, 3} - {cut_off}

@@ -157,3 +157,18 @@ def test_garbage_is_no_leak_and_a_plain_shutdown_releases_what_is_held(check):
     if not check:
         with pytest.raises(rpc.RpcError, match="not been initialized"):
             cycle[0].to_here()
+
+
+@pytest.mark.farcall_ranks(2, check_leaks=False)
+def test_a_reference_that_shutdown_released_raises():
+    ref = rpc.remote(1 - rpc.get_rank(), Box)
+    eventually(ref.confirmed_by_owner)
+    rpc.api._delete_all_user_and_unforked_owner_rrefs()
+    for use in (ref.to_here, ref.rpc_sync().get, lambda: rpc.rpc_sync(0, echo, (ref,))):
+        with pytest.raises(rpc.RpcError, match="has released the RRef"):
+            use()
+
+
+def test_a_wait_inside_farcalls_own_lock_is_refused(farcall_job):
+    with rpc.api._get_current_rpc_agent().lock, pytest.raises(rpc.RpcError, match="__del__"):
+        rpc.rpc_sync(1, echo)

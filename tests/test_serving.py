@@ -188,3 +188,81 @@ def test_calls_by_registered_name(farcall_job):
     assert rpc.rpc_sync(1, "model: add\n✓", (1, 2)) == rpc.remote(1, "model: add\n✓", (2, 1)).to_here() == 3
     with pytest.raises(rpc.RpcError, match="No function is registered as 'sub'.*model: add"):
         rpc.rpc_sync(1, "sub")
+
+
+@rpc.serial
+class Weights:
+    def __init__(self):
+        self.values, self.busy = torch.zeros(3 << 20), False
+
+    @rpc.batched(2, 0.001)
+    def pull(self, askers):
+        return [self.values] * len(askers)
+
+    def scribble(self):
+        assert not self.busy
+        self.values.fill_(1).zero_()
+
+    @rpc.batched(1, 1)
+    async def hold(self, askers):
+        self.busy = True
+        await asyncio.sleep(0.002)
+        self.busy = False
+
+
+def test_batches_on_a_serial_object_keep_their_turn_until_their_results_are_safe(farcall_job):
+    proxy = rpc.remote(1, Weights).rpc_async()
+    for round_ in range(20):
+        pulls = [proxy.pull(0) for _ in range(1 + round_ % 2)]
+        rpc.wait_all([proxy.scribble(), proxy.hold(0), proxy.scribble(), proxy.scribble()])
+        assert not any(each.any() for each in rpc.wait_all(pulls))
+
+
+@rpc.functions.async_execution
+def join_batch(number):
+    future = invert(number)
+    set_event("batch started")
+    return future
+
+
+def test_a_cancelled_call_leaves_its_batch(farcall_job):
+    cancelled = rpc.rpc_async(1, join_batch, (0,))
+    until_started(1, "batch")
+    assert cancelled.cancel()
+    eventually(lambda: not rpc.api._get_current_rpc_agent().caller.unanswered)
+    assert rpc.wait_all([rpc.rpc_async(1, invert, (1,)) for _ in range(3)]) == [(3, 1)] * 3
+
+
+async def exit_in_a_subtask():
+    await asyncio.create_task(fail(SystemExit()))
+
+
+async def call_directly_while_another_has_the_turn(log):
+    other = asyncio.create_task(log.local_value().add_later(1))
+    await asyncio.sleep(0)
+    try:
+        log.local_value().read()
+    finally:
+        await other
+
+
+def test_the_event_loop_survives_its_handlers(farcall_job):
+    with pytest.raises(rpc.RpcError, match="SystemExit"):
+        rpc.rpc_sync(1, exit_in_a_subtask)
+    with pytest.raises(rpc.RpcError, match="would block the event loop"):
+        rpc.rpc_sync(1, call_directly_while_another_has_the_turn, (rpc.remote(1, Log),))
+
+
+@pytest.mark.farcall_ranks(1)
+def test_a_local_shutdown_unlocks_serial_objects_and_fails_waiting_batches():
+    log = Log()
+    proxy = rpc.RRef(log).rpc_async()
+    proxy.block("close")
+    proxy.add("never")
+    waiting = invert(1)
+    wait_event("close started")
+    rpc.shutdown(graceful=False)
+    set_event("close")
+    assert log.read() == []
+    with pytest.raises(rpc.RpcError, match="shut down before the batch"):
+        waiting.wait()

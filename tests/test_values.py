@@ -10,6 +10,7 @@ import torch
 from support import echo
 
 from farcall import rpc
+from farcall.rpc import tensors
 
 
 class Tagged(torch.Tensor):
@@ -72,9 +73,9 @@ def test_arrays_arrive_equal_and_writable(farcall_job):
     frozen.flags.writeable = False
     arrays = [grid, grid.T, grid[::2, ::-3], grid[:0], np.array(3), grid.astype(">i4"), frozen, np.array(["a", "bc"])]
     arrays += [np.zeros(900, [("a", "i1"), ("b", "f8")]), np.array([{}, 1]), np.arange(900).astype("M8[s]")]
-    arrays += [np.ma.array(grid), np.rec.fromarrays([grid[0]])]
+    arrays += [np.array("x" * 1000), np.ma.array(grid), np.rec.fromarrays([grid[0]])]
     for sent, got in zip(arrays, rpc.rpc_sync("worker1", echo, (arrays,)), strict=True):
-        assert (type(got), got.dtype, got.flags.writeable) == (type(sent), sent.dtype, True)
+        assert (type(got), got.dtype, got.shape, got.flags.writeable) == (type(sent), sent.dtype, sent.shape, True)
         assert np.array_equal(got, sent)
 
 
@@ -148,3 +149,10 @@ def test_any_callable(farcall_job):
     assert rpc.rpc_sync("worker1", scripted[1], (x,)).tolist() == [1, 1]
     assert rpc.rpc_sync("worker1", torch.zeros, (2,), {"dtype": torch.int8}).dtype == torch.int8
     assert isinstance(rpc.rpc_sync("worker1", Local), Local)
+
+
+def test_a_queued_part_keeps_its_memory_when_the_tensor_is_rebound():
+    tensor, parts = torch.ones(1 << 24), tensors.Parts()
+    tensors.reduce_dense(tensor, parts)
+    tensor.data = torch.zeros(1)
+    assert np.frombuffer(parts.views[0], np.float32).all()
