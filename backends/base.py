@@ -117,8 +117,8 @@ class Backend(ABC):
         """Send what was held back."""
 
     @abstractmethod
-    def poll(self) -> None:
-        """Wait for something to happen and deliver it. One thread at a time."""
+    def poll(self, expect_more: bool = False) -> None:
+        """Wait for something to happen and deliver it, one thread at a time. `expect_more` invites a short spin."""
 
     @abstractmethod
     def wake(self) -> None:

@@ -10,12 +10,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 POOLED_FROM = 256 << 10
 POOL_BYTES = 256 << 20
 IDLE_SECONDS = 2.0
-_COPY_WITHOUT_GIL_FROM = 2 << 20
 
 
 class Span(ctypes.Array[ctypes.c_ubyte]):
@@ -53,14 +50,6 @@ def lease(address: int, owner: object, give_back: Callable[[Any], None]) -> Leas
 
 def address_of(mapping: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-
-
-def copy_into(target: memoryview, start: int, source: memoryview) -> None:
-    size = len(source)
-    if size < _COPY_WITHOUT_GIL_FROM:
-        target[start : start + size] = source
-    else:
-        np.copyto(np.frombuffer(target, np.uint8, size, start), np.frombuffer(source, np.uint8))
 
 
 def private_copy(source: memoryview) -> memoryview:

@@ -14,9 +14,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import repeat
+from typing import Any
 
 from .base import Frame
-from .poller import READ, WRITE, Poller, Spinner
+from .poller import READ, WRITE, Poller
+from .spinner import Spinner
 from .wire import PREFIX, Parser, ProtocolError, frame_size
 
 _READ_BYTES = (1 << 16,)
@@ -186,6 +188,8 @@ class Connection:
 class Lane(Connection):
     """A connection that one calling thread borrows for one call, so that the reply needs no hand-off."""
 
+    _spinner: Any = None
+
     def park(self) -> bool:
         """Take the lane from the polling thread, which must be the caller. Returns whether it can be lent."""
         if self.sock is None or self.closed or self._batch or self._queue:
@@ -193,7 +197,7 @@ class Lane(Connection):
         self._poller.forget(self.sock)
         waiting = select.poll()
         waiting.register(self.sock, READ)
-        self._look, self._spinner = waiting.poll, Spinner()
+        self._look, self._spinner = waiting.poll, self._spinner or Spinner()
         return True
 
     def converse(self, data: bytes, deadline: float) -> Frame | None:

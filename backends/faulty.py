@@ -104,8 +104,8 @@ class FaultyBackend(Backend):
     def flush(self) -> None:
         self._inner.flush()
 
-    def poll(self) -> None:
-        self._inner.poll()
+    def poll(self, expect_more: bool = False) -> None:
+        self._inner.poll(expect_more)
 
     def wake(self) -> None:
         self._inner.wake()

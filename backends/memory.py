@@ -78,7 +78,7 @@ class MemoryBackend(Backend):
     def flush(self) -> None:
         """Nothing is ever held back."""
 
-    def poll(self) -> None:
+    def poll(self, expect_more: bool = False) -> None:
         self._events.get()()
 
     def wake(self) -> None:

@@ -153,7 +153,6 @@ class Mesh(Backend):
             if head:
                 self._receiver.on_frame(link.peer, head, parts, connection)
         if connection.role == LANE:
-            self._poller.expect_more = True
             self._offer_lane(link, connection)
 
     def _offer_lane(self, link: Link, connection: Connection) -> None:
@@ -197,8 +196,8 @@ class Mesh(Backend):
         if link := self._links.get(peer):
             self._connection(link, MAIN).write((wire.encode(head, ()),))
 
-    def poll(self) -> None:
-        self._poller.poll()
+    def poll(self, expect_more: bool = False) -> None:
+        self._poller.poll(expect_more)
 
     def wake(self) -> None:
         self._poller.wake()

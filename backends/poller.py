@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import heapq
 import itertools
 import select
@@ -13,38 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from .spinner import Spinner
+
 READ, WRITE = select.POLLIN, select.POLLOUT
-_SPIN_SECONDS = 150e-6
-_MAX_SKIPS = 256
-_yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12.8.
-
-
-class Spinner:
-    """Looks for an answer for a moment before sleeping, since waking an idle core costs more than a small call.
-
-    It yields the core between looks, and after a miss sits out twice as many waits, so slow calls and crowded
-    machines pay almost nothing.
-    """
-
-    __slots__ = ("_penalty", "_skips")
-
-    def __init__(self) -> None:
-        self._skips = self._penalty = 0
-
-    def spin(self, look: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
-        if self._skips > 0:
-            self._skips -= 1
-            return []
-        give_up = time.monotonic() + _SPIN_SECONDS
-        while True:
-            _yield_core()
-            if events := look(0):
-                self._penalty >>= 1
-                return events
-            if time.monotonic() > give_up:
-                self._skips = self._penalty
-                self._penalty = min(2 * self._penalty + 1, _MAX_SKIPS)
-                return events
 
 
 class Poller:
@@ -57,7 +27,7 @@ class Poller:
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._spinner = Spinner()
-        self.expect_more = False  # Set while a peer is making one small call after another.
+        self._expecting = False
         self._bell, self._clapper = socket.socketpair()
         self._bell.setblocking(False)
         self._clapper.setblocking(False)
@@ -87,11 +57,11 @@ class Poller:
         with contextlib.suppress(BlockingIOError):
             self._bell.recv(4096)
 
-    def poll(self) -> None:
+    def poll(self, expect_more: bool) -> None:
         ready = None
-        if self.expect_more:
-            self.expect_more = False
+        if expect_more or self._expecting:
             ready = self._spinner.spin(self._selector.poll)
+            self._expecting = expect_more and bool(ready)  # Once more, since this may only be bookkeeping.
         if not ready:
             wait = max(self._timers[0][0] - time.monotonic(), 0) * self._units_a_second if self._timers else -1
             ready = self._selector.poll(0 if self._soon else wait)

@@ -19,12 +19,15 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .buffers import IDLE_SECONDS, Lease, address_of, copy_into, lease, size_class
-from .wire import ProtocolError, aligned
+import numpy as np
+
+from .buffers import IDLE_SECONDS, Lease, address_of, lease, size_class
+from .wire import ProtocolError
 
 ARENA_BYTES = 512 << 20
 PROCESS_BYTES = 1 << 30
 _SLOTS = 1024
+_COPY_WITHOUT_GIL_FROM = 2 << 20
 _TABLE_BYTES = mmap.PAGESIZE
 _MAP_FIXED, _MAP_NORESERVE, _MADV_POPULATE_WRITE = 0x10, 0x4000, 23  # Linux values that the mmap module lacks.
 
@@ -92,8 +95,11 @@ class Outbox:
         try:
             start = block.offset
             for part in parts:
-                copy_into(memory, start, part)
-                start += aligned(len(part))
+                if (length := len(part)) < _COPY_WITHOUT_GIL_FROM:
+                    memory[start : start + length] = part
+                else:
+                    np.copyto(np.frombuffer(memory, np.uint8, length, start), np.frombuffer(part, np.uint8))
+                start += (length + 63) & -64
         except BaseException:
             memory[block.slot] = 0
             raise

@@ -24,10 +24,6 @@ class ProtocolError(Exception):
     """The other end sent something that farcall never sends."""
 
 
-def aligned(size: int) -> int:
-    return (size + 63) & -64
-
-
 def encode(head: bytes, sizes: Sequence[int], slot: int = 0, offset: int = 0) -> bytes:
     """Everything of a frame that comes before its parts."""
     if not sizes:

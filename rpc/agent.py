@@ -158,9 +158,13 @@ class Agent:
                 self.executor.submit(self.executor.urgent, partial(self._on_note, self.peer_of(uid)), details[0])
             else:
                 self.membership.follow(kind, uid, *details)
+                self.changed.notify_all()
         self.references.follow_ledger()
-        if instructions or self.control.needs_attention():
+        if self.control.needs_attention():
             self.changed.notify_all()
+        if self.control.is_pressing:
+            self.control.is_pressing = False
+            self.clock.ring()
 
     def _on_note(self, peer: Peer, note: Note) -> None:
         if note[0] == control.WITHDRAW:

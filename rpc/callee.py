@@ -19,7 +19,7 @@ from farcall.backends.base import Part, SendError
 from farcall.backends.buffers import private_copy
 
 from . import codec, context, failures, frames, messages, names, serial_objects
-from .clock import NEVER
+from .clock import NEVER, TICK_SECONDS
 from .codec import PICKLE_APART_FROM, Encoded, Incoming
 from .errors import RpcCancelledError, RpcError, RpcTimeoutError
 from .executor import Task
@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 log = logging.getLogger("farcall")
 
 ASYNC_MARK = "_wrapped_async_rpc_function"  # torch's name, so that its decorator works too.
+# A quick function is over before another thread could be roused. A brief one is worth that only if calls compete.
 _QUICK_SECONDS = 250e-6
+_BRIEF_SECONDS = TICK_SECONDS
+_SHARED_SECONDS = 0.1
 _RETRY_SECONDS = 0.01
 
 
@@ -44,6 +47,8 @@ class Callee:
         self._executor.refuse = self._refuse
         self._place = f"on worker {agent.record.name!r}"
         self.received = 0
+        self._last_caller: Peer | None = None
+        self._shared_until = 0.0
         # Replies that only say that a value was made. Programs seldom wait for one, so they go out on the next tick.
         self.receipts: deque[tuple[Peer, Any, bytes]] = deque()
 
@@ -113,10 +118,13 @@ class Callee:
 
     def _run(self, request: Request) -> None:
         tally = request.tally
-        if not tally.quick:
-            self._executor.step_aside()
+        began, pool = monotonic(), self._executor
+        if tally.last_run > _QUICK_SECONDS:
+            if request.peer is not self._last_caller or pool.plain or pool.nested:
+                self._last_caller, self._shared_until = request.peer, began + _SHARED_SECONDS
+            if tally.last_run > _BRIEF_SECONDS or began < self._shared_until:
+                pool.step_aside()
         request.state, request.thread = RUNNING, threading.get_ident()
-        began = monotonic()
         if request.times is not None:
             request.times.append(began)
         if request.withdrawn or began > request.deadline or (request.peer.lost and request.creates is None):
@@ -133,7 +141,8 @@ class Callee:
                 self._serve_in_own_context(request)
         finally:
             context.request.reset(token)
-        tally.quick = monotonic() - began < _QUICK_SECONDS
+        tally.last_run = monotonic() - began
+        pool.has_served = True
 
     def _serve_in_own_context(self, request: Request) -> None:
         turn = request.turn

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import logging
@@ -12,8 +13,8 @@ from collections.abc import Callable
 
 log = logging.getLogger("farcall")
 
-TICK_SECONDS = 0.002
-_TICKS_BEFORE_SLEEP = 10
+TICK_SECONDS = 0.005
+_TICKS_BEFORE_SLEEP = 4
 NEVER = float("inf")
 
 
@@ -21,7 +22,7 @@ class Clock:
     """Whoever makes work for `tick` then does `if clock.asleep: clock.ring()`."""
 
     def __init__(self, tick: Callable[[float], float]) -> None:
-        """`tick` returns when it next has work: now or earlier while busy."""
+        """`tick` returns when it next has work, or `now` to be called again after a tick."""
         self._tick = tick
         self.asleep = False
         self.ident = 0
@@ -40,15 +41,17 @@ class Clock:
 
     def later(self, seconds: float, action: Callable[[], object]) -> None:
         self._added.put((time.monotonic() + seconds, next(self._order), action))
-        if self.asleep:
+        if self.asleep or seconds < TICK_SECONDS:
             self.ring()
 
-    def _work(self, now: float) -> float:
+    def _work(self, now: float) -> tuple[bool, float]:
+        """Whether there is traffic, and when the next timer or deadline is due."""
         while not self._added.empty():
             heapq.heappush(self._timers, self._added.get())
         while self._timers and self._timers[0][0] <= now:
             heapq.heappop(self._timers)[2]()
-        return min(self._tick(now), self._timers[0][0] if self._timers else NEVER)
+        due, timer = self._tick(now), self._timers[0][0] if self._timers else NEVER
+        return due <= now, timer if due <= now else min(due, timer)
 
     def _run(self) -> None:
         self.ident, quiet = threading.get_ident(), 0
@@ -60,20 +63,17 @@ class Clock:
                 quiet = 0
             now = time.monotonic()
             try:
-                due = self._work(now)
+                busy, due = self._work(now)
             except Exception:
                 log.exception("farcall's housekeeping failed; please report this.")
-                due = now
-            quiet = 0 if due <= now else quiet + 1
-            if due <= now or not drowsy or not self.asleep or self._stopped:
+                busy, due = True, NEVER
+            quiet = 0 if busy else quiet + 1
+            if busy or not drowsy or not self.asleep or self._stopped:
                 self.asleep = False
-                time.sleep(TICK_SECONDS)
-                continue
-            try:
-                self._bell.get(timeout=min(due - now, 3600))
+                due = min(due, now + TICK_SECONDS)
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=min(max(due - time.monotonic(), 0), 3600))
                 quiet = 0
-            except queue.Empty:
-                pass
 
     def stop(self) -> None:
         self._stopped = True

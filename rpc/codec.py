@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -84,8 +84,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             size += sum(tensor.nbytes for tensor in self._on_device)
             parts += self._on_device[::-1]
         if size > peer.max_message_bytes or len(parts) > peer.max_tensors:
-            self._bytes, self._count = size, len(parts) - 1
-            self._admit(0)
+            self._bytes = size
+            self._refuse()
         encoded = (data, parts, size, self._handles, self._differentiable)
         self._reset()
         return encoded
@@ -102,13 +102,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def _admit(self, size: int) -> None:
         self._bytes += size
         self._count += 1
+        if self._bytes > self._peer.max_message_bytes or self._count > self._peer.max_tensors:
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
         peer = self._peer
         if self._bytes > peer.max_message_bytes:
             raise LimitError(
                 f"it is over max_message_bytes ({peer.max_message_bytes}). Split it, or raise that option."
             )
-        if self._count > peer.max_tensors:
-            raise LimitError(f"it is over max_tensors ({peer.max_tensors}). Split it, or raise that option.")
+        raise LimitError(f"it is over max_tensors ({peer.max_tensors}). Split it, or raise that option.")
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -116,7 +119,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             self._used = True
             plain = value.layout is _STRIDED and value.is_cpu and not (value.is_quantized or value.is_nested)
             if plain and not (self._map or value.requires_grad or value.__dict__):
-                self._admit(value.nbytes)
+                self._bytes += value.nbytes
+                self._count += 1
+                if self._bytes > self._peer.max_message_bytes or self._count > self._peer.max_tensors:
+                    self._refuse()
                 return tensors.reduce_dense(value, self._parts)
             return self._reduce_tensor(value, None)
         if kind is FunctionType and value in _REBUILDERS:

@@ -22,6 +22,7 @@ READY, GO, JOIN, WELCOME, REJECT, LOST, LEAVING, FAREWELL = MEMBERSHIP_KINDS
 WITHDRAW, NOTIFY, CHASE = "withdraw", "notify", "chase"
 # Instructions: (LINK, peer), (JOIN, peer, record), (LOST, peer, reason), (LEAVING, peer) and (NOTE, peer, note).
 LINK, NOTE = "link", "note"
+_UNHURRIED = frozenset({*ledger.NOTE_KINDS, NOTIFY})
 
 
 class Control:
@@ -36,6 +37,7 @@ class Control:
         self.activity = 0  # Counts what could set new work going.
         self.awaited: set[int] = set()  # Who has yet to answer this worker's start, join or leave.
         self.rejection = ""
+        self.is_pressing = False  # Someone waits for a note in the mailbox, so it should not wait for a batch.
         self.joining = self._gathering = self._leaving = False
         self._join: Joining | None = None
         self._seen: object = None
@@ -44,10 +46,11 @@ class Control:
     def post(self, peer: int, note: Note) -> None:
         if peer in self.live:
             self.mailbox.post(peer, note)
+            self.is_pressing |= note[0] not in _UNHURRIED
 
     def _post_all(self, note: Note) -> None:
         for peer in sorted(self.live):
-            self.mailbox.post(peer, note)
+            self.post(peer, note)
 
     def found(self) -> None:
         """Start a fixed-size job: wait for the coordinator, which waits for all."""

@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ _STALL_SECONDS = 0.015
 _BUSY_STALL_SECONDS = 1.0  # While the process computes, its threads are probably working and not blocked.
 _REFUSE_SECONDS = 1.0
 _JOIN_SECONDS = 0.2
-_TICKS_TO_WAKE = 50
+_PROMPT_SECONDS = 0.002
+_WAKING_SECONDS = 0.2
 
 
 class Runner(threading.Thread):
@@ -39,7 +41,7 @@ class Runner(threading.Thread):
         self.alarm = threading.Lock()
         self.alarm.acquire()
         self.task: Task | None = None
-        self.begun = self.begun_at_tick = self.still = 0
+        self.since = monotonic()  # When it was roused, or began its task.
 
 
 class _Local(threading.local):
@@ -67,7 +69,7 @@ class Executor:
         self._prompt: set[Runner] = set()  # Those that will look for work in a moment.
         self._counted: dict[Runner, None] = {}  # Those that count against the soft limit, oldest first.
         self._polls = self._polls_at_tick = self._finished = self._finished_at_tick = 0
-        self.flush_due = self._poll_due = self._stopped = False
+        self.has_served = self.flush_due = self._poll_due = self._stopped = False
         self._progress_at = self._stalled_at = self._cpu_at_stall = 0.0
 
     def start(self) -> None:
@@ -102,6 +104,7 @@ class Executor:
                 return
             if self._parked:
                 runner = self._parked.pop()
+                runner.since = monotonic()
                 self._prompt.add(runner)
                 runner.alarm.release()
                 return
@@ -163,7 +166,7 @@ class Executor:
             else:
                 return
             self._prompt.add(me)
-            me.begun += 1
+            me.since = monotonic()
             me.task = _TAKING  # So that `is_idle` never sees the task in neither place.
             try:
                 try:
@@ -190,7 +193,8 @@ class Executor:
             if not wait:
                 self._backend.wake()
             if not self._stopped:
-                self._backend.poll()
+                expect_more, self.has_served = self.has_served and wait and not self._counted, False
+                self._backend.poll(expect_more)
         finally:
             self._poll_lock.release()
         if self._clock.asleep and (self.urgent or self.plain or self.nested):
@@ -214,13 +218,12 @@ class Executor:
 
     def watch(self, now: float) -> bool:
         """Called on each tick. Returns whether there is anything to watch."""
+        overdue = False
         for runner in list(self._prompt):
-            runner.still = runner.still + 1 if runner.begun == runner.begun_at_tick else 0
-            runner.begun_at_tick = runner.begun
             # One with no task is only slow to wake, unless Ctrl-C struck the thread that was rousing it.
-            if runner.still > (0 if runner.task is not None else _TICKS_TO_WAKE):
-                runner.still = 0
+            if now - runner.since > (_WAKING_SECONDS if runner.task is None else _PROMPT_SECONDS):
                 self._prompt.discard(runner)
+                overdue = True
         polled, self._polls_at_tick = self._polls != self._polls_at_tick, self._polls
         unattended = not self._poll_lock.locked()
         if unattended and not polled:
@@ -232,7 +235,7 @@ class Executor:
             self._finished_at_tick = self._finished
             self._progress_at = self._stalled_at = 0.0
         self._backend.flush()
-        if (self.urgent or queued) or not polled:
+        if self.urgent or queued or overdue or not polled:
             self._cover()
         return polled or unattended or queued or bool(self.urgent or self._prompt)
 

@@ -61,12 +61,14 @@ class Future(torch.futures.Future[T]):
         return self._finished
 
     def wait(self) -> T:
+        if not self._finished and (call := self._call) is not None:
+            call.caller.backend.flush()
+            if executor.local.runner is None and len(call.caller.awaited) == 1:
+                call.peer.spinner.spin(lambda _: self._finished)
         if not self._finished:
             gate = threading.Lock()
             gate.acquire()
             if self._hook(gate.release):
-                if (call := self._call) is not None:
-                    call.caller.backend.flush()
                 executor.before_waiting()
                 gate.acquire()
         return self.value()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from farcall.backends.base import DeviceMap
+from farcall.backends.spinner import Spinner
 
 from . import codec, context, devices, frames, names
 from .errors import WorkerLostError
@@ -33,6 +34,7 @@ class Peer:
         self.reply_map: DeviceMap = devices.reverse(record.declared().maps.get(me, {}))
         self.gone = ""  # Why calls to it fail: it is lost, or leaving.
         self.lost = False
+        self.spinner = Spinner()
         self.burst, self.last_called = 0, 0.0
         # One window for each depth of nesting, so that a call never waits behind the calls that wait on it.
         self.windows: dict[int, Window] = {}

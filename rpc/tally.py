@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import log2
+from math import inf, log2
 from typing import Any
 
 from . import names
@@ -13,12 +13,12 @@ _STEPS = 4  # Buckets for each doubling of the latency.
 
 
 class Tally:
-    __slots__ = ("buckets", "bytes_in", "bytes_out", "errors", "quick")
+    __slots__ = ("buckets", "bytes_in", "bytes_out", "errors", "last_run")
 
     def __init__(self) -> None:
         self.errors = self.bytes_in = self.bytes_out = 0
         self.buckets = [0] * (48 * _STEPS)
-        self.quick = False  # Whether the last call was over before another thread could have been roused.
+        self.last_run = inf  # How long the last call held its thread.
 
     def count(self, seconds: float) -> None:
         self.buckets[int(log2(seconds * 1e6 + 1) * _STEPS)] += 1

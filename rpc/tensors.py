@@ -45,8 +45,7 @@ class Parts:
         view = self._memory[address - 1 : address - 1 + size]
         if size <= INLINE_BYTES:
             return bytearray(view)
-        # The storage and not the tensor, which `tensor.data = other` would part from this memory.
-        self._owners.append(owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner)
+        self._owners.append(owner)
         self.views.append(view)
         return PLACEHOLDER
 
@@ -68,9 +67,11 @@ def reduce_dense(tensor: torch.Tensor, parts: Parts) -> Reduced:
         if not tensor._is_zerotensor():
             raise ValueError("the tensor's storage has been freed")
         return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), parts)
+    # The storage is kept and not the tensor, which `tensor.data = other` would part from this memory.
+    data = parts.add(address, size, tensor.untyped_storage() if size > INLINE_BYTES else None)
     if tensor.ndim == 1:
-        return dense, (parts.add(address, size, tensor), _DTYPE_NAMES[tensor.dtype])
-    return dense, (parts.add(address, size, tensor), _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+        return dense, (data, _DTYPE_NAMES[tensor.dtype])
+    return dense, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
 
 
 def dense(data: Any, dtype: str, shape: tuple[int, ...] | None = None, strides: Any = None) -> torch.Tensor:

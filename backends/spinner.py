@@ -1,0 +1,44 @@
+"""Looks for an answer for a moment before sleeping, since waking an idle core costs more than a small call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SPIN_SECONDS = 4e-3
+_CROWDED_SECONDS = 250e-6  # A look that takes this long means that another thread had the core or the GIL.
+_MAX_SKIPS = 256
+_yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12.8.
+
+
+class Spinner:
+    """Yields the core between looks. After each miss it sits out twice as many waits, so slow calls and crowded
+    machines pay almost nothing. Threads may share one: a lost update only changes when it next spins.
+    """
+
+    __slots__ = ("_penalty", "_skips")
+
+    def __init__(self) -> None:
+        self._skips = self._penalty = 0
+
+    def spin(self, look: Callable[[int], T]) -> T | None:
+        """The first true result of `look(0)`, if there is one in time."""
+        if self._skips > 0:
+            self._skips -= 1
+            return None
+        began = last = monotonic()
+        while True:
+            _yield_core()
+            if found := look(0):
+                self._penalty >>= 1
+                return found
+            now = monotonic()
+            if now - began > _SPIN_SECONDS or now - last > _CROWDED_SECONDS:
+                self._skips = self._penalty
+                self._penalty = min(2 * self._penalty + 1, _MAX_SKIPS)
+                return None
+            last = now
