@@ -31,6 +31,7 @@ def parse() -> tuple[argparse.Namespace, list[Row], list[str]]:
     parser.add_argument("--timeout", type=float, default=180, help="seconds until a job counts as hung (default 180)")
     parser.add_argument("--netns", action="store_true", help="put the server in another network namespace (as root)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: the tensor rows, on one GPU")
+    parser.add_argument("--transports", nargs="+", help="make TensorPipe carry all of farcall's calls, over these")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--chart", type=Path, metavar="FILE.png", help="draw the speed-ups over torch here")
     args = parser.parse_args()
@@ -75,7 +76,7 @@ def main() -> int:
     results: list[tuple[str, Series]] = []
     failures: list[str] = []
     with netns.pair() if args.netns else contextlib.nullcontext() as namespaces:
-        settings = job.Settings(args.seconds, args.timeout, args.device, namespaces)
+        settings = job.Settings(args.seconds, args.timeout, args.device, args.transports, namespaces)
         for index, impl, due in schedule(rows, impls, args.rounds):
             label, start = f"{impl}: {' '.join(row.name for row in due)}", time.monotonic()
             if label in failures:
@@ -96,7 +97,7 @@ def main() -> int:
     if args.json:
         document = {
             "machine": machine,
-            "settings": {key: vars(args)[key] for key in ("rounds", "seconds", "netns", "device")},
+            "settings": {key: vars(args)[key] for key in ("rounds", "seconds", "netns", "device", "transports")},
             "rows": [dataclasses.asdict(line) for line in lines],
             "failures": failures,
         }

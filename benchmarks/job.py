@@ -31,6 +31,7 @@ class Settings:
     seconds: float
     timeout: float
     device: str
+    transports: list[str] | None
     namespaces: tuple[str, str] | None
 
 
@@ -44,7 +45,7 @@ def run(impl: str, rows: Sequence[Row], settings: Settings) -> list[Series]:
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         try:
             for rank in range(world_size):
-                place = Place(impl, rank, world_size, host, port, interface, settings.device)
+                place = Place(impl, rank, world_size, host, port, interface, settings.device, settings.transports)
                 reader, writer = _fork.Pipe(duplex=False)
                 args = (Context(place, settings.seconds, barrier.wait), rows, settings, writer, log.fileno())
                 process = _fork.Process(target=_rank, args=args)

@@ -32,6 +32,7 @@ class Place:
     port: int
     interface: str
     device: str
+    transports: list[str] | None
 
     @property
     def across_hosts(self) -> bool:
@@ -78,7 +79,9 @@ def _rpc(place: Place) -> Link:
         settings |= {"devices": [0], "device_maps": {SERVER: {0: 0}} if place.rank else {}}
     if place.across_hosts and place.impl != "direct" and place.device == "cpu":
         # What TensorPipe picks between real hosts. Here it would see one kernel and read the peer's memory.
-        settings |= {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]}
+        settings |= {"_channels": ["mpt_uv", "basic"]} | ({"_transports": ["uv"]} if place.impl == "torch" else {})
+    if place.transports and place.impl == "tensorpipe":
+        settings |= {"_transports": place.transports}
     extra = {}
     if settings:
         options = rpc.DirectRpcBackendOptions if place.impl == "direct" else rpc.TensorPipeRpcBackendOptions
