@@ -47,7 +47,8 @@ class _Table:
         future: Future[_Entry] = Future()
         with self._lock:
             if (entry := self._entries.get(key)) is None:
-                self._readers.setdefault(key, []).append((call, future))
+                if not call.cancelled:  # Else `forget_readers` may have come and gone.
+                    self._readers.setdefault(key, []).append((call, future))
                 return future
         future.set_result(entry)
         return future
@@ -113,6 +114,9 @@ def _wait_for(home: Peer, key: str, seconds: float, began: float) -> _Entry:
         ) from None
     except WorkerLostError as error:
         error.add_note(f"It held the values of rpc.kv, which are gone. Set {key!r} again.")
+        raise
+    except KeyboardInterrupt:
+        hooks.notify(home.name, _forget_readers, key)
         raise
     return entry
 

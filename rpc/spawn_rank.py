@@ -50,8 +50,8 @@ def _run(channel: Connection, name: str, rank: int, world_size: int) -> bytes:
     channel.send((JOINED,))
     result: Any = None
     try:
-        if inspect.iscoroutine(result := fn(rank, *args)):
-            result = asyncio.run(result)
+        returned = fn(rank, *args)
+        result = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
     except SystemExit as request:
         if request.code:
             raise RpcError(f"{name!r} called sys.exit({request.code!r}).") from request

@@ -1,6 +1,10 @@
 """`rpc.kv`."""
 
+import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,6 +93,19 @@ def test_an_interrupted_pop_puts_its_value_back(farcall_job, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         kv.pop("key")
     assert kv.pop("key") == 1
+
+
+def test_a_reader_that_gave_up_is_not_kept(farcall_job):
+    def interrupt():
+        wait_for_readers("key", 1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        kv.get("key")
+    wait_for_readers("key", 0)
+    hooks.state(kv._Table).read("key", SimpleNamespace(cancelled=True))
+    assert not hooks.state(kv._Table)._readers
 
 
 @pytest.mark.farcall_ranks(3)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, lr_scheduler
+from torch.optim import LBFGS, SGD, Adam, lr_scheduler
 
 from farcall import rpc
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
@@ -128,6 +128,60 @@ def test_a_resumed_run_continues_exactly_also_in_one_process(farcall_job, tmp_pa
         assert_same_weights(original[0], resumed[0])
 
 
+@three_workers
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(LBFGS, {"max_iter": 4}), (LBFGS, {"max_iter": 4, "line_search_fn": "strong_wolfe"}), (Adam, {})],
+)
+def test_steps_with_a_closure_equal_those_of_one_process_also_when_resumed(farcall_job, kind, options):
+    whole, split = Whole(), Split()
+
+    def here():
+        whole.model.zero_grad()
+        (loss := loss_of(whole.model, 0)).backward()
+        return loss
+
+    def across(context_id):
+        autograd.backward(context_id, [loss := loss_of(split.model, 0)])
+        return loss
+
+    def start(run):
+        return run.optimizer(kind, run.parameters[::2] + run.parameters[1::2], lr=0.1, **options)
+
+    expected, found = start(whole), start(split)
+    for rate in (0.1, 0.2, 0.05):
+        expected.param_groups[0]["lr"] = found.param_groups[0]["lr"] = rate
+        state, found = found.state_dict(), start(split)
+        found.load_state_dict(state)
+        assert found.step(across).item() == expected.step(here).item()
+        assert_same_weights(whole, split)
+
+
+class Fussy(SGD):
+    def step(self):
+        if self.param_groups[0]["lr"] > 10:
+            raise OverflowError
+        super().step()
+
+
+def test_a_setting_that_is_changed_back_reaches_the_owners(farcall_job):
+    parameter = rpc.remote("worker1", zero)
+    optimizer = DistributedOptimizer(Fussy, [parameter], lr=1)
+    group = optimizer.param_groups[0]
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [parameter.to_here()])
+        group["lr"] = 5
+        optimizer.state_dict()
+        group["lr"] = 1
+        optimizer.step(context_id)
+        group["lr"] = 50
+        with pytest.raises(OverflowError):
+            optimizer.step(context_id)
+        group["lr"] = 1
+        optimizer.step(context_id)
+    assert parameter.to_here().item() == -2
+
+
 def assign(rref, value):
     rref.local_value().data.copy_(value.detach())
 
@@ -184,8 +238,10 @@ def test_mistakes_are_named(farcall_job):
         DistributedOptimizer(SGD, [], lr=1)
     with pytest.raises(ValueError, match="Invalid learning rate"):
         DistributedOptimizer(SGD, [parameter], lr=-1)
-    with pytest.raises(ValueError, match="LBFGS"):
-        DistributedOptimizer(torch.optim.LBFGS, [parameter])
+    with pytest.raises(TypeError, match=r"step\(closure\)"):
+        DistributedOptimizer(LBFGS, [parameter]).step(7)
+    with pytest.raises(ValueError, match="one parameter group"):
+        DistributedOptimizer(LBFGS, [parameter]).add_param_group({"params": [rpc.RRef(zero())]})
     optimizer = DistributedOptimizer(SGD, [parameter], lr=1)
     with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
         optimizer.step(7)

@@ -226,12 +226,17 @@ def test_an_unrelated_suite_pays_nothing(tmp_path: Path) -> None:
     assert finished.returncode == 0, finished.stdout
 
 
-def test_a_killed_pytest_leaves_no_process(tmp_path: Path) -> None:
+@pytest.mark.parametrize("server_too", [False, True])
+def test_a_killed_pytest_leaves_no_process(tmp_path: Path, server_too: bool) -> None:
     (tmp_path / "test_killed.py").write_text(
         "import os, psutil\n"
         "def test_killed(farcall_job):\n"
         "    with open('pids', 'w') as file:\n"
         "        print(*(each.pid for each in psutil.Process().children(recursive=True)), file=file)\n"
+        f"    if {server_too}:\n"
+        "        worker = psutil.Process(farcall_job.pid('worker1'))\n"
+        "        worker.suspend()  # As if hung.\n"
+        "        worker.parent().kill()\n"
         "    os.kill(os.getpid(), 9)\n"
     )
     assert run_pytest(tmp_path).returncode == -signal.SIGKILL

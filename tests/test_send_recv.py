@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import eventually
 
 from farcall import rpc
-from farcall.train import autograd, remote_recv, remote_send
+from farcall.rpc import hooks
+from farcall.train import autograd, remote_recv, remote_send, send_recv
 
 
 def send_home(*values):
@@ -69,6 +71,21 @@ def test_failures_cost_no_later_tensor(farcall_job):
     assert remote_recv("worker0", device="cpu").item() == 5
 
 
+@pytest.mark.parametrize("has_left", [False, True])
+def test_an_interrupted_send_costs_no_later_tensor(farcall_job, monkeypatch, has_left):
+    def interrupted(*args, **kwargs):
+        monkeypatch.undo()
+        if has_left:
+            rpc.rpc_sync(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(rpc, "rpc_async", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        remote_send(torch.tensor(1), "worker1", tag="first")
+    remote_send(torch.tensor(2), "worker1")
+    assert rpc.rpc_sync("worker1", remote_recv, ("worker0",), {"timeout": 10}).item() == 2
+
+
 def test_a_lost_worker_s_tensors_are_received_and_then_its_loss(farcall_job):
     rpc.rpc_sync("worker1", send_home, (1, 2))
     remote_recv("worker1", "done")
@@ -92,3 +109,12 @@ def test_a_replacement_starts_afresh_in_both_directions(farcall_job):
     assert rpc.rpc_sync("worker1", remote_recv, ("worker0",)).item() == 3
     rpc.rpc_sync("worker1", send_home, (4,))
     assert remote_recv("worker1").item() == 4
+
+
+def test_a_lost_worker_s_empty_inbox_is_forgotten(farcall_job):
+    rpc.rpc_sync("worker1", send_home)
+    remote_recv("worker1", "done")
+    farcall_job.kill("worker1")
+    eventually(lambda: not hooks.state(send_recv._Post)._inboxes)
+    with pytest.raises(rpc.WorkerLostError, match="worker1"):
+        remote_recv("worker1")

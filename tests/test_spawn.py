@@ -61,6 +61,14 @@ def test_a_crash_is_blamed_on_the_rank_that_died() -> None:
         rpc.spawn(lambda rank: rank or rpc.rpc_sync(1, os._exit, args=(3,)), 2)
 
 
+async def exit_early(rank: int) -> None:
+    sys.exit()
+
+
+def test_a_coroutine_may_exit_cleanly() -> None:
+    assert rpc.spawn(exit_early, 1, backend="direct") == [None]
+
+
 def outlive_the_others(rank: int) -> str:
     lost = threading.Semaphore(0)
     rpc.on_worker_lost(lambda _: lost.release())

@@ -7,6 +7,7 @@ three. It ends, and takes its workers with it, when pytest's end of the socket c
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
@@ -23,6 +24,7 @@ from typing import Any, NoReturn
 
 _LONGEST_MESSAGE = 4096
 _MOST_DESCRIPTORS = 8
+_PR_SET_PDEATHSIG = 1
 
 
 class ForkServer:
@@ -89,6 +91,14 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def _follow(server: int) -> None:
+    """A server that is killed cannot end its workers, and each is in a session of its own."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != server:
+        os._exit(1)
+
+
 def serve(descriptor: int) -> NoReturn:
     from . import worker_process
 
@@ -96,6 +106,7 @@ def serve(descriptor: int) -> NoReturn:
         importlib.import_module(name)
     gc.freeze()  # Or each collection in a worker would walk, and so copy, all of torch.
     children: set[int] = set()
+    server = os.getpid()
     with socket.socket(fileno=descriptor) as client, contextlib.suppress(ConnectionError):
         while (received := socket.recv_fds(client, _LONGEST_MESSAGE, _MOST_DESCRIPTORS))[0]:
             (verb, pid), descriptors = pickle.loads(received[0]), received[1]
@@ -108,6 +119,7 @@ def serve(descriptor: int) -> NoReturn:
                 try:
                     client.close()
                     os.setsid()
+                    _follow(server)
                     worker_process.main(*descriptors)
                 except BaseException:
                     traceback.print_exc()

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from farcall import rpc
 
-from . import contexts, shard
+from . import autograd, contexts, shard
 from .shard import Group, Shard, settings_of
+
+Closure = Callable[[int], Any]
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -32,16 +34,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
         **kwargs: Any,
     ) -> None:
         # The base class's constructor wants tensors. It is a base so that the schedulers accept this object.
-        if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
-            raise ValueError("LBFGS runs the model again inside a step, which a context cannot. Use another optimizer.")
         given: list[Any] = [params_rref] if isinstance(params_rref, rpc.RRef) else list(params_rref)
         self._recipe = (optimizer_class, args, kwargs)
         self._shards: dict[str, rpc.RRef[Shard]] = {}
         self._sent: list[Group] = []
         self.defaults, self.param_groups = {}, []
         self._add_groups(given if given and isinstance(given[0], dict) else [{"params": given}])
+        # LBFGS takes dot products over all parameters, so it runs here, on copies of them.
+        self._central: torch.optim.Optimizer | None = None
+        if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
+            copies = self.param_groups[0] | {"params": self._gather("values")}
+            self._central = optimizer_class([copies], *args, **kwargs)
 
     def add_param_group(self, param_group: Group) -> None:
+        if self._central is not None:
+            raise ValueError("LBFGS has one parameter group. Give it all the parameters at the start.")
         self._add_groups([param_group])
 
     def _add_groups(self, given: list[Group]) -> None:
@@ -110,12 +117,67 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     changes.setdefault(index, {})[key] = copy.deepcopy(value)
         return changes
 
-    def step(self, context_id: int) -> None:  # type: ignore[override]
-        """Update every parameter that has a gradient in the context."""
+    def _with_changes(self, method: str, *args: object, context: contexts.Context | None = None) -> list[Any]:
         changes = self._changes()
-        self._on_shards("step", dict.fromkeys(self._shards, (context_id, changes)), contexts.find(context_id))
+        for index, changed in changes.items():
+            for key in changed:  # After a failure, an owner may have either value.
+                self._sent[index].pop(key, None)
+        results = self._on_shards(method, dict.fromkeys(self._shards, (*args, changes)), context)
         for index, changed in changes.items():
             self._sent[index].update(copy.deepcopy(changed))
+        return results
+
+    def step(self, context_id: int | Closure) -> Any:  # type: ignore[override]
+        """Update every parameter that has a gradient in the context.
+
+        In place of an id it takes a closure, as LBFGS needs. That is called with the id of a new context, runs the
+        forward and backward passes, and returns the loss. `step` then returns the first loss.
+        """
+        if self._central is not None:
+            return self._step_centrally(self._central, context_id)
+        if not callable(context_id):
+            self._with_changes("step", context_id, context=contexts.find(context_id))
+            return None
+        with autograd.context() as fresh, torch.enable_grad():
+            loss = context_id(fresh)
+            self._with_changes("step", fresh, context=contexts.find(fresh))
+        return loss
+
+    def _step_centrally(self, central: torch.optim.Optimizer, closure: int | Closure) -> Any:
+        if not callable(closure):
+            raise TypeError(
+                "LBFGS runs the model several times in a step. Outside any context, call step(closure), where "
+                "closure(context_id) runs the forward and backward passes and returns the loss."
+            )
+        central.param_groups[0].update(settings_of(self.param_groups[0]))
+        copies = central.param_groups[0]["params"]
+        for each, value in zip(copies, self._gather("values"), strict=True):
+            each.copy_(value)
+
+        def evaluate() -> Any:
+            self._assign(copies)
+            with autograd.context() as context_id:
+                loss = closure(context_id)
+                gradients = self._gather("dense_gradients", context_id, context=contexts.find(context_id))
+            for each, gradient in zip(copies, gradients, strict=True):
+                each.grad = gradient
+            return loss.detach() if isinstance(loss, Tensor) else loss
+
+        loss = central.step(evaluate)
+        self._assign(copies)
+        return loss
+
+    def _gather(self, method: str, *args: object, context: contexts.Context | None = None) -> list[Any]:
+        """From a list on each owner, one in the order of the parameters."""
+        parts = self._on_shards(method, dict.fromkeys(self._shards, args), context)
+        remaining = dict(zip(self._shards, map(iter, parts), strict=True))
+        return [next(remaining[owner]) for owner in self._owners()]
+
+    def _assign(self, values: list[Tensor]) -> None:
+        parts: dict[str, list[Tensor]] = {owner: [] for owner in self._shards}
+        for owner, value in zip(self._owners(), values, strict=True):
+            parts[owner].append(value.detach())
+        self._on_shards("assign", {owner: (part,) for owner, part in parts.items()})
 
     def clip_grad_norm_(self, context_id: int, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Scale the context's gradients so that their norm, over all owners, is at most `max_norm`.
@@ -138,7 +200,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """What `optimizer_class` would give if all the parameters were on this worker's CPU."""
-        parts = self._on_shards("state_dict", dict.fromkeys(self._shards, (self._changes(),)))
+        if self._central is not None:
+            self._central.param_groups[0].update(settings_of(self.param_groups[0]))
+            return copy.deepcopy(self._central.state_dict())
+        parts = self._with_changes("state_dict")
         owners = self._owners()
         state: dict[int, Any] = {}
         for owner, part in zip(self._shards, parts, strict=True):
@@ -171,7 +236,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 ],
             }
 
-        self._on_shards("load_state_dict", {owner: (part(owner),) for owner in self._shards})
+        if self._central is not None:
+            self._central.load_state_dict(copy.deepcopy(state_dict))
+        else:
+            self._on_shards("load_state_dict", {owner: (part(owner),) for owner in self._shards})
         for group, sent, loaded in zip(self.param_groups, self._sent, saved, strict=True):
             group.update(copy.deepcopy(settings_of(loaded)))
             sent.update(copy.deepcopy(settings_of(loaded)))

@@ -101,6 +101,8 @@ class Pass:
                 if origin := self._graph.origin_of(tensor):
                     undo.enter_context(tensor.register_hook(partial(on_gradient, origin)))
             undo.callback(supply.reset, supply.set(self._take))
+            # With a thread for each GPU, this one would go on to wait while nodes that it must run were yet to come.
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             if reduced := ddp.parameters_beside(self._leaves):
                 self._run_with_reducers(starts, reduced, retain_graph, undo)
             else:

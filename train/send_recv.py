@@ -99,6 +99,8 @@ class _Post:
                 if inbox.lost:  # This loss is of a successor that sent nothing.
                     inbox.ready.clear()
                 inbox.lost = True
+                if not inbox.ready:  # In an elastic job the name may never return.
+                    del self._inboxes[info.name]
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -153,8 +155,15 @@ def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0) -> None:
     outbox = post.outboxes.get(receiver) or post.outboxes.setdefault(receiver, _Outbox())
     with contexts.Carrying(_context_for(copy)), outbox.lock:
         address = (post.me, receiver, outbox.sent, tag)
-        future = rpc.rpc_async(name, _put, (*address, copy), timeout=0)
-        outbox.sent += 1  # Only now, so that a tensor that cannot be sent leaves no gap.
+        try:
+            outbox.sent += 1
+            future = rpc.rpc_async(name, _put, (*address, copy), timeout=0)
+        except rpc.RpcError:  # Nothing has left, so there need be no gap.
+            outbox.sent -= 1
+            raise
+        except BaseException:  # It may have left, and then the receiver would drop the next one with its number.
+            hooks.notify(name, _put, *address, "Its remote_send was interrupted.")
+            raise
     future.add_done_callback(partial(_fill_gap, *address))
 
 

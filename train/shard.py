@@ -83,6 +83,19 @@ class Shard:
         for gradient in self._gradients(context_id):
             gradient.mul_(factor)
 
+    def values(self) -> list[Tensor]:
+        with self._lock:
+            return [each.detach().to("cpu", copy=True).contiguous() for each in self._parameters()]
+
+    def assign(self, values: list[Tensor]) -> None:
+        with self._lock, torch.no_grad():
+            for parameter, value in zip(self._parameters(), values, strict=True):
+                parameter.copy_(value)
+
+    def dense_gradients(self, context_id: int) -> list[Tensor | None]:
+        found = map(contexts.find(context_id).gradients.get, self._parameters())
+        return [None if each is None else each.to_dense().cpu().contiguous() for each in found]
+
     def state_dict(self, changes: dict[int, Group]) -> dict[str, Any]:
         """A copy, since the next step may run while it is on its way. On the CPU, so that it needs no device map."""
         with self._lock:
