@@ -22,12 +22,15 @@ class Row:
     cuda: bool = False  # Also makes sense with --device cuda.
 
 
-def _example(name: str, title: str, folder: str, mode: str, cuda: bool = False) -> Row:
+def _example(
+    name: str, title: str, folder: str, mode: str, impls: tuple[str, ...] = RPCS, callers: int = 2, cuda: bool = False
+) -> Row:
     measure = partial(training.example, title, folder, ("--mode", mode))
-    return Row(name, measure, world_size=3, alone=True, whole_job=True, cuda=cuda)
+    return Row(name, measure, impls, world_size=1 + callers, alone=True, whole_job=True, cuda=cuda)
 
 
 _WITH_PORTAL = (*RPCS, "portal")
+_FARCALL = ("tensorpipe", "direct")
 
 ROWS = (
     Row("noop", calls.noop, IMPLS),
@@ -43,9 +46,11 @@ ROWS = (
     Row("callers32", load.many_callers, _WITH_PORTAL, world_size=33, alone=True, slow=IMPLS),
     Row("train", split_model.step_time, alone=True),
     _example("rl-step", "RL, a call a step, steps", "rl_agent", "step"),
-    _example("rl-batched", "RL, batched, steps", "rl_agent", "batched"),
+    _example("rl-step8", "RL, 8 observers, a call a step, steps", "rl_agent", "step", callers=8),
+    _example("rl-batched8", "RL, 8 observers, @rpc.batched, steps", "rl_agent", "batched", _FARCALL, callers=8),
+    _example("rl-futures8", "RL, 8 observers, async_execution, steps", "rl_agent", "futures", _FARCALL, callers=8),
     _example("ps-async", "parameter server, async, steps", "param_server", "async", cuda=True),
-    _example("ps-sync", "parameter server, sync, steps", "param_server", "sync", cuda=True),
+    _example("ps-sync", "parameter server, sync, steps", "param_server", "sync", _FARCALL, cuda=True),
     Row("memory", resources.peak_memory, _WITH_PORTAL, alone=True, slow=("portal",)),
     Row("train-memory", split_model.memory_growth, ("tensorpipe", "direct"), alone=True, slow=IMPLS),
     Row("idle", resources.idle_cpu, _WITH_PORTAL, alone=True, slow=IMPLS),
@@ -59,5 +64,5 @@ GROUPS = {
     "small": ["noop", "floats", "async", "remote", "proxy"],
     "bulk": ["dict", "1mib", "64mib"],
     "callers": ["callers2", "callers8", "callers32"],
-    "examples": ["rl-step", "rl-batched", "ps-async", "ps-sync"],
+    "examples": ["rl-step", "rl-step8", "rl-batched8", "rl-futures8", "ps-async", "ps-sync"],
 }

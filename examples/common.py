@@ -28,7 +28,6 @@ def launch(run: Callable[[int, int, Any], None], args: Any, world_size: int, fir
     def start(rank: int) -> multiprocessing.Process:
         process = multiprocessing.Process(target=run, args=(rank, world_size, args), daemon=True)
         process.start()
-        print(f"rank {rank} is process {process.pid}", flush=True)
         return process
 
     ranks = {rank: start(rank) for rank in range(world_size)}
@@ -39,6 +38,7 @@ def launch(run: Callable[[int, int, Any], None], args: Any, world_size: int, fir
         ended.join()
         status = ended.exitcode or 0
         if status < 0 and rank >= first_replaceable:
+            print(f"\nrank {rank} was killed; starting it again", file=sys.stderr)
             ranks[rank] = start(rank)
         elif status != 0 or rank == 0:
             sys.exit(status)  # The other ranks are daemons and end with this process.

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -53,6 +54,12 @@ class Program:
         assert self.process.stdout
         self.output += self.process.stdout.read()
         return self.process.wait()
+
+    def check_quiet(self, outcome: str = "Reached") -> None:
+        """A healthy run prints its progress bar and its result, and nothing else."""
+        *bar, result = filter(str.strip, self.output.splitlines())
+        assert [line for line in bar if not re.fullmatch(r"[a-z ]+: +\d+%\|.*\| \d+/\d+.*", line)] == []
+        assert result.startswith(f"{outcome} the target")
 
     def close(self) -> None:
         if self.process.returncode is None:
@@ -105,30 +112,35 @@ def test_agent_learns_under_torchrun(start: Start, tmp_path: Path) -> None:
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     program = start(*torchrun, f"--master-port={free_port()}", RL, "--mode=step", "--target=40", backend="direct")
     assert program.wait() == 0
-    assert "is process" not in program.output  # It started no ranks of its own.
+    assert program.output.count("Reached the target") == 1  # No rank started a job of its own.
     assert "Traceback" not in program.output
+    check_saved(tmp_path, reached=True)
+
+
+def test_step_mode_is_a_torch_rpc_program(start: Start, tmp_path: Path) -> None:
+    program = start("-m", "benchmarks.on_torch", RL, "--observers=1", "--max-steps=1", "--target=1", backend="unused")
+    assert program.wait() == 0
     check_saved(tmp_path, reached=True)
 
 
 def test_sharded_server_learns_but_fails_an_impossible_target(start: Start, tmp_path: Path) -> None:
     program = start(PARAM_SERVER, "--shards=2", "--steps=200", "--target=1.01", backend="tensorpipe")
     assert program.wait() == 1
-    assert "Missed the target" in program.output
-    assert "Traceback" not in program.output
+    program.check_quiet("Missed")
     assert check_saved(tmp_path, reached=False) > 0.85
 
 
 def test_sharded_server_learns_through_autograd(start: Start, tmp_path: Path) -> None:
     program = start(PARAM_SERVER, "--mode=autograd", "--shards=2", "--steps=200", "--target=0.85", backend="tensorpipe")
     assert program.wait() == 0
-    assert "Traceback" not in program.output
+    program.check_quiet()
     check_saved(tmp_path, reached=True)
 
 
 def test_pipeline_reaches_its_target(start: Start, tmp_path: Path) -> None:
     program = start(PIPELINE, backend="direct")
     assert program.wait() == 0
-    assert "Traceback" not in program.output
+    program.check_quiet()
     assert check_saved(tmp_path, reached=True) >= 0.95
 
 
@@ -140,14 +152,17 @@ def test_sharded_server_learns_on_cuda(start: Start, tmp_path: Path) -> None:
     check_saved(tmp_path, reached=True)
 
 
-def test_killed_observers_are_restarted(start: Start, tmp_path: Path) -> None:
-    program = start(RL, "--mode=batched", "--target=60", backend="tensorpipe")
-    pids = {rank: int(program.expect(rf"rank {rank} is process (\d+)")[1]) for rank in (1, 2)}
-    for rank, pid in pids.items():
-        program.expect(r"steps=[1-9]")
-        os.kill(pid, signal.SIGKILL)
-        program.expect(f"rank {rank} is process")
+@pytest.mark.parametrize(("mode", "backend"), [("batched", "tensorpipe"), ("futures", "direct")])
+def test_killed_observers_are_restarted(start: Start, tmp_path: Path, mode: str, backend: str) -> None:
+    program = start(RL, f"--mode={mode}", "--target=100", backend=backend)
+    program.expect(r"steps=[1-9]")
+    ranks = sorted(psutil.Process(program.process.pid).children(), key=lambda each: (each.create_time(), each.pid))
+    assert len(ranks) == 3
+    for rank in (1, 2):
+        ranks[rank].kill()
+        program.expect(f"rank {rank} was killed")
     assert program.wait() == 0  # Only replacements were left to get it there.
+    assert "Traceback" not in program.output
     check_saved(tmp_path, reached=True)
 
 

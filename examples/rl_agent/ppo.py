@@ -1,5 +1,6 @@
 """Proximal policy optimization for two actions. Nothing here knows about RPC."""
 
+import random
 from typing import NamedTuple
 
 import torch
@@ -28,9 +29,10 @@ class PPO:
         self.value = nn.Sequential(nn.Linear(state_size, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
         self.optimizer = torch.optim.Adam([*self.policy.parameters(), *self.value.parameters()], lr=5e-3, fused=True)
 
-    def sample(self, states: Tensor) -> Tensor:
+    def sample(self, states: Tensor) -> list[int]:
+        """An action for one state, or for each of a batch."""
         with torch.inference_mode():
-            return self.policy(states).sigmoid().bernoulli()
+            return [int(random.random() < chance) for chance in self.policy(states).sigmoid().view(-1).tolist()]
 
     def learn(self, rollouts: list[Rollout]) -> None:
         states = torch.cat([rollout.states for rollout in rollouts])
