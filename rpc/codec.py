@@ -18,7 +18,7 @@ from farcall.backends.base import DeviceMap, Part
 from farcall.backends.buffers import all_memory, private_copy
 from farcall.rref.handle import RRef
 
-from . import names, script, tensors
+from . import context, names, script, tensors
 from .context import Adopt
 from .errors import RpcError, SerializationError
 from .tensors import Reduced
@@ -146,7 +146,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_special(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return NotImplemented if tensors.pickles_itself(type(value)) else self._reduce_tensor(value, type(value))
+            if tensors.pickles_itself(type(value)):
+                return _left_to_torch(value)
+            return self._reduce_tensor(value, type(value))
         if isinstance(value, RRef):
             self._handles.append(value)
             return _handle, (len(self._handles) - 1,)
@@ -159,7 +161,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
                 if not (tensor.is_meta or tensor.is_cpu):
                     raise TypeError(f"quantized and nested tensors travel from the CPU only, not {tensor.device}")
-                return NotImplemented
+                return _left_to_torch(tensor)
             data = tensor.detach()
             if data.is_mkldnn:
                 build, args = torch.Tensor.to_mkldnn, (data.to_dense(),)
@@ -206,6 +208,12 @@ class DefinitionEncoder(Encoder):
         if isinstance(value, FunctionType):
             self.uses |= names.globals_used(value)
         return None
+
+
+def _left_to_torch(tensor: torch.Tensor) -> Any:
+    if context.baggage.get() is not None and tensor.requires_grad and not tensor.is_meta:
+        raise TypeError(f"gradients cannot flow back to a {type(tensor).__name__} that torch pickles itself; detach it")
+    return NotImplemented
 
 
 def apart(data: bytes) -> memoryview:

@@ -16,8 +16,8 @@ from . import termination
 from .joining import Joining
 from .termination import CLOSING, SERVING, Termination
 
-MEMBERSHIP_KINDS = ("ready", "go", "join", "welcome", "reject", "lost", "leaving", "farewell")
-READY, GO, JOIN, WELCOME, REJECT, LOST, LEAVING, FAREWELL = MEMBERSHIP_KINDS
+MEMBERSHIP_KINDS = ("ready", "go", "join", "joined", "welcome", "reject", "lost", "leaving", "farewell")
+READY, GO, JOIN, JOINED, WELCOME, REJECT, LOST, LEAVING, FAREWELL = MEMBERSHIP_KINDS
 # Notes that only the agent understands.
 WITHDRAW, NOTIFY, CHASE = "withdraw", "notify", "chase"
 # Instructions: (LINK, peer), (JOIN, peer, record), (LOST, peer, reason), (LEAVING, peer) and (NOTE, peer, note).
@@ -40,6 +40,9 @@ class Control:
         self.is_pressing = False  # Someone waits for a note in the mailbox, so it should not wait for a batch.
         self.joining = self._gathering = self._leaving = False
         self._join: Joining | None = None
+        # While a join is under way, shutdown stands still: a coordinator that died may have ended a stage without it.
+        self._newcomers: set[int] = set()
+        self._postponed: list[tuple[int, Note]] = []
         self._seen: object = None
         self._rumours: dict[int, dict[int, str]] = {}
 
@@ -90,13 +93,20 @@ class Control:
                 self.activity += 1
                 self.ledger.handle(sender, note)
             elif kind in termination.NOTE_KINDS:
-                self.termination.handle(sender, note)
+                self._postponed.append((sender, note))
             elif kind in MEMBERSHIP_KINDS:
                 self._handle(sender, note)
             else:
                 self.activity += 1
                 self.instructions.append((NOTE, sender, note))
+        self._review()
+
+    def _review(self) -> None:
         self._review_join()
+        while self._postponed and not self._newcomers:
+            sender, note = self._postponed.pop(0)
+            if sender in self.live:
+                self.termination.handle(sender, note)
 
     def _review_join(self) -> None:
         if (join := self._join) is None:
@@ -107,13 +117,17 @@ class Control:
         self.awaited = join.awaited()
         if not self.awaited:
             self._join = None
-            if join.unreachable and not self.rejection:  # Later joiners may have had them from this worker's welcome.
-                self._tell(dict.fromkeys(sorted(join.unreachable), "a joining worker could not reach it"))
+            if not self.rejection:
+                self._post_all((JOINED, sorted(self.lost)))
 
     def _handle(self, sender: int, note: Note) -> None:
         kind = note[0]
         if kind == JOIN:
             self._admit(sender, note[1], note[2])
+        elif kind == JOINED:
+            for peer in note[1]:
+                self._hear_of_loss(peer, "a joining worker found it gone", tell=True)
+            self._newcomers.discard(sender)
         elif kind == LOST:
             self._rumours.setdefault(sender, {}).update(note[1])
             self._believe_rumours()
@@ -136,6 +150,7 @@ class Control:
         if self.termination.stage != SERVING:
             self.post(peer, (REJECT, "the job is shutting down"))
             return
+        self._newcomers.add(peer)
         if self._leaving:
             self.post(peer, (LEAVING,))
         self.post(peer, (WELCOME, sorted(self.lost), sorted(self.live)))
@@ -155,7 +170,7 @@ class Control:
         if self._join is not None:
             self._join.unreachable.add(peer)
         self._strike_off(peer, reason, tell=True)
-        self._review_join()
+        self._review()
 
     def _hear_of_loss(self, peer: int, reason: str, tell: bool) -> None:
         if self._join is not None:
@@ -167,6 +182,7 @@ class Control:
             return
         self.lost.add(peer)
         self.live.discard(peer)
+        self._newcomers.discard(peer)
         self.mailbox.forget(peer)
         self._rumours.pop(peer, None)
         self.activity += 1
@@ -197,7 +213,9 @@ class Control:
         return self._leaving or self.joining
 
     def settled(self) -> bool:
-        return self.termination.stage >= CLOSING or (self.mailbox.settled() and self.ledger.settled())
+        return self.termination.stage >= CLOSING or (
+            not self._newcomers and self.mailbox.settled() and self.ledger.settled()
+        )
 
     def needs_attention(self) -> bool:
         """Whether a thread that starts, joins, leaves or shuts down may have something to do."""

@@ -18,7 +18,7 @@ def test_references_survive_reordered_delayed_and_repeated_messages():
 
 
 def test_promises_hold_through_crashes_and_rejoins():
-    events = sum(map(simulation.run, range(800)), Counter())
+    events = sum(map(simulation.run, [*range(800), 21407]), Counter())
     assert events["crash"] > 400 and events["rejoin"] > 100
 
 

@@ -11,6 +11,7 @@ from support import echo
 
 from farcall import rpc
 from farcall.rpc import tensors
+from farcall.train import autograd
 
 
 class Tagged(torch.Tensor):
@@ -156,3 +157,15 @@ def test_a_queued_part_keeps_its_memory_when_the_tensor_is_rebound():
     tensors.reduce_dense(tensor, parts)
     tensor.data = torch.zeros(1)
     assert np.frombuffer(parts.views[0], np.float32).all()
+
+
+class SelfPickling(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return torch.ones, (1,)
+
+
+def test_a_gradient_that_could_not_return_is_refused(farcall_job):
+    tensor = torch.ones(1, requires_grad=True).as_subclass(SelfPickling)
+    assert rpc.rpc_sync(1, echo, (tensor,)) == 1
+    with autograd.context(), pytest.raises(rpc.SerializationError, match="gradients cannot flow back"):
+        rpc.rpc_sync(1, echo, (tensor,))
