@@ -3,8 +3,7 @@
 import sys
 
 from observer import Report, play
-from ppo import PPO
-from torch import Tensor
+from ppo import PPO, State
 from torch.futures import Future
 from tqdm import tqdm
 
@@ -19,8 +18,8 @@ class Agent:
         self.observers = observers
         self.absent: set[str] = set()
 
-    def act(self, state: Tensor) -> int:
-        return self.ppo.sample(state)[0]
+    def act(self, state: State) -> int:
+        return self.ppo.sample([state])[0]
 
     def start_round(self) -> list[Future[Report]]:
         """Ask every observer, the lost ones too: a replacement answers to the same name."""

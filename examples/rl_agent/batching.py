@@ -1,9 +1,8 @@
 """Two agents that run the policy once for all observers. The observers cannot tell the difference."""
 
-import torch
 from agent import Agent
 from observer import Report
-from torch import Tensor
+from ppo import State
 from torch.futures import Future
 
 from farcall import rpc
@@ -15,8 +14,8 @@ class BatchedAgent(Agent):
     def start_round(self) -> list[Future[Report]]:
         # Made for each round, so that batches wait only for the observers that are alive.
         @rpc.batched(max_size=max(len(rpc.workers()) - 1, 1), max_wait=0.005)
-        def act(states: list[Tensor]) -> list[int]:
-            return self.ppo.sample(torch.stack(states))
+        def act(states: list[State]) -> list[int]:
+            return self.ppo.sample(states)
 
         self.act = act
         return super().start_round()
@@ -27,12 +26,12 @@ class FuturesAgent(Agent):
     """`--mode futures`: the same by hand, for when you need your own rule for closing a batch."""
 
     def start_round(self) -> list[Future[Report]]:
-        self.batch: list[tuple[Tensor, Future[int]]] = []
+        self.batch: list[tuple[State, Future[int]]] = []
         self.playing = len(self.observers)
         return [call.then(self.on_played) for call in super().start_round()]
 
     @rpc.functions.async_execution
-    def act(self, state: Tensor) -> Future[int]:
+    def act(self, state: State) -> Future[int]:
         """The reply leaves when the future completes. No thread waits for it meanwhile."""
         action: Future[int] = rpc.Future()
         self.batch.append((state, action))
@@ -48,5 +47,5 @@ class FuturesAgent(Agent):
         if self.batch and len(self.batch) >= self.playing:
             states, futures = zip(*self.batch, strict=True)
             self.batch = []
-            for future, action in zip(futures, self.ppo.sample(torch.stack(states)), strict=True):
+            for future, action in zip(futures, self.ppo.sample(states), strict=True):
                 future.set_result(action)

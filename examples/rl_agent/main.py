@@ -64,8 +64,8 @@ def run(rank: int, world_size: int, args: argparse.Namespace) -> None:
         rpc.shutdown()  # Serves calls until the agent is done too.
         return
 
-    agent = make_agent(args.mode, [f"observer{rank}" for rank in range(1, world_size)])
     rpc.init_rpc("agent", rank=rank, world_size=world_size)
+    agent = make_agent(args.mode, [f"observer{rank}" for rank in range(1, world_size)])
     start = time.perf_counter()
     curve = train(agent, args)
     seconds = time.perf_counter() - start

@@ -1,6 +1,7 @@
 """Proximal policy optimization for two actions. Nothing here knows about RPC."""
 
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch.nn import functional as F
 
 DISCOUNT, GAE_LAMBDA, CLIP = 0.98, 0.9, 0.2
 EPOCHS, MINIBATCHES = 10, 4
+
+State = list[float]
 
 
 class Rollout(NamedTuple):
@@ -29,10 +32,10 @@ class PPO:
         self.value = nn.Sequential(nn.Linear(state_size, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
         self.optimizer = torch.optim.Adam([*self.policy.parameters(), *self.value.parameters()], lr=5e-3, fused=True)
 
-    def sample(self, states: Tensor) -> list[int]:
-        """An action for one state, or for each of a batch."""
+    def sample(self, states: Sequence[State]) -> list[int]:
         with torch.inference_mode():
-            return [int(random.random() < chance) for chance in self.policy(states).sigmoid().view(-1).tolist()]
+            chances = self.policy(torch.tensor(states)).sigmoid().tolist()
+        return [int(random.random() < chance) for (chance,) in chances]
 
     def learn(self, rollouts: list[Rollout]) -> None:
         states = torch.cat([rollout.states for rollout in rollouts])
