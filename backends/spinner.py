@@ -33,12 +33,12 @@ class Spinner:
         began = last = monotonic()
         while True:
             _yield_core()
-            if found := look(0):
-                self._penalty >>= 1
-                return found
-            now = monotonic()
-            if now - began > _SPIN_SECONDS or now - last > _CROWDED_SECONDS:
+            found, now = look(0), monotonic()
+            if now - last > _CROWDED_SECONDS or (not found and now - began > _SPIN_SECONDS):
                 self._skips = self._penalty
                 self._penalty = min(2 * self._penalty + 1, _MAX_SKIPS)
-                return None
+                return found
+            if found:
+                self._penalty >>= 1
+                return found
             last = now

@@ -23,7 +23,8 @@ from .handshake import WATCH
 from .mesh import Link
 from .tensorpipe_bindings import Carrier, Response
 
-CARRIED_FROM = 8 << 20
+# TensorPipe receives into fresh allocations. Below this size glibc keeps freed ones, which fragment and pile up.
+CARRIED_FROM = 32 << 20
 _PACKED_BELOW = 128 << 10
 _QUIESCE_SECONDS = 1.0
 

@@ -24,7 +24,7 @@ from farcall import rpc
 COUNTS = ("calls", "calls to the dead", "hangs", "wrong results", "double runs", "leaked values")
 HANG_SECONDS = 30
 THREADS = 2
-SIZES = [1] * 60 + [1000] * 20 + [20_000] * 15 + [300_000] * 4 + [2_500_000]
+SIZES = ([1] * 60 + [1000] * 20 + [20_000] * 15 + [300_000] * 5) * 4 + [9_000_000]
 
 _row: Any = None  # This worker's counts, in memory that outlives it.
 _lock = threading.Lock()

@@ -110,6 +110,11 @@ def shutdown(
 
 
 @atexit.register
+def _at_exit() -> None:
+    _close()
+    executor.stop_stragglers()
+
+
 def _close() -> None:
     global _session
     session, _session, current.installed = _session, None, None

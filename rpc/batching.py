@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 from . import context, current, failures, hooks
@@ -16,6 +16,7 @@ from .futures import Future
 from .options import Seconds, to_seconds
 from .request import DEFERRED, Request
 
+Key = tuple[int, context.Baggage | None]
 Guard = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -31,7 +32,7 @@ class _Row(NamedTuple):
 
 class _Batch:
     def __init__(self, agent: Agent, instance: tuple[Any, ...]) -> None:
-        self.agent, self.instance = agent, instance
+        self.agent, self.instance, self.baggage = agent, instance, context.baggage.get()
         self.rows: list[_Row] = []
 
 
@@ -58,8 +59,10 @@ class _Batcher:
             raise TypeError(f"@rpc.batched needs plain parameters, and {function.__qualname__} has * or **.")
         self._arity = len(parameters)
         self._bound = int(bool(parameters) and parameters[0].name in ("self", "cls"))
+        if guard is not None and not self._bound:
+            raise TypeError(f"Name the first parameter of the batched method {function.__qualname__} `self`.")
         self._lock = threading.Lock()
-        self._open: dict[int, _Batch] = {}  # By the instance's id, which the batch keeps alive.
+        self._open: dict[Key, _Batch] = {}  # By the instance's id, which the batch keeps alive.
 
         def run(*args: Any, futures: list[Future[Any]]) -> None:
             self._share(futures, function(*args))
@@ -81,7 +84,8 @@ class _Batcher:
             bound.apply_defaults()
             args = bound.args
         agent, waiting = current.agent(), hooks.state(_WaitingBatches)
-        key = id(args[0]) if self._bound else 0
+        # Calls from two autograd contexts cannot share a graph, so they cannot share a batch.
+        key = (id(args[0]) if self._bound else 0, context.baggage.get())
         future: Future[Any] = Future()
         with self._lock:
             if (batch := self._open.get(key)) is None or batch.agent is not agent:
@@ -97,7 +101,7 @@ class _Batcher:
             agent.clock.later(self._max_wait, functools.partial(self._expire, key, batch))
         return future
 
-    def _expire(self, key: int, batch: _Batch) -> None:
+    def _expire(self, key: Key, batch: _Batch) -> None:
         with self._lock:
             if self._open.get(key) is not batch:
                 return
@@ -112,8 +116,11 @@ class _Batcher:
             return
         futures = [row.future for row in rows]
         columns = map(list, zip(*(row.arguments for row in rows), strict=True))
-        # A batch belongs to no one caller's autograd context, and a coroutine outlives the last caller's turn.
-        baggage, turns = context.baggage.set(None), context.turns.set(() if self._is_async else context.turns.get())
+        # A coroutine outlives the last caller's turn.
+        baggage, turns = (
+            context.baggage.set(batch.baggage),
+            context.turns.set(() if self._is_async else context.turns.get()),
+        )
         try:
             outcome = self._whole(*instance, *columns, futures=futures)
             if self._is_async:
@@ -126,6 +133,8 @@ class _Batcher:
 
     def _share(self, futures: list[Future[Any]], results: Any) -> None:
         try:
+            if isinstance(results, Mapping | Set | str | bytes):
+                raise TypeError(f"it returned a {type(results).__name__}; return a list")
             results = [None] * len(futures) if results is None else list(results)
             if len(results) != len(futures):
                 raise TypeError(f"it has {len(results)} items")

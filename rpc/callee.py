@@ -119,10 +119,10 @@ class Callee:
     def _run(self, request: Request) -> None:
         tally = request.tally
         began, pool = monotonic(), self._executor
-        if tally.last_run > _QUICK_SECONDS:
+        if tally.usual_run > _QUICK_SECONDS:
             if request.peer is not self._last_caller or pool.plain or pool.nested:
                 self._last_caller, self._shared_until = request.peer, began + _SHARED_SECONDS
-            if tally.last_run > _BRIEF_SECONDS or began < self._shared_until:
+            if tally.usual_run > _BRIEF_SECONDS or began < self._shared_until:
                 pool.step_aside()
         request.state, request.thread = RUNNING, threading.get_ident()
         if request.times is not None:
@@ -141,7 +141,8 @@ class Callee:
                 self._serve_in_own_context(request)
         finally:
             context.request.reset(token)
-        tally.last_run = monotonic() - began
+        ran = monotonic() - began
+        tally.usual_run = ran if tally.usual_run == NEVER else (3 * tally.usual_run + ran) / 4
         pool.has_served = True
 
     def _serve_in_own_context(self, request: Request) -> None:
@@ -231,7 +232,8 @@ class Callee:
         if not isinstance(future, torch._C.Future):
             raise RpcError(
                 "Functions decorated with @rpc.async_function must return a torch.futures.Future object, "
-                f"but {request.name} {self._place} returned a {type(future).__name__}."
+                f"but {request.name} {self._place} returned a {type(future)}. "
+                "Return one, or remove @rpc.functions.async_execution."
             )
         request.state = DEFERRED
         future.add_done_callback(partial(self._resolved, request))
@@ -248,7 +250,7 @@ class Callee:
             self.succeed(request, result)
 
     def _await(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
-        request.state = AWAITING
+        request.state, request.coroutine = AWAITING, coroutine
         if request.turn is not None:
             request.turn.thread, request.turn.awaits = 0, True
         succeeded, raised = partial(self.succeed, request), partial(self._raised, request)
@@ -326,7 +328,9 @@ class Callee:
             self._send(peer, request.route, head, parts, self._executor.has_more())
         request.tally.bytes_out += size
         request.tally.count(monotonic() - request.arrived)
-        request.route = request.target = request.creates = request.interrupt = request.baggage = None
+        request.route = request.target = request.creates = request.interrupt = request.baggage = request.coroutine = (
+            None
+        )
         if request.times is not None and self._agent.tracer is not None:
             self._agent.tracer.served(request)
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .request import Request
 
 _BURST_GAP = 50e-6  # Calls that follow each other this closely are held back and merged.
+_BLOCKED_LOOP = "did not answer while the wait blocked this worker's event loop; in `async def`, await rpc_async"
 _BURST_FROM = 2
 _SCAN_SECONDS_A_CALL = 2e-6
 
@@ -206,7 +207,8 @@ class Caller:
                 if call.reply is None and call.error is None:
                     gate.acquire(timeout=max(call.deadline - monotonic(), 0) if call.timeout else -1)
                     if call.reply is None:
-                        self._give_up(call, call.timeout_error(), cancel=False)
+                        doing = _BLOCKED_LOOP if self._agent.event_loop.is_current() else ""
+                        self._give_up(call, call.timeout_error(doing), cancel=False)
             if call.reply is None and call.error is None:
                 gate.acquire()  # Another thread has claimed the call and is about to say why.
             self.awaited.pop(call.id, None)

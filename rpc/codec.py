@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import sys
@@ -191,23 +192,56 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced if target.type == "cpu" else (_to_device, (*reduced, str(target)))
 
 
-class DefinitionEncoder(Encoder):
-    """Sends by value the `__main__` names that the receiver lacks, and notes the globals that they use."""
+class _SharedGlobals:
+    def __reduce__(self) -> Reduced:
+        return _globals_of_sender, ()
 
-    def __init__(self, present: Collection[str], wanted: object) -> None:
+
+class DefinitionEncoder(Encoder):
+    """Sends by value the `__main__` names that the receiver lacks.
+
+    There all of them share one set of globals. `stamps` says which it has already, and those are left as they are.
+    """
+
+    def __init__(self, present: Collection[str], stamps: dict[str, int], wanted: object) -> None:
         super().__init__(carries_devices=False)
-        self._present, self._wanted = present, wanted
+        self._present, self._stamps, self._wanted = present, stamps, wanted
+        self._scope = vars(sys.modules[names.MAIN])
+        self.globals_ref[id(self._scope)] = _SharedGlobals()
         self.sent: list[object] = []
-        self.uses: dict[str, object] = {}
+        self.uses: dict[str, int] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is _Cached and value.__module__ in names.MAIN_MODULES:
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
 
     def _reduce_main(self, value: Any) -> Reduced | None:
         name = names.main_name(value)
         if name is not None and name.partition(".")[0] in self._present and value is not self._wanted:
             return super()._reduce_main(value)
         self.sent.append(value)
-        if isinstance(value, FunctionType):
-            self.uses |= names.globals_used(value)
-        return None
+        if not isinstance(value, FunctionType) or value.__globals__ is not self._scope:
+            return None
+        reduced: Reduced = cloudpickle.Pickler.reducer_override(self, value)
+        used = reduced[2][1]["__globals__"]
+        for each in list(used):
+            self.uses[each] = names.stamp_of(each)
+            # Definitions go again, since a global that they use may have been rebound.
+            if self._stamps.get(each) == self.uses[each] and not isinstance(used[each], FunctionType | type | _Cached):
+                del used[each]
+        return reduced
+
+
+_Cached: Any = type(functools.cache(id))
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _globals_of_sender() -> dict[str, Any]:
+    return _incoming.get().peer.fetched_globals
 
 
 def _left_to_torch(tensor: torch.Tensor) -> Any:
@@ -281,12 +315,15 @@ def encoding_error(error: BaseException, what: str) -> RpcError:
         return RpcError(f"Cannot send {what}: {error}")
     if isinstance(error, RecursionError):
         return SerializationError(f"Cannot pickle {what}: the value is nested too deeply. Flatten it.")
-    return SerializationError(
-        f"Cannot pickle {what}: {type(error).__name__}: {error}. Send plain data, or keep the object behind an RRef."
-    )
+    text = str(error).rstrip(".")
+    # farcall's own refusals already say what to do.
+    advice = "" if text.startswith("Can not pickle") else " Send plain data, or keep the object behind an RRef."
+    return SerializationError(f"Cannot pickle {what}: {type(error).__name__}: {text}.{advice}")
 
 
 def decoding_error(error: BaseException, what: str) -> SerializationError:
+    if isinstance(error, SerializationError):
+        return SerializationError(f"Cannot unpickle {what}. {error}")
     advice = "Check its __reduce__ and __setstate__."
     if isinstance(error, AttributeError | ImportError):
         advice = (

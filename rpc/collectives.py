@@ -22,6 +22,7 @@ from .worker_info import WorkerInfo
 
 Worker = str | int | WorkerInfo
 Group = tuple[str, ...]
+_ASKING_SECONDS = 0.5
 _TOO_LATE = "RPC ran for more than set timeout: the other members came too late. Pass a larger `timeout`."
 
 
@@ -36,12 +37,12 @@ class _Meetings:
     def __init__(self) -> None:
         self._agent = current.agent()
         self._lock = threading.Lock()
-        self._waiting: dict[Group, dict[str, deque[_Arrival]]] = {}
+        self.waiting: dict[Group, dict[str, deque[_Arrival]]] = {}
         hooks.watch_losses(self._on_loss)
 
     def arrive(self, group: Group, name: str, arrival: _Arrival) -> None:
         with self._lock:
-            queues = self._waiting.setdefault(group, {})
+            queues = self.waiting.setdefault(group, {})
             queues.setdefault(name, deque()).append(arrival)
             met = self._take_meeting(group, queues)
         if len({each.operation for each in met.values()}) > 1:
@@ -64,19 +65,19 @@ class _Meetings:
         for member in [member for member, queue in queues.items() if not queue]:
             del queues[member]
         if not queues:
-            del self._waiting[group]
+            del self.waiting[group]
         return met
 
     def _fail_if_broken(self, group: Group) -> None:
         peers = (self._agent.membership.addressed.get(name) for name in group)
         if lost := next((peer for peer in peers if peer and peer.gone), None):
             with self._lock:
-                queues = self._waiting.pop(group, {})
+                queues = self.waiting.pop(group, {})
             error = lost.lost_error("It was a member of this barrier, all_gather or broadcast.")
             self._fail([each for queue in queues.values() for each in queue], error)
 
     def _on_loss(self, info: WorkerInfo) -> None:
-        for group in [group for group in list(self._waiting) if info.name in group]:
+        for group in [group for group in list(self.waiting) if info.name in group]:
             self._fail_if_broken(group)
 
     @staticmethod
@@ -95,9 +96,15 @@ def meet(group: Group, operation: str, value: object) -> Future[dict[str, Any]]:
     return future
 
 
+@hooks.bookkeeping
+def _absent_from(group: Group) -> list[str]:
+    arrived = hooks.state(_Meetings).waiting.get(group, ())
+    return [name for name in group if name not in arrived]
+
+
 def _gather(operation: str, value: object, workers: Iterable[Worker] | None, timeout: Seconds) -> dict[str, Any]:
     agent = current.agent()
-    if isinstance(workers, str):
+    if isinstance(workers, str | int | WorkerInfo):
         raise TypeError(f"`workers` is a list of workers, such as [{workers!r}].")
     if workers is None:
         # In a fixed-size job "all" includes the lost, since workers learn of a loss at different times.
@@ -105,7 +112,18 @@ def _gather(operation: str, value: object, workers: Iterable[Worker] | None, tim
     group = tuple(sorted({agent.find(worker).name for worker in workers}))
     if agent.me.name not in group:
         raise ValueError(f"{agent.me.name!r} called {operation} for {list(group)}, and is not among them. Add it.")
-    gathered: dict[str, Any] = agent.call_sync(group[0], meet, (group, operation, value), None, timeout)
+    try:
+        gathered: dict[str, Any] = agent.call_sync(group[0], meet, (group, operation, value), None, timeout)
+    except RpcTimeoutError:
+        try:
+            absent = agent.call_sync(group[0], _absent_from, (group,), None, _ASKING_SECONDS)
+        except RpcError:
+            absent = group[:1]
+        late = ", ".join(repr(name) for name in absent if name != agent.me.name) or "the others"
+        raise RpcTimeoutError(
+            f"RPC ran for more than set timeout: {operation} on {agent.me.name!r} was still waiting for {late}. "
+            "Check that every member makes the same call, or pass a larger `timeout`."
+        ) from None
     return dict(sorted(gathered.items(), key=lambda entry: agent.find(entry[0]).info.id))
 
 
@@ -127,7 +145,7 @@ def broadcast(
     """The `obj` that member `src` passed."""
     agent = current.agent()
     source = agent.find(src)
-    workers = workers if workers is None or isinstance(workers, str) else list(workers)
+    workers = workers if workers is None or isinstance(workers, str | int | WorkerInfo) else list(workers)
     if isinstance(workers, list) and source.name not in {agent.find(worker).name for worker in workers}:
         raise ValueError(f"The source {source.name!r} is not among `workers`. Add it.")
     return _gather(f"broadcast from {source.name}", obj if source.is_self else None, workers, timeout)[source.name]

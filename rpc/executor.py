@@ -7,6 +7,7 @@ a thread that expects to take long first steps aside, which rouses another, or t
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import logging
 import threading
 import time
@@ -30,6 +31,7 @@ _STALL_SECONDS = 0.015
 _BUSY_STALL_SECONDS = 1.0  # While the process computes, its threads are probably working and not blocked.
 _REFUSE_SECONDS = 1.0
 _JOIN_SECONDS = 0.2
+_EXIT_SECONDS = 5.0
 _PROMPT_SECONDS = 0.002
 _WAKING_SECONDS = 0.2
 
@@ -301,3 +303,19 @@ def before_waiting() -> None:
     """Call before any wait that other calls may have to end."""
     if (runner := local.runner) is not None:
         runner.executor.block(runner)
+
+
+def stop_stragglers() -> None:
+    """At exit: a thread that comes back from one of torch's operators while Python finalises aborts the process.
+
+    So each function that still runs gets a SystemExit, and is waited for as long as it computes.
+    """
+    stragglers = [thread for thread in threading.enumerate() if isinstance(thread, Runner) and thread.task]
+    for runner in stragglers:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(runner.ident or 0), ctypes.py_object(SystemExit))
+    deadline = monotonic() + _EXIT_SECONDS
+    while (alive := [runner for runner in stragglers if runner.is_alive()]) and monotonic() < deadline:
+        before = time.process_time()
+        alive[0].join(_JOIN_SECONDS)
+        if alive[0].is_alive() and time.process_time() - before < _JOIN_SECONDS / 50:
+            return

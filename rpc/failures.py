@@ -106,6 +106,8 @@ class Portable:
         args, state = _take_apart(error)
 
         def safe(value: object) -> object:
+            if isinstance(error, BaseExceptionGroup) and value is args[1]:
+                return [Portable(member, self._can_pickle) for member in error.exceptions]
             return value if self._can_pickle(value) else _repr(value)
 
         # A class that says how it is pickled knows best, as long as that works.

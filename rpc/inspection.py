@@ -21,7 +21,7 @@ from farcall.rref.handle import RRef
 
 from . import frames, tensors
 from .errors import RRefLeakError
-from .request import RUNNING
+from .request import RUNNING, Request
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -133,13 +133,35 @@ def stats(agent: Agent, values: list[RRefInfo] | None = None) -> dict[str, Any]:
     }
 
 
+def _state(request: Request) -> str:
+    holder = turn.gate.holder if (turn := request.turn) else None
+    return f"{request.state} behind {holder.name}" if holder and holder is not turn else request.state
+
+
+def _coroutine_id(request: Request) -> int | None:
+    return None if request.coroutine is None else id(request)
+
+
+def _coroutines(agent: Agent) -> list[dict[str, Any]]:
+    """Each waiting `async def` handler, in the shape of a thread."""
+    found = []
+    for request in [each for each in agent.callee.unanswered() if each.coroutine is not None][:_MOST_LISTED]:
+        awaited, chain = request.coroutine, []
+        while (frame := getattr(awaited, "cr_frame", None)) is not None:
+            chain.append((frame, frame.f_lineno))
+            awaited = awaited.cr_await
+        stack = traceback.StackSummary.extract(iter(chain)).format()
+        found.append({"id": id(request), "name": f"coroutine of {request.name}", "stack": stack})
+    return found
+
+
 def _calls(agent: Agent) -> dict[str, Any]:
     """The oldest calls in each direction. A call is known throughout the job as `caller#number`."""
     now = time.monotonic()
     requests = agent.callee.unanswered()
     serving = [
-        {"id": f"{each.peer.name}#{each.id}", "function": each.name, "caller": each.peer.name, "state": each.state}
-        | {"seconds": now - each.arrived, "thread": each.thread if each.state == RUNNING else None}
+        {"id": f"{each.peer.name}#{each.id}", "function": each.name, "caller": each.peer.name, "state": _state(each)}
+        | {"seconds": now - each.arrived, "thread": each.thread if each.state == RUNNING else _coroutine_id(each)}
         for each in sorted(requests, key=lambda each: (each.state != RUNNING, each.arrived))[:1000]
     ]
     waiting = [
@@ -169,5 +191,5 @@ def answer(agent: Agent, route: Any, head: bytes) -> None:
         largest = sorted(values, key=lambda each: -each.tensor_bytes)[:_MOST_LISTED]
         report |= {"stats": stats(agent, values), "largest_references": list(map(vars, largest)), **_calls(agent)}
     elif head[1:] == b"stacks":
-        report |= {"threads": _threads(), **_calls(agent)}
+        report |= {"threads": _threads() + _coroutines(agent), **_calls(agent)}
     agent.backend.reply(OBSERVER, route, frames.BATCH.pack(frames.QUESTION) + json.dumps(report).encode(), (), False)

@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 MAIN = "__main__"
@@ -70,11 +70,10 @@ class Definition:
 
     def __init__(self, name: str, value: object, version: int) -> None:
         self.name, self.value, self.version = name, value, version
-        self.uses: dict[str, object] = {}  # The globals that went with it when it was fetched.
+        self.uses: dict[str, int] = {}  # The globals that went with it when it was fetched, and their stamps.
 
     def is_current(self) -> bool:
-        scope = vars(sys.modules[MAIN])
-        return all(scope.get(name, MISSING) is value for name, value in self.uses.items())
+        return all(stamp_of(name) == stamp for name, stamp in self.uses.items())
 
 
 _lock = threading.RLock()
@@ -83,6 +82,25 @@ _latest: dict[str, Definition] = {}
 _by_version: dict[int, Definition] = {}
 # Definitions that came from other workers. They go back by name, or the receiver's own would be overwritten.
 fetched: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+_bindings: dict[str, tuple[Callable[[], object], int]] = {}
+
+
+def stamp_of(name: str) -> int:
+    """A number that changes when a global of `__main__` is rebound."""
+    value = vars(sys.modules[MAIN]).get(name, MISSING)
+    if (known := _bindings.get(name)) is None or known[0]() is not value or (value is None and known[0] is not _none):
+        try:
+            known = (weakref.ref(value), next(_versions))
+        except TypeError:
+            known = (_none if value is None else lambda: value, next(_versions))
+        _bindings[name] = known
+    return known[1]
+
+
+def _none() -> None:
+    """Stands for a global that is None, which a dead weak reference must not be taken for."""
 
 
 def definition_of(name: str, value: object) -> Definition:
@@ -107,18 +125,6 @@ def main_name(value: object) -> str | None:
         return found[1]
     name: str = getattr(value, "__qualname__", "<")
     return name if "<" not in name and value in fetched else None
-
-
-def globals_used(function: FunctionType) -> dict[str, object]:
-    def mentioned(code: CodeType) -> set[str]:
-        return set(code.co_names).union(*(mentioned(each) for each in code.co_consts if isinstance(each, CodeType)))
-
-    scope = vars(sys.modules[MAIN])
-    return (
-        {name: scope.get(name, MISSING) for name in mentioned(function.__code__)}
-        if function.__globals__ is scope
-        else {}
-    )
 
 
 class _Known:

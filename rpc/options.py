@@ -90,6 +90,8 @@ class RpcBackendOptions:
         secret = os.environ.get("FARCALL_SECRET", "") if self.secret is None else self.secret
         if not isinstance(secret, str | bytes):
             raise TypeError(f"`secret` is a string or bytes, not a {type(secret).__name__}.")
+        if self.secret is not None and not secret:
+            raise ValueError("`secret` is empty, which would let anyone in. Give a long random one, or None.")
         return os.fsencode(secret)
 
     def _resolved(self, keywords: Mapping[str, Any]) -> Self:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +11,8 @@ import torch
 from farcall.backends.base import DeviceMap
 from farcall.backends.spinner import Spinner
 
-from . import codec, context, devices, frames, names
-from .errors import WorkerLostError
+from . import codec, context, devices, executor, frames, names
+from .errors import SerializationError, WorkerLostError
 from .records import Record
 from .tally import Tallies
 from .window import Window
@@ -43,9 +44,17 @@ class Peer:
         self.withdrawn: dict[int, int] = {}  # Calls given up before they arrived, each with the call before it.
         self.repeats = record.repeats  # Under fault injection its frames can arrive twice.
         self.seen: dict[int, int] = {}
+        self.fetched_globals: dict[str, Any] = {"__name__": names.MAIN}
+        self._stamps: dict[str, int] = {}
+        self._fetching = threading.RLock()
         self._definitions: dict[str, tuple[int, Any]] = {}
 
     def lost_error(self, what: str) -> WorkerLostError:
+        if (successor := self.agent.membership.addressed.get(self.name)) is not None and not successor.gone:
+            return WorkerLostError(
+                f"Worker {self.name!r} was lost: {self.gone}. {what} It has returned since, without the values of "
+                "its former life. Make them again."
+            )
         return WorkerLostError(
             f"Worker {self.name!r} is lost: {self.gone}. {what} "
             f"Carry on without it, or wait for a replacement with rpc.wait_for_worker({self.name!r})."
@@ -61,15 +70,17 @@ class Peer:
 
     def fetch_definition(self, name: str, version: int) -> Any:
         """A name in this peer's `__main__` that is missing from ours."""
-        known = self._definitions.get(name)
-        if known is None or known[0] != version:
-            present = [each for each in list(vars(sys.modules[names.MAIN])) if not each.startswith("__")]
-            data, parts, handles = self.agent.call_sync(self, _serve_definition, (version, present), None, -1)
-            value, sent = codec.Incoming(self, parts, handles, None).decode(data)
-            names.fetched.update(sent)
-            # Two threads may fetch at once, and both must end up with one copy of its globals.
-            known = self._definitions.get(name)
-            if known is None or known[0] != version:
+        if (known := self._definitions.get(name)) is not None and known[0] == version:
+            return known[1]
+        executor.before_waiting()
+        with self._fetching:  # Or a second fetch could overwrite a global that the first has put to use.
+            if (known := self._definitions.get(name)) is None or known[0] != version:
+                present = [each for each in list(vars(sys.modules[names.MAIN])) if not each.startswith("__")]
+                asked = (version, present, self._stamps)
+                data, parts, handles, stamps = self.agent.call_sync(self, _serve_definition, asked, None, -1)
+                value, sent = codec.Incoming(self, parts, handles, None).decode(data)
+                names.fetched.update(sent)
+                self._stamps |= stamps
                 known = self._definitions[name] = (version, value)
         return known[1]
 
@@ -81,15 +92,22 @@ def remember(calls: dict[int, int], call_id: int, value: int, most: int = 4096) 
             calls.pop(oldest, None)
 
 
-def _serve_definition(version: int, present: list[str]) -> tuple[bytes, list[bytearray], Any]:
+def _serve_definition(version: int, present: list[str], stamps: dict[str, int]) -> tuple[Any, ...]:
     request = context.request.get()
     assert request is not None
     definition = names.definition_at(version)
-    encoder = codec.DefinitionEncoder(set(present), definition.value)
-    # `sent` fills while the value is pickled, and is pickled after it.
-    data, parts, _, handles, _ = encoder.encode((definition.value, encoder.sent), request.peer, True)
+    encoder = codec.DefinitionEncoder(set(present), stamps, definition.value)
+    try:
+        # `sent` fills while the value is pickled, and is pickled after it.
+        data, parts, _, handles, _ = encoder.encode((definition.value, encoder.sent), request.peer, True)
+    except Exception as error:
+        raise SerializationError(
+            f"{request.peer.name!r} has no {definition.name} in its __main__, and {request.peer.agent.me.name!r} "
+            f"cannot send it with its globals {sorted(encoder.uses)} ({error}). "
+            "Define it in a module that both import."
+        ) from None
     definition.uses |= encoder.uses
-    return data, [bytearray(part) for part in parts if isinstance(part, memoryview)], handles
+    return data, [bytearray(part) for part in parts if isinstance(part, memoryview)], handles, encoder.uses
 
 
 vars(_serve_definition)["_farcall_flags"] = frames.BOOKKEEPING

@@ -86,7 +86,8 @@ def from_line(line: bytes, secret: bytes) -> Record | Departure:
         raise RecordError("not a signed JSON object")
     who = repr(fields.get("name", "A worker"))[:130]
     if not hmac.compare_digest(signature, _signature(body, secret)):
-        raise ForeignRecordError(f"{who} registered with a different secret. Give all the same FARCALL_SECRET.")
+        unset = "" if secret else ", and none is set here"
+        raise ForeignRecordError(f"{who} registered with a different secret{unset}. Give all the same FARCALL_SECRET.")
     if list(fields) == ["left"] and isinstance(fields["left"], str):
         return Departure(fields["left"])
     if type(version := fields.get("version")) is int and version != PROTOCOL_VERSION:

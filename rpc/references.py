@@ -72,13 +72,13 @@ class Slot:
 class Creation:
     """A `remote` call, as its caller sees it."""
 
-    __slots__ = ("_future", "done", "error", "handle", "ref", "slot")
+    __slots__ = ("_future", "done", "error", "handle", "ref", "slot", "timed_out")
 
     def __init__(self) -> None:
         self.ref = 0
         self.handle: RRef[Any] | None = None
         self.slot: Slot | None = None
-        self.done = False
+        self.done = self.timed_out = False
         self.error: BaseException | None = None
         self._future: list[Future[None]] = []
 
@@ -189,7 +189,7 @@ class References:
             self.follow_ledger()
 
     def abort_creation(self, creation: Creation, error: BaseException) -> None:
-        text = failures.describe(error)
+        text, creation.timed_out = failures.describe(error), isinstance(error, RpcTimeoutError)
         with self._lock:
             if (slot := creation.slot) is not None:
                 slot.fill(None, self._creation_error(creation.ref, text))
@@ -286,13 +286,12 @@ class References:
 
     def _check_created(self, handle: RRef[Any]) -> None:
         """The value may have been made just too late, and the program has already been told that it was not."""
-        if handle._creation is not None and isinstance(error := handle._creation.error, RpcTimeoutError):
-            raise self._creation_error(handle._id, failures.describe(error))
+        if (creation := handle._creation) is not None and creation.timed_out and creation.error is not None:
+            raise self._creation_error(handle._id, failures.describe(creation.error))
 
     def fetch(self, handle: RRef[Any], timeout: float) -> Any:
         if (slot := handle._slot) is None:
-            if handle._creation is not None and handle._creation.error is not None:
-                self._check_created(handle)
+            self._check_created(handle)
             call = self._call_about(handle, frames.FETCH_LABEL, timeout)
             return self._agent.caller.call_sync(call, frames.FETCH, frames.PROMPT, None)
         if not slot.is_filled:
@@ -306,10 +305,11 @@ class References:
     def _wait_for(self, slot: Slot, timeout: float) -> None:
         if self._agent.closed:
             raise RpcError(self._agent.closed)
-        filled = threading.Event()
-        if slot.wait(filled.set):
+        filled = threading.Lock()
+        filled.acquire()
+        if slot.wait(filled.release):
             executor.before_waiting()
-            if not filled.wait(timeout or None):
+            if not filled.acquire(timeout=timeout or -1):
                 raise RpcTimeoutError(
                     f"RPC ran for more than set timeout ({timeout * 1000:g} ms): to_here() on "
                     f"{self._agent.record.name!r} is still waiting for the value to be made. Pass a larger `timeout`."

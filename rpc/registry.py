@@ -131,6 +131,12 @@ class Registry:
             else:
                 missing = ranks_text(self._rendezvous.missing_ranks())
                 waiting_for = f"{missing} to join at {self._location}. Check that they run and use this address"
+                if self._hosts:
+                    waiting_for += (
+                        ". If they are in a job whose rank 0 died, its store is gone, and it cannot be rejoined"
+                    )
+                elif _past_jobs:
+                    waiting_for += ". This process was in an earlier job; only a new process can rejoin that one"
             if now >= self._deadline:
                 raise self._timed_out(waiting_for)
             log.warning("%r is waiting for %s.", self._record.name, waiting_for)

@@ -49,6 +49,7 @@ class Request:
     turn: Turn | None = None
     withdrawn = cancelled = False
     interrupt: Callable[[], object] | None = None  # Cancels an `async def` handler.
+    coroutine: Any = None
     thread = 0
     times: list[float] | None = None  # Only while tracing.
 

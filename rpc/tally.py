@@ -13,12 +13,12 @@ _STEPS = 4  # Buckets for each doubling of the latency.
 
 
 class Tally:
-    __slots__ = ("buckets", "bytes_in", "bytes_out", "errors", "last_run")
+    __slots__ = ("buckets", "bytes_in", "bytes_out", "errors", "usual_run")
 
     def __init__(self) -> None:
         self.errors = self.bytes_in = self.bytes_out = 0
         self.buckets = [0] * (48 * _STEPS)
-        self.last_run = inf  # How long the last call held its thread.
+        self.usual_run = inf  # A moving average of how long a call holds its thread.
 
     def count(self, seconds: float) -> None:
         self.buckets[int(log2(seconds * 1e6 + 1) * _STEPS)] += 1

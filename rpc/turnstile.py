@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import control, frames, futures, serial_objects
+from . import control, frames, futures, references, serial_objects
 from .errors import RpcError
 from .peer import Peer
 from .request import Request
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _CHASE_SECONDS = 0.25
 _PATIENCE_SECONDS = 10.0  # After this long, any wait counts as a wait for the queued call.
-_FUTURE_FILES = (futures.__file__, torch.futures.__file__)
+_FUTURE_FILES = (futures.__file__, references.__file__, torch.futures.__file__)
 _WAITING_FILES = (threading.__file__, queue.__file__)
 
 

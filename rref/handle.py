@@ -108,7 +108,7 @@ class RRef(Generic[T]):
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RuntimeError(
             "Can not pickle rref in python pickler, rref can only be pickled when using RPC. "
-            "Save the result of to_here() instead."
+            "Use the result of to_here() instead."
         )
 
     def __repr__(self) -> str:

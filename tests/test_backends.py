@@ -105,18 +105,18 @@ def digest(parts):
 
 
 def parts_of_every_size_arrive_whole(end):
-    for sizes in ([], [0], [1], [5000, 0, 3], [40_000], [300_000, 7], [2000] * 700, [9 << 20, 100, 1 << 20]):
+    for sizes in ([], [0], [1], [5000, 0, 3], [40_000], [300_000, 7], [2000] * 700, [32 << 20, 100, 1 << 20]):
         sent = list(map(part, sizes))
         head, parts = end.exchange(b"Qx", sent)
         assert head == b"Rx" and digest(parts) == digest(sent)
 
 
 def received_parts_are_the_receivers_own(end):
-    for size in (100, 100_000, 9 << 20):
-        sent = [part(size) for _ in range(3)]
+    for size in (100, 100_000, 32 << 20):
+        sent = [part(size) for _ in range(2)]
         kept = [end.exchange(b"Qx", [each])[1][0] for each in sent]
         kept[0][:4] = b"mine"
-        for _ in range(3):
+        for _ in range(2):
             end.exchange(b"Qx", [part(size)])
         assert digest(kept[1:]) == digest(sent[1:]) and kept[0][:4] == b"mine" != sent[0][:4]
 

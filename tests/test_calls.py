@@ -48,6 +48,7 @@ def test_an_exception_arrives_as_itself(farcall_job):
         lambda: FileNotFoundError(2, "gone", "a.txt"),
         lambda: UnicodeDecodeError("utf-8", b"x", 0, 1, "bad"),
         lambda: ExceptionGroup("several", [ValueError(1)]),
+        lambda: ExceptionGroup("picky", [Picky(3, detail=[1])]),
         lambda: StopIteration(4),
         lambda: rpc.RpcTimeoutError("two built-in bases"),
         lambda: json.JSONDecodeError("its own reduce", "{", 1),
@@ -201,7 +202,7 @@ def test_interrupts_in_the_middle_of_sends_and_receives_leave_the_connection_usa
 
     signal.signal(signal.SIGALRM, interrupt)
     sys.unraisablehook = lambda _: None
-    payloads = [torch.rand(size) for size in (1, 6000, 100_000, 3 << 20)]
+    payloads = [torch.rand(size) for size in (1, 6000, 100_000, 8 << 20)]
     for round_ in range(600):
         payload = payloads[round_ % 3 if round_ % 50 else 3]
         with contextlib.suppress(KeyboardInterrupt):

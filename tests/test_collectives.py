@@ -43,7 +43,7 @@ def test_a_members_death_raises_on_the_others(victim):
 
 
 def test_an_arrival_that_timed_out_is_not_counted_later(farcall_job):
-    with pytest.raises(rpc.RpcTimeoutError):
+    with pytest.raises(rpc.RpcTimeoutError, match="all_gather on 'worker0' was still waiting for 'worker1'"):
         rpc.all_gather("stale", timeout=0.05)
     theirs = rpc.rpc_async(1, rpc.all_gather, ("theirs",))
     assert rpc.all_gather("fresh") == theirs.wait() == {"worker0": "fresh", "worker1": "theirs"}

@@ -25,7 +25,7 @@ def move_to(namespace):
 def cut_off(rank, namespaces, host, backend):
     move_to(namespaces[rank])
     rpc.init_rpc(f"w{rank}", backend, rank, 2, init_method=f"tcp://{host}:29500", silence_timeout=2)
-    for size in (1, 100_000, 3 << 20):
+    for size in (1, 100_000, 8 << 20):
         sent = torch.rand(size)
         assert torch.equal(rpc.rpc_sync(1 - rank, echo, (sent,)), sent)
     advertised = rpc.api._get_current_rpc_agent().record.host

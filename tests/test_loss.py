@@ -25,7 +25,7 @@ def test_everything_that_waits_on_a_dead_worker_raises(farcall_job):
     lost = queue.Queue()
     rpc.on_worker_lost(lost.put)
     made, unmade = rpc.remote(1, Box), rpc.remote(1, wait_event, ("never",))
-    waits = [rpc.rpc_async(1, wait_event, ("never", torch.ones(3 << 20))).wait, unmade.to_here]
+    waits = [rpc.rpc_async(1, wait_event, ("never", torch.ones(8 << 20))).wait, unmade.to_here]
     waits.append(rpc.rpc_async(2, rpc.RRef.to_here, (unmade,)).wait)
     until_started(1, "never")
     farcall_job.kill("worker1")
@@ -99,8 +99,8 @@ def test_a_killed_worker_returns_as_a_new_incarnation(farcall_job):
     rpc.on_worker_lost(lambda info: events.put(("lost", info.name)))
     rpc.on_worker_joined(lambda info: events.put(("joined", info.name)))
     for _ in range(2):
-        old = rpc.remote(1, echo, (torch.ones(3 << 20),))
-        assert len(old.to_here()) == 3 << 20
+        old = rpc.remote(1, echo, (torch.ones(8 << 20),))
+        assert len(old.to_here()) == 8 << 20
         farcall_job.restart("worker1")
         assert [events.get(timeout=PATIENCE) for _ in range(2)] == [("lost", "worker1"), ("joined", "worker1")]
         assert rpc.wait_for_worker("worker1", 1).id == 1
@@ -133,7 +133,7 @@ def fork_a_lingering_child():
 
 
 def test_a_forked_child_does_not_hide_a_death(farcall_job):
-    rpc.rpc_sync(1, echo, (torch.ones(3 << 20),))
+    rpc.rpc_sync(1, echo, (torch.ones(8 << 20),))
     child = rpc.rpc_sync(1, fork_a_lingering_child)
     try:
         waiting = rpc.rpc_async(1, wait_event, ("never",), timeout=5)
@@ -210,10 +210,10 @@ def test_workers_join_and_leave_an_elastic_job(farcall_job):
     assert rpc.rpc_sync(1, rpc.rpc_sync, ("extra", rpc.get_rank)) == 7
     theirs = rpc.remote("extra", int)
     rpc.rpc_sync("extra", keep, (rpc.RRef(1),))
-    running = rpc.rpc_async("extra", lambda: time.sleep(0.2) or torch.ones(3 << 20))
+    running = rpc.rpc_async("extra", lambda: time.sleep(0.2) or torch.ones(8 << 20))
     rpc.rpc_async("extra", echo).wait()
     farcall_job.stop("extra")
-    assert running.wait().sum() == 3 << 20
+    assert running.wait().sum() == 8 << 20
     with pytest.raises(rpc.WorkerLostError, match="left the job"):
         theirs.to_here()
     assert eventually(lambda: owned_count() == 0) and names() == ["worker0", "worker1"]

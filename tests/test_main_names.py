@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from farcall import rpc
 
 
@@ -48,3 +50,21 @@ def make_stranger():
 def test_a_results_missing_class_is_fetched(farcall_job):
     assert rpc.rpc_sync("worker1", make_stranger).value == 7
     assert rpc.rpc_async("worker1", make_stranger).wait().value == 7
+
+
+def test_fetched_functions_share_their_globals(farcall_job):
+    scope = define("shelf = {}\ndef put(key): shelf[key] = 1\ndef keys(): return list(shelf)")
+    rpc.rpc_sync("worker1", scope["put"], ("a",))
+    assert rpc.rpc_sync("worker1", scope["keys"]) == ["a"]
+    assert rpc.rpc_sync("worker1", define("shelf = {'b': 1}")["keys"]) == ["b"]
+
+
+def test_a_cached_function_is_fetched(farcall_job):
+    scope = define("import functools\n@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)")
+    assert rpc.rpc_sync("worker1", scope["fib"], (60,)) == 1548008755920
+
+
+def test_a_global_that_cannot_be_sent_is_named(farcall_job):
+    scope = define("import threading\nguard = threading.Lock()\ndef guarded(): return guard.locked()")
+    with pytest.raises(rpc.SerializationError, match="'worker1' has no guarded.*'guard'.*module that both import"):
+        rpc.rpc_sync("worker1", scope["guarded"])

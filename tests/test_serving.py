@@ -7,6 +7,7 @@ import torch
 from support import PATIENCE, echo, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.train import autograd
 
 state = {}
 
@@ -96,6 +97,9 @@ class Log:
     def call(self, ref, method, *args):
         return getattr(ref.rpc_sync(), method)(*args)
 
+    def call_and_fetch(self, ref):
+        return ref.remote().read().to_here(5)
+
     def meet_then_call(self, ref):
         rpc.barrier([0, 1])
         return ref.rpc_async().read().wait()
@@ -150,6 +154,8 @@ def test_a_cycle_into_a_serial_object_raises(farcall_job):
             there.rpc_sync().call(*cycle)
     with pytest.raises(rpc.RpcError, match="cycle of calls"):
         rpc.wait_all([here.rpc_async().meet_then_call(there), there.rpc_async().meet_then_call(here)])
+    with pytest.raises(rpc.RpcError, match="cycle of calls"):
+        there.rpc_sync().call_and_fetch(there)
     there.rpc_sync().fire(there)  # A call that nobody waits for is no cycle.
     assert eventually(there.rpc_sync().read) == [("fired", 0)]
 
@@ -163,7 +169,7 @@ def invert(numbers, scale=1):
 async def misbehave(hows):
     if "raise" in hows:
         raise KeyError("all")
-    return []
+    return {"key": 1} if "dict" in hows else []
 
 
 def test_a_full_batch_gives_each_caller_its_own_outcome(farcall_job):
@@ -175,6 +181,8 @@ def test_a_full_batch_gives_each_caller_its_own_outcome(farcall_job):
         rpc.rpc_sync(1, misbehave, ("raise",))
     with pytest.raises(rpc.RpcError, match="one result for each of its 1 calls"):
         rpc.rpc_sync(1, misbehave, ("short",))
+    with pytest.raises(rpc.RpcError, match="returned a dict"):
+        rpc.rpc_sync(1, misbehave, ("dict",))
 
 
 def test_a_partial_batch_runs_after_its_wait_and_for_its_own_instance(farcall_job):
@@ -266,3 +274,32 @@ def test_a_local_shutdown_unlocks_serial_objects_and_fails_waiting_batches():
     assert log.read() == []
     with pytest.raises(rpc.RpcError, match="shut down before the batch"):
         waiting.wait()
+
+
+@rpc.batched(2, 0.1)
+def square(tensors):
+    return torch.stack(tensors) ** 2
+
+
+def gradient_of_square(value):
+    leaf = torch.tensor(value, requires_grad=True)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [rpc.rpc_sync(1, square, (leaf,))])
+        return autograd.get_gradients(context_id)[leaf].item()
+
+
+def test_two_autograd_contexts_call_one_batched_function(farcall_job):
+    assert rpc.wait_all([rpc.rpc_async(0, gradient_of_square, (value,)) for value in (1.0, 2.0)]) == [2, 4]
+
+
+def test_stacks_show_a_waiting_coroutine_and_who_has_the_turn(farcall_job):
+    log, sleeping = rpc.remote(1, Log), rpc.rpc_async(1, sleep_until_cancelled)
+    queued = [log.rpc_async().block("turn"), log.rpc_async().read()]
+    for name in ("sleep", "turn"):
+        until_started(1, name)
+    rpc.rpc_async(1, echo).wait()
+    report = rpc.hooks.inspect_job(farcall_job.init_method, "stacks")["workers"][1]["report"]
+    assert "asyncio.sleep(PATIENCE)" in str(report["threads"]) and "queued behind block" in str(report["serving"])
+    sleeping.cancel()
+    rpc.rpc_sync(1, set_event, ("turn",))
+    rpc.wait_all(queued)

@@ -71,7 +71,7 @@ def repeat(rank, url, graceful):
     counts = []
     for _ in range(4):
         rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, init_method=url, init_timeout=20)
-        assert rpc.rpc_sync(1 - rank, echo, (torch.ones(3 << 20),)).sum() == 3 << 20
+        assert rpc.rpc_sync(1 - rank, echo, (torch.ones(8 << 20),)).sum() == 8 << 20
         with contextlib.suppress(rpc.WorkerLostError):
             rpc.barrier()
         rpc.shutdown(graceful=graceful)
@@ -149,6 +149,7 @@ def test_a_port_in_use(processes):
         ({}, {"init_method": "localhost:1"}, "tcp://host:port"),
         ({}, {"init_method": "file:///no/such/folder/store"}, "folder that exists"),
         ({}, {"rank": 1}, "rank must be an integer from 0 to 0"),
+        ({}, {"secret": "", "backend": "direct"}, "`secret` is empty"),
         ({}, {"rpc_timout": 1}, "Did you mean 'rpc_timeout'"),
         ({}, {"rpc_timeout": -3}, "non-negative"),
         ({}, {"num_worker_threads": 0}, "positive integer"),
@@ -274,16 +275,20 @@ def test_a_local_shutdown_fails_its_calls_and_leaves_handlers_behind():
     set_event("never")
 
 
-def test_exit_without_shutdown_is_clean_even_with_a_stuck_handler(tmp_path, url, farcall_backend):
+def test_exit_without_shutdown_is_clean_even_with_stuck_and_busy_handlers(tmp_path, url, farcall_backend):
     source = """
         import os, sys, threading, torch
         from farcall import rpc
-        entered = threading.Event()
+        entered = threading.Barrier(3)
         def stuck():
-            entered.set()
+            entered.wait()
             threading.Event().wait()
+        def computing(matrix):
+            entered.wait()
+            while True:
+                matrix @ matrix
         rpc.init_rpc("w0", sys.argv[2], 0, 1, init_method=sys.argv[1])
-        held = rpc.remote("w0", stuck)
+        held = rpc.remote("w0", stuck), rpc.remote("w0", computing, (torch.ones(400, 400),))
         entered.wait()
         if os.fork() == 0:
             sys.exit(0)

@@ -76,8 +76,9 @@ def test_the_unix_socket_hangs_up_on_another_user(farcall_job, processes):
     assert processes.run(connect_as_nobody, (record_of(1).local,)) == [b""]
 
 
-@pytest.mark.parametrize(("secret", "warnings"), [("", 1), ("set", 0)])
+@pytest.mark.parametrize(("secret", "warnings"), [(None, 1), ("set", 0)])
 def test_listening_beyond_loopback_without_a_secret_warns_once(monkeypatch, caplog, tmp_path, secret, warnings):
+    monkeypatch.delenv("FARCALL_SECRET", raising=False)
     monkeypatch.setattr(store, "listening_addresses", lambda _: ("127.0.0.1", "127.0.0.1"))
     monkeypatch.setattr(lifecycle.network, "is_loopback", lambda _: False)
     rpc.init_rpc("w0", "direct", 0, 1, init_method=f"file://{tmp_path}/store", secret=secret)

@@ -124,7 +124,7 @@ def test_a_tensor_over_2_gib(farcall_job):
 
 def test_the_callers_modes_do_not_reach_results_or_later_handlers(farcall_job):
     with torch.inference_mode():
-        future = rpc.rpc_async("worker1", echo, (torch.ones(3 << 20),))
+        future = rpc.rpc_async("worker1", echo, (torch.ones(8 << 20),))
     assert not future.wait().is_inference()
     assert future.then(lambda _: torch.is_grad_enabled()).wait()
     rpc.rpc_sync("worker1", lambda: torch._C._set_grad_enabled(False))
