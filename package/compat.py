@@ -69,6 +69,7 @@ def install() -> None:
     importlib.import_module(f"{_RPC}.rref_proxy")  # torch's C++ imports it later, and it needs torch's own package.
     for name, ours in modules.items():
         _bind(name, _StandIn(ours, sys.modules[name]))
+    vars(sys.modules[_RPC])["PyRRef"] = rpc.RRef  # torch's base class of RRef, which libraries use in type checks.
     for name, (home, package) in _CLASSES.items():
         # In place before its package is first imported, so that torch's version is never loaded.
         module = sys.modules.setdefault(home, ModuleType(home))

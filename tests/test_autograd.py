@@ -467,3 +467,8 @@ def test_a_graph_on_both_cpu_and_gpu_does_not_hang_the_pass(farcall_job):
     with autograd.context() as context_id:
         autograd.backward(context_id, [on("worker1", weigh_on_gpu, on("worker1", weigh_on_gpu, x))])
         assert gradient(context_id, x) == [9]
+
+
+def test_swapped_backward_arguments_are_named():
+    with pytest.raises(TypeError, match="id comes first"):
+        autograd.backward([leaf(1)], 7)

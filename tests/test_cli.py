@@ -1,5 +1,6 @@
 """The `farcall` command, pointed at jobs that the tests start."""
 
+import importlib.metadata
 import json
 import os
 import signal
@@ -191,3 +192,9 @@ def test_help_and_mistakes_need_no_torch(argv: list[str], code: int) -> None:
     done = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *argv], capture_output=True, text=True)
     assert done.returncode == code and "usage: farcall" in done.stdout + done.stderr
     assert "torch" not in done.stderr
+
+
+def test_version_is_printed(capsys: pytest.CaptureFixture[str]) -> None:
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"farcall {importlib.metadata.version('farcall')}\n"

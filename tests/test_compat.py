@@ -64,3 +64,11 @@ def test_it_refuses_while_torch_s_rpc_runs(monkeypatch):
     monkeypatch.setattr(torch.distributed.rpc, "_is_current_rpc_agent_set", lambda: True)
     with pytest.raises(RuntimeError, match="too late"):
         compat.install()
+
+
+@pytest.mark.farcall_ranks(1)
+def test_pyrref_is_farcall_s_rref():
+    compat.install()
+    from torch.distributed.rpc import PyRRef
+
+    assert PyRRef is rpc.RRef and "PyRRef" not in rpc.__all__

@@ -247,3 +247,23 @@ def test_mistakes_are_named(farcall_job):
         optimizer.step(7)
     with pytest.raises(ValueError, match="same groups"):
         optimizer.load_state_dict(SGD([zero(), zero()]).state_dict())
+
+
+@pytest.mark.filterwarnings("error:DistributedOptimizer.step")
+def test_a_step_without_gradients_warns_once(farcall_job):
+    local = zero()
+    optimizer = DistributedOptimizer(SGD, [rpc.RRef(local), rpc.remote("worker1", zero)], lr=1)
+    optimizer.step(lambda context_id: autograd.backward(context_id, [local.sum()]))  # One owner's is enough.
+    with autograd.context() as context_id:
+        local.sum().backward()
+        with pytest.warns(UserWarning, match="in place of loss.backward") as caught:
+            optimizer.step(context_id)
+        optimizer.step(context_id)
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="found no gradient"):
+        DistributedOptimizer(LBFGS, [rpc.RRef(local)]).step(lambda context_id: local.sum())
+
+
+def test_an_optimizer_instance_is_named():
+    with pytest.raises(TypeError, match=r"DistributedOptimizer\(SGD, params_rref"):
+        DistributedOptimizer(SGD([zero()]), [])

@@ -245,3 +245,28 @@ def test_a_killed_pytest_leaves_no_process(tmp_path: Path, server_too: bool) -> 
     for pid in pids:
         with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as exited:
             assert select.select([exited], [], [], 10)[0]
+
+
+@pytest.fixture
+def reference(farcall_job: Job) -> rpc.RRef[list[int]]:
+    return rpc.remote("worker1", list)
+
+
+def test_a_fixtures_reference_is_no_leak(reference: rpc.RRef[list[int]]) -> None:
+    assert reference.to_here() == []
+
+
+def test_idle_markers_are_refused(tmp_path: Path) -> None:
+    (tmp_path / "test_idle.py").write_text(
+        "import unittest, pytest\n"
+        "pytestmark = pytest.mark.farcall(world_size=3)\n"
+        "def test_plain(): pass\n"
+        "@pytest.mark.farcall(world_size=3)\n"
+        "def test_no_fixture(): pass\n"
+        "class TestOld(unittest.TestCase):\n"
+        "    @pytest.mark.farcall_ranks(2)\n"
+        "    def test_method(self): pass\n"
+    )
+    text = run_pytest(tmp_path).stdout
+    assert "2 failed, 1 passed in" in text, text
+    assert "Add `farcall_job`" in text and "a method of a unittest.TestCase" in text

@@ -90,3 +90,31 @@ def test_it_trains_beside_ddp(tmp_path, monkeypatch):
         assert all(each.grad is None for each in local)
     rpc.barrier()
     dist.destroy_process_group()
+
+
+def test_its_source_is_the_program_s_line(farcall_job):
+    module = RemoteModule("worker1", linear, (0,))
+    assert [each.source.rpartition(":")[0] for each in rpc.rref_report() if each.owner == module.on] == [__file__]
+
+
+def test_a_kept_constructor_error_is_no_leak(farcall_job, request):
+    for worker in ("worker0", "worker1"):
+        with pytest.raises(ValueError, match="returns an instance of <class 'list'>") as caught:
+            RemoteModule(worker, list)
+        request.addfinalizer(caught.exconly)  # Keeps the error until after the leak check.
+
+
+def test_wrong_constructor_arguments_are_named():
+    with pytest.raises(TypeError, match=r"RemoteModule\('worker1', Linear, args="):
+        RemoteModule("worker1", nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="rank:1/cpu"):
+        RemoteModule(1, nn.Linear, (1, 1))
+
+
+def test_a_parent_is_told_how_to_save_its_local_layers(farcall_job):
+    remote = RemoteModule("worker1", linear, (0,))
+    parent, other = nn.Sequential(linear(1), remote), nn.Sequential(linear(2), remote)
+    with pytest.raises(ValueError, match=r"dict\(parent.named_parameters\(\)\)"):
+        parent.state_dict()
+    other.load_state_dict(dict(parent.named_parameters()) | dict(parent.named_buffers()), strict=False)
+    assert torch.equal(other(batch(0)), parent(batch(0)))

@@ -118,3 +118,8 @@ def test_a_lost_worker_s_empty_inbox_is_forgotten(farcall_job):
     eventually(lambda: not hooks.state(send_recv._Post)._inboxes)
     with pytest.raises(rpc.WorkerLostError, match="worker1"):
         remote_recv("worker1")
+
+
+def test_receiving_into_a_tensor_is_named():
+    with pytest.raises(TypeError, match=r"tensor = remote_recv\(source\)"):
+        remote_recv(torch.ones(1), 1)

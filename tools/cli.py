@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import io
 import json
 import os
@@ -34,10 +35,18 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"give seconds above 0 and up to a day, not {text!r}")
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("farcall")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _parser() -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter
     about = "Look at a running farcall job, without joining it, or check this host."
     parser = argparse.ArgumentParser("farcall", description=about, epilog=_EPILOG, formatter_class=layout)
+    parser.add_argument("--version", action="version", version=f"farcall {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for run, name, purpose in (
         (_status, "status", "show a job's workers, rates, longest calls and largest references"),

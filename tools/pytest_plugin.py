@@ -24,6 +24,7 @@ Every pytest run imports this module, so it imports the rest only when a test ne
 
 from __future__ import annotations
 
+import unittest
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -86,10 +87,30 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     return True
 
 
+def _refuse_idle_markers(item: pytest.Function) -> None:
+    """For a test without a job: a marker that would do nothing is a mistake."""
+    if item.get_closest_marker("farcall_ranks") is not None:
+        if item.cls is not None and issubclass(item.cls, unittest.TestCase):
+            pytest.fail(
+                "`farcall_ranks` cannot run a method of a unittest.TestCase. Make the test a function, or a method of "
+                "a plain class.",
+                pytrace=False,
+            )
+    # A class's or module's marker may be meant for other tests, and `request` can still fetch the fixture.
+    elif any(mark.name == "farcall" for mark in item.own_markers) and "request" not in item._fixtureinfo.argnames:
+        pytest.fail(
+            "`@pytest.mark.farcall` only configures the `farcall_job` fixture, which this test does not use. Add "
+            '`farcall_job` to its arguments, or add `@pytest.mark.usefixtures("farcall_job")`.',
+            pytrace=False,
+        )
+
+
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     if (run := item.config.stash.get(_RUN, None)) is None:
+        if isinstance(item, pytest.Function):
+            _refuse_idle_markers(item)
         return (yield)
     with run.calling():
         return (yield)

@@ -137,6 +137,13 @@ class FixtureRun:
 
     def finish(self, when: str) -> None:
         if self._open and self._passed:  # A failure's traceback holds references, which are no leak.
+            self._drop_finished_fixtures()
             with self._phase(when):
                 self.job._finish()
         self._close(when)
+
+    def _drop_finished_fixtures(self) -> None:
+        """pytest keeps their values until the whole teardown is over, which would look like a leak."""
+        for name, overrides in self._item._fixtureinfo.name2fixturedefs.items():
+            if name in self._item.funcargs and all(each.cached_result is None for each in overrides):
+                self._item.funcargs[name] = None

@@ -36,6 +36,8 @@ class context:
 
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
     """Add the gradients of the scalar `roots` to the context, on every worker. `.grad` is left alone."""
+    if isinstance(context_id, Tensor | list | tuple):
+        raise TypeError("The context's id comes first, and then the roots. Write backward(context_id, [loss]).")
     found = contexts.find(context_id)
     if not isinstance(roots, Sequence) or not all(isinstance(root, Tensor) for root in roots):
         raise TypeError("`roots` is a list of tensors. Write backward(context_id, [loss]).")

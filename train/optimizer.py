@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,11 +34,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        if isinstance(optimizer_class, torch.optim.Optimizer):
+            name = type(optimizer_class).__name__
+            raise TypeError(
+                f"DistributedOptimizer takes an optimizer's class, not an instance of {name}, since it builds one on "
+                f"each owner. Write DistributedOptimizer({name}, params_rref, lr=...)."
+            )
         # The base class's constructor wants tensors. It is a base so that the schedulers accept this object.
         given: list[Any] = [params_rref] if isinstance(params_rref, rpc.RRef) else list(params_rref)
         self._recipe = (optimizer_class, args, kwargs)
         self._shards: dict[str, rpc.RRef[Shard]] = {}
         self._sent: list[Group] = []
+        self._has_warned = False
         self.defaults, self.param_groups = {}, []
         self._add_groups(given if given and isinstance(given[0], dict) else [{"params": given}])
         # LBFGS takes dot products over all parameters, so it runs here, on copies of them.
@@ -136,12 +144,22 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._central is not None:
             return self._step_centrally(self._central, context_id)
         if not callable(context_id):
-            self._with_changes("step", context_id, context=contexts.find(context_id))
+            self._warn_unless(any(self._with_changes("step", context_id, context=contexts.find(context_id))))
             return None
         with autograd.context() as fresh, torch.enable_grad():
             loss = context_id(fresh)
-            self._with_changes("step", fresh, context=contexts.find(fresh))
+            self._warn_unless(any(self._with_changes("step", fresh, context=contexts.find(fresh))))
         return loss
+
+    def _warn_unless(self, found_gradient: bool, stacklevel: int = 3) -> None:
+        if not found_gradient and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "DistributedOptimizer.step found no gradient in the context for any of its parameters. Run the forward "
+                "pass inside `with autograd.context() as context_id`, and call autograd.backward(context_id, [loss]) "
+                "in place of loss.backward().",
+                stacklevel=stacklevel,
+            )
 
     def _step_centrally(self, central: torch.optim.Optimizer, closure: int | Closure) -> Any:
         if not callable(closure):
@@ -165,6 +183,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         loss = central.step(evaluate)
         self._assign(copies)
+        self._warn_unless(any(each.grad is not None for each in copies), stacklevel=4)
         return loss
 
     def _gather(self, method: str, *args: object, context: contexts.Context | None = None) -> list[Any]:

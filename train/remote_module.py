@@ -29,8 +29,22 @@ class RemoteModule(nn.Module):
         kwargs: dict[str, Any] | None = None,
     ) -> None:
         worker, device = _parse(remote_device)
+        if isinstance(module_cls, nn.Module):
+            name = type(module_cls).__name__
+            raise TypeError(
+                f"RemoteModule takes a module's class, not an instance of {name}, since it builds the module on the "
+                f"worker. Write RemoteModule({remote_device!r}, {name}, args=(...))."
+            )
         with contexts.Carrying(None):
-            self._attach(rpc.rpc_sync(worker, _create, (module_cls, args or (), kwargs or {}, device)), device)
+            # With `remote`, a leak report names the program's line.
+            module_rref = rpc.remote(worker, _create, (module_cls, args or (), kwargs or {}, device))
+            try:
+                module_rref.rpc_sync()._get_name()  # Any method waits for the module, and raises its error.
+            except Exception as error:
+                del module_rref  # An error that is kept must not hold the reference, through any frame.
+                error.__traceback__ = None
+                raise
+        self._attach(module_rref, device)
 
     def _attach(self, module_rref: rpc.RRef[nn.Module], device: str) -> Self:
         nn.Module.__init__(self)
@@ -91,6 +105,11 @@ def _refuse(name: str) -> NoReturn:
     advice = f"Call it on the owner, as get_module_rref().rpc_sync().{name}(...)."
     if name == "parameters":
         advice = "Please use ``remote_parameters`` instead."
+    elif name == "state_dict":
+        advice += (
+            " A parent module's state_dict() raises this too. Save its local layers as "
+            "dict(parent.named_parameters()) | dict(parent.named_buffers()), and load them with strict=False."
+        )
     raise ValueError(f"Method ``{name}`` not supported for RemoteModule. {advice}")
 
 
@@ -110,6 +129,9 @@ for _name in (
 
 
 def _parse(remote_device: str) -> tuple[str | int, str]:
+    if not isinstance(remote_device, str):
+        example = f"rank:{remote_device}/cpu" if isinstance(remote_device, int) else "worker1/cpu"
+        raise TypeError(f"`remote_device` is a string, not {remote_device!r}. Write RemoteModule({example!r}, ...).")
     match = re.fullmatch(r"(?:rank:(\d+)|([^/]+))(?:/([^/]+))?", remote_device)
     if match is None:
         raise ValueError(
@@ -125,13 +147,13 @@ def _rebuild(kind: type[RemoteModule], module_rref: rpc.RRef[nn.Module], device:
     return module
 
 
-def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: str) -> rpc.RRef[nn.Module]:
+def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: str) -> nn.Module:
     if not isinstance(module := module_cls(*args, **kwargs), nn.Module):
         raise ValueError(
             "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
             f"but it returns an instance of {type(module)}."
         )
-    return rpc.RRef(module.to(device))
+    return module.to(device)
 
 
 def _forward_on(module_rref: rpc.RRef[nn.Module], device: str, args: Any, kwargs: Any) -> Any:

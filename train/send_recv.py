@@ -174,6 +174,8 @@ def remote_recv(
     timeout: float | timedelta | None = None,
 ) -> Tensor:
     """The next tensor that `source` sent with this tag. A `timeout` of None or 0 means no limit."""
+    if isinstance(source, Tensor):
+        raise TypeError("remote_recv returns a new tensor and does not fill one. Write tensor = remote_recv(source).")
     _check_tag(tag)
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0
     if not seconds >= 0:

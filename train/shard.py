@@ -58,7 +58,8 @@ class Shard:
         for index, changed in changes.items():
             self._optimizer.param_groups[index].update(changed)
 
-    def step(self, context_id: int, changes: dict[int, Group]) -> None:
+    def step(self, context_id: int, changes: dict[int, Group]) -> bool:
+        """Returns whether any parameter had a gradient."""
         gradients, parameters = contexts.find(context_id).gradients, self._parameters()
         with self._lock:
             self._update(changes)
@@ -70,6 +71,7 @@ class Shard:
             finally:
                 for parameter, gradient in zip(parameters, before, strict=True):
                     parameter.grad = gradient
+        return any(parameter in gradients for parameter in parameters)
 
     def _gradients(self, context_id: int) -> list[Tensor]:
         gradients = contexts.find(context_id).gradients
