@@ -10,7 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SPIN_SECONDS = 4e-3
-_CROWDED_SECONDS = 250e-6  # A look that takes this long means that another thread had the core or the GIL.
+_DISPLACED_SECONDS = 25e-6  # A look that takes this long means that another thread had the core or the GIL.
 _MAX_SKIPS = 256
 _yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12.8.
 
@@ -31,10 +31,13 @@ class Spinner:
             self._skips -= 1
             return None
         began = last = monotonic()
+        displaced = 0.0
         while True:
             _yield_core()
             found, now = look(0), monotonic()
-            if now - last > _CROWDED_SECONDS or (not found and now - began > _SPIN_SECONDS):
+            if now - last > _DISPLACED_SECONDS:
+                displaced += now - last
+            if displaced > (now - began) / 2 or (not found and now - began > _SPIN_SECONDS):
                 self._skips = self._penalty
                 self._penalty = min(2 * self._penalty + 1, _MAX_SKIPS)
                 return found

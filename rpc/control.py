@@ -43,6 +43,7 @@ class Control:
         # While a join is under way, shutdown stands still: a coordinator that died may have ended a stage without it.
         self._newcomers: set[int] = set()
         self._postponed: list[tuple[int, Note]] = []
+        self._for_strangers: dict[int, list[Note]] = {}  # Notes for joiners whose greeting is on its way.
         self._seen: object = None
         self._rumours: dict[int, dict[int, str]] = {}
 
@@ -50,6 +51,8 @@ class Control:
         if peer in self.live:
             self.mailbox.post(peer, note)
             self.is_pressing |= note[0] not in _UNHURRIED
+        elif peer not in self.lost:
+            self._for_strangers.setdefault(peer, []).append(note)
 
     def _post_all(self, note: Note) -> None:
         for peer in sorted(self.live):
@@ -144,6 +147,8 @@ class Control:
         for other in replaced:
             self._hear_of_loss(other, "another process took its place", tell=True)
         self.live.add(peer)
+        for note in self._for_strangers.pop(peer, ()):
+            self.post(peer, note)
         self.activity += 1
         self.instructions.append((JOIN, peer, record))
         self.termination.admit(peer)
@@ -183,6 +188,7 @@ class Control:
         self.lost.add(peer)
         self.live.discard(peer)
         self._newcomers.discard(peer)
+        self._for_strangers.pop(peer, None)
         self.mailbox.forget(peer)
         self._rumours.pop(peer, None)
         self.activity += 1

@@ -214,8 +214,26 @@ class References:
     def _is_released(self, handle: RRef[Any]) -> bool:
         return handle._id not in self._ledger.held and handle._owner in self._agent.control.live
 
+    def _owner_peer(self, handle: RRef[Any]) -> Peer:
+        """A reference to a joiner's value can arrive just before the joiner's greeting."""
+        agent, owner = self._agent, handle._owner
+        if (peer := agent.membership.live.get(owner)) is not None:
+            return peer
+
+        def is_known() -> bool:
+            return owner in agent.membership.live or owner in agent.control.lost or bool(agent.closed)
+
+        if not is_known():
+            executor.before_waiting()
+            with agent.changed:
+                if not agent.changed.wait_for(is_known, agent.rpc_timeout or None):
+                    raise RpcTimeoutError(
+                        "RPC ran for more than set timeout: this RRef's owner is still joining the job."
+                    )
+        return agent.peer_of(owner)
+
     def _call_about(self, handle: RRef[Any], label: bytes, timeout: float) -> Call:
-        call = self._agent.caller.new_call(self._agent.peer_of(handle._owner), label, timeout)
+        call = self._agent.caller.new_call(self._owner_peer(handle), label, timeout)
         if self._is_released(handle):
             raise RpcError(f"Cannot call {call.name} on {call.peer.name!r}: {_RELEASED}")
         call.target = handle
@@ -273,7 +291,7 @@ class References:
                 self._agent.clock.ring()
 
     def owner_of(self, handle: RRef[Any]) -> Any:
-        return self._agent.peer_of(handle._owner).info
+        return self._owner_peer(handle).info
 
     def is_confirmed(self, handle: RRef[Any]) -> bool:
         return handle._slot is not None or ((share := self._ledger.held.get(handle._id)) is not None and share.listed)

@@ -158,7 +158,7 @@ class Ledger:
         ref, owner, pin = ticket
         if owner == self._me:
             self.expect_briefly(ref)
-        elif owner in self._live:
+        elif owner not in self._lost:  # It may be a joiner that the sender has met and this worker has not.
             if (share := self.held.get(ref)) is None:
                 share = self.held[ref] = Held(owner, False)
             share.handles += 1

@@ -61,7 +61,7 @@ class Worker:
         for ref in [ref for ref in self.values if ref not in self.ledger.owned and ref not in held_here]:
             if self.values.pop(ref) == "made":
                 self.world.destroyed.add(ref)
-        if not self.serving and not self.control.awaited:
+        if not self.serving and (self.control.rejection or not self.control.awaited):
             if self.control.rejection or (self.control.joining and not self.control.live):
                 self.world.end(self.uid)
                 return
