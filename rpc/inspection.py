@@ -91,7 +91,7 @@ def references(agent: Agent) -> list[RRefInfo]:
     for ref, slot in slots:
         kind = "(being made)" if not slot.is_filled else type(slot.error or slot.value).__qualname__
         names = tuple(sorted(agent.peer_of(uid).name for uid in holders.get(ref, ())))
-        source = f"{slot.origin[0]}:{slot.origin[1]}" if slot.origin[0] else "a remote() call that is on its way"
+        source = f"{slot.origin[0]}:{slot.origin[1]}" if slot.origin[1] else slot.origin[0]
         found.append(RRefInfo(agent.me.name, kind, tensor_bytes(slot.value), now - slot.born, names, source))
     return found
 

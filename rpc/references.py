@@ -15,7 +15,7 @@ import torch
 from farcall.rref.handle import RRef
 from farcall.rref.ledger import Ticket, creator_of, make_id
 
-from . import codec, executor, failures, frames
+from . import codec, context, executor, failures, frames
 from .errors import RpcError, RpcTimeoutError
 from .futures import Future
 from .options import to_seconds
@@ -100,6 +100,8 @@ def _origin() -> Origin:
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("farcall."):
         frame = frame.f_back
+    if frame.f_code.co_filename == threading.__file__ and (request := context.request.get()) is not None:
+        return f"a call of {request.name} from {request.peer.name}", 0
     return frame.f_code.co_filename, frame.f_lineno
 
 
@@ -117,7 +119,9 @@ class References:
     def _shared_slot(self, ref: int) -> Slot:
         """Needs the lock, and the ledger must be told next."""
         if (slot := self._shared.get(ref)) is None:
-            slot = self._shared[ref] = self.slots.get(ref) or self._new_slot(ref, ("", 0))
+            slot = self._shared[ref] = self.slots.get(ref) or self._new_slot(
+                ref, ("a remote() call that is on its way", 0)
+            )
         return slot
 
     def follow_ledger(self) -> None:

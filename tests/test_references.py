@@ -172,3 +172,9 @@ def test_a_reference_that_shutdown_released_raises():
 def test_a_wait_inside_farcalls_own_lock_is_refused(farcall_job):
     with rpc.api._get_current_rpc_agent().lock, pytest.raises(rpc.RpcError, match="__del__"):
         rpc.rpc_sync(1, echo)
+
+
+def test_a_value_made_with_no_line_of_the_program_names_its_call(farcall_job):
+    ref = rpc.rpc_sync(1, rpc.RRef, (1,))
+    assert [each.source for each in rpc.rref_report()] == ["a call of farcall.rref.handle.RRef from worker0"]
+    assert ref.to_here() == 1
