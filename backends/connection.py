@@ -23,6 +23,7 @@ from .wire import PREFIX, Parser, ProtocolError, frame_size
 
 _READ_BYTES = (1 << 16,)
 _MOST_READ_ON_A_LANE = 1 << 20
+_BORROWER_SECONDS = 0.1
 _MAX_VECTORS = 512
 _LONGEST_POLL_MS = 3_600_000
 
@@ -223,6 +224,19 @@ class Lane(Connection):
                 return self._read_rest(sock, frame_size(reply), deadline)
             except OSError:
                 return None
+            finally:
+                if self.closed:
+                    sock.close()
+
+    def close(self) -> None:
+        """A borrower lets go at once, unless a signal handler has stopped it. Then it closes the socket itself."""
+        self.closed = True
+        self.interrupt()
+        if self._lock.acquire(timeout=_BORROWER_SECONDS):
+            try:
+                super().close()
+            finally:
+                self._lock.release()
 
     def _wait(self, deadline: float) -> bool:
         left = min((deadline - time.monotonic()) * 1000, _LONGEST_POLL_MS)
@@ -238,4 +252,5 @@ class Lane(Connection):
         if missing:
             return None
         chunks, self.unread = self.unread, []
-        return self.parser.feed(b"".join(chunks))[0]
+        frame = self.parser.feed(b"".join(chunks))[0]
+        return None if self.closed else frame  # Its shared memory may have been freed meanwhile.

@@ -85,10 +85,11 @@ def _round_trip(rank: int) -> float:
 
 
 def _backend(backend: str) -> Check:
-    # These would take the trial job off loopback.
-    hidden = {name: os.environ.pop(name) for name in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in os.environ}
+    # These would take the trial job off loopback, and TensorPipe would refuse the secret.
+    names = ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "FARCALL_SECRET")
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
-        seconds = rpc.spawn(_round_trip, 2, backend=backend, secret="", init_timeout=60, rpc_timeout=10)[0]
+        seconds = rpc.spawn(_round_trip, 2, backend=backend, init_timeout=60, rpc_timeout=10)[0]
     except Exception as error:
         return Check(backend, "warning" if "built without TensorPipe" in str(error) else "failed", str(error))
     finally:
