@@ -64,8 +64,9 @@ def test_the_job_outlives_rank_0_and_then_its_successor_in_shutdown():
 
 
 def make_and_pass_on():
-    keep(rpc.remote(1, echo, ("dropped",)))
-    rpc.rpc_sync(3, keep, (rpc.remote(1, echo, ("passed on",)),))
+    refs = [rpc.remote(1, echo, (text,)) for text in ("dropped", "passed on")]
+    assert all(ref.to_here() for ref in refs)
+    rpc.rpc_sync(3, keep, (refs[1],))
     die()
 
 
