@@ -320,19 +320,20 @@ class Callee:
             data, parts, flags = b"", [*parts, codec.apart(data)], frames.PICKLE_APART
         packed = pickle.dumps(extras) if extras else b""
         head = REPLY.pack(kind, flags, request.id, len(packed)) + packed + data
+        # Before the reply leaves, so that a caller who has it finds the call in the stats and the trace.
+        request.tally.bytes_out += size
+        request.tally.count(monotonic() - request.arrived)
+        if request.times is not None and self._agent.tracer is not None:
+            self._agent.tracer.served(request)
         if request.creates is not None and request.is_small and kind == frames.RESULT:
             self.receipts.append((peer, request.route, head))
             if self._agent.clock.asleep:
                 self._agent.clock.ring()
         else:
             self._send(peer, request.route, head, parts, self._executor.has_more())
-        request.tally.bytes_out += size
-        request.tally.count(monotonic() - request.arrived)
         request.route = request.target = request.creates = request.interrupt = request.baggage = request.coroutine = (
             None
         )
-        if request.times is not None and self._agent.tracer is not None:
-            self._agent.tracer.served(request)
 
     def _send(self, peer: Peer, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
         if peer.is_self:
