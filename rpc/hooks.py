@@ -56,7 +56,7 @@ T = TypeVar("T")
 
 def state(factory: Callable[[], T]) -> T:
     """The current agent's one `factory()`. At shutdown its `close()` is called, if it has one, and it is dropped."""
-    return current.agent().extensions.get(factory)
+    return (current.installed or current.agent()).extensions.get(factory)
 
 
 class Signal:

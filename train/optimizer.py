@@ -122,16 +122,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
         changes: dict[int, Group] = {}
         for index, (group, sent) in enumerate(zip(self.param_groups, self._sent, strict=True)):
             for key, value in settings_of(group).items():
-                if key not in sent or not _is_same(value, sent[key]):
+                if key not in sent or not (value is sent[key] or _is_same(value, sent[key])):
                     changes.setdefault(index, {})[key] = copy.deepcopy(value)
         return changes
 
-    def _with_changes(self, method: str, *args: object, context: contexts.Context | None = None) -> list[Any]:
+    def _with_changes(self, method: str, *args: object) -> list[Any]:
         changes = self._changes()
         for index, changed in changes.items():
             for key in changed:  # After a failure, an owner may have either value.
                 self._sent[index].pop(key, None)
-        results = self._on_shards(method, dict.fromkeys(self._shards, (*args, changes)), context)
+        results = self._on_shards(method, dict.fromkeys(self._shards, (*args, changes)))
         for index, changed in changes.items():
             self._sent[index].update(copy.deepcopy(changed))
         return results
@@ -145,21 +145,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._central is not None:
             return self._step_centrally(self._central, context_id)
         if not callable(context_id):
-            self._warn_unless(any(self._with_changes("step", context_id, context=contexts.find(context_id))))
+            self._step_shards(context_id)
             return None
         with autograd.context() as fresh, torch.enable_grad():
             loss = context_id(fresh)
-            self._warn_unless(any(self._with_changes("step", fresh, context=contexts.find(fresh))))
+            self._step_shards(fresh)
         return loss
 
-    def _warn_unless(self, found_gradient: bool, stacklevel: int = 3) -> None:
+    def _step_shards(self, context_id: int) -> None:
+        """The context does not travel, so that this thread can read the replies itself."""
+        self._warn_unless(any(self._with_changes("step", context_id, contexts.find(context_id).creator)))
+
+    def _warn_unless(self, found_gradient: bool) -> None:
         if not found_gradient and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "DistributedOptimizer.step found no gradient in the context for any of its parameters. Run the forward "
                 "pass inside `with autograd.context() as context_id`, and call autograd.backward(context_id, [loss]) "
                 "in place of loss.backward().",
-                stacklevel=stacklevel,
+                stacklevel=4,
             )
 
     def _step_centrally(self, central: torch.optim.Optimizer, closure: int | Closure) -> Any:
@@ -184,7 +188,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         loss = central.step(evaluate)
         self._assign(copies)
-        self._warn_unless(any(each.grad is not None for each in copies), stacklevel=4)
+        self._warn_unless(any(each.grad is not None for each in copies))
         return loss
 
     def _gather(self, method: str, *args: object, context: contexts.Context | None = None) -> list[Any]:

@@ -95,6 +95,16 @@ def adopted(index: int, *pieces: Any) -> torch.Tensor:
     return tensor if adopt is None else adopt(index, tensor)
 
 
+def retyped(data: torch.Tensor, is_parameter: bool, index: int | None) -> torch.Tensor:
+    """The walker's short form of `adopted`. A tensor has an index if it requires grad."""
+    if is_parameter:
+        data = torch.Tensor._make_subclass(torch.nn.Parameter, data, False)
+    if index is None:
+        return data
+    data.requires_grad = True
+    return data if (adopt := _this_thread.message.adopt) is None else adopt(index, data)
+
+
 def unloading(manifest: cargo.Manifest, is_plain: bool) -> bytes:
     """Opcodes to go before the pickle of a message whose last parts are loads. They leave stack and memo alone.
 

@@ -30,7 +30,6 @@ from .encoder import SPECIAL, Encoded, Terms
 # Up to this many bytes of a message's tensors go into the pickle, and so through the mailbox with no block to lend.
 _INLINE_A_MESSAGE = 32 << 10
 _HEAP_TYPE = 1 << 9
-_MEMO_OPCODES = {id(each): pickle.BINGET + bytes([index]) for index, each in enumerate(decoder.MEMOIZED)}
 _HARMLESS = frozenset({OrderedDict, defaultdict, deque, set, frozenset, slice, range, bytearray, functools.partial})
 _HARMLESS |= {torch.Size, torch.device}
 _PICKLE_COMPLEX = copyreg.dispatch_table[complex]
@@ -38,15 +37,17 @@ _SCALARS = frozenset(np.dtype(each).type for each in "?bBhHiIlLefd")
 _FOR_THE_ENCODER = (*SPECIAL, Cached, functools.cached_property)
 _known_to_cloudpickle = cloudpickle.Pickler.dispatch_table.maps[0]
 _registered = copyreg.dispatch_table
-_TENSOR, _ARRAY = torch.Tensor, np.ndarray
+_TENSOR, _PARAMETER, _ARRAY = torch.Tensor, torch.nn.Parameter, np.ndarray
 
 
-def _reduce(value: Any, handles: list[RRef[Any]]) -> object:
+def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Tensor]) -> object:
     kind: Any = type(value)
     if kind in _registered:
         return (complex, (value.real, value.imag)) if _registered[kind] is _PICKLE_COMPLEX else None
+    if kind is _TENSOR or kind is _PARAMETER:
+        return _reduce_tensor(value, kind is _PARAMETER, differentiable)
     if kind is FunctionType or kind is BuiltinFunctionType or issubclass(kind, type):
-        return _MEMO_OPCODES.get(id(value)) or _reduce_definition(value)
+        return _OPCODES.get(id(value)) or _reduce_definition(value)
     if kind in _HARMLESS or _pickles_by_default(kind):
         return value.__reduce_ex__(5)
     if kind.__reduce_ex__ is Enum.__reduce_ex__:
@@ -61,6 +62,19 @@ def _reduce(value: Any, handles: list[RRef[Any]]) -> object:
     if kind is ModuleType and sys.modules.get(name := value.__name__) is value and not _are_modules_by_value():
         return importlib.import_module, (name,)
     return None
+
+
+def _reduce_tensor(tensor: torch.Tensor, is_parameter: bool, differentiable: list[torch.Tensor]) -> object:
+    """The walker meets the detached tensor next, and gives up unless that is plain."""
+    if vars(tensor) or tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_cpu:
+        return None
+    if is_parameter and tensor.nbytes < tensor.untyped_storage().nbytes():  # It may lie inside another; see `ties`.
+        return None
+    index = None
+    if tensor.requires_grad:
+        index = len(differentiable)
+        differentiable.append(tensor)
+    return decoder.retyped, (tensor.detach(), is_parameter, index)
 
 
 def _pickles_by_default(kind: Any) -> bool:
@@ -91,6 +105,13 @@ def _reduce_definition(value: Any) -> object:
 
 def _by_name(label: bytes) -> bytes | None:
     return None if b"\n" in label else pickle.GLOBAL + label.replace(b":", b"\n", 1) + b"\n"
+
+
+_OPCODES = {id(each): pickle.BINGET + bytes([index]) for index, each in enumerate(decoder.MEMOIZED)}
+_OPCODES |= {
+    id(each): _by_name(f"{each.__module__}:{each.__name__}".encode()) or b""
+    for each in (decoder.retyped, decoder.handle, OrderedDict)
+}
 
 
 def _give_up(*_: object) -> None:

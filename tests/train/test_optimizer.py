@@ -9,7 +9,10 @@ from torch import nn
 from torch.optim import LBFGS, SGD, Adam, lr_scheduler
 
 from farcall import rpc
+from farcall.rpc import hooks
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
+from farcall.train.engine import contexts
+from farcall.train.engine.lives import own_life
 
 three_workers = pytest.mark.farcall(world_size=3)
 
@@ -267,3 +270,19 @@ def test_a_step_without_gradients_warns_once(farcall_job):
 def test_an_optimizer_instance_is_named():
     with pytest.raises(TypeError, match=r"DistributedOptimizer\(SGD, params_rref"):
         DistributedOptimizer(SGD([zero()]), [])
+
+
+def gradients_in(context_id, creator):
+    return hooks.state(contexts.Contexts).gradients_in(context_id, creator)
+
+
+def test_an_owner_tells_a_context_that_never_reached_it_from_one_that_has_ended(farcall_job):
+    creator = own_life()
+    with autograd.context() as context_id, contexts.Carrying(None):
+        assert rpc.rpc_sync("worker1", gradients_in, (context_id, creator)) == {}
+        with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
+            rpc.rpc_sync("worker1", gradients_in, (context_id, (creator[0], creator[1] + 99)))
+    hooks.state(contexts.Contexts).enlist(context_id, "worker1")  # It is told of the end.
+    with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
+        while rpc.rpc_sync("worker1", gradients_in, (context_id, creator)) == {}:
+            pass

@@ -173,6 +173,15 @@ class Contexts:
             return None
         return self.live.setdefault(arrival.context, Context(arrival.context, arrival.creator, self.me))
 
+    def gradients_in(self, context_id: int, creator: Life) -> dict[Tensor, Tensor]:
+        """For a call that does not carry the context. A worker that it never reached has none."""
+        if (context := self.live.get(context_id)) is not None:
+            return context.gradients
+        census = self._censuses.get(creator)
+        if creator == self.me or (census and census.has_released(context_id)) or not is_alive(creator):
+            raise missing(context_id)
+        return {}
+
     def release(self, context_id: int, creator: Life, census: Census, told_by: str) -> None:
         if (context := self._remove(context_id, creator, census)) is not None:
             for name in context.release() - {told_by, creator[0], self.me[0]}:

@@ -74,14 +74,15 @@ def _call_each(function: Callable[..., Any], arguments: dict[Life, tuple[Any, ..
 
 def _sendable(gradients: Gradients) -> Any:
     """Those on the CPU go as they are, which is quicker."""
-    is_on_gpu = any(each is not None and each.is_cuda for each in gradients.values())
+    is_on_gpu = torch.cuda._initialized and any(each is not None and each.is_cuda for each in gradients.values())
     return hooks.AlongAnyMap(gradients) if is_on_gpu else gradients
 
 
 @hooks.on_default_streams
-def _descend(*args: Any) -> tuple[Frontier, set[Life]]:
+def _descend(*args: Any) -> tuple[Frontier, list[Life]]:
+    """A list is quicker to send than a set."""
     frontier, stuck = _descend_here(*args)
-    return {life: _sendable(gradients) for life, gradients in frontier.items()}, stuck
+    return {life: _sendable(gradients) for life, gradients in frontier.items()}, list(stuck)
 
 
 def _descend_here(
@@ -103,7 +104,7 @@ def _descend_here(
             rest = (*callers, me), retain_graph
             calls = {life: (context_id, pass_id, _sendable(frontier.pop(life)), *rest) for life in below}
             for returned, stuck_below in _call_each(_descend, calls):
-                stuck |= stuck_below
+                stuck.update(stuck_below)
                 for life, each in returned.items():
                     frontier.setdefault(life, {}).update(each)
         else:

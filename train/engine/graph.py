@@ -148,13 +148,15 @@ class Graph:
         return _recorded(leaf.clone) if _is_small(leaf) and not _is_tied(leaf) else _recorded(_Received.apply, leaf)
 
     def origin_of(self, leaf: Tensor) -> Origin | None:
-        return self._parameters.get(leaf) or marked_origin(leaf)
+        # A tensor's hash is written in Python.
+        return (self._parameters.get(leaf) if self._parameters else None) or marked_origin(leaf)
 
     def leaves_if_apart(self, numbers: Collection[int]) -> list[Node] | None:
         """The leaves below these sends, or None if some other send can reach a node below them."""
         self._index(self._unindexed)
         self._unindexed.clear()
-        if any(partner not in numbers for number in numbers for partner in self._partners.get(number, ())):
+        partners = self._partners
+        if partners and any(partner not in numbers for number in numbers for partner in partners.get(number, ())):
             return None
         leaves = [leaf for number in numbers for leaf in self._leaves.get(number, ())]
         queue: list[Node] = [self._stubs[number].grad_fn for number in numbers if number not in self._leaves]

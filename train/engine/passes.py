@@ -104,8 +104,7 @@ class Pass:
             if reduced := ddp.parameters_beside(self._leaves):
                 self._run_with_reducers(starts, reduced, retain_graph, undo)
             else:
-                for tensor, gradient in zip(tensors, _differentiate(starts, tensors, retain_graph), strict=True):
-                    _keep(self._context, tensor, gradient)
+                _keep(self._context, tensors, _differentiate(starts, tensors, retain_graph))
 
     def _run_with_reducers(
         self, starts: Starts, reduced: set[Tensor], retain_graph: bool, undo: contextlib.ExitStack
@@ -115,7 +114,7 @@ class Pass:
         def divert(tensor: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None:
             if not self._is_running():
                 return None
-            _keep(self._context, tensor, gradients[0])
+            _keep(self._context, [tensor], gradients)
             return (None,)
 
         for leaf in self._leaves:
@@ -126,8 +125,7 @@ class Pass:
             parameter.grad = self._context.gradients.pop(parameter, None)  # What `no_sync` left is reduced too.
         outputs, seeds = zip(*starts, strict=True)
         torch.autograd.backward(outputs, seeds, retain_graph)
-        for parameter in reduced:
-            _keep(self._context, parameter, parameter.grad)
+        _keep(self._context, reduced, [parameter.grad for parameter in reduced])
 
 
 class AbortedError(Exception):
@@ -179,8 +177,7 @@ def run_if_apart(
         results = _differentiate(starts, tensors, retain_graph)
     finally:
         supply.reset(token)
-    for tensor, gradient in zip(tensors, results, strict=True):
-        _keep(context, tensor, gradient)
+    _keep(context, tensors, results)
     return [(origin, each) for origin, each in zip(origins, results, strict=True) if origin and each is not None]
 
 
@@ -200,17 +197,18 @@ def _origin_of(context: Context, leaf: Tensor) -> Origin | None:
 
 
 @hooks.locked
-def _keep(context: Context, leaf: Tensor, gradient: Tensor | None) -> None:
-    if gradient is None:
-        return
-    if gradient.is_cuda and gradient.layout == torch.strided:  # It was made on the stream of the forward pass.
-        gradient.record_stream(torch.cuda.current_stream(gradient.device))
-    if marked_origin(leaf) is not None:
-        return
-    if (earlier := context.gradients.get(leaf)) is not None:
-        total = gradient + earlier if earlier.layout != torch.strided else earlier + gradient
-    elif gradient.layout == leaf.layout == torch.strided and gradient.stride() != leaf.stride():
-        total = torch.empty_like(leaf).copy_(gradient)  # Fused optimizers need the parameter's strides.
-    else:
-        total = gradient.clone()  # The engine may give one tensor to several leaves.
-    context.gradients[leaf] = total
+def _keep(context: Context, leaves: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if gradient is None:
+            continue
+        if gradient.is_cuda and gradient.layout == torch.strided:  # It was made on the stream of the forward pass.
+            gradient.record_stream(torch.cuda.current_stream(gradient.device))
+        if marked_origin(leaf) is not None:
+            continue
+        if (earlier := context.gradients.get(leaf)) is not None:
+            total = gradient + earlier if earlier.layout != torch.strided else earlier + gradient
+        elif gradient.layout == leaf.layout == torch.strided and gradient.stride() != leaf.stride():
+            total = torch.empty_like(leaf).copy_(gradient)  # Fused optimizers need the parameter's strides.
+        else:
+            total = gradient.clone()  # The engine may give one tensor to several leaves.
+        context.gradients[leaf] = total

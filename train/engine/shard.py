@@ -13,6 +13,7 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from . import contexts
+from .lives import Life
 
 Group = dict[str, Any]
 
@@ -64,9 +65,9 @@ class Shard:
 
     @hooks.on_default_streams
     @hooks.locked
-    def step(self, context_id: int, changes: dict[int, Group]) -> bool:
+    def step(self, context_id: int, creator: Life, changes: dict[int, Group]) -> bool:
         """Returns whether any parameter had a gradient."""
-        gradients, parameters = contexts.find(context_id).gradients, self._parameters()
+        gradients, parameters = hooks.state(contexts.Contexts).gradients_in(context_id, creator), self._parameters()
         self._update(changes)
         before = [parameter.grad for parameter in parameters]
         try:

@@ -22,7 +22,7 @@ def dense(*args: Any) -> Tensor:
     """Like the reference, to which it leaves all but contiguous tensors whose shape fits their bytes."""
 
 def walk(
-    reduce: Callable[[Any, list[Any]], Any],
+    reduce: Callable[[Any, list[Any], list[Any]], Any],
     prologue: bytes,
     memo_size: int,
     small: int,
@@ -31,13 +31,13 @@ def walk(
     most_bytes: int,
     most_tensors: int,
     /,
-) -> tuple[bytes, Sequence[memoryview], int, Sequence[Any], tuple[()]] | None:
+) -> tuple[bytes, Sequence[memoryview], int, Sequence[Any], Sequence[Any]] | None:
     """A pickle, its parts, the bytes of both and what `reduce` set aside; or None if the value is not plain or too big.
 
-    `reduce` is asked about every other kind of object, and given a list for setting things aside. It returns what
-    `__reduce__` would, or opcodes that push the object, or None to give up. A tensor goes into the pickle if it has up
-    to `small` bytes, or else while all that are there have up to `inline`. If `reduce` was never asked, a zero byte
-    follows the pickle.
+    `reduce` is asked about every other kind of object and about tensors that require grad, and is given two lists for
+    setting things aside. It returns what `__reduce__` would, or opcodes that push the object, or None to give up. A
+    tensor goes into the pickle if it has up to `small` bytes, or else while all that are there have up to `inline`. If
+    `reduce` was never asked, a zero byte follows the pickle.
     """
 
 def scatter(memory: Buffer, starts: Iterable[int], parts: Iterable[Buffer], is_long: bool, /) -> None:

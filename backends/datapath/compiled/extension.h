@@ -41,6 +41,8 @@ typedef struct {
 
 extern PyObject *tensor_type, *array_type;
 
+// True also if asking raised an exception.
+bool may_require_grad(PyObject *tensor);
 // Each returns false for one that is not plain, and with an exception if Python code under a torch mode raised one.
 bool describe_tensor(PyObject *tensor, Plain *plain);
 bool describe_array(PyObject *array, Plain *plain);

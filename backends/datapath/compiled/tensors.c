@@ -68,12 +68,16 @@ static bool has_memory(PyObject *tensor, uint64_t address, int itemsize)
     return address >> 40 || (address != (uint64_t)ask(tensor, names.storage_offset) * itemsize && !PyErr_Occurred());
 }
 
+bool may_require_grad(PyObject *tensor)
+{
+    return !is_false(PyObject_GetAttr(tensor, names.requires_grad));
+}
+
 bool describe_tensor(PyObject *tensor, Plain *plain)
 {
     // DLPack gives several of torch's dtypes one code, so the tensor is asked for its own.
     const Dtype *dtype = dtype_of(tensor, &tensor_dtypes);
-    if (!dtype || !is_false(PyObject_GetAttr(tensor, names.requires_grad)) || has_attributes(tensor) ||
-        !is_false(PyObject_CallMethodNoArgs(tensor, names.is_neg)) ||
+    if (!dtype || has_attributes(tensor) || !is_false(PyObject_CallMethodNoArgs(tensor, names.is_neg)) ||
         (dtype->type.code == DL_COMPLEX && !is_false(PyObject_CallMethodNoArgs(tensor, names.is_conj))))
         return false;
     DLTensor seen;

@@ -32,7 +32,7 @@ typedef struct {
     size_t entry_count, entry_capacity;
     uint32_t memo_count;
     int depth;
-    PyObject *reduce, *parts, *handles;
+    PyObject *reduce, *parts, *handles, *differentiable;
     Py_ssize_t always_inline, inline_left, part_bytes, tensor_count;
     char first_bytes[FIRST_BYTES];
     Entry first_entries[FIRST_ENTRIES];
@@ -261,9 +261,9 @@ static bool save_reduced(Walker *walker, PyObject *value, PyObject *reduced, boo
 
 static bool save_other(Walker *walker, PyObject *value, bool is_shared)
 {
-    if (!walker->handles && !(walker->handles = PyList_New(0)))
+    if (!walker->handles && !((walker->differentiable = PyList_New(0)) && (walker->handles = PyList_New(0))))
         return false;
-    PyObject *how = PyObject_CallFunctionObjArgs(walker->reduce, value, walker->handles, NULL);
+    PyObject *how = PyObject_CallFunctionObjArgs(walker->reduce, value, walker->handles, walker->differentiable, NULL);
     bool saved = false;
     if (how && PyBytes_CheckExact(how))
         saved = put(walker, PyBytes_AS_STRING(how), PyBytes_GET_SIZE(how)) && memoize(walker, value, is_shared);
@@ -289,12 +289,12 @@ static bool save_object(Walker *walker, PyObject *value, bool is_shared)
         saved = text && put_sized(walker, BINUNICODE, text, size);
     } else if (type == &PyBytes_Type)
         saved = put_sized(walker, BINBYTES, PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
-    else if ((PyObject *)type == tensor_type)
+    else if ((PyObject *)type == tensor_type && !may_require_grad(value))
         saved = save_tensor(walker, value);
     else if ((PyObject *)type == array_type)
         saved = save_array(walker, value);
     else
-        return save_other(walker, value, is_shared);
+        return !PyErr_Occurred() && save_other(walker, value, is_shared);
     return saved && memoize(walker, value, is_shared);
 }
 
@@ -329,7 +329,8 @@ static PyObject *outcome_of(Walker *walker)
     PyObject *data = PyBytes_FromStringAndSize(walker->bytes, walker->size), *none = PyTuple_New(0);
     PyObject *size = PyLong_FromSsize_t(walker->size + walker->part_bytes);
     PyObject *parts = walker->parts ? walker->parts : none, *handles = walker->handles ? walker->handles : none;
-    PyObject *outcome = data && size && none ? PyTuple_Pack(5, data, parts, size, handles, none) : NULL;
+    PyObject *differentiable = walker->differentiable ? walker->differentiable : none;
+    PyObject *outcome = data && size && none ? PyTuple_Pack(5, data, parts, size, handles, differentiable) : NULL;
     Py_XDECREF(data);
     Py_XDECREF(size);
     Py_XDECREF(none);
@@ -346,6 +347,7 @@ static void finish(Walker *walker)
         PyMem_Free(walker->bytes);
     Py_XDECREF(walker->parts);
     Py_XDECREF(walker->handles);
+    Py_XDECREF(walker->differentiable);
 }
 
 PyObject *walk(PyObject *module, PyObject *const *args, Py_ssize_t count)

@@ -88,7 +88,10 @@ ODDITIES = [
     lambda: torch.tensor([1j]).conj(),
     lambda: torch.tensor([1j]).conj().imag,
     lambda: torch.ones(2).as_subclass(Marked),
+    lambda: torch.ones(9000, requires_grad=True) * 2,
+    lambda: torch.ones(2, 3, requires_grad=True).t(),
     lambda: torch.nn.Parameter(torch.ones(2)),
+    lambda: torch.nn.Parameter(torch.arange(2), requires_grad=False),
     lambda: np.ones((2, 3)).T,
     lambda: np.ones(2, ">f4"),
     lambda: np.frombuffer(bytes(8000), np.uint8),
@@ -149,6 +152,7 @@ def test_the_two_codecs_agree():
     def check(value):
         reference, quick = encoder.Encoder().encode(value, TERMS), plain.encode(value, TERMS)
         outcomes[quick is not None] += 1
+        assert quick is None or sorted(map(id, quick[4])) == sorted(map(id, reference[4]))
         wanted = outline(decode(reference, tensors.dense_in_python), {})
         for encoded in filter(None, (reference, quick)):
             for dense in (tensors.dense, tensors.dense_in_python):
@@ -163,6 +167,16 @@ def test_what_jobs_send_takes_the_quick_way():
     for value in (model.state_dict(), [Step(torch.ones(4), np.float32(1))], {"image": np.ones((84, 84), np.uint8)}):
         assert outline(walked(value), {}) == outline(value, {})
     assert walked(model.state_dict())._metadata == model.state_dict()._metadata
+
+
+def test_each_tensor_that_requires_grad_is_adopted_once_under_its_index():
+    weight, frozen = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+    output = weight * 3
+    data, parts, _, _, differentiable = plain.encode([frozen, output, weight, output], TERMS)
+    assert list(map(id, differentiable)) == [id(output), id(weight)]
+    arrived = decoder.Incoming(None, parts, (), lambda *adopted: adopted).decode(data)
+    assert outline(arrived, {}) == outline([frozen, twice := (0, output), (1, weight), twice], {})
+    assert arrived[1][1].is_leaf
 
 
 def test_rarer_scalars_do_not_send_a_message_the_slow_way():
@@ -211,6 +225,9 @@ def test_the_walker_gives_up_without_running_the_programs_reducers():
     for value in (
         Counted(),
         [tied, tied.view(2, 1)],
+        [tied, torch.nn.Parameter(tied)],
+        [tied, torch.nn.Parameter(tied[1:])],
+        torch.nn.Parameter(torch.ones(2).to_sparse()),
         deep,
         named,
         torch.ones(2).to_sparse(),
