@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import time
 import weakref
@@ -56,6 +57,7 @@ def all_memory(owner: object) -> memoryview:
     return memoryview(span).cast("B")
 
 
+@functools.lru_cache(1024)
 def size_class(size: int) -> int:
     """Round up to whole pages and to one of eight steps between powers of two, so that like sizes share buffers."""
     step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))

@@ -35,6 +35,7 @@ _NO_MARK = GRANULE - 1  # A byte of the table that stands for no granule.
 
 # The array that every view of a block keeps alive, its mapping, and what gives the block back at its first call.
 _Lease = tuple[weakref.ref[Any], weakref.ref[mmap.mmap], Callable[[object], object]]
+_Placed = tuple[int, int, int, int]  # A part's index, offset and size, and the index of its block.
 
 
 class Inbox:
@@ -65,9 +66,11 @@ class Inbox:
         stayed: dict[int, memoryview] = {}
         del source[:]
         try:
-            for number, index in enumerate(own):
-                if blocks[number] & MAY_STAY and (view := self._let_stay(starts[index], sizes[index], marks, number)):
-                    stayed[index] = view
+            if own:
+                wanted = [
+                    (at, starts[at], sizes[at], block) for block, at in enumerate(own) if blocks[block] & MAY_STAY
+                ]
+                self._let_stay(wanted, marks, stayed)
             if len(stayed) == len(sizes):
                 sizes = ()
             elif stayed:
@@ -80,27 +83,28 @@ class Inbox:
         return None if self._fd < 0 else parts  # Closing empties the arena, perhaps under the copy.
 
     @critical
-    def _let_stay(self, offset: int, size: int, marks: list[int], number: int) -> memoryview | None:
-        """Takes `marks[number]` over, unless the part must be copied after all."""
+    def _let_stay(self, wanted: list[_Placed], marks: list[int], stayed: dict[int, memoryview]) -> None:
+        """Takes over the marks of the parts that stay. Any other must be copied after all."""
         if self._fd < 0 or not self._lets_stay or len(_made_private) >= _MOST_PRIVATE_BLOCKS:
-            return None
-        try:
-            mapping = self._mapping_of(offset, size_class(size))
-        except OSError:
-            return None
-        array, known = np.frombuffer(mapping, np.uint8, size), weakref.ref(mapping)
-        # Unlike a `__del__` this runs no bytecode, so Ctrl-C passes it by.
-        give_back = partial(next, map(self._memory.__setitem__, (marks[number],), (0,)))
-        self._leases[offset], marks[number] = (weakref.ref(array, give_back), known, give_back), _NO_MARK
-        return array.data
+            return
+        self._was_used, set_mark = True, self._memory.__setitem__
+        for index, offset, size, block in wanted:
+            if (mapping := self._warm.get(offset)) is None or len(mapping) != size_class(size):
+                try:
+                    mapping = self._map_afresh(offset, size_class(size))
+                except OSError:
+                    continue
+            array, known = np.frombuffer(mapping, np.uint8, size), weakref.ref(mapping)
+            # Unlike a `__del__` this runs no bytecode, so Ctrl-C passes it by.
+            give_back = partial(next, map(set_mark, (marks[block],), (0,)))
+            self._leases[offset], marks[block] = (weakref.ref(array, give_back), known, give_back), _NO_MARK
+            stayed[index] = array.data
 
-    def _mapping_of(self, offset: int, size: int) -> mmap.mmap:
-        self._was_used = True
-        if (mapping := self._warm.get(offset)) is None or len(mapping) != size:
-            if self._warm_bytes + size > ARENA_BYTES:
-                self._warm, self._warm_bytes = {}, 0
-            mapping = self._warm[offset] = arena.map_shared(self._fd, offset, size)
-            self._warm_bytes += size
+    def _map_afresh(self, offset: int, size: int) -> mmap.mmap:
+        if self._warm_bytes + size > ARENA_BYTES:
+            self._warm, self._warm_bytes = {}, 0
+        mapping = self._warm[offset] = arena.map_shared(self._fd, offset, size)
+        self._warm_bytes += size
         return mapping
 
     @critical

@@ -147,10 +147,10 @@ def test_copies_stay_inside_their_memory(start, size):
 
 @pytest.mark.parametrize("is_long", [False, True])
 def test_parts_of_any_size_and_alignment_are_copied_in_and_out(is_long):
-    rng, memory = random.Random(0), mmap.mmap(-1, 4 << 20)
+    rng, memory = random.Random(0), mmap.mmap(-1, 16 << 20)
     for _ in range(20):
-        parts = [rng.randbytes(rng.choice((0, 16, 4096, 255 << 10)) + rng.randrange(3)) for _ in range(8)]
-        starts = [(number << 19) + rng.choice((0, 1, 16)) for number in range(8)]
+        parts = [rng.randbytes(rng.choice((0, 16, 4096, 512 << 10, 1100 << 10)) + rng.randrange(3)) for _ in range(8)]
+        starts = [(number << 21) + rng.choice((0, 1, 32)) for number in range(8)]
         compiled.extension.scatter(memory, starts, parts, is_long)
         assert list(map(bytes, compiled.extension.gather(memory, starts, map(len, parts)))) == parts
     compiled.extension.free_spare()

@@ -41,7 +41,7 @@ def walk(
     """
 
 def scatter(memory: Buffer, starts: Iterable[int], parts: Iterable[Buffer], is_long: bool, /) -> None:
-    """A long copy goes past the cache, and a second thread does half of it."""
+    """A long copy goes past the cache, and a second thread helps with it."""
 
 def gather(memory: Buffer, starts: Iterable[int], sizes: Iterable[int], /) -> list[memoryview]:
     """Each part in memory of its own. Up to 32 MiB of that is kept for later parts, until `free_spare`."""

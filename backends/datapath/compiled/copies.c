@@ -3,12 +3,14 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
+#ifdef __x86_64__
+#include <immintrin.h>
 #endif
 
-#define PAGE 4096
+#define PIECE (512 << 10)
+#define READ_AHEAD 2048
 
 typedef struct {
     Py_buffer from;
@@ -24,51 +26,67 @@ static bool read_start(PyObject *number, Py_ssize_t size, const Py_buffer *memor
     return false;
 }
 
+#ifdef __x86_64__
+// Returns how many of the bytes it copied.
+__attribute__((target("avx"))) static size_t stream_lines(char *to, const char *from, size_t size)
+{
+    size_t done = 0;
+    for (; size - done >= 2 * sizeof(__m256i); done += 2 * sizeof(__m256i)) {
+        const __m256i *line = (const __m256i *)(from + done);
+        _mm_prefetch(from + Py_MIN(done + READ_AHEAD, size - 1), _MM_HINT_T0);
+        __m256i first = _mm256_loadu_si256(line), second = _mm256_loadu_si256(line + 1);
+        _mm256_stream_si256((__m256i *)(to + done), first);
+        _mm256_stream_si256((__m256i *)(to + done) + 1, second);
+    }
+    _mm_sfence();
+    return done;
+}
+#endif
+
 // An ordinary store first reads its line into the cache.
 static void copy_past_cache(char *to, const char *from, size_t size)
 {
     size_t done = 0;
-#ifdef __SSE2__
-    if ((uintptr_t)to % sizeof(__m128i) == 0) {
-        for (; size - done >= sizeof(__m128i); done += sizeof(__m128i))
-            _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
-        _mm_sfence();
-    }
+#ifdef __x86_64__
+    if ((uintptr_t)to % sizeof(__m256i) == 0 && __builtin_cpu_supports("avx"))
+        done = stream_lines(to, from, size);
 #endif
     if (done < size)
         memcpy(to + done, from + done, size - done);
 }
 
-// The moves end with one that has no target.
-static void copy_halves(const Move *moves, bool are_first)
-{
-    for (const Move *move = moves; move->to; move++) {
-        size_t size = move->from.len, middle = size / 2 / PAGE * PAGE, start = are_first ? 0 : middle;
-        if (size)
-            copy_past_cache(move->to + start, (char *)move->from.buf + start, are_first ? middle : size - middle);
-    }
-}
+// Two threads take pieces of these moves in turn, so that neither waits long for the other. The last has no target.
+typedef struct {
+    const Move *moves;
+    _Atomic size_t taken;
+} Pieces;
 
-static void *copy_first_halves(void *moves)
+static void *copy_pieces(void *shared)
 {
-    copy_halves(moves, true);
+    Pieces *pieces = shared;
+    size_t number = 0, mine = atomic_fetch_add_explicit(&pieces->taken, 1, memory_order_relaxed);
+    for (const Move *move = pieces->moves; move->to; move++)
+        for (size_t start = 0, size = move->from.len; start < size; start += PIECE)
+            if (number++ == mine) {
+                copy_past_cache(move->to + start, (char *)move->from.buf + start, Py_MIN(size - start, PIECE));
+                mine = atomic_fetch_add_explicit(&pieces->taken, 1, memory_order_relaxed);
+            }
     return NULL;
 }
 
 // One core cannot keep the memory busy. Signals are for Python's threads, so the helper starts with all blocked.
-static void copy_on_two_cores(Move *moves)
+static void copy_on_two_cores(const Move *moves)
 {
+    Pieces pieces = {moves, 0};
     pthread_t helper;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool has_help = !pthread_create(&helper, NULL, copy_first_halves, moves);
+    bool has_help = !pthread_create(&helper, NULL, copy_pieces, &pieces);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    copy_halves(moves, false);
+    copy_pieces(&pieces);
     if (has_help)
         pthread_join(helper, NULL);
-    else
-        copy_halves(moves, true);
 }
 
 // Lets other threads run after every so many bytes, which `copied` counts.
