@@ -64,8 +64,7 @@ def _raise_copy(error: BaseException) -> None:
 class Future(torch.futures.Future[T], activities.Watched):
     """The outcome is kept in Python, and also given to the base class for `torch.futures.wait_all`."""
 
-    _made_signal: Signal | None = None
-    _polls = 0
+    __slots__ = ("_callbacks", "_made_signal", "_outcome", "_polls", "_source")
 
     def __init__(self, *, devices: list[int | str | torch.device] | None = None) -> None:
         """`devices` is accepted as torch's is. The streams of every GPU are kept in order without it."""
@@ -73,6 +72,8 @@ class Future(torch.futures.Future[T], activities.Watched):
         self._outcome: Outcome | None = None
         self._source: Source | None = None
         self._callbacks: list[_Callback] = []
+        self._made_signal: Signal | None = None
+        self._polls = 0
 
     @property
     def _signal(self) -> Signal:
