@@ -37,6 +37,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def bytes_spanned(tensor: torch.Tensor) -> int:
+    """From its first element to the end of its last, with any gaps."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
 class Parts:
     """Collects the memory of one message's tensors and arrays. The pickle has a `PLACEHOLDER` for each."""
 
@@ -58,24 +64,21 @@ class Parts:
 
 def reduce_dense(tensor: torch.Tensor, size: int, parts: Parts) -> Reduced:
     """For a strided CPU tensor of `size` bytes. A view sends its own elements; a dense one keeps its strides."""
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    strides = None
-    if not tensor.is_contiguous():
-        if is_dense(tensor):
-            strides = tensor.stride()
-        else:
-            tensor = tensor.detach().contiguous()
-    address = tensor.data_ptr()
     if not size:
         return dense, (b"", DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
     if tensor._is_zerotensor():
         return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), size, parts)
     offset, storage = tensor.storage_offset() * tensor.itemsize, tensor.untyped_storage()
-    if address == offset or storage.nbytes() < offset + size:
+    is_contiguous, address = tensor.is_contiguous(), tensor.data_ptr()
+    # torch itself would read beyond it.
+    if address == offset or storage.nbytes() < offset + (size if is_contiguous else bytes_spanned(tensor)):
         raise ValueError("the tensor's storage has been freed or shrunk")
+    if tensor.is_conj() or tensor.is_neg():
+        return reduce_dense(tensor.detach().resolve_conj().resolve_neg(), size, parts)
+    if not (is_contiguous or is_dense(tensor)):
+        return reduce_dense(tensor.detach().contiguous(), size, parts)
     # The storage is kept and not the tensor, which `tensor.data = other` would part from this memory.
-    data = parts.add(address, size, storage)
+    data, strides = parts.add(address, size, storage), None if is_contiguous else tensor.stride()
     if tensor.ndim == 1:
         return dense, (data, DTYPE_NAMES[tensor.dtype])
     return dense, (data, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)

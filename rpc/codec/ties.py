@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .tensors import DTYPE_NAMES, DTYPES, Reduced, is_dense
+from .tensors import DTYPE_NAMES, DTYPES, Reduced, bytes_spanned, is_dense
 
 
 def _footprint(tensor: Tensor) -> Hashable | None:
@@ -31,8 +31,7 @@ class _Extent(NamedTuple):
 
 
 def _extent(tensor: Tensor) -> _Extent:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return _Extent(str(tensor.device), start := tensor.data_ptr(), start + (last + 1) * tensor.itemsize, tensor)
+    return _Extent(str(tensor.device), start := tensor.data_ptr(), start + bytes_spanned(tensor), tensor)
 
 
 class Ties:

@@ -30,12 +30,13 @@ PyObject *free_spare(PyObject *module, PyObject *unused);
 
 #define MOST_DIMENSIONS 16
 
-// A contiguous tensor or array in host memory.
+// A tensor or array in host memory.
 typedef struct {
+    enum { IN_ORDER, PERMUTED, SCATTERED } layout;  // Its elements fill one stretch of memory, unless it is the last.
     void *data;
     Py_ssize_t size;
     int itemsize, ndim;
-    int64_t shape[MOST_DIMENSIONS];
+    int64_t shape[MOST_DIMENSIONS], strides[MOST_DIMENSIONS];  // As its own library counts them.
     PyObject *dtype_name;  // Borrowed, and the same object each time.
 } Plain;
 
@@ -46,7 +47,8 @@ bool may_require_grad(PyObject *tensor);
 // Each returns false for one that is not plain, and with an exception if Python code under a torch mode raised one.
 bool describe_tensor(PyObject *tensor, Plain *plain);
 bool describe_array(PyObject *array, Plain *plain);
-// It too may give up with no exception.
+// These too may give up with no exception. The first changes `plain` to describe the copy.
+PyObject *copy_in_order(PyObject *value, Plain *plain);
 PyObject *view_of_elements(PyObject *value, const Plain *plain);
 PyObject *use_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *dense(PyObject *module, PyObject *const *args, Py_ssize_t count);

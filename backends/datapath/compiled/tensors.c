@@ -19,7 +19,7 @@ static const DLExchange *exchange;
 static Dtypes tensor_dtypes, array_dtypes;
 static PyObject *dtypes_by_name, *reference_dense;
 static struct {
-    PyObject *dtype, *requires_grad, *is_neg, *is_conj, *storage_offset, *untyped_storage, *nbytes;
+    PyObject *dtype, *requires_grad, *is_neg, *is_conj, *storage_offset, *untyped_storage, *nbytes, *contiguous, *copy;
 } names;
 
 static const Dtype *dtype_of(PyObject *value, const Dtypes *dtypes)
@@ -68,6 +68,17 @@ static bool has_memory(PyObject *tensor, uint64_t address, int itemsize)
     return address >> 40 || (address != (uint64_t)ask(tensor, names.storage_offset) * itemsize && !PyErr_Occurred());
 }
 
+// Whether the strides are those of a contiguous tensor with its dimensions in some other order.
+static bool is_dense(const Plain *plain)
+{
+    int64_t filled = 1;
+    for (int round = 0; round < plain->ndim; round++)
+        for (int axis = 0; axis < plain->ndim; axis++)
+            if (plain->shape[axis] > 1 && plain->strides[axis] == filled)
+                filled *= plain->shape[axis];
+    return filled == plain->size / plain->itemsize;
+}
+
 bool may_require_grad(PyObject *tensor)
 {
     return !is_false(PyObject_GetAttr(tensor, names.requires_grad));
@@ -84,18 +95,26 @@ bool describe_tensor(PyObject *tensor, Plain *plain)
     if (exchange->describe(tensor, &seen) || seen.device_type != DL_CPU || seen.ndim > MOST_DIMENSIONS ||
         seen.type.bits != dtype->type.bits)
         return not_plain();
-    if (!seen.data || !has_memory(tensor, (uintptr_t)seen.data, plain->itemsize = seen.type.bits / 8))
-        return false;
-    int64_t elements = 1;
-    for (int axis = seen.ndim - 1; axis >= 0; axis--) {
-        if (seen.shape[axis] < 1 || (seen.shape[axis] > 1 && seen.strides[axis] != elements))
-            return false;
-        elements *= plain->shape[axis] = seen.shape[axis];
-    }
-    plain->data = (char *)seen.data + seen.byte_offset;
-    plain->size = elements * plain->itemsize;
+    plain->size = plain->itemsize = seen.type.bits / 8;
     plain->ndim = seen.ndim;
     plain->dtype_name = dtype->name;
+    plain->layout = IN_ORDER;
+    for (int axis = seen.ndim - 1; axis >= 0; axis--) {
+        plain->shape[axis] = seen.shape[axis], plain->strides[axis] = seen.strides[axis];
+        if (seen.shape[axis] > 1 && seen.strides[axis] != plain->size / plain->itemsize)
+            plain->layout = SCATTERED;
+        if (__builtin_mul_overflow(plain->size, seen.shape[axis], &plain->size))
+            return false;
+    }
+    if (!plain->size) {
+        plain->layout = IN_ORDER, plain->data = NULL;
+        return true;
+    }
+    if (plain->layout == SCATTERED && is_dense(plain))
+        plain->layout = PERMUTED;
+    if (!seen.data || !has_memory(tensor, (uintptr_t)seen.data, plain->itemsize))
+        return false;
+    plain->data = (char *)seen.data + seen.byte_offset;
     return true;
 }
 
@@ -103,25 +122,49 @@ bool describe_array(PyObject *array, Plain *plain)
 {
     const Dtype *dtype = dtype_of(array, &array_dtypes);
     Py_buffer seen;
-    if (!dtype || PyObject_GetBuffer(array, &seen, PyBUF_C_CONTIGUOUS))
+    if (!dtype || PyObject_GetBuffer(array, &seen, PyBUF_STRIDES))
         return not_plain();
-    *plain = (Plain){.data = seen.buf, .size = seen.len, .ndim = seen.ndim, .dtype_name = dtype->name};
+    plain->data = seen.buf, plain->size = seen.len, plain->ndim = seen.ndim, plain->dtype_name = dtype->name;
+    plain->layout = PyBuffer_IsContiguous(&seen, 'C') ? IN_ORDER : SCATTERED;
+    if (plain->layout == SCATTERED && PyBuffer_IsContiguous(&seen, 'F'))
+        plain->layout = PERMUTED;
     for (int axis = 0; axis < seen.ndim && axis < MOST_DIMENSIONS; axis++)
-        plain->shape[axis] = seen.shape[axis];
+        plain->shape[axis] = seen.shape[axis], plain->strides[axis] = seen.strides[axis];
     PyBuffer_Release(&seen);
     return plain->ndim <= MOST_DIMENSIONS;
 }
 
+// NULL also if the storage has been shrunk under the tensor, which torch itself would read beyond.
+static PyObject *storage_of(PyObject *tensor, const Plain *plain)
+{
+    int64_t offset = ask(tensor, names.storage_offset), last = offset;
+    for (int axis = 0; axis < plain->ndim; axis++)
+        last += (plain->shape[axis] - 1) * plain->strides[axis];
+    PyObject *storage = offset < 0 ? NULL : PyObject_CallMethodNoArgs(tensor, names.untyped_storage);
+    if (storage && ask(storage, names.nbytes) / plain->itemsize <= last)
+        Py_CLEAR(storage);
+    return storage;
+}
+
+PyObject *copy_in_order(PyObject *value, Plain *plain)
+{
+    bool is_tensor = (PyObject *)Py_TYPE(value) == tensor_type;
+    PyObject *owner = is_tensor ? storage_of(value, plain) : Py_NewRef(value);
+    PyObject *copy = owner ? PyObject_CallMethodNoArgs(value, is_tensor ? names.contiguous : names.copy) : NULL;
+    Py_XDECREF(owner);
+    // Under a torch mode it may be anything.
+    if (copy && !(Py_TYPE(copy) == Py_TYPE(value) && (is_tensor ? describe_tensor : describe_array)(copy, plain) &&
+                  plain->layout == IN_ORDER))
+        Py_CLEAR(copy);
+    return copy;
+}
+
 PyObject *view_of_elements(PyObject *value, const Plain *plain)
 {
-    if ((PyObject *)Py_TYPE(value) != tensor_type)
-        return view_of(value, plain->data, plain->size);
     // The storage is kept and not the tensor, which `tensor.data = other` would part from this memory.
-    int64_t offset = ask(value, names.storage_offset);
-    PyObject *storage = offset < 0 ? NULL : PyObject_CallMethodNoArgs(value, names.untyped_storage);
-    bool fits = storage && ask(storage, names.nbytes) >= offset * plain->itemsize + plain->size;
-    PyObject *view = fits ? view_of(storage, plain->data, plain->size) : NULL;
-    Py_XDECREF(storage);
+    PyObject *owner = (PyObject *)Py_TYPE(value) == tensor_type ? storage_of(value, plain) : Py_NewRef(value);
+    PyObject *view = owner ? view_of(owner, plain->data, plain->size) : NULL;
+    Py_XDECREF(owner);
     return view;
 }
 
@@ -266,7 +309,8 @@ PyObject *use_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count)
     reference_dense = Py_NewRef(args[4]);
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
     if (INTERN(dtype) && INTERN(requires_grad) && INTERN(is_neg) && INTERN(is_conj) && INTERN(storage_offset) &&
-        INTERN(untyped_storage) && INTERN(nbytes) && (dtypes_by_name = PyDict_New()) &&
+        INTERN(untyped_storage) && INTERN(nbytes) && INTERN(contiguous) && INTERN(copy) &&
+        (dtypes_by_name = PyDict_New()) &&
         learn_dtypes(args[1], tensor_type, &tensor_dtypes) && learn_dtypes(args[3], array_type, &array_dtypes))
         Py_RETURN_TRUE;
     exchange = NULL, tensor_type = array_type = NULL;

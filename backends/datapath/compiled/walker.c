@@ -33,7 +33,7 @@ typedef struct {
     uint32_t memo_count;
     int depth;
     PyObject *reduce, *parts, *handles, *differentiable;
-    Py_ssize_t always_inline, inline_left, part_bytes, tensor_count;
+    Py_ssize_t always_inline, inline_left, part_bytes, most_bytes, tensor_count;
     char first_bytes[FIRST_BYTES];
     Entry first_entries[FIRST_ENTRIES];
 } Walker;
@@ -183,7 +183,7 @@ static bool save_dict(Walker *walker, PyObject *dict, bool is_shared)
     return saved && put_op(walker, SETITEMS);
 }
 
-static bool save_elements(Walker *walker, PyObject *value, const Plain *plain)
+static bool save_memory(Walker *walker, PyObject *value, const Plain *plain)
 {
     walker->tensor_count++;
     if (plain->size <= walker->always_inline || plain->size <= walker->inline_left) {
@@ -197,31 +197,47 @@ static bool save_elements(Walker *walker, PyObject *value, const Plain *plain)
     return added && put_op(walker, NEXT_BUFFER);
 }
 
-static bool save_shape(Walker *walker, const Plain *plain)
+// A view with gaps or repeats sends its own elements. There may be far more of them than it has memory.
+static bool save_elements(Walker *walker, PyObject *value, Plain *plain)
+{
+    if (plain->layout != SCATTERED)
+        return save_memory(walker, value, plain);
+    bool fits = plain->size <= walker->most_bytes - walker->part_bytes - (Py_ssize_t)walker->size;
+    PyObject *copy = fits ? copy_in_order(value, plain) : NULL;
+    bool saved = copy && save_memory(walker, copy, plain);
+    Py_XDECREF(copy);
+    return saved;
+}
+
+static bool save_numbers(Walker *walker, const int64_t *numbers, int count)
 {
     bool saved = put_op(walker, MARK);
-    for (int axis = 0; saved && axis < plain->ndim; axis++)
-        saved = put_integer(walker, plain->shape[axis]);
+    for (int at = 0; saved && at < count; at++)
+        saved = put_integer(walker, numbers[at]);
     return saved && put_op(walker, TUPLE);
 }
 
-// As `dense(elements, dtype[, shape])`. Two tensors at one address may be tied, which is for Python to decide.
+// As `dense(elements, dtype[, shape[, strides]])`. Two tensors at one address may be tied, which Python decides.
 static bool save_tensor(Walker *walker, PyObject *tensor)
 {
     Plain plain;
-    return describe_tensor(tensor, &plain) && enter(walker, plain.data, NULL) && put_memo(walker, MEMO_OF_DENSE) &&
-           save_elements(walker, tensor, &plain) && save_held(walker, plain.dtype_name) &&
-           (plain.ndim == 1 || save_shape(walker, &plain)) && put_op(walker, TUPLE1 + (plain.ndim == 1 ? 1 : 2)) &&
+    return describe_tensor(tensor, &plain) && (!plain.size || enter(walker, plain.data, NULL)) &&
+           put_memo(walker, MEMO_OF_DENSE) && put_op(walker, MARK) && save_elements(walker, tensor, &plain) &&
+           save_held(walker, plain.dtype_name) &&
+           ((plain.ndim == 1 && plain.size) || save_numbers(walker, plain.shape, plain.ndim)) &&
+           (plain.layout == IN_ORDER || save_numbers(walker, plain.strides, plain.ndim)) && put_op(walker, TUPLE) &&
            put_op(walker, REDUCE);
 }
 
-// As `ndarray(shape, dtype, elements)`.
+// As `ndarray(shape, dtype, elements[, 0, strides])`.
 static bool save_array(Walker *walker, PyObject *array)
 {
     Plain plain;
-    return describe_array(array, &plain) && put_memo(walker, MEMO_OF_ARRAY) && save_shape(walker, &plain) &&
-           save_held(walker, plain.dtype_name) && save_elements(walker, array, &plain) && put_op(walker, TUPLE1 + 2) &&
-           put_op(walker, REDUCE);
+    return describe_array(array, &plain) && put_memo(walker, MEMO_OF_ARRAY) && put_op(walker, MARK) &&
+           save_numbers(walker, plain.shape, plain.ndim) && save_held(walker, plain.dtype_name) &&
+           save_elements(walker, array, &plain) &&
+           (plain.layout == IN_ORDER || (put_integer(walker, 0) && save_numbers(walker, plain.strides, plain.ndim))) &&
+           put_op(walker, TUPLE) && put_op(walker, REDUCE);
 }
 
 // The items of a list or a dict that pickle gives as an iterator, which may be None.
@@ -364,13 +380,14 @@ PyObject *walk(PyObject *module, PyObject *const *args, Py_ssize_t count)
     walker.entries = walker.first_entries, walker.entry_capacity = FIRST_ENTRIES;
     walker.reduce = args[0], walker.memo_count = (uint32_t)PyLong_AsLong(args[2]);
     walker.always_inline = PyLong_AsSsize_t(args[3]), walker.inline_left = PyLong_AsSsize_t(args[4]);
-    Py_ssize_t most_bytes = PyNumber_AsSsize_t(args[6], NULL), most_tensors = PyNumber_AsSsize_t(args[7], NULL);
+    walker.most_bytes = PyNumber_AsSsize_t(args[6], NULL);
+    Py_ssize_t most_tensors = PyNumber_AsSsize_t(args[7], NULL);
     if (PyErr_Occurred())
         return NULL;
 
     if (put(&walker, PyBytes_AS_STRING(prologue), PyBytes_GET_SIZE(prologue)) && save_held(&walker, value) &&
         put_op(&walker, STOP) && (walker.handles || put_op(&walker, 0)) &&
-        (Py_ssize_t)walker.size + walker.part_bytes <= most_bytes && walker.tensor_count <= most_tensors) {
+        (Py_ssize_t)walker.size + walker.part_bytes <= walker.most_bytes && walker.tensor_count <= most_tensors) {
         result = outcome_of(&walker);
     } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_UnicodeEncodeError)) {
         PyErr_Clear();

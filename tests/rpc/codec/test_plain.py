@@ -67,7 +67,7 @@ def outline(value, seen):
         order = [stride for stride, size in zip(value.stride(), value.shape, strict=True) if size > 1]
         return type(value), value.dtype, value.shape, order, value.requires_grad, vars(value), str(elements.tolist())
     if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.flags.writeable, value.tobytes()
+        return value.dtype, value.shape, value.flags.writeable, value.flags.f_contiguous, value.tobytes()
     items = [value.content] if isinstance(value, Box) else value.items() if isinstance(value, dict) else value
     pieces = [piece for item in items for piece in (item if isinstance(value, dict) else [item])]
     return type(value), [outline(each, seen) for each in pieces]
@@ -92,7 +92,9 @@ ODDITIES = [
     lambda: torch.ones(2, 3, requires_grad=True).t(),
     lambda: torch.nn.Parameter(torch.ones(2)),
     lambda: torch.nn.Parameter(torch.arange(2), requires_grad=False),
+    lambda: [tied := torch.ones(2, 2), tied.t()],
     lambda: np.ones((2, 3)).T,
+    lambda: np.arange(6)[::-1],
     lambda: np.ones(2, ">f4"),
     lambda: np.frombuffer(bytes(8000), np.uint8),
 ]
@@ -140,8 +142,21 @@ def containers(inner):
     return st.builds(lambda wrap, items: wrap(items), st.sampled_from(WRAPPERS), st.lists(inner, max_size=5))
 
 
+@st.composite
+def views(draw, wholes):
+    whole = draw(wholes)
+    sliced = whole[(*(slice(draw(st.integers(0, 1)), None, draw(st.integers(1, 2))) for _ in whole.shape), ...)]
+    order = draw(st.permutations(range(whole.ndim)))
+    return (torch.permute if isinstance(whole, torch.Tensor) else np.transpose)(
+        draw(st.sampled_from([whole, sliced])), order
+    )
+
+
 oddities = st.sampled_from(ODDITIES).map(lambda make: make())
-values = st.recursive(st.one_of(scalars, plain_tensors, plain_tensors, arrays, oddities), containers, max_leaves=8)
+leaves = st.sampled_from([scalars, plain_tensors, views(plain_tensors | arrays), arrays, oddities]).flatmap(
+    lambda each: each
+)
+values = st.recursive(leaves, containers, max_leaves=8)
 
 
 def test_the_two_codecs_agree():
@@ -169,6 +184,19 @@ def test_what_jobs_send_takes_the_quick_way():
     assert walked(model.state_dict())._metadata == model.state_dict()._metadata
 
 
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(views(plain_tensors | arrays))
+def test_a_view_takes_the_quick_way_and_arrives_as_it_does_by_the_other(view):
+    wanted = decode(encoder.Encoder().encode(view, TERMS))
+    assert outline(arrived := walked(view), {}) == outline(wanted, {})
+    assert isinstance(view, np.ndarray) or arrived.stride() == wanted.stride()
+
+
+def test_a_view_that_repeats_itself_beyond_the_limit_is_not_copied():
+    for view in (torch.ones(1).expand(1 << 50), torch.ones(1).expand(1 << 62), np.broadcast_to(1.0, 1 << 50)):
+        assert plain.encode(view, TERMS) is None
+
+
 def test_each_tensor_that_requires_grad_is_adopted_once_under_its_index():
     weight, frozen = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.zeros(2), requires_grad=False)
     output = weight * 3
@@ -193,9 +221,12 @@ def test_an_exception_under_a_torch_mode_is_not_swallowed():
         plain.encode(tensor, TERMS)
 
 
-@pytest.mark.parametrize(("start", "end", "left"), [(0, 20, 0), (10, 20, 0), (10, 100_000, 399_999)])
-def test_a_view_of_a_freed_or_shrunk_storage_is_refused(start, end, left):
-    view = torch.ones(end)[start:]
+@pytest.mark.parametrize(
+    ("start", "end", "step", "left"),
+    [(0, 20, 1, 0), (10, 20, 1, 0), (10, 100_000, 1, 399_999), (5, 100_000, 1000, 0), (0, 101, 10, 403)],
+)
+def test_a_view_of_a_freed_or_shrunk_storage_is_refused(start, end, step, left):
+    view = torch.ones(end)[start::step]
     view.untyped_storage().resize_(left)
     assert plain.encode(view, TERMS) is None
     with pytest.raises(ValueError, match="has been freed"):
