@@ -11,11 +11,12 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from .engine import contexts, descent
+from .engine.blocks import Block, Carrying
 
 __all__ = ["backward", "context", "get_gradients", "is_available"]
 
 
-class context:
+class context(Block):
     """A block whose calls record a graph across workers. It yields the context's id, and its end frees the graph."""
 
     def __enter__(self) -> int:
@@ -24,14 +25,18 @@ class context:
                 "Already have an autograd context id for this thread. Contexts do not nest, and a function that is "
                 "called inside one is part of it. Use that context, or make the call outside it."
             )
-        self._contexts = hooks.state(contexts.Contexts)
-        self._context = self._contexts.open()
-        self._token = hooks.baggage.set(self._context)
-        return self._context.id
+        self._contexts, self._outer = hooks.state(contexts.Contexts), hooks.baggage.get()
+        self._opened: list[contexts.Context] = []
+        self._is_entered = True
+        self._contexts.open(self._opened)
+        hooks.baggage.set(self._opened[0])
+        return self._opened[0].id
 
-    def __exit__(self, *_: object) -> None:
-        self._contexts.end(self._context)
-        hooks.baggage.reset(self._token)
+    def _undo(self) -> None:
+        for opened in self._opened:
+            self._contexts.end(opened)
+            if hooks.baggage.get() is opened:
+                hooks.baggage.set(self._outer)
 
 
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
@@ -69,7 +74,7 @@ def _retrieve_context(context_id: int) -> contexts.Context:
 
 
 def _backward_from(rref: rpc.RRef[Any], context_id: int, retain_graph: bool) -> None:
-    with contexts.Carrying(contexts.find(context_id)):
+    with Carrying(contexts.find(context_id)):
         if not rref.is_owner():
             rpc.rpc_sync(rref.owner(), _backward_from, (rref, context_id, retain_graph))
         elif isinstance(root := rref.local_value(), Tensor):

@@ -16,6 +16,7 @@ from farcall import rpc
 
 from . import autograd
 from .engine import contexts, shard
+from .engine.blocks import Carrying
 from .engine.shard import Group, Shard, settings_of
 
 Closure = Callable[[int], Any]
@@ -67,7 +68,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if not owners:
             raise ValueError("The optimizer got an empty parameter list. Pass RRefs to the parameters.")
         optimizer_class, args, kwargs = self._recipe
-        with contexts.Carrying(None):
+        with Carrying(None):
             made = {
                 owner: rpc.rpc_async(
                     owner, shard.create, (optimizer_class, [_part(each, owner) for each in every], args, kwargs)
@@ -93,7 +94,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     ) -> list[Any]:
         """The results, in order. Waits for all even if one fails, so that no step is still running afterwards."""
         shards = {owner: self._shards[owner] for owner in arguments}
-        with contexts.Carrying(context):
+        with Carrying(context):
             if len(shards) == 1 and not (only := next(iter(shards.values()))).is_owner():
                 return [getattr(only.rpc_sync(), method)(*next(iter(arguments.values())))]
             futures = {

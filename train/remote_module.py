@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from farcall import rpc
 from farcall.rpc import hooks
 
-from .engine import contexts
+from .engine.blocks import Carrying
 
 
 class RemoteModule(nn.Module):
@@ -35,7 +35,7 @@ class RemoteModule(nn.Module):
                 f"RemoteModule takes a module's class, not an instance of {name}, since it builds the module on the "
                 f"worker. Write RemoteModule({remote_device!r}, {name}, args=(...))."
             )
-        with contexts.Carrying(None):
+        with Carrying(None):
             # With `remote`, a leak report names the program's line.
             module_rref = rpc.remote(worker, _create, (module_cls, args or (), kwargs or {}, device))
             try:

@@ -19,6 +19,7 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from .engine import contexts, graph
+from .engine.blocks import Carrying
 from .engine.lives import Life, info_of, is_alive, own_life
 
 Worker = str | int | rpc.WorkerInfo
@@ -176,7 +177,7 @@ def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0) -> None:
         )
     receiver, copy = (name, incarnation), _plain(tensor)
     outbox = post.outboxes.get(receiver) or post.outboxes.setdefault(receiver, _Outbox())
-    with contexts.Carrying(_context_for(copy)):
+    with Carrying(_context_for(copy)):
         _send_next(outbox, post.me, receiver, tag, copy)
 
 

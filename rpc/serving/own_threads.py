@@ -77,7 +77,11 @@ def _run_to_its_end(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, A
     task.result()
 
 
-def _serve(jobs: SimpleQueue[Callable[[], object] | None], strand: Strand, loop: asyncio.Runner) -> None:
+def _serve(
+    claim: threading.Lock, jobs: SimpleQueue[Callable[[], object] | None], strand: Strand, loop: asyncio.Runner
+) -> None:
+    if not claim.acquire(blocking=False):
+        return
     strand.attach()
     with contextlib.closing(loop):
         while (job := jobs.get()) is not None:
@@ -92,6 +96,7 @@ class OwnThread:
         self._strand, self._loop = Strand(), asyncio.Runner()
         self.lock = threading.RLock()  # So that no job is queued behind a start that then fails.
         self._is_started = False
+        self._claim = threading.Lock()  # A start that Ctrl-C cut short is made again, and only one thread may serve.
         # The collector does not track an array, so even in a cycle the object's destructor still finds its thread.
         self._lifeline = lifeline = np.empty(0)
         weakref.finalize(lifeline, self._jobs.put, None).atexit = False
@@ -108,14 +113,9 @@ class OwnThread:
     def _start(self) -> None:
         if self._is_started:
             return
-        serve = partial(_serve, self._jobs, self._strand, self._loop)
-        thread = threading.Thread(target=serve, name=f"farcall-{self._name}", daemon=True)
-        self._is_started = True  # Beforehand, since Ctrl-C may strike once it runs.
-        try:
-            start_thread(thread)
-        except RuntimeError:
-            self._is_started = False
-            raise
+        serve = partial(_serve, self._claim, self._jobs, self._strand, self._loop)
+        start_thread(threading.Thread(target=serve, name=f"farcall-{self._name}", daemon=True))
+        self._is_started = True
 
     def run(self, function: Callable[[], Any]) -> Any:
         if self.is_current():

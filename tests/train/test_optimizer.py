@@ -12,6 +12,7 @@ from farcall import rpc
 from farcall.rpc import hooks
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
 from farcall.train.engine import contexts
+from farcall.train.engine.blocks import Carrying
 from farcall.train.engine.lives import own_life
 
 three_workers = pytest.mark.farcall(world_size=3)
@@ -278,7 +279,7 @@ def gradients_in(context_id, creator):
 
 def test_an_owner_tells_a_context_that_never_reached_it_from_one_that_has_ended(farcall_job):
     creator = own_life()
-    with autograd.context() as context_id, contexts.Carrying(None):
+    with autograd.context() as context_id, Carrying(None):
         assert rpc.rpc_sync("worker1", gradients_in, (context_id, creator)) == {}
         with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
             rpc.rpc_sync("worker1", gradients_in, (context_id, (creator[0], creator[1] + 99)))

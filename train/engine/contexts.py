@@ -142,14 +142,17 @@ class Contexts:
         return context
 
     @hooks.locked
-    def open(self) -> Context:
+    def open(self, opened: list[Context]) -> None:
+        """The list gets the context before any table does, so that it can be ended after Ctrl-C."""
         self._last += 1
-        self._own.add(self._last)
-        context = self.live[self._last] = Context(self._last, self.me, self.me)
-        return context
+        opened.append(context := Context(self._last, self.me, self.me))
+        self._own.add(context.id)
+        self.live[context.id] = context
 
     def end(self, context: Context) -> None:
-        self.release(context.id, self.me, self._census(without=context.id), self.me[0])
+        """Twice does no harm."""
+        self._remove(context.id, self.me, census := self._census(without=context.id))
+        self._release_onward(context, census, self.me[0])
 
     @hooks.locked
     def _census(self, without: int) -> Census:
@@ -184,8 +187,11 @@ class Contexts:
 
     def release(self, context_id: int, creator: Life, census: Census, told_by: str) -> None:
         if (context := self._remove(context_id, creator, census)) is not None:
-            for name in context.release() - {told_by, creator[0], self.me[0]}:
-                self._notify(name, _release, context_id, creator, tuple(census), self.me[0])
+            self._release_onward(context, census, told_by)
+
+    def _release_onward(self, context: Context, census: Census, told_by: str) -> None:
+        for name in context.release() - {told_by, context.creator[0], self.me[0]}:
+            self._notify(name, _release, context.id, context.creator, tuple(census), self.me[0])
 
     @hooks.locked
     def _remove(self, context_id: int, creator: Life, census: Census) -> Context | None:
@@ -248,16 +254,3 @@ def current() -> Context | None:
     baggage = hooks.baggage.get()
     context = baggage.context() if isinstance(baggage, _Unlinked) else baggage
     return context if isinstance(context, Context) and not context.released else None
-
-
-class Carrying:
-    """A block whose calls carry this context, or none."""
-
-    def __init__(self, context: hooks.Baggage | None) -> None:
-        self._context = context
-
-    def __enter__(self) -> None:
-        self._token = hooks.baggage.set(self._context)
-
-    def __exit__(self, *_: object) -> None:
-        hooks.baggage.reset(self._token)

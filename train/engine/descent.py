@@ -22,6 +22,7 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from . import contexts
+from .blocks import Carrying
 from .contexts import Context, PassId
 from .graph import Origin
 from .lives import Life, info_of, is_alive
@@ -37,7 +38,7 @@ def backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> N
     pass_id = (context.me, next(_counts))
     seeds = _add_roots(context, roots)
     try:
-        with contexts.Carrying(None):
+        with Carrying(None):
             if stuck := _descend_here(context.id, pass_id, dict(seeds), (), retain_graph)[1]:
                 _run_everywhere(context, pass_id, _explore_everywhere(context, pass_id, stuck), retain_graph)
     finally:

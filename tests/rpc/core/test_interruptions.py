@@ -16,7 +16,10 @@ import torch
 from support import echo, eventually, owned_count, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.rpc import hooks
+from farcall.rpc.serving import own_threads
 from farcall.train import autograd
+from farcall.train.engine.contexts import Contexts
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 runs = []
@@ -287,3 +290,58 @@ def test_an_interrupted_fetch_that_arrives_after_its_value_is_gone_does_not_wait
             ref.to_here()
         del ref
         assert eventually(lambda: rpc.rpc_sync(1, has_answered_a_fetch)) and rpc.rpc_sync(1, owned_count) == 0
+
+
+def live_contexts():
+    return len(hooks.state(Contexts).live)
+
+
+@pytest.mark.farcall_ranks(2, rpc_timeout=10)
+def test_ctrl_c_at_any_point_ends_an_autograd_context_everywhere():
+    kept = []
+
+    def train_and_keep_the_traceback():
+        assert hooks.baggage.get() is None and not live_contexts()
+        try:
+            train_once()
+        except KeyboardInterrupt as error:  # As a notebook does.
+            kept.append(error)
+
+    if rpc.get_rank() == 0:
+        train_once()
+        assert at_every_point(train_and_keep_the_traceback, ctrl_c) > 100 and len(kept) > 100
+        assert eventually(lambda: not rpc.rpc_sync(1, live_contexts))
+
+
+@pytest.mark.farcall_ranks(1)
+def test_an_autograd_context_can_be_entered_without_a_with_statement():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(autograd.context())
+        assert live_contexts() == 1
+    block = autograd.context()
+    assert hasattr(block, "__exit__")
+    block.__enter__()
+    assert hasattr(block, "__exit__") and live_contexts() == 1
+    block.__exit__(None, None, None)
+    assert not live_contexts() and hooks.baggage.get() is None
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_ctrl_c_while_an_own_thread_starts_leaves_exactly_one_to_serve(monkeypatch, has_started):
+    made = []
+
+    def start_and_interrupt_once(thread):
+        made.append(thread)
+        if has_started or len(made) > 1:
+            thread.start()
+        if len(made) == 1:
+            ctrl_c()
+
+    monkeypatch.setattr(own_threads, "start_thread", start_and_interrupt_once)
+    own = own_threads.OwnThread("Renderer")
+    with pytest.raises(KeyboardInterrupt):
+        own.post(int)
+    assert own.run(threading.current_thread) in made
+    assert eventually(lambda: sum(each.is_alive() for each in made) == 1)
+    del own
+    assert eventually(lambda: not any(each.is_alive() for each in made))
