@@ -33,11 +33,15 @@ def available_bytes(root: Path = Path("/")) -> float:
 
 
 def address_space_left() -> float:
-    """Under `ulimit -v`. A trial mapping would take, for a moment, the very room that other threads rely on."""
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+    """Under `ulimit -v` and `-d`. A trial mapping would take, for a moment, the room that other threads rely on."""
+    return min(_left_under(resource.RLIMIT_AS, statm_field=0), _left_under(resource.RLIMIT_DATA, statm_field=5))
+
+
+def _left_under(kind: int, statm_field: int) -> float:
+    if (limit := resource.getrlimit(kind)[0]) == resource.RLIM_INFINITY:
         return math.inf
     try:
-        return limit - int(Path("/proc/self/statm").read_bytes().split()[0]) * mmap.PAGESIZE
+        return limit - int(Path("/proc/self/statm").read_bytes().split()[statm_field]) * mmap.PAGESIZE
     except MemoryError:
         return 0
     except OSError:

@@ -277,9 +277,9 @@ class Carrier:
         with self._promising:
             granted = size + max(_CREDIT_BYTES - pipe.promised, 0)
             needed = granted + sum([each.promised for each in list(self._pipes.values())]) + _SPARE_BYTES
-            try:
+            try:  # TensorPipe aborts if it cannot allocate, so this tries it, whatever the limit may be.
                 mmap.mmap(-1, needed, flags=mmap.MAP_PRIVATE).close()
-            except OSError:
+            except (OSError, MemoryError):
                 return 0
             if not has_room_for(needed):
                 return 0

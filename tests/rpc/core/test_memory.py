@@ -318,6 +318,16 @@ def test_refusing_ends_when_the_heap_has_room_but_the_last_address_space_is_kept
     assert not Margin().remains_after(MIB)
 
 
+@pytest.mark.parametrize(("kind", "usage"), [(resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")])
+def test_the_room_that_is_left_is_read_under_either_limit(kind, usage):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (getattr(psutil.Process().memory_info(), usage) + 4000 * MIB, before[1]))
+    try:
+        assert 3800 * MIB < headroom.address_space_left() < 4200 * MIB
+    finally:
+        resource.setrlimit(kind, before)
+
+
 def test_no_job_is_queued_for_an_own_thread_that_cannot_start(monkeypatch):
     thread, checking = OwnThread("Renderer"), threading.Barrier(2)
 
