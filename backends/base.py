@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
 
 # Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.

@@ -66,10 +66,7 @@ class Inbox:
         stayed: dict[int, memoryview] = {}
         del source[:]
         try:
-            if own:
-                wanted = [
-                    (at, starts[at], sizes[at], block) for block, at in enumerate(own) if blocks[block] & MAY_STAY
-                ]
+            if own and (wanted := _that_may_stay(own, starts, sizes, blocks)):
                 self._let_stay(wanted, marks, stayed)
             if len(stayed) == len(sizes):
                 sizes = ()
@@ -174,6 +171,10 @@ def locate(sizes: Sequence[int], blocks: Sequence[int]) -> tuple[list[int], list
             raise ProtocolError("a frame points outside its shared memory")
     own = [index for index, size in enumerate(sizes) if size >= LARGE_PART] if max(sizes) >= LARGE_PART else []
     return arena.starts_of(sizes, offsets), own
+
+
+def _that_may_stay(own: list[int], starts: list[int], sizes: Sequence[int], blocks: Sequence[int]) -> list[_Placed]:
+    return [(index, starts[index], sizes[index], block) for block, index in enumerate(own) if blocks[block] & MAY_STAY]
 
 
 _open_inboxes: set[Inbox] = set()

@@ -68,7 +68,9 @@ def _reduce_tensor(tensor: torch.Tensor, is_parameter: bool, differentiable: lis
     """The walker meets the detached tensor next, and gives up unless that is plain."""
     if vars(tensor) or tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_cpu:
         return None
-    if is_parameter and tensor.nbytes < tensor.untyped_storage().nbytes():  # It may lie inside another; see `ties`.
+    size, room = tensor.nbytes, tensor.untyped_storage().nbytes()
+    # A parameter with room to spare may lie inside another tensor; see `ties`.
+    if (is_parameter and size < room) or room < tensor.storage_offset() * tensor.itemsize + size:
         return None
     index = None
     if tensor.requires_grad:
@@ -107,11 +109,12 @@ def _by_name(label: bytes) -> bytes | None:
     return None if b"\n" in label else pickle.GLOBAL + label.replace(b":", b"\n", 1) + b"\n"
 
 
-_OPCODES = {id(each): pickle.BINGET + bytes([index]) for index, each in enumerate(decoder.MEMOIZED)}
-_OPCODES |= {
-    id(each): _by_name(f"{each.__module__}:{each.__name__}".encode()) or b""
+# What many messages name is not looked up each time.
+_OPCODES = {
+    id(each): _by_name(f"{each.__module__}:{each.__name__}".encode())
     for each in (decoder.retyped, decoder.handle, OrderedDict)
 }
+_OPCODES |= {id(each): pickle.BINGET + bytes([index]) for index, each in enumerate(decoder.MEMOIZED)}
 
 
 def _give_up(*_: object) -> None:

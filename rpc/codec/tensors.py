@@ -78,7 +78,9 @@ def reduce_dense(tensor: torch.Tensor, size: int, parts: Parts) -> Reduced:
     if not (is_contiguous or is_dense(tensor)):
         return reduce_dense(tensor.detach().contiguous(), size, parts)
     # The storage is kept and not the tensor, which `tensor.data = other` would part from this memory.
-    data, strides = parts.add(address, size, storage), None if is_contiguous else tensor.stride()
+    data = parts.add(address, size, storage)
+    # The stride of a dimension of one element can still say that an image has its channels last.
+    strides = None if is_contiguous and tensor.ndim < 4 else tensor.stride()
     if tensor.ndim == 1:
         return dense, (data, DTYPE_NAMES[tensor.dtype])
     return dense, (data, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
@@ -130,7 +132,8 @@ def _compressed(outer: torch.Tensor, inner: torch.Tensor, values: torch.Tensor, 
 def typed(build: Callable[..., torch.Tensor], args: Any, kind: Any, requires_grad: bool) -> torch.Tensor:
     tensor = build(*args)
     if kind is None:
-        return tensor.requires_grad_(requires_grad)
+        tensor.requires_grad = requires_grad
+        return tensor
     subclassed: torch.Tensor = torch.Tensor._make_subclass(kind, tensor, requires_grad)
     return subclassed
 

@@ -10,6 +10,7 @@
 #endif
 
 #define PIECE (512 << 10)
+#define LINE 64
 #define READ_AHEAD 2048
 
 typedef struct {
@@ -27,11 +28,11 @@ static bool read_start(PyObject *number, Py_ssize_t size, const Py_buffer *memor
 }
 
 #ifdef __x86_64__
-// Returns how many of the bytes it copied.
+// To the start of a line. Returns how many of the bytes it copied.
 __attribute__((target("avx"))) static size_t stream_lines(char *to, const char *from, size_t size)
 {
     size_t done = 0;
-    for (; size - done >= 2 * sizeof(__m256i); done += 2 * sizeof(__m256i)) {
+    for (; size - done >= LINE; done += LINE) {
         const __m256i *line = (const __m256i *)(from + done);
         _mm_prefetch(from + Py_MIN(done + READ_AHEAD, size - 1), _MM_HINT_T0);
         __m256i first = _mm256_loadu_si256(line), second = _mm256_loadu_si256(line + 1);
@@ -48,16 +49,18 @@ static void copy_past_cache(char *to, const char *from, size_t size)
 {
     size_t done = 0;
 #ifdef __x86_64__
-    if ((uintptr_t)to % sizeof(__m256i) == 0 && __builtin_cpu_supports("avx"))
-        done = stream_lines(to, from, size);
+    if (size >= LINE && __builtin_cpu_supports("avx")) {
+        memcpy(to, from, done = -(uintptr_t)to % LINE);
+        done += stream_lines(to + done, from + done, size - done);
+    }
 #endif
     if (done < size)
         memcpy(to + done, from + done, size - done);
 }
 
-// Two threads take pieces of these moves in turn, so that neither waits long for the other. The last has no target.
+// Two threads take pieces in turn, so that neither waits long for the other.
 typedef struct {
-    const Move *moves;
+    const Move *moves;  // They end with one that has no target.
     _Atomic size_t taken;
 } Pieces;
 

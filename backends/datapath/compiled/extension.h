@@ -32,7 +32,7 @@ PyObject *free_spare(PyObject *module, PyObject *unused);
 
 // A tensor or array in host memory.
 typedef struct {
-    enum { IN_ORDER, PERMUTED, SCATTERED } layout;  // Its elements fill one stretch of memory, unless it is the last.
+    enum { IN_ORDER, PERMUTED, SCATTERED } layout;  // Only a SCATTERED one has gaps or repeats.
     void *data;
     Py_ssize_t size;
     int itemsize, ndim;
@@ -47,8 +47,8 @@ bool may_require_grad(PyObject *tensor);
 // Each returns false for one that is not plain, and with an exception if Python code under a torch mode raised one.
 bool describe_tensor(PyObject *tensor, Plain *plain);
 bool describe_array(PyObject *array, Plain *plain);
-// These too may give up with no exception. The first changes `plain` to describe the copy.
-PyObject *copy_in_order(PyObject *value, Plain *plain);
+// These too may give up with no exception, as they do for a tensor whose storage was shrunk.
+PyObject *copy_in_order(PyObject *value, Plain *plain);  // `plain` then describes the copy.
 PyObject *view_of_elements(PyObject *value, const Plain *plain);
 PyObject *use_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *dense(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -101,7 +101,8 @@ bool describe_tensor(PyObject *tensor, Plain *plain)
     plain->layout = IN_ORDER;
     for (int axis = seen.ndim - 1; axis >= 0; axis--) {
         plain->shape[axis] = seen.shape[axis], plain->strides[axis] = seen.strides[axis];
-        if (seen.shape[axis] > 1 && seen.strides[axis] != plain->size / plain->itemsize)
+        // The stride of a dimension of one element can still say that an image has its channels last.
+        if ((seen.shape[axis] > 1 || seen.ndim >= 4) && seen.strides[axis] != plain->size / plain->itemsize)
             plain->layout = SCATTERED;
         if (__builtin_mul_overflow(plain->size, seen.shape[axis], &plain->size))
             return false;
@@ -154,7 +155,7 @@ PyObject *copy_in_order(PyObject *value, Plain *plain)
     Py_XDECREF(owner);
     // Under a torch mode it may be anything.
     if (copy && !(Py_TYPE(copy) == Py_TYPE(value) && (is_tensor ? describe_tensor : describe_array)(copy, plain) &&
-                  plain->layout == IN_ORDER))
+                  plain->layout != SCATTERED))
         Py_CLEAR(copy);
     return copy;
 }

@@ -233,6 +233,20 @@ def test_a_view_of_a_freed_or_shrunk_storage_is_refused(start, end, step, left):
         encoder.Encoder().encode(view, TERMS)
 
 
+def test_a_small_parameter_or_transposed_tensor_with_a_shrunk_storage_is_refused():
+    for tensor in (torch.nn.Parameter(torch.ones(4, 4)), torch.ones(4, requires_grad=True), torch.ones(4, 4).t()):
+        tensor.untyped_storage().resize_(8)
+        assert plain.encode(tensor, TERMS) is None
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 1, 1), (8, 1, 3, 3), (8, 4, 3, 3), (8, 1, 2, 2, 2)])
+def test_channels_stay_last(shape):
+    layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    weight = torch.rand(shape).to(memory_format=layout)
+    for arrived in (walked(weight), decode(encoder.Encoder().encode(weight, TERMS))):
+        assert arrived.stride() == weight.stride() and arrived.equal(weight)
+
+
 def test_a_rebuilt_tensor_is_writable_and_has_a_storage_of_its_own():
     for size in (4, 1000, 2000, 100_000):
         first, second = walked([torch.zeros(size), torch.zeros(size)])
