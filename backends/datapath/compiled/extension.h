@@ -48,6 +48,7 @@ bool may_require_grad(PyObject *tensor);
 bool describe_tensor(PyObject *tensor, Plain *plain);
 bool describe_array(PyObject *array, Plain *plain);
 // These too may give up with no exception, as they do for a tensor whose storage was shrunk.
+bool has_all_elements(PyObject *value, const Plain *plain);
 PyObject *copy_in_order(PyObject *value, Plain *plain);  // `plain` then describes the copy.
 PyObject *view_of_elements(PyObject *value, const Plain *plain);
 PyObject *use_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -147,12 +147,26 @@ static PyObject *storage_of(PyObject *tensor, const Plain *plain)
     return storage;
 }
 
+// A tensor's storage and not the tensor, which `tensor.data = other` would part from this memory.
+static PyObject *owner_of(PyObject *value, const Plain *plain)
+{
+    return (PyObject *)Py_TYPE(value) == tensor_type ? storage_of(value, plain) : Py_NewRef(value);
+}
+
+bool has_all_elements(PyObject *value, const Plain *plain)
+{
+    PyObject *owner = owner_of(value, plain);
+    bool found = owner != NULL;
+    Py_XDECREF(owner);
+    return found;
+}
+
 PyObject *copy_in_order(PyObject *value, Plain *plain)
 {
+    if (!has_all_elements(value, plain))
+        return NULL;
     bool is_tensor = (PyObject *)Py_TYPE(value) == tensor_type;
-    PyObject *owner = is_tensor ? storage_of(value, plain) : Py_NewRef(value);
-    PyObject *copy = owner ? PyObject_CallMethodNoArgs(value, is_tensor ? names.contiguous : names.copy) : NULL;
-    Py_XDECREF(owner);
+    PyObject *copy = PyObject_CallMethodNoArgs(value, is_tensor ? names.contiguous : names.copy);
     // Under a torch mode it may be anything.
     if (copy && !(Py_TYPE(copy) == Py_TYPE(value) && (is_tensor ? describe_tensor : describe_array)(copy, plain) &&
                   plain->layout != SCATTERED))
@@ -162,8 +176,7 @@ PyObject *copy_in_order(PyObject *value, Plain *plain)
 
 PyObject *view_of_elements(PyObject *value, const Plain *plain)
 {
-    // The storage is kept and not the tensor, which `tensor.data = other` would part from this memory.
-    PyObject *owner = (PyObject *)Py_TYPE(value) == tensor_type ? storage_of(value, plain) : Py_NewRef(value);
+    PyObject *owner = owner_of(value, plain);
     PyObject *view = owner ? view_of(owner, plain->data, plain->size) : NULL;
     Py_XDECREF(owner);
     return view;

@@ -186,14 +186,14 @@ static bool save_dict(Walker *walker, PyObject *dict, bool is_shared)
 static bool save_memory(Walker *walker, PyObject *value, const Plain *plain)
 {
     walker->tensor_count++;
-    bool is_inline = plain->size <= walker->always_inline || plain->size <= walker->inline_left;
-    // Asking for the storage, to see that it is large enough, would cost a small tensor a third of its call's time.
-    PyObject *view = is_inline && plain->layout == IN_ORDER ? Py_NewRef(Py_None) : view_of_elements(value, plain);
-    if (view && is_inline) {
-        Py_DECREF(view);
+    if (plain->size <= walker->always_inline || plain->size <= walker->inline_left) {
+        // To check one that is in order too would cost a call with many small tensors a third of its time.
+        if (plain->layout != IN_ORDER && !has_all_elements(value, plain))
+            return false;
         walker->inline_left -= plain->size;
         return put_sized(walker, BYTEARRAY8, plain->data, plain->size);
     }
+    PyObject *view = view_of_elements(value, plain);
     bool added = view && (walker->parts || (walker->parts = PyList_New(0))) && !PyList_Append(walker->parts, view);
     Py_XDECREF(view);
     walker->part_bytes += plain->size;
