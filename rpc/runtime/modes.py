@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 
 from farcall.rpc import streams
+
+from .tasks import TaskCoroutine
 
 _C: Any = torch._C
 _is_autocasting = _C._is_any_autocast_enabled
@@ -115,11 +117,12 @@ class ThreadModes(Using):
         self.__enter__()
 
 
-class WithOwnModes(Coroutine[Any, Any, Any]):
+class WithOwnModes(TaskCoroutine):
     """A coroutine that takes its modes and CUDA streams along when it is suspended, and brings them back after."""
 
     def __init__(self, coroutine: Any, modes: Modes, thread: ThreadModes) -> None:
-        self._coroutine, self._modes, self._thread = coroutine, modes, thread
+        super().__init__(coroutine)
+        self._modes, self._thread = modes, thread
         self._streams = streams.current()
 
     def _step(self, resume: Any, args: Sequence[object]) -> Any:
@@ -137,33 +140,12 @@ class WithOwnModes(Coroutine[Any, Any, Any]):
         if self._modes is not DEFAULT:
             with Using(self._modes):
                 try:
-                    return resume(*args)
+                    return super()._step(resume, args)
                 finally:
                     self._modes = current()
         try:
-            return resume(*args)
+            return super()._step(resume, args)
         finally:
             if (modes := current()) is not DEFAULT:
                 self._modes = modes
                 self._thread.reset()
-
-    def send(self, value: object) -> Any:
-        return self._step(self._coroutine.send, (value,))
-
-    def throw(self, *error: Any) -> Any:
-        """From Python 3.12 the error's traceback leads to these frames, so they must not lead back to it."""
-        args = list(error)
-        del error
-        try:
-            return self._step(self._coroutine.throw, args)
-        finally:
-            args.clear()
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        raise TypeError("This coroutine belongs to a task. Await the task.")
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._coroutine, name)  # asyncio and debuggers look at `cr_frame` and the like.

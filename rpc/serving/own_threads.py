@@ -23,6 +23,7 @@ from farcall.rpc import streams
 from farcall.rpc.runtime import activities, modes
 from farcall.rpc.runtime.event_loop import run_until_interrupted
 from farcall.rpc.runtime.runner import EndingForkedChild
+from farcall.rpc.runtime.tasks import new_task
 from farcall.rpc.runtime.threads import start_thread
 from farcall.rpc.runtime.waits import Signal, Strand, local
 
@@ -70,6 +71,12 @@ def _take(only: list[Any]) -> Any:
     return None
 
 
+def _open_loop() -> asyncio.AbstractEventLoop:
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    loop.set_task_factory(new_task)
+    return loop
+
+
 def _run_to_its_end(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None]) -> None:
     (task := loop.create_task(coroutine)).add_done_callback(lambda _: loop.stop())
     while not task.done():
@@ -93,7 +100,7 @@ class OwnThread:
     def __init__(self, name: str) -> None:
         self._name, self._pid = name, os.getpid()
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._strand, self._loop = Strand(), asyncio.Runner()
+        self._strand, self._loop = Strand(), asyncio.Runner(loop_factory=_open_loop)
         self.lock = threading.RLock()  # So that no job is queued behind a start that then fails.
         self._is_started = False
         self._claim = threading.Lock()  # A start that Ctrl-C cut short is made again, and only one thread may serve.

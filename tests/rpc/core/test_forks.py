@@ -32,8 +32,8 @@ class Forker:
     async def fork(self, ending):
         return fork_then(ending)
 
-    async def fork_in_a_task(self):
-        return await fork_in_a_task()
+    async def run(self, function, *args):
+        return await function(*args)
 
 
 async def fork_on_an_own_thread(ending):
@@ -48,13 +48,32 @@ def test_a_child_that_a_function_forked_ends_with_that_function(farcall_job, fun
     assert rpc.rpc_sync(1, echo, (torch.ones(100_000),)).sum() == 100_000
 
 
-async def fork_in_a_task():
-    return await asyncio.gather(fork_in_a_coroutine(lambda: sys.exit(3)), return_exceptions=True)
+@pytest.fixture(params=["the worker's loop", "an object's own loop"])
+def call_on_a_loop(request, farcall_job):
+    if request.param == "the worker's loop":
+        return lambda function, *args: rpc.rpc_sync(1, function, args)
+    return rpc.remote(1, Forker).rpc_sync().run
 
 
-def test_a_child_that_exits_in_a_task_does_not_go_on_with_the_function(farcall_job):
-    assert rpc.rpc_sync(1, fork_in_a_task) == [3]
-    assert rpc.remote(1, Forker).rpc_sync().fork_in_a_task() == [3]
+async def fork_in_a_task(ending):
+    return await asyncio.gather(fork_in_a_coroutine(ending), return_exceptions=True)
+
+
+def test_a_child_that_a_task_forked_ends_with_that_task(farcall_job, call_on_a_loop):
+    assert [call_on_a_loop(fork_in_a_task, ending) for ending in (int, lambda: sys.exit(3))] == [[0], [3]]
+    assert "Traceback" not in farcall_job.output("worker1")
+    assert call_on_a_loop(fork_in_a_task, lambda: 1 / 0) == [1] and "ZeroDivisionError" in farcall_job.output("worker1")
+
+
+async def fork_and_await():
+    if (code := fork_then(lambda: None)) is None:
+        await asyncio.sleep(0)
+    return code
+
+
+def test_a_child_that_awaits_does_not_run_its_parents_loop(farcall_job, call_on_a_loop):
+    assert call_on_a_loop(fork_and_await) == 1
+    assert "the event loop is its parent's" in farcall_job.output("worker1")
 
 
 def test_a_child_of_a_rank_neither_reports_nor_traces_in_its_place(tmp_path, farcall_backend):

@@ -1,0 +1,61 @@
+"""What surrounds each step of a task on one of farcall's event loops."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Coroutine, Generator, Sequence
+from typing import Any
+
+from .runner import end_forked_child
+
+
+class TaskCoroutine(Coroutine[Any, Any, Any]):
+    """A child that is forked in one of its steps ends with that step.
+
+    Back in the loop it would run its parent's other tasks, and take the wake-ups that are meant for the parent.
+    """
+
+    def __init__(self, coroutine: Any) -> None:
+        self._coroutine, self._pid = coroutine, os.getpid()
+
+    def _step(self, resume: Any, args: Sequence[object]) -> Any:
+        try:
+            awaited = resume(*args)
+        except BaseException as error:
+            if os.getpid() != self._pid:
+                end_forked_child(None if isinstance(error, StopIteration) else error)
+            raise
+        if os.getpid() != self._pid:
+            end_forked_child(
+                RuntimeError(
+                    "A forked child cannot await, because the event loop is its parent's. "
+                    "Give it a loop of its own, with `asyncio.run`."
+                )
+            )
+        return awaited
+
+    def send(self, value: object) -> Any:
+        return self._step(self._coroutine.send, (value,))
+
+    def throw(self, *error: Any) -> Any:
+        """From Python 3.12 the error's traceback leads to these frames, so they must not lead back to it."""
+        args = list(error)
+        del error
+        try:
+            return self._step(self._coroutine.throw, args)
+        finally:
+            args.clear()
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        raise TypeError("This coroutine belongs to a task. Await the task.")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # asyncio and debuggers look at `cr_frame` and the like.
+
+
+def new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    return asyncio.Task(TaskCoroutine(coroutine) if asyncio.iscoroutine(coroutine) else coroutine, loop=loop, **options)
