@@ -185,7 +185,7 @@ class Callee:
             cause = (
                 "max_threads allows are blocked. Raise that option"
                 if limit == self._executor.max_threads
-                else "the system allows are blocked. Free memory, raise `ulimit -v` or `ulimit -u`"
+                else "the system allows are blocked. Free memory, raise `ulimit -v`, `ulimit -d` or `ulimit -u`"
             )
             error = RpcError(
                 f"{request.name} was refused {self._replier.place}: all {limit} threads that {cause}, "

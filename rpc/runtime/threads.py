@@ -24,5 +24,7 @@ def has_room_for_thread(is_vital: bool = False) -> bool:
 def start_thread(thread: threading.Thread, is_vital: bool = False) -> None:
     """If its stack took the last of the memory, `Thread.start` would wait for ever, or torch would crash."""
     if not has_room_for_thread(is_vital):
-        raise NoRoomForThreadError("There is not enough memory for another thread. Free some, or raise `ulimit -v`.")
+        raise NoRoomForThreadError(
+            "There is not enough memory for another thread. Free some, or raise `ulimit -v` or `-d`."
+        )
     thread.start()
