@@ -26,6 +26,7 @@ from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.event_loop import Running
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.gate import Turn
+from farcall.rpc.runtime.runner import EndingForkedChild
 from farcall.rref.handle import RRef
 
 from . import serial_objects
@@ -143,7 +144,7 @@ class _PlainProducer(_Producer):
     def _step(self) -> bool:
         """A `with torch.no_grad()` around a `yield` must hold for the generator, and for nothing else."""
         has_more = False
-        with modes.Using(self._modes), streams.Using(self._streams):
+        with modes.Using(self._modes), streams.Using(self._streams), EndingForkedChild():
             try:
                 if not self._is_stopped and (item := next(self._iterator, self)) is not self:
                     self._send(item)
@@ -185,8 +186,9 @@ class _AsyncProducer(_Producer):
         iterator, self._iterable = aiter(self._iterable), None
 
         async def step() -> bool:
-            if (item := await anext(iterator, self)) is not self:
-                self._send(item)
+            with EndingForkedChild():
+                if (item := await anext(iterator, self)) is not self:
+                    self._send(item)
             return item is not self
 
         try:

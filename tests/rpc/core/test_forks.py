@@ -76,6 +76,25 @@ def test_a_child_that_awaits_does_not_run_its_parents_loop(farcall_job, call_on_
     assert "the event loop is its parent's" in farcall_job.output("worker1")
 
 
+def fork_in_a_generator(ending):
+    yield 0
+    if (code := fork_then(ending)) is not None:
+        yield code
+
+
+async def fork_in_an_async_generator(ending):
+    for item in fork_in_a_generator(ending):
+        yield item
+
+
+@pytest.mark.parametrize("function", [fork_in_a_generator, fork_in_an_async_generator])
+def test_a_child_that_a_stream_forked_ends_with_its_generator_and_cannot_yield(farcall_job, function):
+    endings = (lambda: None, lambda: sys.exit(3))
+    assert [list(rpc.stream(1, function, (ending,))) for ending in endings] == [[0, 0], [0, 3]]
+    assert "Traceback" not in farcall_job.output("worker1")
+    assert list(rpc.stream(1, function, (lambda: 7,))) == [0, 1] and "forked child" in farcall_job.output("worker1")
+
+
 def test_a_child_of_a_rank_neither_reports_nor_traces_in_its_place(tmp_path, farcall_backend):
     source = """
         import os, sys, torch
