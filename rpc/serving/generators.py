@@ -26,7 +26,7 @@ from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.event_loop import Running
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.gate import Turn
-from farcall.rpc.runtime.runner import EndingForkedChild
+from farcall.rpc.runtime.runner import EndingForkedChild, end_forked_child
 from farcall.rref.handle import RRef
 
 from . import serial_objects
@@ -43,7 +43,7 @@ class _Producer:
         self.lock = threading.RLock()
         self.request, self.key, self._subject = request, (request.peer.uid, number), subject
         self._caller, self._stage, self._table = agent.caller, hooks.state(Backstage), hooks.state(_Producers)
-        self.ended = ended
+        self._status, self.ended = agent.status, ended
         self._allowed, self._sent = prefetch, 0
         self._undelivered: dict[int, Future[None]] = {}
         self._is_stopped = self._is_over = False
@@ -73,6 +73,10 @@ class _Producer:
             self._error = place, error
 
     def _send(self, item: object) -> None:
+        if self._status.is_forked_child:
+            end_forked_child(
+                RuntimeError("A forked child cannot yield, because the stream is its parent's. Return or exit.")
+            )
         if self._is_stopped:
             return
         place = self._sent
@@ -111,7 +115,8 @@ class _PlainProducer(_Producer):
 
     def __init__(self, iterable: Iterable[Any], *common: Any) -> None:
         super().__init__(*common)
-        self._iterator, self._context = iter(iterable), contextvars.copy_context()
+        with EndingForkedChild():
+            self._iterator, self._context = iter(iterable), contextvars.copy_context()
         self._modes, self._streams = modes.DEFAULT, streams.current()
         self._is_queued = False
 
@@ -183,13 +188,19 @@ class _AsyncProducer(_Producer):
 
     async def _run(self) -> None:
         assert self._iterable is not None
-        iterator, self._iterable = aiter(self._iterable), None
+        with EndingForkedChild():
+            iterator, self._iterable = aiter(self._iterable), None
+        aclose: Any = getattr(iterator, "aclose", None)
 
         async def step() -> bool:
             with EndingForkedChild():
                 if (item := await anext(iterator, self)) is not self:
                     self._send(item)
             return item is not self
+
+        async def close() -> None:
+            with EndingForkedChild():
+                await aclose()
 
         try:
             while await self._has_room():
@@ -199,7 +210,7 @@ class _AsyncProducer(_Producer):
                 self._may_cancel = False
         finally:
             self._may_cancel = False
-            if (close := getattr(iterator, "aclose", None)) is not None:
+            if aclose is not None:
                 await serial_objects.in_turn_async(self._subject, close)
 
     async def _has_room(self) -> bool:

@@ -93,6 +93,40 @@ def test_a_child_that_a_stream_forked_ends_with_its_generator_and_cannot_yield(f
     assert [list(rpc.stream(1, function, (ending,))) for ending in endings] == [[0, 0], [0, 3]]
     assert "Traceback" not in farcall_job.output("worker1")
     assert list(rpc.stream(1, function, (lambda: 7,))) == [0, 1] and "forked child" in farcall_job.output("worker1")
+    assert "cannot yield" in farcall_job.output("worker1")
+
+
+class ForksInIter:
+    def __iter__(self):
+        return iter([fork_then(lambda: sys.exit(3))])
+
+
+class ForksInAiter:
+    def __aiter__(self):
+        self.codes = [fork_then(lambda: sys.exit(3))]
+        return self
+
+    async def __anext__(self):
+        if not self.codes:
+            raise StopAsyncIteration
+        return self.codes.pop()
+
+
+class ForksInAclose:
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        raise StopAsyncIteration
+
+    async def aclose(self):
+        raise ChildProcessError(f"it exited with {fork_then(lambda: sys.exit(3))}")
+
+
+def test_a_child_that_was_forked_as_a_stream_opened_or_closed_ends_there(farcall_job):
+    assert [list(rpc.stream(1, iterable)) for iterable in (ForksInIter, ForksInAiter)] == [[3], [3]]
+    with pytest.raises(ChildProcessError, match="it exited with 3"):
+        list(rpc.stream(1, ForksInAclose))
 
 
 def test_a_child_of_a_rank_neither_reports_nor_traces_in_its_place(tmp_path, farcall_backend):
