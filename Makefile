@@ -98,7 +98,7 @@ $(ECOSYSTEM_VENV)/.farcall-ready: pyproject.toml constraints.txt benchmarks/ecos
 
 # For a machine with a GPU and no network. It installs nothing, and goes on without the extension if that does not build.
 gpu:
-	$(PYTHON) -c 'import torch, cloudpickle, matplotlib, psutil, pytest_timeout, sklearn, tqdm; torch.cuda.init()'
+	$(PYTHON) -c 'import torch, cloudpickle, cryptography, matplotlib, psutil, pytest_timeout, sklearn, tqdm; torch.cuda.init()'
 	$(call lay_out,$(UNINSTALLED))
 	-$(call compile,$(UNINSTALLED),$(PYTHON),$(CC) -O3)
 	PYTHONPATH=$(abspath $(dir $(UNINSTALLED)))$${PYTHONPATH:+:$$PYTHONPATH} \
@@ -116,7 +116,7 @@ gpu-example:
 	$(call python_within,50) examples/param_server/main.py --device cuda --shards 2 --steps 200 --target 0.85
 
 gpu-bench:
-	$(call python_within,140) -m benchmarks --device cuda --impls torch,tensorpipe,direct \
+	$(call python_within,140) -m benchmarks --device cuda --impls torch,tensorpipe,trusting \
 		--rows noop,floats,dict,64mib,train --rounds 2 --timeout $$((25 * $(SLOWER)))
 
 # Needs g++, the CUDA headers, Python 3.11 or 3.12 and 6 GB, so CI leaves it out. Its timings mean nothing.
@@ -125,5 +125,5 @@ gpu-standin: $(STANDIN_VENV)/.farcall-ready
 
 $(STANDIN_VENV)/.farcall-ready:
 	$(PYTHON) -m venv $(STANDIN_VENV)
-	$(STANDIN_VENV)/bin/pip install --quiet torch==2.11.0 numpy cloudpickle matplotlib psutil pytest-timeout scikit-learn tqdm
+	$(STANDIN_VENV)/bin/pip install --quiet torch==2.11.0 numpy cloudpickle cryptography matplotlib psutil pytest-timeout scikit-learn tqdm
 	touch $@

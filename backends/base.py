@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
 
 # Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.
@@ -32,6 +32,7 @@ class Contact:
     port: int
     local: str = ""
     carrier: str = ""  # What its options give to TensorPipe, if anything.
+    incarnation: str = ""  # Random for each life. The registry fills it in, and a backend's own contact lacks it.
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class Settings:
 
     bind_host: str = "127.0.0.1"
     advertised_host: str = "127.0.0.1"
-    secret: bytes = field(default=b"", repr=False)
+    secret: bytes = field(default=b"", repr=False)  # The job's key. Only a job that trusts its network may have none.
     silence_timeout: float = 30.0
     max_message_bytes: int = 64 << 30
     max_parts: int = 1 << 20
     is_private: bool = False  # Only processes of this user, on this host, may be talked to.
+    trusts_network: bool = False
+    is_secret_given: bool = False  # The user set the key, and so expects every port to ask for it.
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Identity:
     device_maps: dict[str, DeviceMap] = field(default_factory=dict)
     reverse_maps: dict[str, DeviceMap] = field(default_factory=dict)
     is_elastic: bool = False
+    incarnation: str = ""
 
 
 class Receiver(Protocol):
@@ -71,6 +75,9 @@ class Receiver(Protocol):
 
     def on_lost(self, peer: int, reason: str) -> None:
         """Learn that a linked peer is gone for good."""
+
+    def on_denied(self, reason: str) -> None:
+        """Learn that a live peer will not have this worker. `on_lost` follows."""
 
 
 class Backend(ABC):

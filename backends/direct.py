@@ -41,7 +41,9 @@ class DirectBackend(Backend):
         self._poller = Poller()
         self._sockets = sockets = Sockets(settings, self._poller, self._pool, self.shared, self._trim_later)
         try:
-            self._mesh = Mesh(settings, self._poller, self, sockets.new_channel, self._on_lost, self._release)
+            self._mesh = Mesh(
+                settings, self._poller, self, sockets.new_channel, self._on_lost, self._release, self._on_denied
+            )
         except OSError:
             self._poller.close()
             raise
@@ -50,7 +52,7 @@ class DirectBackend(Backend):
 
     def start(self, identity: Identity, receiver: Receiver) -> None:
         self._identity, self._sockets.receiver = identity, receiver
-        if self._choice is not None and self._choice.is_needed(identity):
+        if self._choice is not None and self._choice.is_needed(identity, self._settings.trusts_network):
             me = dataclasses.replace(identity, devices=carried_devices(identity))
             self.carrier = Carrier(self._settings, self._choice, me, receiver, self._mesh, self._poller, self._pool)
             self.carries_devices = bool(me.devices)
@@ -74,6 +76,9 @@ class DirectBackend(Backend):
     def _on_lost(self, peer: int, reason: str) -> None:
         self._sockets.receiver.on_lost(peer, reason)
 
+    def _on_denied(self, reason: str) -> None:
+        self._sockets.receiver.on_denied(reason)
+
     def _release(self, peer: int) -> None:
         self._carried_from.pop(peer, None)
         self._sockets.mail.release(peer)
@@ -91,12 +96,12 @@ class DirectBackend(Backend):
         self._connect_mailbox(peer)
         return fds
 
-    def met(self, peer: int, info: str, fds: list[int]) -> None:
+    def met(self, peer: int, carrier_address: str, fds: list[int]) -> None:
         if fds and self._mesh.link_of(peer):
             self.shared.accept(peer, fds[0])
             self._connect_mailbox(peer)
-        if info and self.carrier is not None:
-            self.carrier.met(peer, info)
+        if carrier_address and self.carrier is not None:
+            self.carrier.met(peer, carrier_address)
 
     def _connect_mailbox(self, peer: int) -> None:
         if memory := self.shared.mailbox_memory(peer):

@@ -48,6 +48,8 @@ def parse() -> tuple[argparse.Namespace, list[Row], list[str]]:
     rows = [row for row in ROWS if row.name in wanted]
     installed = [impl for impl in IMPLS if impl != "portal" or importlib.util.find_spec("portal")]
     impls = choose(args.impls or installed, installed)
+    if not (args.impls or args.netns or args.device == "cuda"):  # It would run the same code as the default.
+        impls.remove("trusting")
     if args.netns:  # The others would read the peer's memory, which real hosts cannot.
         impls = [impl for impl in impls if impl not in TUNINGS or impl == "torch-uv-basic"]
     if args.device == "cuda":

@@ -17,7 +17,8 @@ import torch
 from benchmarks import on_torch, remote
 
 # "tensorpipe" is the default backend, by its name. Only in "carrier" does TensorPipe carry farcall's CPU traffic.
-FARCALL = ("tensorpipe", "direct", "carrier")
+# "trusting" is the default backend with trust_network: TCP is in the clear, and GPU maps go to TensorPipe.
+FARCALL = ("tensorpipe", "trusting", "direct", "carrier")
 # torch's default is `shm` with `cma`. These are its other `_transports` and `_channels`, of which a row shows the best.
 TUNINGS = {
     "torch-uv-cma": (["uv"], ["cma", "basic"]),
@@ -73,6 +74,7 @@ def select_rpc(place: Place) -> None:
     else:
         os.environ["FARCALL_BACKEND"] = "direct" if place.impl == "direct" else "tensorpipe"
         os.environ["FARCALL_CARRIER"] = "tensorpipe" if place.impl == "carrier" else "auto"
+        os.environ["FARCALL_TRUST_NETWORK"] = "1" if place.impl == "trusting" else "0"
 
 
 def connect(place: Place) -> Link | None:

@@ -19,6 +19,7 @@ LABELS = {
     "torch": "torch RPC",
     "best": "torch RPC at its best",
     "tensorpipe": "farcall default",
+    "trusting": "farcall, trust_network",
     "direct": "farcall DIRECT",
     "carrier": "farcall on TensorPipe",
 }

@@ -34,6 +34,7 @@ from .job import (
     workers,
 )
 from .launch.spawn import spawn
+from .launch.standalone import _default_key as _default_key
 from .launch.standalone import _run_store as _run_store
 from .launch.standalone import _run_worker as _run_worker
 from .launch.start_workers import start_workers

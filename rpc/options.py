@@ -14,7 +14,7 @@ import torch
 
 from farcall.backends.base import DeviceMap
 
-from . import constants, devices
+from . import constants, devices, keys
 from .devices import DeviceLike
 
 Seconds = float | timedelta
@@ -54,6 +54,7 @@ class RpcBackendOptions:
         carrier: str | None = None,
         call_streams: bool = False,
         unresponsive_timeout: Seconds | None = None,
+        trust_network: bool | None = None,
     ) -> None:
         self.rpc_timeout = rpc_timeout
         self.init_method = init_method
@@ -61,6 +62,7 @@ class RpcBackendOptions:
         self.init_timeout = init_timeout
         self.silence_timeout = silence_timeout
         self.secret = secret
+        self.trust_network = trust_network
         self.window_bytes = window_bytes
         self.max_message_bytes = max_message_bytes
         self.max_tensors = max_tensors
@@ -99,13 +101,8 @@ class RpcBackendOptions:
             raise TypeError(f"`devices` is a list. Write [{devices!r}].")
         self.devices: list[torch.device] = list(map(_to_device, devices))
 
-    def _secret_bytes(self) -> bytes:
-        secret = os.environ.get("FARCALL_SECRET", "") if self.secret is None else self.secret
-        if not isinstance(secret, str | bytes):
-            raise TypeError(f"`secret` is a string or bytes, not {type(secret).__name__}.")
-        if self.secret is not None and not secret:
-            raise ValueError("`secret` is empty, which would let anyone in. Give a long random one, or leave it out.")
-        return os.fsencode(secret)
+    def _key(self) -> keys.Key:
+        return keys.find_key(self.secret, keys.trusts_network(self.trust_network))
 
     def _carries_all(self) -> bool:
         """The variable is read as the job starts, so that it also holds for options that were made earlier."""
@@ -138,6 +135,8 @@ class RpcBackendOptions:
                 raise ValueError(f"`{name}` must be a positive integer, not {value!r}.")
         if not isinstance(self.call_streams, bool):
             raise TypeError(f"`call_streams` is True or False, not {self.call_streams!r}.")
+        if not isinstance(self.trust_network, bool | None):
+            raise TypeError(f"`trust_network` is True or False, not {self.trust_network!r}.")
         self.init_timeout = to_seconds(self.init_timeout, "init_timeout")
         self.silence_timeout = to_seconds(self.silence_timeout, "silence_timeout")
         if not 2 <= self.silence_timeout <= 86400:

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -22,7 +23,15 @@ pytest_plugins = ["pytester"]
 # A shell starts background jobs with SIGINT ignored, and every process that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Before anything is imported that would look there. Every process that the tests start inherits it.
+_HOME = tempfile.mkdtemp(prefix="farcall-home-")
+os.environ["HOME"] = _HOME
+for _name in list(os.environ):
+    if _name.startswith("XDG_") or _name in ("FARCALL_SECRET", "FARCALL_TRUST_NETWORK"):
+        del os.environ[_name]
+
 BACKENDS = ["tensorpipe", "direct"]
+_GPU_ROUTES = ["tensorpipe", "trusting"]  # The first stages GPU tensors, as DIRECT does, and the second carries them.
 _ALL_ON_CARRIER = os.environ.get("FARCALL_CARRIER") == "tensorpipe"
 _PATIENCE = 3.0
 _MOST_SIDE_BY_SIDE = 4
@@ -35,14 +44,21 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     chosen = any(mark.name.startswith("farcall") and mark.kwargs.get("backend") for mark in marks)
     chosen = chosen or any(mark.name == "parametrize" and "farcall_backend" in mark.args[0] for mark in marks)
     if "farcall_backend" in metafunc.fixturenames and not chosen:
+        backends = _GPU_ROUTES if metafunc.definition.get_closest_marker("cuda") else BACKENDS
         extra = metafunc.definition.get_closest_marker("also_on_carrier") and not _ALL_ON_CARRIER
-        metafunc.parametrize("farcall_backend", [*BACKENDS, "carrier"] if extra else BACKENDS, indirect=True)
+        metafunc.parametrize("farcall_backend", [*backends, "carrier"] if extra else backends, indirect=True)
 
 
 @pytest.fixture
 def farcall_backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str | None:
     if (chosen := getattr(request, "param", None)) == "carrier":
         monkeypatch.setenv("FARCALL_CARRIER", chosen := "tensorpipe")
+    if chosen == "tcp":  # With no Unix socket here, this process is to its workers as if on another host.
+        monkeypatch.setattr("farcall.backends.net.network.has_local_sockets", lambda: False)
+        return "tensorpipe"
+    if chosen == "trusting":
+        monkeypatch.setenv("FARCALL_TRUST_NETWORK", "1")
+        return "tensorpipe"
     return chosen
 
 
@@ -66,6 +82,10 @@ def pytest_xdist_auto_num_workers() -> int:
 def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         _enter_own_network()
+
+
+def pytest_unconfigure() -> None:
+    shutil.rmtree(_HOME)
 
 
 def _enter_own_network() -> None:

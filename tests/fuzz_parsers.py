@@ -2,25 +2,32 @@
 
 python tests/fuzz_parsers.py frames -max_total_time=60 -rss_limit_mb=1024 -malloc_limit_mb=128
 
-The other targets are `handshake` and `records`, and `compiled`, which `make fuzz-compiled` runs under sanitizers.
+The other targets are `handshake`, `encryption` and `records`, and `compiled`, which `make fuzz-compiled` runs under
+sanitizers.
 """
 
 import contextlib
+import hmac
 import io
 import mmap
 import struct
 import sys
 
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
 from farcall.backends.base import Settings
 from farcall.backends.datapath import arena, compiled, inbox, wire
 from farcall.backends.datapath.buffers import NoMemoryError
-from farcall.backends.net import handshake
+from farcall.backends.net import encryption, handshake, noise
 from farcall.backends.net.errors import ProtocolError, RefusedError
 from farcall.rpc.codec import tensors
-from farcall.rpc.protocol import records
+from farcall.rpc.protocol import records, signing, strangers
 
 LIMITS = Settings(max_message_bytes=1 << 20, max_parts=64)
 MAPS = records.pack_maps({"worker1": {"cpu": "cuda:0"}})
+HELLO = handshake.Hello("job", 2, "two", 1, "one", handshake.MAIN, False)
+READERS = ["recv", "recvmsg_into"]
 RECORD = records.Record("worker0", 0, "life", 2, "DIRECT", "127.0.0.1", 1, device_maps=MAPS)
 
 
@@ -68,23 +75,122 @@ def check_frames(data):
         assert parse(data, 1 + data[-1] % 16 if data else 1) == parse(data, len(data) + 1)
 
 
+def _refuses(step, message):
+    with contextlib.suppress(ProtocolError, RefusedError):
+        step(message)
+        return False
+    return True
+
+
 def check_handshake(data):
-    listening = handshake.Listening(b"secret", "job", 1, "")
-    with contextlib.suppress(ProtocolError, RefusedError):
+    """The bytes stand in for each message in turn. Then they are a hello, as anyone can send to a job with no key."""
+    with contextlib.suppress(ProtocolError):
         assert handshake.missing(data) <= handshake.MAX_MESSAGE_BYTES
-    with contextlib.suppress(ProtocolError, RefusedError):
-        for body in data.split(b"\n"):
-            listening.answer(handshake.unpack(bytes(6) + body))
-    assert not listening.proven
+    assert _refuses(handshake.Listening(b"secret").respond, data)
+    dialler, listener = handshake.Dialling(b"secret", HELLO), handshake.Listening(b"secret")
+    dialler.confirm(listener.respond(dialler.greet()))
+    assert _refuses(listener.check, data)
+    assert _refuses(dialler.conclude, data)
+    dialler = handshake.Dialling(b"secret", HELLO)
+    dialler.greet()
+    assert _refuses(dialler.confirm, data)
+
+    psk = hmac.digest(b"", b"connection", "sha256")
+    stranger, listener = (
+        noise.Handshake(True, psk, handshake._PROLOGUE, X25519PrivateKey.generate()),
+        handshake.Listening(b""),
+    )
+    stranger.read_message(listener.respond(stranger.write_message(data)))
+    with contextlib.suppress(ProtocolError):
+        assert listener.check(stranger.split().sending.encrypt(noise.nonce_of(0), b"", None)).role in handshake.ROLES
+
+
+class Wire:
+    """A socket that moves `chunk` bytes at a time, and has nothing at every second read."""
+
+    fileno = close = None
+
+    def __init__(self, data=b"", chunk=1 << 30):
+        self.data, self._chunk, self._is_ready = bytearray(data), chunk, False
+
+    def send(self, data):
+        self.data += data[: self._chunk]
+        return min(len(data), self._chunk)
+
+    def recv(self, size):
+        self._is_ready = not self._is_ready
+        if not self._is_ready:
+            raise BlockingIOError
+        piece = bytes(self.data[: min(size, self._chunk)])
+        del self.data[: len(piece)]
+        return piece
+
+    def recv_into(self, target):
+        piece = self.recv(len(target))
+        target[: len(piece)] = piece
+        return len(piece)
+
+    def shutdown(self, how):
+        pass
+
+
+def encrypted(sock):
+    cipher = AESGCM(bytes(32))
+    return encryption.EncryptedSocket(sock, noise.Ciphers(cipher, cipher))
+
+
+def records_of(messages):
+    wire, made = Wire(), []
+    sender = encrypted(wire)
+    for message in messages:
+        assert sender.send(message) == len(message)
+        made.append(bytes(wire.data))
+        wire.data.clear()
+    return made
+
+
+def read_all(data, chunk, reader):
+    """The plaintext that arrives, and whether the connection then "closed" or "failed"."""
+    sock, arrived = encrypted(Wire(data, chunk)), bytearray()
+
+    def read_into_targets():
+        space = memoryview(bytearray(chunk + 7))
+        [count] = sock.recvmsg_into([space[:chunk], space[chunk:]])
+        return space[:count]
+
+    while True:
+        try:
+            piece = sock.recv(1 << 16) if reader == "recv" else read_into_targets()
+        except BlockingIOError:
+            continue
+        except OSError:
+            return bytes(arrived), "failed"
+        if not piece:
+            return bytes(arrived), "closed"
+        arrived += piece
+
+
+def check_encryption(data):
+    """The first bytes say where to cut into real records and how much to remove. The rest are put in its place."""
+    start, length, chunk = data[:3].ljust(3, b"\0")
+    messages = [b"first", b"second" * 20, b"third"]
+    real = records_of(messages)
+    damaged = bytearray().join(real)
+    damaged[start : start + length] = data[3:]
+    intact = max(count for count in range(4) if damaged.startswith(b"".join(real[:count])))
+    for reader in READERS:
+        assert b"".join(messages[:intact]).startswith(read_all(damaged, 1 + chunk, reader)[0])
 
 
 def check_records(data):
     """The lines are tried as they are and also signed, so that the checks behind the signature are reached."""
-    signed = b"\n".join(records._signature(body, b"") + b" " + body for body in data.split(b"\n"))
+    signed = b"\n".join(signing.signature(b"", "record", body) + b" " + body for body in data.split(b"\n"))
     roster = records.Roster.replay(data + b"\n" + signed, records.parser(b""))
     for record in roster.members.values():
         assert records.from_line(records.to_line(record, b""), b"") == record
-    assert not records.Roster.replay(data, records.parser(b"secret")).members
+    unsigned = records.Roster.replay(data + b"\n" + signed, records.parser(b"secret"))
+    assert not unsigned.members
+    assert str(strangers.mismatch("me", False, list(unsigned.strangers.values()))).isprintable()
 
 
 def check_compiled(data):
@@ -119,15 +225,14 @@ if __name__ == "__main__":
     import atheris
 
     check = globals()[f"check_{sys.argv.pop(1)}"]
-    for module in (wire, inbox, handshake, records):
+    for module in (wire, inbox, handshake, noise, encryption, records, signing, strangers):
         for item in list(vars(module).values()):
             for function in vars(item).values() if isinstance(item, type) else [item]:
                 if getattr(function, "__module__", None) == module.__name__ and hasattr(function, "__code__"):
                     atheris.instrument_func(function)
-    hello = handshake.Dialling(b"", "job", 2, 1, handshake.MAIN, "").hello
     seeds = [wire.with_table(b"head", [2, 1], (), [b"ab", b"c"]), wire.with_table(b"head", [2, 1]) + b"abc\1"]
     seeds += [wire.with_table(b"head", [1 << 18, 1], [1 << 20, 1 << 21]), json.dumps(vars(RECORD)).encode()]
-    seeds.append(json.dumps(hello).encode() + b'\n{"proof": "00"}')
+    seeds.append(json.dumps(HELLO).encode())
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(seeds):
             Path(corpus, str(number)).write_bytes(seed)

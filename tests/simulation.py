@@ -40,7 +40,7 @@ class Worker:
 
     def __init__(self, world, uid, others, lost):
         self.world, self.uid = world, uid
-        self.control = Control(uid, others, lost)
+        self.control = Control(uid, others, lost, {each: f"life{each}" for each in (*others, *lost)})
         self.ledger = self.control.ledger
         self.serving = self.shutting_down = self.released = False
         self.handles = []  # (ref, owner)

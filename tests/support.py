@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import itertools
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -23,6 +24,8 @@ from farcall import rpc
 from farcall.rpc.codec import decoder, encoder
 
 PATIENCE = 30
+NOBODY = 65534
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
 _M_ARENA_MAX, _CLONE_NEWNET = -8, 0x40000000
 _TERMS = encoder.Terms("a", "b", False, False, {}, 1 << 30, 1000)
 _events = collections.defaultdict(threading.Event)
@@ -118,6 +121,36 @@ def cap_memory(spare):
 
 def hold_the_gil(seconds):
     ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+def listening_ports():
+    return [each.laddr.port for each in psutil.Process().net_connections("tcp") if each.status == "LISTEN"]
+
+
+def at_every_point(action, handler):
+    """Repeat the action, with the handler at a later point each time, until it no longer gets there."""
+    for point in itertools.count():
+        remaining = [point]
+
+        def hook(frame, event, _, remaining=remaining):
+            if event in ("call", "c_return") and not frame.f_code.co_filename.endswith("spinner.py"):
+                remaining[0] -= 1
+                if remaining[0] < 0:
+                    sys.setprofile(None)
+                    handler()
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(hook)
+            try:
+                action()
+            finally:
+                sys.setprofile(None)
+        if remaining[0] >= 0:
+            return point
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
 
 
 def free_port():

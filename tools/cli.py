@@ -23,13 +23,13 @@ farcall run SCRIPT [ARGS]
        farcall run COMMAND [ARGS]     such as torchrun or pytest"""
 _ADDRESS = "the job's store: HOST:PORT (its MASTER_ADDR and MASTER_PORT), file:///PATH or env://"
 _EPILOG = """\
-If the job has a secret, put it in FARCALL_SECRET.
+The job's key is taken from FARCALL_SECRET, or else from this user's key file.
 
 exit codes:
   0  all is well
   1  a worker did not answer or has died, or a check failed
   2  the arguments are wrong
-  3  the job's store could not be read, or served"""
+  3  the job's store could not be read or served, or the key was refused"""
 
 
 def _seconds(text: str) -> float:
@@ -95,6 +95,7 @@ def _add_job_parts(commands: Any) -> None:
         command.set_defaults(run=action, json=False)
         return command
 
+    add("key", "print this user's key, and first make one if there is none", _key)
     store = add("store", "serve a job's store, which then outlives any worker", _store)
     store.add_argument("address", metavar="HOST:PORT", type=_host_and_port, help="where to listen")
     worker = add("worker", "join an elastic job and serve its calls", _worker)
@@ -152,6 +153,18 @@ def _doctor(arguments: argparse.Namespace) -> int:
     if arguments.json:
         _show([json.dumps({"ok": healthy, "checks": [check._asdict() for check in checks]})])
     return OK if healthy else UNHEALTHY
+
+
+def _key(arguments: argparse.Namespace) -> int:
+    from farcall import rpc
+
+    if not (secret := rpc._default_key().secret):
+        raise rpc.RpcError(
+            "Under FARCALL_TRUST_NETWORK, jobs have no key but FARCALL_SECRET. Unset it to see the file's."
+        )
+    sys.stdout.buffer.write(secret + b"\n")
+    sys.stdout.flush()
+    return OK
 
 
 def _store(arguments: argparse.Namespace) -> int:

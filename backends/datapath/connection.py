@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from farcall.backends import timing
 from farcall.backends.locks import critical, release_if_stranded, this_thread
+from farcall.backends.net.encryption import Socket
 from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.poller import READ, WRITE, Poller
 
@@ -32,7 +33,7 @@ _TIOCOUTQ = 0x5411  # Linux's.
 LAST_READS = 1024  # Of a connection whose peer is gone, which bounds what a peer that is not can still send.
 
 
-def _is_all_read(sock: socket.socket) -> bool:
+def _is_all_read(sock: Socket) -> bool:
     """For a Unix socket. False where the kernel will not say."""
     import fcntl
 
@@ -52,7 +53,7 @@ class Connection:
         on_broken: Callable[[str], None],
     ) -> None:
         self.role = role
-        self.sock: socket.socket | None = None  # Frames queue up until there is one.
+        self.sock: Socket | None = None  # Frames queue up until there is one.
         self.closed = False
         self._poller, self._splitter, self._deliver, self._on_broken = poller, splitter, deliver, on_broken
         self.lock: Any = threading.RLock()
@@ -65,7 +66,7 @@ class Connection:
         self._sent: list[int] = []
         self.unread: list[bytes] = []
 
-    def attach(self, sock: socket.socket) -> None:
+    def attach(self, sock: Socket) -> None:
         self.sock = sock
         self.resume()
 
@@ -151,7 +152,7 @@ class Connection:
         batch[first:index] = [b""] * (index - first)
         return False
 
-    def _write_ready(self, sock: socket.socket, changed: bool) -> None:
+    def _write_ready(self, sock: Socket, changed: bool) -> None:
         with self.lock:
             self._take_held_back()
             self._writable = self._write_some()

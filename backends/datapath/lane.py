@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import select
-import socket
 import time
 from collections.abc import Callable
 from typing import Any
 
 from farcall.backends import timing
 from farcall.backends.locks import is_held_here, release_if_stranded
+from farcall.backends.net.encryption import Socket
 from farcall.backends.net.poller import READ
 from farcall.backends.net.spinner import Spinner
 
 from .connection import READ_BYTES, Connection
 from .wire import PREFIX, Unopened
 
-_ONE_READ = (READ_BYTES,)
 _MOST_READ = 1 << 20
 _LONGEST_POLL_MS = 3_600_000
 
@@ -29,7 +29,7 @@ class Lane(Connection):
         self._idle, self._spinner = idle, Spinner()
         self._look: Callable[[float], object] = bool
 
-    def attach(self, sock: socket.socket) -> None:
+    def attach(self, sock: Socket) -> None:
         waiting = select.poll()
         waiting.register(sock, READ)
         self._look = waiting.poll
@@ -60,7 +60,8 @@ class Lane(Connection):
                 self._batch, self._sent = [], []
                 if not (self._spinner.spin(self._look) or self._wait(deadline)):
                     return None
-                self.unread.extend(map(sock.recv, _ONE_READ))
+                if not self._read_some(sock, READ_BYTES, deadline):
+                    return None
                 reply = self.unread[0]
                 if len(reply) >= 8 and PREFIX.unpack_from(reply) == (len(reply) - 8, 0):
                     self.unread = []
@@ -72,18 +73,27 @@ class Lane(Connection):
                 if self.closed:
                     sock.close()
 
+    def _read_some(self, sock: Socket, size: int, deadline: float) -> bool:
+        """The socket is readable. If it is encrypted, it has nothing to give until a record is whole."""
+        while True:
+            try:
+                self.unread.extend(map(sock.recv, (size,)))
+                return True
+            except BlockingIOError:
+                if not self._wait(deadline):
+                    return False
+
     def _wait(self, deadline: float) -> bool:
         left = min((deadline - time.monotonic()) * 1000, _LONGEST_POLL_MS)
         return left > 0 and bool(self._look(left))
 
-    def _read_rest(self, sock: socket.socket, deadline: float) -> Unopened | None:
+    def _read_rest(self, sock: Socket, deadline: float) -> Unopened | None:
         head_size, rest_size = PREFIX.unpack_from(self.unread[0])
         if (size := 8 + head_size + rest_size) > _MOST_READ:
             return None
         while (missing := size - sum(map(len, self.unread))) > 0:
-            if not self.unread[-1] or not self._wait(deadline):
+            if not (self.unread[-1] and self._wait(deadline) and self._read_some(sock, missing, deadline)):
                 return None
-            self.unread.extend(map(sock.recv, (missing,)))
         if missing:
             return None
         reply = b"".join(self.unread)
@@ -94,7 +104,14 @@ class Lane(Connection):
     def hand_back(self) -> None:
         """The borrower has no reply, perhaps because of Ctrl-C. The polling thread takes over."""
         release_if_stranded(self.lock)
-        self._poller.soon(self.resume)
+        self._poller.soon(self._take_over)
+
+    def _take_over(self) -> None:
+        # An encrypted socket may hold a record that the borrower read and did not decrypt. No event announces that.
+        if self.sock is not None and not self.closed:
+            with contextlib.suppress(OSError, MemoryError):
+                self.unread.append(self.sock.recv(READ_BYTES))
+        self.resume()
 
     def read_the_rest(self) -> None:
         """That is up to its borrower."""

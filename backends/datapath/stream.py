@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from farcall.backends.alarm import Alarm
 from farcall.backends.base import SendError, Settings
 from farcall.backends.locks import critical, is_held_here
+from farcall.backends.net.encryption import EncryptedSocket, Socket
 from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.handshake import STREAM
 from farcall.backends.net.poller import READ, WRITE, Poller
@@ -37,17 +38,19 @@ class _Outgoing:
         self.size = sum(map(len, parts))
         self.position = (0, 0)  # A buffer, and an offset in it. After the last buffer comes the ending.
         self.is_void = False
+        self._has_begun = False  # An encrypted socket keeps a record that it has begun, though the position stays.
         self.progress = Alarm()
         self._sent: list[int] = []
 
     def is_taken(self) -> bool:
         return self.position[0] >= len(self.buffers)
 
-    def write_some(self, sock: socket.socket) -> bool:
+    def write_some(self, sock: Socket) -> bool:
         """Returns whether nothing is left. Needs the stream's lock."""
         self._advance()
-        if self.is_void and self.position == (0, 0):
+        if self.is_void and not self._has_begun:
             return True
+        self._has_begun = True
         if not self.is_taken():
             index, offset = self.position
             vectors = [self.buffers[index][offset:], *self.buffers[index + 1 : index + MAX_VECTORS]]
@@ -102,11 +105,11 @@ class Stream:
         self._poller, self._pool, self._deliver, self._on_broken = poller, pool, deliver, on_broken
         self._reader: wire.StreamReader | None = wire.StreamReader(limits, pool.take)
         self.lock = threading.RLock()  # Held for each write.
-        self.sock: socket.socket | None = None
+        self.sock: Socket | None = None
         self._queue: deque[_Outgoing] = deque()
         self._is_idle = self._is_closed = False
 
-    def attach(self, sock: socket.socket) -> None:
+    def attach(self, sock: Socket) -> None:
         self.sock = sock
         self._resume()
 
@@ -118,23 +121,31 @@ class Stream:
                 frame.copy_aside(self._pool)
                 self._queue.append(frame)
                 self._poller.soon(self._resume)
-            elif self._enqueue(frame):
-                self._get_back(frame, deadline)
+            else:
+                self._enqueue(frame)
+                while self._write_own(frame) and (deadline is None or time.monotonic() < deadline):
+                    pass
+                if not (frame.is_taken() or self._is_closed):
+                    self._get_back(frame, deadline)
         except BaseException:
             frame.is_void = True
             self._poller.soon(self._resume)
             raise
 
     @critical
-    def _enqueue(self, frame: _Outgoing) -> bool:
-        """Returns whether the stream still needs the frame's memory."""
-        if self._is_closed:
+    def _enqueue(self, frame: _Outgoing) -> None:
+        if not self._is_closed:
+            self._queue.append(frame)
+
+    @critical
+    def _write_own(self, frame: _Outgoing) -> bool:
+        """Write once, unless the polling thread has taken that over. Returns whether to go on."""
+        if self._is_closed or not self._is_idle or frame not in self._queue:
             return False
-        self._queue.append(frame)
-        if self._is_idle and not self._write_some():
+        if not self._write_some():
             self._is_idle = False
             self._poller.soon(self._resume)
-        return not frame.is_taken()
+        return True
 
     def _get_back(self, frame: _Outgoing, deadline: float | None) -> None:
         if deadline is not None:
@@ -159,16 +170,16 @@ class Stream:
         """One that began before the copy reads the sender's memory."""
 
     def _write_some(self) -> bool:
-        """Returns whether nothing is left."""
+        """Returns False if the socket is full."""
         assert self.sock is not None
         try:
             while self._queue and self._queue[0].write_some(self.sock):
                 self._queue.popleft()
         except BlockingIOError:
-            pass
+            return False
         except OSError:  # The reader reports the break, after it has taken in what the peer sent before.
             self._stop_writing()
-        return not self._queue
+        return True
 
     def _stop_writing(self) -> None:
         self._is_closed = True
@@ -181,7 +192,8 @@ class Stream:
     @critical
     def _resume(self) -> None:
         if self.sock is not None and self._reader is not None:
-            self._is_idle = self._write_some()
+            self._write_some()
+            self._is_idle = not self._queue
             self._poller.watch(self.sock, READ if self._is_idle else READ | WRITE, self._on_ready)
 
     def _on_ready(self, events: int) -> None:
@@ -191,7 +203,8 @@ class Stream:
             self._read(_READS_A_TURN)
 
     def _read(self, times: int) -> None:
-        for _ in range(times):
+        while times > 0 or (isinstance(self.sock, EncryptedSocket) and self.sock.pending()):
+            times -= 1
             if self.sock is None or (reader := self._reader) is None:
                 return
             try:

@@ -15,8 +15,9 @@ from farcall.backends import timing
 from farcall.backends.base import Contact, Identity, Settings
 
 from . import handshake, network
-from .errors import ProtocolError, RefusedError
-from .handshake import LANE, WATCH, Dialling, Listening, Message
+from .encryption import Socket, protect
+from .errors import DeniedError, ProtocolError, RefusedError
+from .handshake import LANE, WATCH, Answer, Dialling, Hello, Listening
 from .poller import READ, WRITE, Poller
 
 log = logging.getLogger("farcall")
@@ -40,8 +41,20 @@ class Offers(Protocol):
     def memory_for(self, peer: int) -> list[int]:
         """The descriptors to offer a peer on this host."""
 
-    def met(self, peer: int, info: str, fds: list[int]) -> None:
+    def met(self, peer: int, carrier_address: str, fds: list[int]) -> None:
         """Take what a proven peer offered. The descriptors are closed afterwards."""
+
+
+class Peers(Protocol):
+    """What the greeter asks and tells the mesh."""
+
+    def is_dropped(self, peer: int) -> bool: ...
+
+    def bind(self, peer: int, incarnation: str) -> bool:
+        """Tie the uid to this incarnation. Returns False if it is another's."""
+
+    def accepted(self, peer: int, role: str, sock: Socket) -> None: ...
+    def denied(self, reason: str) -> None: ...
 
 
 class _Opening:
@@ -53,12 +66,12 @@ class _Opening:
         self.data = b""
         self.fds: list[int] = []
 
-    def send(self, message: Message, fds: list[int]) -> None:
+    def send(self, message: bytes, fds: list[int]) -> None:
         data = handshake.pack(message)
         if (socket.send_fds(self.sock, [data], fds) if fds else self.sock.send(data)) != len(data):
             raise ProtocolError("the other end does not read")
 
-    def receive(self) -> Message | None:
+    def receive(self) -> bytes | None:
         while wanted := handshake.missing(self.data):
             try:
                 chunk, fds, _, _ = socket.recv_fds(self.sock, wanted, 0 if self.fds else 1)
@@ -73,16 +86,9 @@ class _Opening:
 
 
 class Greeter:
-    def __init__(
-        self,
-        settings: Settings,
-        poller: Poller,
-        offers: Offers,
-        admits: Callable[[int], bool],
-        on_accepted: Callable[[int, str, socket.socket], None],
-    ) -> None:
+    def __init__(self, settings: Settings, poller: Poller, offers: Offers, peers: Peers) -> None:
         self._settings, self._poller, self._offers = settings, poller, offers
-        self._admits, self._on_accepted = admits, on_accepted
+        self._peers = peers
         self._openings: set[_Opening] = set()
         self._strangers: dict[_Opening, None] = {}  # Oldest first.
         self._listeners = [network.listen(settings.bind_host)]
@@ -124,38 +130,54 @@ class Greeter:
         if len(self._strangers) > _MAX_STRANGERS:
             self._fail(next(iter(self._strangers)), TimeoutError())
         self._poller.later(timing.HANDSHAKE, partial(self._fail, opening, TimeoutError()))
-        me = self._identity
-        state = Listening(self._settings.secret, me.job, me.uid, self._offers.carrier_address())
-        self._on(opening, READ, partial(self._answer_dialler, opening, state))
+        self._on(opening, READ, partial(self._respond, opening))
 
-    def _answer_dialler(self, opening: _Opening, state: Listening) -> None:
+    def _respond(self, opening: _Opening) -> None:
         if (message := opening.receive()) is None:
             return
+        state = Listening(self._settings.secret)
         try:
-            if self._settings.is_private and opening.sock.family != socket.AF_UNIX:
-                raise RefusedError("this job admits only the user who started it")
-            answer = state.answer(message)
-            if state.proven and not self._admits(state.hello["from"]):
-                raise RefusedError("the job has given this worker up as lost")
-        except RefusedError as refusal:
-            opening.send({"refused": str(refusal)}, [])
+            response = state.respond(message)
+        except ProtocolError:
+            opening.send(handshake.KEYS_DIFFER, [])
             raise
-        if not state.proven:
-            opening.send(answer, [])
+        opening.send(response, [])
+        self._on(opening, READ, partial(self._admit, opening, state))
+
+    def _admit(self, opening: _Opening, state: Listening) -> None:
+        if (message := opening.receive()) is None:
             return
-        peer, role = state.hello["from"], state.hello["role"]
-        network.tune(opening.sock, self._settings.silence_timeout if role == WATCH else None)
-        self._offers.met(peer, str(state.hello.get("info", "")), opening.fds)
-        opening.send(answer, self._offer(opening, peer))
+        hello = state.check(message)
+        if refusal := self._refusal(opening, hello):
+            opening.send(state.answer(refusal), [])
+            raise RefusedError(refusal.refusal)
+        network.tune(opening.sock, self._settings.silence_timeout if hello.role == WATCH else None)
+        self._offers.met(hello.dialler, hello.carrier_address, opening.fds)
+        opening.send(state.answer(Answer(self._offers.carrier_address())), self._offer(opening, hello.dialler))
         self._finish(opening)
-        self._on_accepted(peer, role, opening.sock)
+        self._peers.accepted(hello.dialler, hello.role, protect(opening.sock, state.ciphers, hello.trusts_network))
+
+    def _refusal(self, opening: _Opening, hello: Hello) -> Answer | None:
+        me = self._identity
+        if hello.listener_incarnation != me.incarnation:
+            return Answer(refusal="another worker listens at this address now", is_addressee=False)
+        if self._settings.is_private and opening.sock.family != socket.AF_UNIX:
+            return Answer(refusal="this job admits only the user who started it")
+        if hello.trusts_network != self._settings.trusts_network:
+            return Answer(refusal="only one of the two has trust_network")
+        if self._peers.is_dropped(hello.dialler):
+            return Answer(refusal="the job has given this worker up as lost")
+        is_in_place = hello.job == me.job and hello.listener == me.uid
+        if not (is_in_place and self._peers.bind(hello.dialler, hello.dialler_incarnation)):
+            return Answer(refusal="the store's records of this job have been changed")
+        return None
 
     def dial(
         self,
         peer: int,
         contact: Contact,
         role: str,
-        on_open: Callable[[socket.socket], None],
+        on_open: Callable[[Socket], None],
         on_failure: Callable[[str], None],
         attempt: int = 1,
     ) -> None:
@@ -173,9 +195,11 @@ class Greeter:
                     log.warning("Cannot open a connection just now (%s); trying again.", reason)
                 self._poller.later(timing.REDIAL_AFTER_SHORTAGE, again)
             else:
+                if isinstance(error, DeniedError):
+                    self._peers.denied(f"the worker at {contact.host}:{contact.port} is alive, but {reason}")
                 on_failure(f"it cannot be reached at {contact.host}:{contact.port} ({reason})")
 
-        if not self._admits(peer):
+        if self._peers.is_dropped(peer):
             return
         sock = None
         try:
@@ -196,26 +220,37 @@ class Greeter:
             return
         opening = _Opening(sock, failed)
         self._openings.add(opening)
-        me = self._identity
-        state = Dialling(self._settings.secret, me.job, me.uid, peer, role, self._offers.carrier_address())
-        self._on(opening, WRITE, partial(self._say_hello, opening, state, on_open))
+        hello = Hello(
+            job=self._identity.job,
+            dialler=self._identity.uid,
+            dialler_incarnation=self._identity.incarnation,
+            listener=peer,
+            listener_incarnation=contact.incarnation,
+            role=role,
+            trusts_network=self._settings.trusts_network,
+            carrier_address=self._offers.carrier_address(),
+        )
+        self._on(opening, WRITE, partial(self._greet, opening, Dialling(self._settings.secret, hello), on_open))
 
-    def _say_hello(self, opening: _Opening, state: Dialling, on_open: Callable[[socket.socket], None]) -> None:
+    def _greet(self, opening: _Opening, state: Dialling, on_open: Callable[[Socket], None]) -> None:
         if code := opening.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))
-        opening.send(state.hello, [])
-        self._on(opening, READ, partial(self._answer_listener, opening, state, on_open))
+        opening.send(state.greet(), [])
+        self._on(opening, READ, partial(self._confirm, opening, state, on_open))
 
-    def _answer_listener(self, opening: _Opening, state: Dialling, on_open: Callable[[socket.socket], None]) -> None:
+    def _confirm(self, opening: _Opening, state: Dialling, on_open: Callable[[Socket], None]) -> None:
         if (message := opening.receive()) is None:
             return
-        peer = state.hello["to"]
-        if (answer := state.answer(message)) is not None:
-            opening.send(answer, self._offer(opening, peer))
+        opening.send(state.confirm(message), self._offer(opening, state.hello.listener))
+        self._on(opening, READ, partial(self._conclude, opening, state, on_open))
+
+    def _conclude(self, opening: _Opening, state: Dialling, on_open: Callable[[Socket], None]) -> None:
+        if (message := opening.receive()) is None:
             return
-        self._offers.met(peer, state.info, opening.fds)
+        welcome = state.conclude(message)
+        self._offers.met(state.hello.listener, welcome.carrier_address, opening.fds)
         self._finish(opening)
-        on_open(opening.sock)
+        on_open(protect(opening.sock, state.ciphers, self._settings.trusts_network))
 
     def _offer(self, opening: _Opening, peer: int) -> list[int]:
         return self._offers.memory_for(peer) if opening.sock.family == socket.AF_UNIX else []

@@ -1,34 +1,59 @@
-"""The four JSON messages that open a connection. No I/O, and nothing is unpickled.
+"""The four messages that open a connection. No I/O, and nothing is unpickled.
 
-    dialler: hello (who, to whom, for what, a nonce)    listener: challenge (a nonce)
-    dialler: its proof                                  listener: welcome (its proof), or a refusal at either turn
+    1. dialler:  Noise's first message, with a `Hello`
+    2. listener: Noise's second message, or an empty one if the keys differ
+    3. dialler:  a confirmation, since anyone can replay the first message
+    4. listener: a welcome or a refusal
 
-A proof is an HMAC of the hello and the challenge under the secret, which is empty if the job has none.
+The last two are number 0 in each direction under the connection's new keys.
 """
 
 from __future__ import annotations
 
 import hmac
 import json
-import os
 import struct
-from typing import Any
+from typing import Any, NamedTuple
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from farcall.backends.base import PROTOCOL_VERSION
 
-from .errors import ProtocolError, RefusedError
+from . import noise
+from .errors import DeniedError, ProtocolError, RefusedError
 
 WATCH, MAIN, STREAM, LANE, PROBE = ROLES = ("watch", "main", "stream", "lane", "probe")
 MAX_MESSAGE_BYTES = 4096
+KEYS_DIFFER = b""
 _PREFIX = struct.Struct("<4sH")
 _MAGIC = b"FARC"
+_PROLOGUE = b"farcall %d" % PROTOCOL_VERSION
 
-Message = dict[str, Any]
+
+class Hello(NamedTuple):
+    """Who dials whom. A uid follows from the store's log, which anyone can edit, so each comes with its incarnation."""
+
+    job: str
+    dialler: int
+    dialler_incarnation: str
+    listener: int
+    listener_incarnation: str
+    role: str
+    trusts_network: bool
+    carrier_address: str = ""
 
 
-def pack(message: Message) -> bytes:
-    body = json.dumps(message).encode()
-    return _PREFIX.pack(_MAGIC, len(body)) + body
+class Answer(NamedTuple):
+    """The listener's last message, which is a welcome unless it has a `refusal`."""
+
+    carrier_address: str = ""
+    refusal: str = ""
+    is_addressee: bool = True  # False if the dialler wants a worker that had this port earlier.
+
+
+def pack(message: bytes) -> bytes:
+    return _PREFIX.pack(_MAGIC, len(message)) + message
 
 
 def missing(data: bytes) -> int:
@@ -41,70 +66,83 @@ def missing(data: bytes) -> int:
     return int(_PREFIX.size + size - len(data))
 
 
-def unpack(data: bytes) -> Message:
+def unpack(data: bytes) -> bytes:
+    return data[_PREFIX.size :]
+
+
+def _begin(is_initiator: bool, secret: bytes) -> noise.Handshake:
+    psk = hmac.digest(secret, b"connection", "sha256")
+    return noise.Handshake(is_initiator, psk, _PROLOGUE, X25519PrivateKey.generate())
+
+
+def _decrypt(ciphers: noise.Ciphers, message: bytes) -> bytes:
     try:
-        message = json.loads(data[_PREFIX.size :])
+        return ciphers.receiving.decrypt(noise.nonce_of(0), message, None)
+    except InvalidTag as error:
+        raise ProtocolError("a handshake message failed authentication") from error
+
+
+def _fields(payload: bytes, types: list[type]) -> list[Any]:
+    """In a job with no key, anyone may have written the payload."""
+    try:
+        fields = json.loads(payload)
     except (ValueError, RecursionError) as error:
         raise ProtocolError("a handshake message is not JSON") from error
-    if not isinstance(message, dict):
-        raise ProtocolError("a handshake message is not an object")
-    return message
-
-
-def _proof(secret: bytes, side: str, hello: Message, challenge: Message) -> str:
-    return hmac.new(secret, json.dumps([side, hello, challenge], sort_keys=True).encode(), "sha256").hexdigest()
-
-
-def _verify(message: Message, expected: str) -> None:
-    if not hmac.compare_digest(ascii(message.get("proof")), ascii(expected)):
-        raise RefusedError("the two ends have different secrets; give every worker the same FARCALL_SECRET")
+    if not isinstance(fields, list) or list(map(type, fields)) != types:
+        raise ProtocolError("a handshake message is malformed")
+    return fields
 
 
 class Dialling:
-    """`answer` each of the listener's messages until it returns None; `info` is then the listener's."""
+    """Send `greet()`, answer the next message with `confirm`, and give the last to `conclude`."""
 
-    def __init__(self, secret: bytes, job: str, me: int, peer: int, role: str, info: str) -> None:
-        self._secret = secret
-        self._challenge: Message | None = None
-        self.info = ""
-        self.hello: Message = {"version": PROTOCOL_VERSION, "job": job, "from": me, "to": peer, "role": role}
-        self.hello |= {"info": info, "nonce": os.urandom(16).hex()}
+    def __init__(self, secret: bytes, hello: Hello) -> None:
+        self.hello = hello
+        self.ciphers: noise.Ciphers | None = None
+        self._noise = _begin(True, secret)
 
-    def answer(self, message: Message) -> Message | None:
-        if "refused" in message:
-            raise RefusedError(f"it refused the connection: {message['refused']!r}")
-        if self._challenge is None:
-            self._challenge = message
-            return {"proof": _proof(self._secret, "dialler", self.hello, message)}
-        _verify(message, _proof(self._secret, "listener", self.hello, self._challenge))
-        self.info = str(message.get("info", ""))
-        return None
+    def greet(self) -> bytes:
+        return self._noise.write_message(json.dumps(self.hello).encode())
+
+    def confirm(self, message: bytes) -> bytes:
+        if message == KEYS_DIFFER:
+            raise RefusedError("it has another key or version of farcall; FARCALL_SECRET or the key file must match")
+        self._noise.read_message(message)
+        self.ciphers = self._noise.split()
+        return self.ciphers.sending.encrypt(noise.nonce_of(0), b"", None)
+
+    def conclude(self, message: bytes) -> Answer:
+        assert self.ciphers is not None
+        answer = Answer(*_fields(_decrypt(self.ciphers, message), [str, str, bool]))
+        if answer.refusal:
+            kind = DeniedError if answer.is_addressee else RefusedError
+            raise kind(f"it refused the connection: {answer.refusal!r}")
+        return answer
 
 
 class Listening:
-    """`answer` each of the dialler's messages; once `proven`, the answer is the welcome."""
+    """Answer the first message with `respond`, give the next to `check`, and then send one `answer`."""
 
-    def __init__(self, secret: bytes, job: str, me: int, info: str) -> None:
-        self._secret, self._job, self._me, self._own_info = secret, job, me, info
-        self._challenge: Message = {"nonce": os.urandom(16).hex()}
-        self.hello: Message = {}
-        self.proven = False
+    def __init__(self, secret: bytes) -> None:
+        self.ciphers: noise.Ciphers | None = None
+        self._noise = _begin(False, secret)
+        self._payload = b""
 
-    def answer(self, message: Message) -> Message:
-        if self.hello:
-            _verify(message, _proof(self._secret, "dialler", self.hello, self._challenge))
-            self.proven = True
-            return {"proof": _proof(self._secret, "listener", self.hello, self._challenge), "info": self._own_info}
-        if message.get("version") != PROTOCOL_VERSION:
-            raise RefusedError(
-                f"this worker speaks protocol version {PROTOCOL_VERSION}; install one farcall everywhere"
-            )
-        if message.get("job") != self._job or message.get("to") != self._me:
-            raise RefusedError("another worker listens at this address now")
-        sender, role = message.get("from"), message.get("role")
-        if type(sender) is not int or role not in ROLES or (sender > 0) == (role == PROBE):
-            raise ProtocolError("a malformed hello")
-        if not all(isinstance(value, int | str) for value in message.values()):
-            raise ProtocolError("a malformed hello")
-        self.hello = message
-        return self._challenge
+    def respond(self, message: bytes) -> bytes:
+        self._payload = self._noise.read_message(message)
+        response = self._noise.write_message(b"")
+        self.ciphers = self._noise.split()
+        return response
+
+    def check(self, confirmation: bytes) -> Hello:
+        """Returns only if the dialler has the key."""
+        assert self.ciphers is not None
+        _decrypt(self.ciphers, confirmation)
+        hello = Hello(*_fields(self._payload, [str, int, str, int, str, str, bool, str]))
+        if hello.role not in ROLES or (hello.dialler > 0) == (hello.role == PROBE):
+            raise ProtocolError("a hello is malformed")
+        return hello
+
+    def answer(self, answer: Answer) -> bytes:
+        assert self.ciphers is not None
+        return self.ciphers.sending.encrypt(noise.nonce_of(0), json.dumps(answer).encode(), None)

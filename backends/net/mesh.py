@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import resource
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from farcall.backends import timing
 from farcall.backends.base import OBSERVER, Contact, Identity, Settings
 from farcall.backends.locks import critical
 
+from .encryption import Socket
 from .greeter import Greeter, Offers
 from .handshake import MAIN, PROBE, WATCH
 from .poller import Poller
@@ -30,9 +30,9 @@ class Channel(Protocol):
     """What the mesh knows of a connection. It takes frames before it has a socket."""
 
     role: str
-    sock: socket.socket | None
+    sock: Socket | None
 
-    def attach(self, sock: socket.socket) -> None: ...
+    def attach(self, sock: Socket) -> None: ...
     def read_the_rest(self) -> None: ...
     def close(self) -> None: ...
 
@@ -41,6 +41,7 @@ class Link:
     def __init__(self, peer: int) -> None:
         self.peer = peer
         self.contact: Contact | None = None  # A joiner can connect before its record is known.
+        self.incarnation: str | None = None  # From its record or its first handshake.
         self.by_role: dict[str, Any] = {}  # The one that is written to.
         self.dialled: list[Channel] = []
         self.accepted: list[Channel] = []
@@ -64,14 +65,16 @@ class Mesh:
         new_channel: NewChannel,
         on_lost: Callable[[int, str], None],
         on_released: Callable[[int], None],
+        on_denied: Callable[[str], None],
     ) -> None:
         """`on_released` runs on the polling thread, or in `close`, once a peer's connections are closed."""
         self._poller, self._new_channel, self._on_lost, self._on_released = poller, new_channel, on_lost, on_released
+        self._on_denied = on_denied
         self.lock = threading.RLock()  # Guards `links`, `_dropped` and each link's connections.
         self.links: dict[int, Link] = {}
         self._dropped: set[int] = set()
         self._observers: set[Channel] = set()
-        self._greeter = Greeter(settings, poller, offers, lambda peer: peer not in self._dropped, self._accepted)
+        self._greeter = Greeter(settings, poller, offers, self)
         self.contact = self._greeter.contact
 
     def start(self, identity: Identity) -> None:
@@ -80,6 +83,7 @@ class Mesh:
     def add(self, peer: int, contact: Contact) -> None:
         if link := self.link_of(peer):
             link.contact = contact
+            link.incarnation = contact.incarnation
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 < soft < _DESCRIPTORS_A_PEER * len(self.links):
             with contextlib.suppress(ValueError, OSError):
@@ -91,6 +95,18 @@ class Mesh:
         if peer not in self.links and peer not in self._dropped and peer != OBSERVER:
             self.links.setdefault(peer, Link(peer))
         return self.links.get(peer)
+
+    def is_dropped(self, peer: int) -> bool:
+        return peer in self._dropped
+
+    def bind(self, peer: int, incarnation: str) -> bool:
+        link = self.link_of(peer)
+        if link is not None and link.incarnation is None:
+            link.incarnation = incarnation
+        return link is None or link.incarnation == incarnation
+
+    def denied(self, reason: str) -> None:
+        self._on_denied(reason)
 
     def watch(self, peer: int) -> None:
         if link := self.links.get(peer):
@@ -126,13 +142,13 @@ class Mesh:
         return channel
 
     @staticmethod
-    def _opened(link: Link, channel: Channel, sock: socket.socket) -> None:
+    def _opened(link: Link, channel: Channel, sock: Socket) -> None:
         if link.ending:
             sock.close()
         else:
             channel.attach(sock)
 
-    def _accepted(self, peer: int, role: str, sock: socket.socket) -> None:
+    def accepted(self, peer: int, role: str, sock: Socket) -> None:
         if role == PROBE:
             self._accept_observer(sock)
         elif (link := self.link_of(peer)) is None:
@@ -143,7 +159,7 @@ class Mesh:
                 link.by_role.setdefault(role, channel)
             self._opened(link, channel, sock)
 
-    def _accept_observer(self, sock: socket.socket) -> None:
+    def _accept_observer(self, sock: Socket) -> None:
         def hung_up(reason: str) -> None:
             self._observers.discard(channel)
             channel.close()

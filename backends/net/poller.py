@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
+from .encryption import Socket
 from .spinner import Spinner
 
 READ, WRITE = select.POLLIN, select.POLLOUT
@@ -44,12 +45,12 @@ class Poller:
         self._wake_writer.setblocking(False)
         self.watch(self._wake_reader, READ, self._on_woken)
 
-    def watch(self, sock: socket.socket, events: int, handler: Callable[[int], None]) -> None:
+    def watch(self, sock: Socket, events: int, handler: Callable[[int], None]) -> None:
         fd = sock.fileno()
         (self._selector.modify if fd in self._handlers else self._selector.register)(fd, events)
         self._handlers[fd] = handler
 
-    def forget(self, sock: socket.socket) -> None:
+    def forget(self, sock: Socket) -> None:
         if self._handlers.pop(sock.fileno(), None) is not None:
             self._selector.unregister(sock.fileno())
 

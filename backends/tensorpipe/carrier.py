@@ -14,6 +14,7 @@ the reverse map, and has no response to travel in, is *offered*, and the receive
 from __future__ import annotations
 
 import contextlib
+import logging
 import mmap
 import threading
 from collections import deque
@@ -38,6 +39,8 @@ from . import packing
 from .bindings import Endpoint, PipeError, Response
 from .choice import Choice
 from .packing import Packed
+
+log = logging.getLogger("farcall")
 
 # TensorPipe cannot wait for descriptors. So a pair's pipes open right after a handshake for which both had this many.
 DESCRIPTORS_A_PAIR = 16
@@ -116,6 +119,7 @@ class Carrier:
                 f"TensorPipe listens on loopback, where other hosts cannot reach it, and not on {host}. It picks "
                 'its interface once a process, and only one that is up. Set TP_SOCKET_IFNAME or pass backend="direct".'
             )
+        log.warning("%s", choice.exposure(me.name, self.address))
 
     def _pipe_of(self, peer: int) -> _Pipe | None:
         if pipe := self._pipes.get(peer):

@@ -1,6 +1,6 @@
 """Whether a worker starts the carrier, with what, and for which frames.
 
-TensorPipe's listeners abort the process on a stray byte and cannot authenticate, so it runs only where it is needed.
+TensorPipe's listeners abort the process on a stray byte and cannot authenticate, so it runs only where the user asks.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _GPU_CHANNELS = ("cuda_ipc", "cuda_xth")
 _REASONS = {
     EVERYTHING: ('carrier="tensorpipe", or FARCALL_CARRIER,', 'carrier="auto"'),
     LARGE_BETWEEN_HOSTS: ('"ibv" in _transports', 'backend="direct"'),
-    "": ("A device map between GPUs", 'backend="direct"'),
+    "": ("A device map between GPUs under trust_network", "trust_network=False"),
 }
 
 
@@ -39,17 +39,26 @@ class Choice:
         traffic = EVERYTHING if carries_all else LARGE_BETWEEN_HOSTS if has_infiniband else ""
         return cls(traffic, transports or (), channels or ())
 
-    def is_needed(self, me: Identity) -> bool:
-        return bool(self.traffic or carried_devices(me))
+    def is_needed(self, me: Identity, trusts_network: bool) -> bool:
+        return bool(self.traffic or (trusts_network and carried_devices(me)))
 
     def check_secret(self, settings: Settings) -> None:
         """For a worker that needs the carrier."""
-        if settings.secret:
+        if settings.is_secret_given:
             asked, instead = _REASONS[self.traffic]
             raise ValueError(
                 f"{asked} needs TensorPipe, which cannot authenticate its peers, so it takes no secret. "
                 f"Pass {instead}, or leave out `secret` and FARCALL_SECRET."
             )
+
+    def exposure(self, name: str, address: str) -> str:
+        """What the user is told as the carrier starts."""
+        asked, instead = _REASONS[self.traffic]
+        return (
+            f"{asked} has started TensorPipe on {name!r}, at {address}. It takes no key and encrypts nothing, so "
+            "whoever reaches that port can run code here, read what it carries, or abort this worker. To close it, "
+            f"pass {instead}."
+        )
 
     def carried_from(self, mine: Contact, theirs: Contact) -> float:
         """For frames that are all in host memory."""

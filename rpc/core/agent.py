@@ -69,7 +69,8 @@ class Agent:
         loopback = Loopback(executor)
         self._courier = courier = Courier(record.name, backend, clock)
 
-        self.control = Control(uid, set(admission.members) - {uid}, admission.former)
+        incarnations = {known: each.incarnation for known, each in (admission.members | admission.former).items()}
+        self.control = Control(uid, set(admission.members) - {uid}, admission.former, incarnations)
         self.desk = desk = Desk(self.control, status, clock, backend.post)
         self.membership = members = Membership(admission, backend, desk, executor, self._ask_for_definition)
         self.me = members.me
@@ -111,13 +112,19 @@ class Agent:
 
     def start(self) -> None:
         """Begin to talk. Calls are kept until the receiver is told to serve."""
-        is_elastic = not self.record.world_size
         requests, replies = [
             {name: kept for name, each in side.items() if (kept := devices.between_gpus(each))}
             for side in (self._plan.request_maps, self._plan.reply_maps)
         ]
         identity = Identity(
-            self.uid, self.record.name, self.admission.job, self._plan.devices, requests, replies, is_elastic
+            uid=self.uid,
+            name=self.record.name,
+            job=self.admission.job,
+            devices=self._plan.devices,
+            device_maps=requests,
+            reverse_maps=replies,
+            is_elastic=not self.record.world_size,
+            incarnation=self.record.incarnation,
         )
         self.backend.start(identity, self.receiver)
         self.desk.run(self._greet)

@@ -102,6 +102,10 @@ class Receiver:
         if not self._status.closed:
             self._desk.run(self._desk.control.lose, peer, reason)
 
+    def on_denied(self, reason: str) -> None:
+        if not self._status.closed:
+            self._desk.run(self._desk.control.deny, reason)
+
     def _keep(self, frame: Arrived) -> None:
         """At the desk, where its sender may have been admitted meanwhile."""
         if self._is_serving and frame[0] in self._live:

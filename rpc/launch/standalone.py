@@ -1,4 +1,4 @@
-"""What `farcall store` and `farcall worker` run. Each lasts until SIGTERM or Ctrl-C."""
+"""What `farcall key`, `store` and `worker` run. The last two go on until SIGTERM or Ctrl-C."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
 from farcall.backends.alarm import Alarm
-from farcall.rpc import timing
+from farcall.rpc import keys, timing
 from farcall.rpc.codec import failures
 from farcall.rpc.errors import RpcError
 from farcall.rpc.startup import backend_registry, store
@@ -41,9 +41,16 @@ def _stop_requests(wake: Callable[[], None]) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def _default_key() -> keys.Key:
+    """The key of a job that is given no options."""
+    return keys.find_key(None, keys.trusts_network())
+
+
 def _run_store(host: str, port: int, announce: Callable[[str], None]) -> None:
     alarm = Alarm()
+    key = _default_key()
     with _stop_requests(alarm.ring) as requests, contextlib.closing(store.StandaloneStore(host, port)) as served:
+        served.sign(key.secret, keys.trusts_network())
         announce(f"The store is at {served.location.url.removeprefix('tcp://')}.")
         while not requests:
             alarm.sleep(timing.SPAWN_POLL)  # A signal that another thread has received wakes nobody.

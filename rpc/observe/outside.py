@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import tempfile
 import threading
 from collections import Counter
@@ -12,9 +13,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from farcall.backends import observer
-from farcall.backends.net.errors import ProtocolError, RefusedError
+from farcall.backends.net.errors import DeniedError, ProtocolError, RefusedError
+from farcall.rpc import keys
 from farcall.rpc.errors import RpcError, RpcTimeoutError
-from farcall.rpc.protocol import frames
+from farcall.rpc.protocol import frames, strangers
 from farcall.rpc.protocol.records import Record, Roster, parser
 from farcall.rpc.protocol.rendezvous import CURRENT_LOG_KEY, read_log
 from farcall.rpc.startup import store
@@ -33,7 +35,7 @@ def advertised_address(address: str | None = None) -> str:
 
 def _current_log(location: store.Location) -> bytes:
     opened = store.OpenStore(location, host=False).store
-    key = read_log(opened, CURRENT_LOG_KEY).decode()
+    key = read_log(opened, CURRENT_LOG_KEY).decode(errors="replace")
     return read_log(opened, key) if key else b""
 
 
@@ -51,7 +53,7 @@ def _log_in_file(path: str) -> bytes:
         return _current_log(store.Location(path=str(copy)))
 
 
-def _read_roster(location: store.Location, secret: bytes, timeout: float) -> Roster:
+def _read_roster(location: store.Location, secret: bytes, trusts_network: bool, timeout: float) -> Roster:
     if not (Path(location.path).is_file() if location.path else location.is_up()):
         raise RpcError(f"No store answers at {location}. Give the job's MASTER_ADDR:MASTER_PORT, while rank 0 runs.")
     outcome: Future[bytes] = Future()
@@ -71,8 +73,11 @@ def _read_roster(location: store.Location, secret: bytes, timeout: float) -> Ros
         raise RpcTimeoutError(
             f"The store at {location} gave no answer in {timeout:g} s. Rank 0 is stopped, or the port is not the job's."
         ) from None
+    if roster.strangers:
+        me = f"this process on {socket.gethostname()!r}"
+        raise strangers.mismatch(me, trusts_network, list(roster.strangers.values()))
     if roster.first is None:
-        raise RpcError(roster.foreign or f"The store at {location} holds no farcall job. Check the address.")
+        raise RpcError(f"The store at {location} holds no farcall job. Check the address.")
     return roster
 
 
@@ -83,8 +88,10 @@ def inspect_job(
     timeout: float = 5.0,
 ) -> dict[str, Any]:
     """Ask every worker in the registry. Each entry of `workers` has a `report`, or an `error` and a `gone` flag."""
-    key = os.fsencode(os.environ.get("FARCALL_SECRET", "") if secret is None else secret)
-    roster = _read_roster(store.locate_address(address), key, timeout)
+    location = store.locate_address(address)
+    trusts_network = keys.trusts_network()
+    key = keys.find_key(secret, trusts_network).secret
+    roster = _read_roster(location, key, trusts_network, timeout)
     first, presumed_dead = roster.first, roster.presumed_dead()
     assert first is not None
     lives = Counter(each.name for each in (*roster.former.values(), *roster.members.values()))
@@ -97,14 +104,14 @@ def inspect_job(
         if record.incarnation in roster.former or record.incarnation in presumed_dead:
             return entry | {"error": "it died or left", "gone": True}  # Its port may be anyone's now.
         head = frames.BATCH.pack(frames.QUESTION) + question.encode()
+        uid = roster.uids[record.incarnation]
         try:
-            answer = observer.ask(
-                record.contact, first.incarnation, roster.uids[record.incarnation], key, head, timeout
-            )
+            answer = observer.ask(record.contact, roster.job, uid, key, record.trusts_network, head, timeout)
         except TimeoutError:
             return entry | {"error": f"no answer in {timeout:g} s: it is stopped, busy or cut off", "gone": False}
         except (OSError, ProtocolError, RefusedError) as error:
-            return entry | {"error": str(error), "gone": isinstance(error, ConnectionRefusedError | RefusedError)}
+            is_gone = isinstance(error, ConnectionRefusedError | RefusedError) and not isinstance(error, DeniedError)
+            return entry | {"error": str(error), "gone": is_gone}
         return entry | {"report": json.loads(answer[1:])}
 
     names = {each.name for each in roster.members.values()}

@@ -6,7 +6,7 @@ goes through it, so start-up, a loss and shutdown each cost messages in proporti
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from farcall.rref.ledger import Ledger
@@ -64,8 +64,9 @@ UNHURRIED = LedgerNote | Notify  # Nobody waits for these, so they wait for a ba
 
 
 class Control:
-    def __init__(self, me: int, others: Iterable[int], lost: Iterable[int]) -> None:
+    def __init__(self, me: int, others: Iterable[int], lost: Iterable[int], incarnations: Mapping[int, str]) -> None:
         self.me = me
+        self.incarnations = dict(incarnations)  # Of every worker that this one has known.
         self.live, self.lost = set(others), set(lost)
         self.coordinator = min({me, *self.live})
         # While a join is under way, shutdown stands still: a coordinator that died may have ended a stage without it.
@@ -121,8 +122,14 @@ class Control:
     def join(self, record: Record, presumed_dead: Iterable[int] = ()) -> None:
         """Enter a job that is running, or start an elastic one."""
         self._join = Joining(self.live, presumed_dead, needs_company=bool(record.world_size) and not record.life)
-        self._post_all(notes.Join(record, sorted(self.lost)))
+        doubted = {uid: self.incarnations[uid] for uid in self.lost | self._join.presumed_dead}
+        self._post_all(notes.Join(record, sorted(self.lost), doubted))
         self._review()
+
+    def deny(self, reason: str) -> None:
+        """A member is alive and will not have this worker. A joiner that went on would record it as gone."""
+        if self._join is not None:
+            self.rejection = reason
 
     def excuse(self, busy: Iterable[int]) -> None:
         """Let the join go on without these members, which are alive and silent."""
@@ -271,18 +278,24 @@ class Control:
                 self._stop_waiting_for(sender)
 
     def _admit(self, peer: int, greeting: notes.Join) -> None:
-        for other in greeting.gone:
+        # Uids follow the order of the store's log. If that was changed, the joiner's `gone` may name live workers.
+        is_misled = any(
+            self.incarnations.get(uid, claimed) != claimed for uid, claimed in greeting.incarnations.items()
+        )
+        for other in () if is_misled else greeting.gone:
             self._hear_of_loss(other, "another process took its place", tell=True)
         if peer in self.lost:  # Those losses have brought a new coordinator, whose word of this one was waiting.
             return
         self.live.add(peer)
+        self.incarnations[peer] = greeting.record.incarnation
         self._post_held(peer)
         self.activity += 1
         self.instructions.append(PeerJoined(peer, greeting.record))
         self.termination.admit(peer)
-        if self.termination.stage >= RELEASING:
+        if is_misled or self.termination.stage >= RELEASING:
             self._newcomers.discard(peer)
-            self.post(peer, notes.Reject("the job is shutting down"))
+            reason = "the store's records of this job have been changed" if is_misled else "the job is shutting down"
+            self.post(peer, notes.Reject(reason))
             return
         self._newcomers.add(peer)
         self.ledger.admit(peer)

@@ -25,6 +25,7 @@ class Join(NamedTuple):
 
     record: Record
     gone: list[int]
+    incarnations: dict[int, str]  # Of the uids that it takes for gone or dead, so that a member can check them.
 
 
 class Welcome(NamedTuple):

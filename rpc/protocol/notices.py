@@ -1,14 +1,13 @@
 """What the members of a job and the launchers of its workers tell each other, through the store.
 
-A launcher is no member, and may be on another host. The keys cannot be guessed without the job's secret.
+A launcher is no member, and may be on another host. Each notice is signed for the launcher's own random token.
 """
 
 from __future__ import annotations
 
-import hmac
-import json
 from typing import Any, NamedTuple
 
+from . import signing
 from .records import Record
 
 
@@ -21,25 +20,35 @@ class Loss(NamedTuple):
     is_eviction: bool
 
 
-def _key(secret: bytes, *words: str) -> str:
-    return "farcall/notice/" + hmac.new(secret, " ".join(words).encode(), "sha256").hexdigest()
+def _losses_key(launcher: str) -> str:
+    return f"farcall/losses/{launcher}"
 
 
 def post_loss(store: Any, secret: bytes, record: Record, reason: str, is_eviction: bool) -> None:
-    line = json.dumps(Loss(record.name, record.life, reason, is_eviction))
-    store.append(_key(secret, "losses", record.launcher), line + "\n")
+    key = _losses_key(record.launcher)
+    store.append(key, signing.sign(secret, key, Loss(record.name, record.life, reason, is_eviction)._asdict()))
 
 
-def losses(store: Any, secret: bytes, launcher: str, start: int) -> list[Loss]:
-    """In the order of posting, less the first `start`."""
-    lines = store.get(key).splitlines() if store.check([key := _key(secret, "losses", launcher)]) else []
-    return [Loss(*json.loads(line)) for line in lines[start:]]
+def losses(store: Any, secret: bytes, launcher: str, seen: set[bytes]) -> list[Loss]:
+    """Those that are not yet in `seen`, to which they are added. So one that is copied counts once."""
+    key = _losses_key(launcher)
+    found = []
+    for text in map(bytes.strip, store.get(key).splitlines()) if store.check([key]) else ():
+        line = None if text in seen else signing.read(secret, key, text)
+        if line is not None and line.is_authentic:
+            seen.add(text)
+            found.append(Loss(**line.fields))
+    return found
+
+
+def _end_key(secret: bytes, launcher: str, name: str) -> str:
+    return "farcall/end/" + signing.signature(secret, "end", f"{launcher} {name}".encode()).decode()
 
 
 def post_end(store: Any, secret: bytes, launcher: str, name: str) -> None:
     """To the members: this worker will not be started again, whatever restarts it has left."""
-    store.set(_key(secret, "end", launcher, name), "")
+    store.set(_end_key(secret, launcher, name), "")
 
 
 def has_ended(store: Any, secret: bytes, record: Record) -> bool:
-    return bool(store.check([_key(secret, "end", record.launcher, record.name)]))
+    return bool(store.check([_end_key(secret, record.launcher, record.name)]))

@@ -1,10 +1,13 @@
-"""The registry's log, one signed JSON line an entry, and what every worker concludes from it. No I/O."""
+"""The registry's log, one signed JSON line an entry, and what every worker concludes from it. No I/O.
+
+A user's jobs share a key, and anyone can copy a line from one store to another. So a job is identified by the random
+incarnation of its first record, and every later entry counts only if it names that job.
+"""
 
 from __future__ import annotations
 
 import base64
 import functools
-import hmac
 import itertools
 import json
 import math
@@ -18,17 +21,15 @@ from farcall.rpc.devices import Declared, to_device
 from farcall.rpc.errors import RpcError
 from farcall.rpc.worker_info import check_name
 
-MAX_LINE_BYTES = 1 << 20
+from . import signing
+from .strangers import TRUST_ADVICE, Stranger, StrangerLeft, host_text
+
 MAX_RANK = 1 << 19
 _MAX_MAPS_BYTES = 16 << 20
 
 
 class RecordError(ValueError):
     """The line is not an entry of this registry."""
-
-
-class ForeignRecordError(RecordError):
-    """The line comes from a worker that cannot be in one job with this one."""
 
 
 def pack_maps(maps: Mapping[str, DeviceMap]) -> str:
@@ -70,11 +71,15 @@ class Record:
     life: int = 0  # How often that has restarted it.
     restarts_left: int = -1  # Negative if farcall cannot know whether it will return.
     is_launcher: bool = False  # It has started the others, and nothing would start it again.
+    hostname: str = ""
+    trusts_network: bool = False
+    store_port: int = 0  # A log that is copied to another store of the same host must not lead joiners to this job.
+    job: str = ""  # Empty in the record that begins one.
     version: int = PROTOCOL_VERSION
 
     @property
     def contact(self) -> Contact:
-        return Contact(self.host, self.port, self.local, self.carrier)
+        return Contact(self.host, self.port, self.local, self.carrier, self.incarnation)
 
     def device_map_to(self, name: str) -> DeviceMap:
         return next((device_map for device_map, names in _unpack_maps(self.device_maps) if name in names), {})
@@ -85,6 +90,10 @@ class Record:
             maps |= dict.fromkeys(names, device_map)
         return Declared(self.gpu_count, list(map(to_device, self.devices)), maps)
 
+    @property
+    def title(self) -> str:
+        return f"{self.name!r} on {host_text(self.hostname, self.host)}"
+
     def __str__(self) -> str:
         return f"{self.name!r} (rank {self.rank} at {self.host!r})"
 
@@ -94,57 +103,44 @@ class Departure:
     """A worker is gone for certain. It writes this itself as it closes, or a joiner does on the whole job's word."""
 
     left: str
+    job: str = ""
 
 
 @dataclass(frozen=True)
 class Death:
     """A coordinator has lost a worker. It may be the one that is cut off, so this only stops others from dialling."""
 
-    lost: int  # Both are uids.
-    witness: int
+    lost: str  # Both are incarnations.
+    witness: str
+    job: str = ""
 
 
 Entry = Record | Departure | Death
-
+Parse = Callable[[bytes], Entry | Stranger | StrangerLeft]
 
 _TYPES = {name: type(value) for name, value in asdict(Record("", 0, "", 0, "", "", 0)).items()}
 
 
-def _signature(body: bytes, secret: bytes) -> bytes:
-    return hmac.new(secret, b"record " + body, "sha256").hexdigest().encode()
-
-
 def to_line(entry: Entry, secret: bytes) -> bytes:
-    body = json.dumps(vars(entry)).encode()
-    return b"\n" + _signature(body, secret) + b" " + body + b"\n"
+    return signing.sign(secret, "record", vars(entry))
 
 
-def from_line(line: bytes, secret: bytes) -> Entry:
-    signature, _, body = line.strip().partition(b" ")
-    try:
-        fields = json.loads(body) if len(signature) == 64 and len(body) <= MAX_LINE_BYTES else None
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
+def from_line(text: bytes, secret: bytes) -> Entry | Stranger | StrangerLeft:
+    if (line := signing.read(secret, "record", text)) is None:
         raise RecordError("not a signed JSON object")
-    who = repr(fields.get("name", "A worker"))[:130]
-    if not hmac.compare_digest(signature, _signature(body, secret)):
-        if "name" not in fields:  # Only a worker that asks to be let in can keep a job from starting.
-            raise RecordError("signed with another secret")
-        unset = "" if secret else ", and none is set here"
-        raise ForeignRecordError(f"{who} registered with a different secret{unset}. Give all the same FARCALL_SECRET.")
-    for kind, of_fields in ((Departure, str), (Death, int)):
-        if {name: type(value) for name, value in fields.items()} == dict.fromkeys(kind.__match_args__, of_fields):
+    fields = line.fields
+    if "name" in fields:
+        is_ours = line.is_authentic and fields.get("version") == PROTOCOL_VERSION
+        return _checked(fields) if is_ours else Stranger.claimed_in(fields)
+    for kind in (Departure, Death) if line.is_authentic else ():
+        if {name: type(value) for name, value in fields.items()} == dict.fromkeys(kind.__match_args__, str):
             return kind(**fields)
-    if type(version := fields.get("version")) is int and version != PROTOCOL_VERSION:
-        raise ForeignRecordError(
-            f"{who} speaks protocol version {version} and this worker {PROTOCOL_VERSION}. "
-            "Install the same farcall everywhere."
-        )
-    return _checked(fields)
+    if isinstance(fields.get("left"), str):
+        return StrangerLeft(fields["left"])
+    raise RecordError("not an entry, or signed with another key")
 
 
-def parser(secret: bytes) -> Callable[[bytes], Entry]:
+def parser(secret: bytes) -> Parse:
     """`from_line` for one who reads the same log again as it grows."""
     return functools.cache(functools.partial(from_line, secret=secret))
 
@@ -175,24 +171,24 @@ class Roster:
     the order of joining, so the lowest live uid never changes through a join.
     """
 
-    def __init__(self, parse: Callable[[bytes], Entry]) -> None:
+    def __init__(self, parse: Parse) -> None:
         self._parse = parse
         self.first: Record | None = None
         self.started = False
         self.members: dict[int, Record] = {}  # By rank.
         self._ranks: dict[str, int] = {}  # By name.
         self._by_incarnation: dict[str, Record] = {}
-        self._reports: dict[int, set[int]] = {}  # Whom each witness has lost.
-        self._departed: set[int] = set()
+        self._reports: dict[str, set[str]] = {}  # Whom each witness has lost.
         self.uids: dict[str, int] = {}  # By incarnation, of former members too.
         self.former: dict[str, Record] = {}
         self.refused: dict[str, str] = {}
         self.seen: set[str] = set()
         self.failure = ""
-        self.foreign = ""
+        self.strangers: dict[str, Stranger] = {}  # Empty unless one came before the start, and so failed it.
+        self._strangers_left: set[str] = set()
 
     @classmethod
-    def replay(cls, log: bytes, parse: Callable[[bytes], Entry], until: str = "") -> Roster:
+    def replay(cls, log: bytes, parse: Parse, until: str = "") -> Roster:
         """Stops once the job has started and incarnation `until` has had its turn."""
         roster = cls(parse)
         for line in filter(None, log.split(b"\n")):
@@ -200,6 +196,18 @@ class Roster:
             if roster.started and until in roster.seen:
                 break
         return roster
+
+    @property
+    def job(self) -> str:
+        return "" if self.first is None else self.first.incarnation
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failure or self.strangers)
+
+    @property
+    def have_strangers_left(self) -> bool:
+        return self.strangers.keys() <= self._strangers_left
 
     def possibly_alive(self) -> list[Record]:
         dead = self.presumed_dead()
@@ -235,6 +243,13 @@ class Roster:
                 f"The backends disagree: {first} uses {first.backend!r} and {record} uses {record.backend!r}. "
                 "Give every worker the same backend or FARCALL_BACKEND."
             )
+        if record.trusts_network != first.trusts_network:
+            return f"Only one of {first} and {record} has trust_network. {TRUST_ADVICE}"
+        if record.store_port != first.store_port:
+            return (
+                f"The stores disagree: {first} uses port {first.store_port} and {record} uses {record.store_port}. "
+                "Give every worker the same MASTER_PORT. If all have it, another job's records were put in this store."
+            )
         for rival in self.rivals(record):
             if rival.incarnation not in record.replaces:
                 what = f"name {record.name!r}" if rival.name == record.name else f"rank {record.rank}"
@@ -244,38 +259,40 @@ class Roster:
     def _apply(self, line: bytes) -> None:
         try:
             entry = self._parse(line)
-        except ForeignRecordError as error:
-            self.foreign = str(error)
-            self.failure = self.failure or ("" if self.started else self.foreign)
         except RecordError:
-            pass
-        else:
-            if isinstance(entry, Record):
+            return
+        match entry:
+            case Stranger():
+                if self.strangers or not self.started:
+                    self.strangers[entry.incarnation] = entry
+            case StrangerLeft():
+                self._strangers_left.add(entry.incarnation)
+            case _ if entry.job != self.job:
+                pass
+            case Record():
                 self._admit(entry)
-            elif isinstance(entry, Death):
-                if entry.witness not in self._departed:
-                    self._reports.setdefault(entry.witness, set()).add(entry.lost)
-            elif entry.left in self._by_incarnation:
+            case Death() if entry.witness not in self.former:
+                self._reports.setdefault(entry.witness, set()).add(entry.lost)
+            case Departure() if entry.left in self._by_incarnation:
                 self._remove(self._by_incarnation[entry.left])
 
-    def _is_disputed(self, witness: int) -> bool:
+    def _is_disputed(self, witness: str) -> bool:
         """Two that report each other are both alive, and cut off. Neither is believed until one is gone for certain."""
         return any(witness in self._reports.get(other, ()) for other in self._reports.get(witness, ()))
 
     def is_doubted(self, incarnation: str) -> bool:
         """Whether anyone has reported it lost, believed or not."""
-        return incarnation in self.former or any(self.uids.get(incarnation) in lost for lost in self._reports.values())
+        return incarnation in self.former or any(incarnation in lost for lost in self._reports.values())
 
     def presumed_dead(self) -> set[str]:
-        reported = {uid for witness, lost in self._reports.items() if not self._is_disputed(witness) for uid in lost}
-        return {each.incarnation for each in self.members.values() if self.uids.get(each.incarnation) in reported}
+        believed = [lost for witness, lost in self._reports.items() if not self._is_disputed(witness)]
+        return set[str]().union(*believed) & self._by_incarnation.keys() & self.uids.keys()
 
     def _remove(self, record: Record) -> None:
         del self.members[record.rank], self._ranks[record.name], self._by_incarnation[record.incarnation]
         self.former[record.incarnation] = record
-        self._departed.add(uid := self.uids.get(record.incarnation, 0))
-        if self._is_disputed(uid):
-            del self._reports[uid]
+        if self._is_disputed(record.incarnation):
+            del self._reports[record.incarnation]
 
     def _admit(self, record: Record) -> None:
         if record.incarnation in self.seen:  # Anyone can copy a signed line.
@@ -294,6 +311,6 @@ class Roster:
         if self.started or not record.world_size:
             self.started = True
             self.uids[record.incarnation] = len(self.uids) + 1
-        elif len(self.members) == record.world_size and not self.failure:
+        elif len(self.members) == record.world_size and not self.has_failed:
             self.started = True
             self.uids = {member.incarnation: rank + 1 for rank, member in self.members.items()}

@@ -11,7 +11,7 @@ from typing import Any
 from farcall.rpc import devices
 from farcall.rpc.errors import RpcError
 
-from . import records
+from . import records, strangers
 from .records import Record, Roster
 
 CURRENT_LOG_KEY = "farcall/current"
@@ -73,7 +73,7 @@ class Rendezvous:
         self._is_alive, self._past_jobs = is_alive, past_jobs
         self._hosts_store, self._in_file, self._never_rejoins = hosts_store, in_file, never_rejoins
         self._goes_with_rank_0 = goes_with_rank_0
-        self._key = self._next_key = self._published_at = ""
+        self._key = self._next_key = self._published_at = self._job = ""
         self._parse, self._log = records.parser(secret), b""
         self.admission: Admission | None = None
 
@@ -92,7 +92,9 @@ class Rendezvous:
             if self._hosts_store:
                 self.store.set(f"{self._key}/hosted", "")
             while not self._is_over(roster := self._read()):
-                self._publish(roster)
+                if not self._publish(roster):
+                    yield
+                    continue
                 yield from self._wait()
                 if self.admission is not None:
                     self.store.set(CURRENT_LOG_KEY, self._key)
@@ -101,15 +103,19 @@ class Rendezvous:
                     break
 
     def _is_over(self, roster: Roster) -> bool:
+        if roster.first is not None and roster.first.world_size and roster.job in self._past_jobs:
+            return True
+        if not roster.have_strangers_left:  # They are not probed, since anyone may have written their addresses.
+            return bool(self.store.check([f"{self._next_key}/hosted"]))
+        if roster.strangers and (roster.first is None or roster.started):
+            return True
         if roster.first is None:
             return False
-        if roster.first.world_size and roster.first.incarnation in self._past_jobs:
-            return True
         if self._record.life:  # Its launcher knows that the job goes on, even if no worker is alive just now.
             return False
         if self._never_rejoins and roster.first.world_size and (roster.started or self._record.rank in roster.members):
             return self._record.incarnation not in roster.seen
-        if roster.failure and not roster.started and self._goes_with_rank_0:
+        if roster.has_failed and not roster.started and self._goes_with_rank_0:
             return self._may_skip_failed_start()
         if any(map(self._is_alive, candidates := roster.possibly_alive())):
             return False
@@ -122,26 +128,32 @@ class Rendezvous:
 
     def _may_skip_failed_start(self) -> bool:
         """Until rank 0 begins again, a latecomer to its store is due the error that the others left with."""
-        had_the_error = any(job.encode() in self._log for job in self._past_jobs)  # Perhaps under another secret.
+        had_the_error = any(job.encode() in self._log for job in self._past_jobs)  # Perhaps under another key.
         return had_the_error or bool(self.store.check([f"{self._next_key}/hosted"]))
 
-    def _publish(self, roster: Roster) -> None:
+    def _publish(self, roster: Roster) -> bool:
+        """Returns False if this worker meant to begin the job, and another has written to the log first."""
         rivals, presumed_dead = roster.rivals(self._record), roster.presumed_dead()
         dead = [each.incarnation for each in rivals if each.incarnation in presumed_dead or not self._is_alive(each)]
-        self._record = dataclasses.replace(self._record, replaces=dead)
-        if roster.started:
+        self._record = dataclasses.replace(self._record, replaces=dead, job=roster.job)
+        if roster.started and not roster.has_failed:
             if objection := roster.objection(self._record):
                 raise RpcError(objection)
-            if self._record.backend == "TENSORPIPE" and self._record.device_maps:
+            may_carry = self._record.backend == "TENSORPIPE" and (self._record.carrier or self._record.trusts_network)
+            if may_carry and self._record.device_maps:
                 known = {each.name: each.declared() for each in (*roster.former.values(), *roster.members.values())}
                 devices.check_ready_for(self._record.name, self._record.declared(), known)
             self._check_devices([each for each in roster.members.values() if each.incarnation not in dead])
-        elif roster.first is None and roster.foreign and not self._hosts_store:
-            raise RpcError(roster.foreign)  # Without a record, which could fail a job that is none of this worker's.
-        self.store.append(self._key, records.to_line(self._record, self._secret))
+        line = records.to_line(self._record, self._secret)
+        if roster.first is not None:
+            self.store.append(self._key, line)
+        elif line not in self.store.compare_set(self._key, self._log, self._log + line):
+            return False
         self._published_at = self._key
+        self._job = roster.job or self._record.incarnation
         self.store.compare_set(CURRENT_LOG_KEY, "", self._key)
         self.store.add(f"{self._key}/arrived", 1)
+        return True
 
     def _check_devices(self, others: list[Record]) -> None:
         workers = {record.name: record.declared() for record in (*others, self._record)}
@@ -161,7 +173,7 @@ class Rendezvous:
                 polls_to_go = max(_POLLS_BETWEEN_READS, len(self._log) // _BYTES_A_POLL)
                 if self._record.incarnation not in roster.seen:  # The last job's file was deleted under this one.
                     return
-                if roster.started or roster.failure:
+                if roster.started or roster.has_failed:
                     yield from self._conclude(roster)
                     return
                 if due and self.store.check([self._next_key]):  # Others found this generation dead and moved on.
@@ -170,24 +182,25 @@ class Rendezvous:
             yield
 
     def _conclude(self, roster: Roster) -> Iterator[None]:
-        assert roster.first is not None
         me = self._record.incarnation
         try:
+            if roster.strangers:
+                raise strangers.mismatch(self._record.title, self._record.trusts_network, [*roster.strangers.values()])
             if problem := roster.failure or roster.refused.get(me):
                 raise RpcError(problem)
             if me not in roster.uids:
                 raise RpcError(f"Another process took the place of {self._record}, which it could not reach.")
             self._check_devices(list(roster.members.values()))
         except (RpcError, ValueError):
-            if roster.failure or roster.uids.get(me, 1 << 62) <= self._record.world_size:
-                self._past_jobs.add(roster.first.incarnation)
+            if roster.has_failed or roster.uids.get(me, 1 << 62) <= self._record.world_size:
+                self._past_jobs.add(roster.job)
                 yield from self._linger()
             raise
-        self._past_jobs.add(roster.first.incarnation)
+        self._past_jobs.add(roster.job)
         members = {roster.uids[record.incarnation]: record for record in roster.members.values()}
         former = {roster.uids[each]: record for each, record in roster.former.items() if each in roster.uids}
         presumed_dead = {roster.uids[each] for each in roster.presumed_dead()}
-        self.admission = Admission(roster.first.incarnation, roster.uids[me], members, former, presumed_dead)
+        self.admission = Admission(roster.job, roster.uids[me], members, former, presumed_dead)
 
     def _linger(self) -> Iterator[None]:
         """Keep the store up for a moment, so that the other workers get the same error."""
@@ -203,4 +216,5 @@ class Rendezvous:
 
     def write(self, entry: records.Departure | records.Death) -> None:
         if self._published_at:
-            self.store.append(self._published_at, records.to_line(entry, self._secret))
+            line = records.to_line(dataclasses.replace(entry, job=self._job), self._secret)
+            self.store.append(self._published_at, line)

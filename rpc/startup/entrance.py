@@ -73,6 +73,7 @@ class LossRecorder:
         record = self._membership.peer_of(lost.peer).record
         if record.launcher and self._control.me in (self._control.coordinator, lost.evicted_by):
             self._registry.tell_launcher(record, lost.reason, is_eviction=bool(lost.evicted_by))
-        self._unrecorded.append(Death(lost.peer, self._control.me))
+        if incarnation := self._control.incarnations.get(lost.peer):  # It may have died before it greeted this worker.
+            self._unrecorded.append(Death(incarnation, self._admission.record.incarnation))
         while self._unrecorded and self._control.coordinator == self._control.me:
             self._registry.write(self._unrecorded.popleft())

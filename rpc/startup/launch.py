@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from farcall.rpc.core.hold import Hold
+from farcall.rpc.keys import Key
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Launch:
     life: int = 0
     restarts_left: int = -1
     is_launcher: bool = False
+    key: Key | None = None  # The launcher's, so that a new key file does not lock a restarted worker out.
     lowest_rank: int = 0  # For rank="auto".
     hold: Hold | None = None
     on_evicted: Callable[[str], None] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 import threading
 import time
 
@@ -11,6 +12,7 @@ import torch
 
 from farcall.backends.base import Settings
 from farcall.backends.net import network
+from farcall.rpc import keys
 from farcall.rpc.core.agent import Agent
 from farcall.rpc.errors import RRefLeakError
 from farcall.rpc.options import RpcBackendOptions, to_seconds
@@ -30,6 +32,21 @@ log = logging.getLogger("farcall")
 is_spawned = False  # Whether this process was started as one of a job on one machine, which belongs to one user.
 
 
+def _settings(location: store.Location, options: RpcBackendOptions, key: keys.Key, has_one_user: bool) -> Settings:
+    bind, advertised = store.listening_addresses(location)
+    return Settings(
+        bind_host=bind,
+        advertised_host=advertised,
+        secret=key.secret,
+        silence_timeout=to_seconds(options.silence_timeout, "silence_timeout"),
+        max_message_bytes=options.max_message_bytes,
+        max_parts=options.max_tensors + 1,
+        is_private=has_one_user and not key.secret and network.is_loopback(bind) and network.has_local_sockets(),
+        trusts_network=keys.trusts_network(options.trust_network),
+        is_secret_given=key.is_given,
+    )
+
+
 def enter(
     name: str,
     kind: BackendType,
@@ -47,22 +64,17 @@ def enter(
         (launch.lowest_rank, 0) if takes_any_rank else placement.rank_and_size(options.init_method, rank, world_size)
     )
     location = store.locate(options.init_method)
-    bind, advertised = store.listening_addresses(location)
-    secret = options._secret_bytes()
-    silence = to_seconds(options.silence_timeout, "silence_timeout")
-    has_one_user = is_spawned or launch.is_launcher
-    is_private = has_one_user and not secret and network.is_loopback(bind) and network.has_local_sockets()
-    limits = options.max_message_bytes, options.max_tensors + 1
-    settings = Settings(bind, advertised, secret, silence, *limits, is_private)
+    key = launch.key or options._key()
+    settings = _settings(location, options, key, has_one_user=is_spawned or launch.is_launcher)
     backend = kind.value.init_backend_handler(settings, options)
     registry = None
     try:
-        if not secret and not network.is_loopback(bind):
+        if not key.secret and not network.is_loopback(settings.bind_host):
             log.warning(
-                "%r listens on %s with no secret, so anyone who can reach it can run code here. "
+                "%r listens on %s with trust_network and no secret, so anyone who can reach it can run code here. "
                 "On a shared network set FARCALL_SECRET.",
                 name,
-                bind or "every interface",
+                settings.bind_host or "every interface",
             )
         record = Record(
             name=name,
@@ -70,7 +82,10 @@ def enter(
             incarnation=os.urandom(12).hex(),
             world_size=size,
             backend=backend_registry._family(kind),
-            **vars(backend.contact),
+            host=backend.contact.host,
+            port=backend.contact.port,
+            local=backend.contact.local,
+            carrier=backend.contact.carrier,
             max_message_bytes=options.max_message_bytes,
             max_tensors=options.max_tensors,
             repeats=backend.may_repeat,
@@ -84,8 +99,11 @@ def enter(
             life=launch.life,
             restarts_left=launch.restarts_left,
             is_launcher=launch.is_launcher,
+            hostname=socket.gethostname(),
+            trusts_network=settings.trusts_network,
+            store_port=location.port,
         )
-        registry = Registry(location, record, secret, deadline, launch.check)
+        registry = Registry(location, record, key, deadline, launch.check)
         agent = Agent(backend, registry.join(), options)
         agent.returns.ask_if_ended, agent.evictions.tell_launcher = registry.ask_if_ended, launch.on_evicted
         agent.callee.held = launch.hold

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from farcall.backends.net import network
 from farcall.rpc import timing
 from farcall.rpc.errors import RpcError, RpcTimeoutError
-from farcall.rpc.protocol import notices
+from farcall.rpc.keys import Key
+from farcall.rpc.protocol import notices, strangers
 from farcall.rpc.protocol.records import Death, Departure, Record
 from farcall.rpc.protocol.rendezvous import Admission, Rendezvous, StaleStoreError
 
@@ -47,11 +48,11 @@ class Registry:
     """Store calls block in C++, where neither Ctrl-C nor a deadline reaches, so a thread of its own makes them all."""
 
     def __init__(
-        self, location: Location, record: Record, secret: bytes, deadline: float, check: Callable[[], None]
+        self, location: Location, record: Record, key: Key, deadline: float, check: Callable[[], None]
     ) -> None:
         """`check` is called between looks at the store, and raises if waiting has become useless."""
         self._check = check
-        self._location, self._record, self._secret, self._deadline = location, record, secret, deadline
+        self._location, self._record, self._key, self._deadline = location, record, key, deadline
         self._hosts = self._goes_with_rank_0 = self._is_standalone = False
         self._opened: OpenStore | None = None
         self._rendezvous: Rendezvous | None = None
@@ -122,6 +123,11 @@ class Registry:
                     f"The rendezvous file {self._location} is stale: every worker in it is dead. "
                     f"Delete it, or use a new path for each job.{also}"
                 ) from None
+            except strangers.KeyMismatchError as error:
+                stale = " If those workers are from an earlier run, delete its rendezvous file." * bool(
+                    self._location.path
+                )
+                raise RpcError(f"{error} This worker has its key from {self._key.source}.{stale}") from None
             except dist.DistError as error:
                 self._opened = self._rendezvous = None
                 # After an earlier job, this may have been its store, which rank 0 is about to replace.
@@ -137,13 +143,16 @@ class Registry:
             self._pause(pause := min(pause * 1.5, timing.LONGEST_STORE_PAUSE))
         self._opened = OpenStore(self._location, self._hosts)
         self._is_standalone = self._opened.is_standalone()
+        # Whoever comes first begins an elastic job, so one host with the wrong key could lock all others out.
+        if not self._record.world_size and (owner := self._opened.owner_with_other_key(self._key.secret)):
+            raise strangers.mismatch(self._record.title, self._record.trusts_network, [owner])
         self._goes_with_rank_0 = not (store.outlives_rank_0(self._location) or self._is_standalone)
         if self._goes_with_rank_0 and self._record.takes_any_rank:  # Rank 0 may have yet to register.
             self._record = dataclasses.replace(self._record, rank=1)
         self._rendezvous = Rendezvous(
             self._opened.store,
             self._record,
-            self._secret,
+            self._key.secret,
             lambda record: network.is_alive(record.contact, self._record.host, timing.MEMBER_PROBE),
             _past_jobs,
             hosts_store=self._hosts,
@@ -185,7 +194,7 @@ class Registry:
                 waiting_for = self._absent_store()
             else:
                 missing = ranks_text(self._rendezvous.missing_ranks())
-                waiting_for = f"{missing} to join at {self._location}. Check their address and their secret"
+                waiting_for = f"{missing} to join at {self._location}. Check their address and their key"
                 if self._hosts:
                     waiting_for += (
                         ". If they are in a job whose rank 0 died, its store is gone, and it cannot be rejoined"
@@ -208,7 +217,7 @@ class Registry:
         def post(rendezvous: Rendezvous) -> None:
             rendezvous.store.num_keys()  # It takes long if this host is the one that is cut off.
             if time.monotonic() < expiry or not rendezvous.is_doubted():
-                notices.post_loss(rendezvous.store, self._secret, lost, reason, is_eviction)
+                notices.post_loss(rendezvous.store, self._key.secret, lost, reason, is_eviction)
 
         self._chores.put(post)
 
@@ -217,7 +226,7 @@ class Registry:
         if self._is_store_gone and not self._is_standalone:
             if_so()
         elif self._chores.qsize() < _MOST_QUESTIONS:
-            self._chores.put(lambda each: if_so() if notices.has_ended(each.store, self._secret, lost) else None)
+            self._chores.put(lambda each: if_so() if notices.has_ended(each.store, self._key.secret, lost) else None)
 
     def rank_0_is_gone(self) -> None:
         """Stop writing if the store went with it, since torch would log the failure."""

@@ -16,11 +16,13 @@ from urllib.parse import urlparse
 
 import torch.distributed as dist
 
-from farcall.backends.base import Contact
+from farcall.backends.base import PROTOCOL_VERSION, Contact
 from farcall.backends.net import network
 from farcall.backends.net.interfaces import interfaces
 from farcall.rpc import timing
 from farcall.rpc.errors import RpcError
+from farcall.rpc.protocol import signing
+from farcall.rpc.protocol.strangers import Stranger
 
 from .placement import integer, required_variable
 
@@ -188,6 +190,11 @@ class OpenStore:
     def is_standalone(self) -> bool:
         return self.store.check([_STANDALONE_KEY])
 
+    def owner_with_other_key(self, secret: bytes) -> Stranger | None:
+        """See `StandaloneStore.sign`."""
+        line = signing.read(secret, "store", self.store.get(_STANDALONE_KEY)) if self.is_standalone() else None
+        return None if line is None or line.is_authentic else Stranger.claimed_in(line.fields)
+
     def disown(self) -> None:
         """In a forked child: keep neither the port open, nor a destructor that would wait for the parent's thread."""
         _disown(self.store, self._listener)
@@ -226,6 +233,12 @@ class StandaloneStore:
         )
         self._store.set(_STANDALONE_KEY, "")
         _standalone.add(self)
+
+    def sign(self, secret: bytes, trusts_network: bool) -> None:
+        """Show which key this store's workers should have. That only catches mistakes, since anyone can write here."""
+        assert self._store is not None
+        owner = {"name": "farcall store", "hostname": socket.gethostname(), "trusts_network": trusts_network}
+        self._store.set(_STANDALONE_KEY, signing.sign(secret, "store", owner | {"version": PROTOCOL_VERSION}).decode())
 
     def close(self) -> None:
         self._store = None

@@ -20,6 +20,7 @@ from farcall.rpc import api
 from farcall.rpc.codec import failures, portable
 from farcall.rpc.codec.encoder import encoding_error
 from farcall.rpc.core.hold import Hold
+from farcall.rpc.keys import Key
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.startup import backend_registry, lifecycle
 from farcall.rpc.startup.launch import Launch
@@ -52,6 +53,7 @@ class Post:
     restarts_left: int
     mark: str  # See `warden`.
     was_still_starting: bool  # Whether the life before served calls beside an `on_start` that never returned.
+    key: Key
 
 
 class Child:
@@ -74,6 +76,7 @@ class Child:
             post.launcher,
             post.life,
             post.restarts_left,
+            key=post.key,
             lowest_rank=1,  # The program that these workers serve may come later, and ask for rank 0.
             hold=hold,
             on_evicted=lambda reason: self.tell(EVICTED, reason),

@@ -21,7 +21,8 @@ class Noticeboard:
         self.losses: deque[notices.Loss] = deque()
         self.cut_off_at = 0.0  # When it last had an answer from the store after a long silence.
         self._ended: deque[str] = deque()
-        self._read, self._answered_at = 0, timing.NEVER
+        self._seen: set[bytes] = set()
+        self._answered_at = timing.NEVER
         self._alarm, self._is_closed = Alarm(), False
         self._thread = threading.Thread(target=self._run, name="farcall-noticeboard", daemon=True)
         self._thread.start()
@@ -49,12 +50,11 @@ class Noticeboard:
         while self._ended:
             notices.post_end(store, self._secret, self._launcher, self._ended[0])
             self._ended.popleft()
-        fresh = notices.losses(store, self._secret, self._launcher, self._read)
+        fresh = notices.losses(store, self._secret, self._launcher, self._seen)
         if (now := monotonic()) - self._answered_at > timing.CUT_OFF:
             self.cut_off_at = now
         self._answered_at = now
         if fresh:
-            self._read += len(fresh)
             self.losses += fresh
             self._on_news()
 

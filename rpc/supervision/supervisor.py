@@ -84,11 +84,12 @@ class Supervisor:
         self._options = task.options
         self._tasks = {each.name: PickledTask(task) for each in self.workers}
         self._max_restarts, self._is_wanted_back = max_restarts, is_wanted_back
-        self._token, secret = os.urandom(12).hex(), task.options._secret_bytes()
+        self._token = os.urandom(12).hex()
+        self._key = task.options._key()
         self._bell, self._rope = socket.socketpair()
         self._rope.setblocking(False)
         self._warden = Warden()
-        self._board = Noticeboard(store, secret, self._token, self.wake)
+        self._board = Noticeboard(store, self._key.secret, self._token, self.wake)
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
@@ -124,7 +125,7 @@ class Supervisor:
     def _begin_life(self, worker: Worker) -> None:
         left = -1 if self._max_restarts is None else self._max_restarts - worker.restarts
         place = worker.name, worker.rank, self._world_size, worker.environment
-        post = Post(*place, self._token, worker.restarts, left, new_mark(), worker.was_still_starting)
+        post = Post(*place, self._token, worker.restarts, left, new_mark(), worker.was_still_starting, self._key)
         self._warden.watch(post.mark)
         try:
             worker.life = life = Life(post, self._tasks[worker.name])

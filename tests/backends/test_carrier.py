@@ -121,23 +121,31 @@ def test_the_variable_is_the_default_and_a_pair_needs_two_carriers(processes, ba
         ({"devices": [GPU], "reverse_maps": {"b": {GPU: GPU}}}, True),
     ],
 )
-def test_only_gpus_bring_the_carrier_by_themselves(worker, is_needed):
-    assert Choice.of(False, ["shm", "uv"], ["cma"]).is_needed(Identity(1, "a", "job", **worker)) == is_needed
+def test_gpus_bring_the_carrier_only_on_a_trusted_network(worker, is_needed):
+    chosen, me = Choice.of(False, ["shm", "uv"], ["cma"]), Identity(1, "a", "job", **worker)
+    assert chosen.is_needed(me, trusts_network=True) == is_needed
+    assert not chosen.is_needed(me, trusts_network=False)
+
+
+@pytest.mark.farcall(backend="tensorpipe", carrier="tensorpipe")
+def test_the_carrier_runs_with_the_key_file_and_says_once_what_it_leaves_open(farcall_job):
+    assert rpc.rpc_sync(1, len, ([1],)) == 1
+    assert farcall_job.output("worker1").count("whoever reaches that port can run code here") == 1
 
 
 def test_a_gpu_map_refuses_a_secret():
-    with pytest.raises(ValueError, match=r"device map between GPUs needs TensorPipe.*no secret"):
-        Choice().check_secret(Settings(secret=b"s"))
+    with pytest.raises(ValueError, match=r"device map between GPUs under trust_network needs TensorPipe.*no secret"):
+        Choice().check_secret(Settings(secret=b"s", is_secret_given=True))
 
 
 def test_infiniband_takes_large_frames_between_hosts_that_both_have_it(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "INFINIBAND_DEVICES", tmp_path)
-    assert not Choice.of(False, ["ibv"], None).is_needed(CPU_WORKER)
+    assert not Choice.of(False, ["ibv"], None).is_needed(CPU_WORKER, False)
     (tmp_path / "mlx5_0").mkdir()
     chosen = Choice.of(False, ["ibv"], None)
     others = [Contact("b", 1, "", chosen.traffic), Contact("a", 2, "", chosen.traffic), Contact("b", 1)]
     sizes = [chosen.carried_from(Contact("a", 1), each) for each in others]
-    assert chosen.is_needed(CPU_WORKER) and sizes == [choice.INFINIBAND_FROM, routing.NEVER, routing.NEVER]
+    assert chosen.is_needed(CPU_WORKER, False) and sizes == [choice.INFINIBAND_FROM, routing.NEVER, routing.NEVER]
 
 
 def test_a_worker_with_no_gpu_has_no_cuda_channel():

@@ -28,10 +28,10 @@ from farcall.backends.testing.memory import Hub, MemoryBackend
 HUB = Hub()
 
 
-def without_linux():
+def without_linux(**settings):
     network.has_local_sockets = arena.available = lambda: False
     del select.epoll, socket.TCP_USER_TIMEOUT, socket.TCP_KEEPIDLE
-    return DirectBackend(Settings())
+    return DirectBackend(Settings(**settings))
 
 
 def with_no_memory_to_share():
@@ -60,7 +60,8 @@ BACKENDS = {
     "memory": (lambda: MemoryBackend(HUB), set()),
     "one host": (lambda: DirectBackend(Settings()), {INLINE, SHARED}),
     "default": (lambda: DirectBackend(Settings(), Choice.of(False, ["uv"], ["basic"])), {INLINE, SHARED}),
-    "plain TCP": (without_linux, {INLINE, STREAMED}),
+    "encrypted TCP": (without_linux, {INLINE, STREAMED}),
+    "plain TCP": (lambda: without_linux(trusts_network=True), {INLINE, STREAMED}),
     "shared memory full": (with_no_memory_to_share, {INLINE, STREAMED}),
     "sandbox": (in_a_sandbox, {INLINE, SHARED}),
     "carrier": (lambda: DirectBackend(Settings(), Choice.of(True, None, None)), {CARRIED}),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from farcall.backends.datapath import wire
 from farcall.backends.net import handshake
-from farcall.rpc.protocol import records
+from farcall.rpc.protocol import records, strangers
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 frames = st.lists(st.tuples(st.binary(max_size=20), st.lists(st.binary(max_size=30), max_size=4)), max_size=5)
@@ -74,19 +74,20 @@ def test_damaged_records_are_skipped_or_valid(field, value, junk):
 
 
 @quick
-@given(st.sampled_from(["version", "job", "from", "to", "role", "info", "nonce"]), values, values)
-def test_no_handshake_passes_without_the_secret(field, value, proof):
-    hello = handshake.Dialling(b"", "job", 2, 1, handshake.MAIN, "").hello | {field: value}
-    fuzz_parsers.check_handshake(json.dumps(hello).encode() + b"\n" + json.dumps({"proof": proof}).encode())
+@given(st.sampled_from(handshake.Hello._fields), values, st.binary(max_size=60))
+def test_no_handshake_passes_without_the_key(field, value, junk):
+    fuzz_parsers.check_handshake(junk)
+    fuzz_parsers.check_handshake(json.dumps(fuzz_parsers.HELLO._replace(**{field: value})).encode())
 
 
-def test_a_record_is_signed_without_storing_the_secret():
+def test_a_record_is_signed_without_storing_the_key():
     line = records.to_line(RECORD, b"hunter2")
-    assert b"hunter2" not in line and records.from_line(line, b"hunter2") == RECORD
-    with pytest.raises(records.ForeignRecordError, match="different secret"):
-        records.from_line(line.replace(b"127.0.0.1", b"127.0.0.2"), b"hunter2")
+    assert b"hunter2" not in line
+    assert records.from_line(line, b"hunter2") == RECORD
+    assert isinstance(records.from_line(line.replace(b"127.0.0.1", b"127.0.0.2"), b"hunter2"), strangers.Stranger)
 
 
 def test_another_protocol_version_fails_the_start():
     log = records.to_line(dataclasses.replace(RECORD, version=99), b"")
-    assert "protocol version 99" in records.Roster.replay(log, records.parser(b"")).failure
+    found = list(records.Roster.replay(log, records.parser(b"")).strangers.values())
+    assert "Install the same farcall" in str(strangers.mismatch("me", False, found))

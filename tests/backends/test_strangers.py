@@ -8,14 +8,14 @@ import select
 import socket
 import types
 
-import psutil
 import pytest
 import torch
-from support import echo, run_script, visit
+from fuzz_parsers import HELLO
+from support import as_root, echo, listening_ports, run_script, visit
 
 from farcall import rpc
 from farcall.backends import observer
-from farcall.backends.base import PROTOCOL_VERSION, Contact, Identity, Settings
+from farcall.backends.base import Contact, Identity, Settings
 from farcall.backends.datapath import wire
 from farcall.backends.direct import DirectBackend
 from farcall.backends.net import handshake, network
@@ -31,7 +31,7 @@ def record_of(rank):
 
 def test_garbage_and_silence_cost_only_that_connection(farcall_job):
     record, rng = record_of(1), random.Random(0)
-    hello = handshake.pack({"version": PROTOCOL_VERSION, "job": "other"})
+    hello = handshake.pack(handshake.Dialling(b"other", HELLO).greet())
     junk = [b"", b"GET / HTTP/1.1\r\n\r\n", rng.randbytes(100_000), hello, hello[:9], b"FARC\xff\xff", b"FARC\2\0[]"]
     with contextlib.ExitStack() as stack:
         for data in junk + [b""] * 300:
@@ -43,18 +43,14 @@ def test_garbage_and_silence_cost_only_that_connection(farcall_job):
     assert len(rpc.rpc_sync(1, rpc.workers)) == 2
 
 
-def listening_ports():
-    return [each.laddr.port for each in psutil.Process().net_connections("tcp") if each.status == "LISTEN"]
-
-
 @pytest.mark.farcall(_transports=["shm", "uv"], _channels=["mpt_uv", "basic"])
 def test_a_cpu_job_has_one_port_for_each_worker(farcall_job):
     assert rpc.rpc_sync(1, len, (torch.ones(10 << 20),)) == 10 << 20
     assert rpc.rpc_sync(1, listening_ports) == [record_of(1).port]
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
-def test_a_spawned_job_admits_only_its_own_user(tmp_path):
+@as_root
+def test_a_spawned_job_with_no_key_admits_only_its_own_user(tmp_path):
     source = """
         import os, subprocess, sys
         from farcall import rpc
@@ -63,7 +59,7 @@ def test_a_spawned_job_admits_only_its_own_user(tmp_path):
         def ask_as_nobody(agent):
             os.setuid(65534)
             try:
-                observer.ask(agent.record.contact, agent.admission.job, agent.uid, b"", b"\\7ping", 10)
+                observer.ask(agent.record.contact, agent.admission.job, agent.uid, b"", True, b"\\7ping", 10)
             except Exception as error:
                 print(error)
 
@@ -80,7 +76,7 @@ def test_a_spawned_job_admits_only_its_own_user(tmp_path):
         if __name__ == "__main__":
             rpc.spawn(main, 2)
     """
-    refusal, own = run_script(tmp_path, source).stdout.splitlines()
+    refusal, own = run_script(tmp_path, source, FARCALL_TRUST_NETWORK="1").stdout.splitlines()
     assert "admits only the user who started it" in refusal and own == "['worker0', 'worker1']"
 
 
@@ -109,16 +105,16 @@ class Touch:
 def test_nothing_is_unpickled_or_told_without_the_secret(farcall_job, farcall_backend, processes, tmp_path):
     record, job = record_of(1), rpc.api._get_current_rpc_agent().admission.job
     uid = rpc.hooks.incarnation(1)
-    with pytest.raises(RefusedError, match="different secrets"):
-        observer.ask(record.contact, job, uid, b"wrong", b"\7ping", 5)
+    with pytest.raises(RefusedError, match="another key"):
+        observer.ask(record.contact, job, uid, b"wrong", False, b"\7ping", 5)
     with socket.create_connection((record.host, record.port)) as sock:
-        sock.sendall(handshake.pack(handshake.Dialling(b"", job, 99, uid, handshake.MAIN, "").hello))
+        sock.sendall(handshake.pack(handshake.Dialling(b"", HELLO._replace(job=job, listener=uid)).greet()))
         sock.sendall(wire.bare(b"\6" + pickle.dumps(Touch(str(tmp_path / "owned")))))
         with contextlib.suppress(ConnectionResetError):
             while sock.recv(4096):
                 pass
     assert not (tmp_path / "owned").exists()
-    for secret, expected in [("wrong", "different secret"), ("", "different secret"), ("right", "guest")]:
+    for secret, expected in [("wrong", "keys differ"), ("", "keys differ"), ("right", "guest")]:
         environment = {"FARCALL_BACKEND": farcall_backend, "FARCALL_SECRET": secret}
         assert expected in str(
             processes.start(visit, "guest", 5, farcall_job.init_method, ["guest"], **environment).result()
@@ -134,16 +130,17 @@ def connect_as_nobody(local):
         return sock.recv(1)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+@as_root
 def test_the_unix_socket_hangs_up_on_another_user(farcall_job, processes):
     assert processes.run(connect_as_nobody, (record_of(1).local,)) == [b""]
 
 
-@pytest.mark.parametrize(("secret", "warnings"), [(None, 1), ("set", 0)])
-def test_listening_beyond_loopback_without_a_secret_warns_once(monkeypatch, caplog, tmp_path, secret, warnings):
-    monkeypatch.delenv("FARCALL_SECRET", raising=False)
+@pytest.mark.parametrize(
+    ("options", "warnings"), [({}, 0), ({"trust_network": True}, 1), ({"trust_network": True, "secret": "set"}, 0)]
+)
+def test_listening_beyond_loopback_without_a_key_warns_once(monkeypatch, caplog, tmp_path, options, warnings):
     monkeypatch.setattr(store, "listening_addresses", lambda _: ("127.0.0.1", "127.0.0.1"))
     monkeypatch.setattr(lifecycle.network, "is_loopback", lambda _: False)
-    rpc.init_rpc("w0", "direct", 0, 1, init_method=f"file://{tmp_path}/store", secret=secret)
+    rpc.init_rpc("w0", "direct", 0, 1, init_method=f"file://{tmp_path}/store", **options)
     rpc.shutdown()
     assert caplog.text.count("can run code here") == len(caplog.records) == warnings

@@ -4,6 +4,8 @@ import socket
 import time
 
 import pytest
+from fuzz_parsers import encrypted
+from support import echo
 
 from farcall.backends.base import SendError, Settings
 from farcall.backends.datapath import headroom, stream
@@ -15,12 +17,12 @@ SIZE = 20 << 20
 
 
 class Pair:
-    def __init__(self):
+    def __init__(self, wrap):
         self.poller, self.arrived = Poller(), []
         self.ends = [Stream(Settings(), self.poller, BufferPool(), self._deliver, pytest.fail) for _ in range(2)]
         for end, sock in zip(self.ends, socket.socketpair(), strict=True):
             sock.setblocking(False)
-            end.attach(sock)
+            end.attach(wrap(sock))
 
     def _deliver(self, _, frame):
         self.arrived.append((frame[0], [set(bytes(part[::4099])) for part in frame[1]]))
@@ -41,9 +43,9 @@ class Pair:
         return [head for head, _ in self.arrived[:-1]]
 
 
-@pytest.fixture
-def pair():
-    yield (made := Pair())
+@pytest.fixture(params=[echo, encrypted], ids=["plain", "encrypted"])
+def pair(request):
+    yield (made := Pair(request.param))
     for each in (*made.ends, made.poller):
         each.close()
 

@@ -105,4 +105,7 @@ def close_behind_a_kernel(rank):
 
 def test_closing_does_not_wait_for_kernels():
     maps = {"worker0": {0: 0}}
-    assert rpc.spawn(close_behind_a_kernel, 2, device_maps=maps, _channels=["basic"]) == [None, False]
+    assert rpc.spawn(close_behind_a_kernel, 2, device_maps=maps, trust_network=True, _channels=["basic"]) == [
+        None,
+        False,
+    ]

@@ -64,7 +64,7 @@ def test_gradients_are_right_on_any_stream(farcall_job, call_streams):
 
 
 @only_on_standin
-@job(backend="tensorpipe", **one_way)
+@job(backend="tensorpipe", trust_network=True, **one_way)
 def test_gradients_never_pass_through_the_host(farcall_job):
     gradient_by(back_from_the_caller)  # TensorPipe waits once, as it sets up.
     for worker in (0, 1):

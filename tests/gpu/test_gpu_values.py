@@ -1,5 +1,6 @@
 """What arrives, where, and by which route."""
 
+import os
 import sys
 
 import pytest
@@ -19,7 +20,7 @@ from on_gpu import (
     slowly,
     value_of,
 )
-from support import echo, eventually
+from support import echo, eventually, listening_ports
 
 from farcall import rpc
 
@@ -98,7 +99,14 @@ def test_a_job_with_no_gpu_in_its_maps_never_loads_the_driver(farcall_job):
     assert on(1, counts)["driver_loads"] == 0
 
 
-@job(backend="tensorpipe")
+@pytest.mark.parametrize("farcall_backend", ["tensorpipe", "direct"], indirect=True)
+@job(secret="a GPU map works with a key")
+def test_a_gpu_map_opens_no_port_of_tensorpipes(farcall_job):
+    assert [value_of(on(1, echo, full(2, size))) for size in SIZES] == [2, 2, 2]
+    assert len(on(1, listening_ports)) == 1
+
+
+@job(backend="tensorpipe", trust_network=True)
 def test_the_carrier_takes_only_frames_with_large_gpu_tensors(farcall_job):
     on(1, echo, torch.ones(1 << 20)), on(1, echo, full(1, 4))
     assert frames_carried() == on(1, frames_carried) == 0
@@ -112,7 +120,7 @@ def test_gpu_tensors_among_calls_that_are_all_on_the_carrier(farcall_job):
     assert [value_of(each) for each in rpc.wait_all(futures)] == list(range(40))
 
 
-@job(to=["worker0"], elastic=True, world_size=1, devices=[0], backend="tensorpipe")
+@job(to=["worker0"], elastic=True, world_size=1, devices=[0], backend="tensorpipe", trust_network=True)
 def test_a_worker_that_joins_later_has_gpu_tensors_carried_both_ways(farcall_job):
     farcall_job.add("late", 1)
     assert on("late", lambda: (value_of(on("worker0", full, 2)), value_of(on("worker0", echo, full(3))))) == (2, 3)
@@ -127,7 +135,7 @@ def test_many_tensors_travel_as_one_buffer_and_large_ones_reuse_pinned_memory(fa
     for worker in (0, 1):
         cost = counted(lambda: on(1, echo, many), worker)
         assert cost["syncs"] == 0 and cost["device_copies"] <= 2
-        assert cost["bytes_to_host"] == (200 * 16384 if farcall_job.backend == "direct" else 0)
+        assert cost["bytes_to_host"] == (0 if "FARCALL_TRUST_NETWORK" in os.environ else 200 * 16384)
     cost = counted(lambda: [on(1, echo, large) for _ in range(3)])
     assert cost["syncs"] == 0 and cost["pinned_bytes"] < large.nbytes
 

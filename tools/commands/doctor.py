@@ -35,7 +35,8 @@ class Check(NamedTuple):
 
 
 def _versions() -> Check:
-    packages = [f"{name} {importlib.metadata.version(name)}" for name in ("farcall", "torch", "numpy", "cloudpickle")]
+    names = ("farcall", "torch", "numpy", "cloudpickle", "cryptography")
+    packages = [f"{name} {importlib.metadata.version(name)}" for name in names]
     return Check("versions", "ok", ", ".join([*packages, f"Python {platform.python_version()}", platform.platform()]))
 
 
@@ -62,6 +63,16 @@ def _address(job_address: str | None) -> Check:
     except rpc.RpcError as error:
         return Check("address", "failed", str(error))
     return Check("address", "ok", f"a worker here would advertise {host}" + ", for this host only" * _is_loopback(host))
+
+
+def _key() -> Check:
+    try:
+        key = rpc._default_key()
+    except (rpc.RpcError, ValueError) as error:
+        return Check("key", "failed", str(error))
+    if not key.secret:
+        return Check("key", "warning", "none, since FARCALL_TRUST_NETWORK is set. Whoever reaches a worker can call it")
+    return Check("key", "ok", f"from {key.source}")
 
 
 def _shared_memory() -> Check:
@@ -96,8 +107,8 @@ def _round_trip(rank: int) -> float:
 
 
 def _backend(backend: str) -> Check:
-    # These would take the trial job off loopback, and the carrier would refuse the secret.
-    names = ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "FARCALL_SECRET")
+    # These would take the trial job off loopback.
+    names = ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         seconds = rpc.spawn(_round_trip, 2, backend=backend, init_timeout=60, rpc_timeout=10)[0]
@@ -145,7 +156,7 @@ def job_checks(address: str, timeout: float) -> Iterator[Check]:
 
 
 def checks(address: str | None, timeout: float) -> Iterator[Check]:
-    yield from (_versions(), _gpus(), _address(address), _shared_memory(), _compiled_part())
+    yield from (_versions(), _gpus(), _address(address), _key(), _shared_memory(), _compiled_part())
     yield from map(_backend, ("tensorpipe", "direct"))
     if address is not None:
         yield from job_checks(address, timeout)

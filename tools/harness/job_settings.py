@@ -17,7 +17,7 @@ class JobSettings:
     faults: Mapping[str, Any] | None = None
     may_die: Collection[str] = ()
     timeout: float = 60.0
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # `secret` may be among them.
 
     def __post_init__(self) -> None:
         if not isinstance(self.world_size, int) or self.world_size < 1:

@@ -10,8 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, echo, eventually, run_script, set_event, wait_event
-from test_interruptions import at_every_point, ctrl_c
+from support import PATIENCE, at_every_point, ctrl_c, echo, eventually, run_script, set_event, wait_event
 
 from farcall import rpc
 from farcall.backends.datapath import compiled, mail, sockets

@@ -6,14 +6,13 @@ points, so it can stand in for a handler, and strike at each of them in turn.
 
 import contextlib
 import gc
-import itertools
 import signal
 import sys
 import threading
 
 import pytest
 import torch
-from support import echo, eventually, owned_count, set_event, until_started, wait_event
+from support import at_every_point, ctrl_c, echo, eventually, owned_count, set_event, until_started, wait_event
 
 from farcall import rpc
 from farcall.rpc import hooks
@@ -23,32 +22,6 @@ from farcall.train.engine.contexts import Contexts
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 runs = []
-
-
-def at_every_point(action, handler):
-    """Repeat the action, with the handler at a later point each time, until it no longer gets there."""
-    for point in itertools.count():
-        remaining = [point]
-
-        def hook(frame, event, _, remaining=remaining):
-            if event in ("call", "c_return") and not frame.f_code.co_filename.endswith("spinner.py"):
-                remaining[0] -= 1
-                if remaining[0] < 0:
-                    sys.setprofile(None)
-                    handler()
-
-        with contextlib.suppress(KeyboardInterrupt):
-            sys.setprofile(hook)
-            try:
-                action()
-            finally:
-                sys.setprofile(None)
-        if remaining[0] >= 0:
-            return point
-
-
-def ctrl_c():
-    raise KeyboardInterrupt
 
 
 @rpc.serial
@@ -113,6 +86,22 @@ def test_ctrl_c_at_any_point_leaks_no_value_and_no_lock():
             del action
             assert eventually(lambda: leftovers() == rpc.rpc_sync(1, leftovers) == 0), name
             assert eventually(lambda: not rpc.stats()["pending_calls"]), name
+
+
+@pytest.mark.parametrize("farcall_backend", ["tcp"], indirect=True)
+@pytest.mark.farcall(rpc_timeout=10)
+@pytest.mark.parametrize("size", [4, 20_000, 100_000], ids=["small", "several reads", "streamed"])
+def test_ctrl_c_at_any_point_keeps_an_encrypted_connection_in_step(farcall_job, size):
+    sent = torch.rand(size)
+
+    def echo_both_ways():
+        assert rpc.rpc_sync(1, echo, (sent,)).equal(sent)
+        assert rpc.rpc_async(1, echo, (sent,)).wait().equal(sent)
+
+    echo_both_ways()
+    assert at_every_point(echo_both_ways, ctrl_c) > 10
+    assert eventually(lambda: not rpc.stats()["pending_calls"])
+    echo_both_ways()
 
 
 @pytest.mark.farcall_ranks(2, rpc_timeout=10)

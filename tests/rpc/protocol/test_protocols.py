@@ -150,9 +150,9 @@ def test_a_joiner_takes_an_eviction_as_word_of_the_member_that_it_cannot_reach()
 
 
 def test_a_greeting_that_reveals_its_senders_own_loss_admits_nobody():
-    member = Control(3, others=[1, 2], lost=[])
+    member = Control(3, others=[1, 2], lost=[], incarnations={})
     member.receive(2, Batch(0, [notes.Lost({4: "it died"})], 0))  # Not yet believed, since 1 is the coordinator.
-    member.receive(4, Batch(0, [notes.Join(simulation.record_of(4, 3), [1])], 0))
+    member.receive(4, Batch(0, [notes.Join(simulation.record_of(4, 3), [1], {})], 0))
     assert (member.live, member.lost) == ({2}, {1, 4})
 
 

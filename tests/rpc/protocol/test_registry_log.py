@@ -17,29 +17,65 @@ def member(rank, size=0, life=""):
     return Record(f"w{rank}", rank, f"life{rank}{life}", size, "DIRECT", "127.0.0.1", 1000 + rank)
 
 
+def log_of(first, *entries, secret=b""):
+    """The entries belong to the job that `first` begins."""
+    bound = [dataclasses.replace(each, job=first.incarnation) for each in entries]
+    return b"".join(to_line(each, secret) for each in (first, *bound))
+
+
 def possibly_alive(*entries):
-    log = b"".join(to_line(entry, b"") for entry in (*map(member, range(3)), *entries))
+    log = log_of(*map(member, range(3)), *entries)
     return [each.name for each in Roster.replay(log, parser(b"")).possibly_alive()]
 
 
 def test_departures_and_deaths_are_not_dialled():
-    assert possibly_alive(Departure("life1"), Death(3, 1)) == ["w0"]
+    assert possibly_alive(Departure("life1"), Death("life2", "life0")) == ["w0"]
 
 
 def test_of_two_that_report_each_other_neither_is_believed_until_one_is_gone():
-    dispute = Death(1, 2), Death(3, 2), Death(2, 1)
+    dispute = Death("life0", "life1"), Death("life2", "life1"), Death("life1", "life0")
     assert possibly_alive(*dispute) == ["w0", "w1", "w2"]
     assert possibly_alive(*dispute, Departure("life1")) == ["w0", "w2"]
-    assert possibly_alive(*dispute, Departure("life1"), Death(3, 1)) == ["w0"]
+    assert possibly_alive(*dispute, Departure("life1"), Death("life2", "life0")) == ["w0"]
 
 
 def test_a_strangers_departure_keeps_no_job_from_starting():
-    log = to_line(member(0, 2), b"") + to_line(Departure("stranger"), b"other") + to_line(member(1, 2), b"")
-    assert Roster.replay(log, parser(b"")).started
+    first, second = log_of(member(0, 2), member(1, 2)).split(b"\n\n")
+    assert Roster.replay(first + to_line(Departure("stranger"), b"other") + second, parser(b"")).started
 
 
 def test_a_worker_that_is_gone_for_certain_has_no_say():
-    assert possibly_alive(Departure("life1"), Death(1, 2)) == ["w0", "w2"]
+    assert possibly_alive(Departure("life1"), Death("life0", "life1")) == ["w0", "w2"]
+
+
+def test_entries_of_another_job_count_for_nothing():
+    other = log_of(member(7), member(8), Departure("life0"), Death("life1", "life7"))
+    roster = Roster.replay(log_of(member(0), member(1)) + other, parser(b""))
+    assert [each.name for each in roster.possibly_alive()] == ["w0", "w1"]
+
+
+def test_of_two_that_find_an_empty_log_only_one_begins_the_job():
+    store = dist.HashStore()
+    racing = types.SimpleNamespace(**{name: getattr(store, name) for name in dir(store) if name[0] != "_"})
+
+    def after_a_rival(*arguments):
+        racing.compare_set = store.compare_set
+        enter(store, [member(0)], bool)
+        return store.compare_set(*arguments)
+
+    racing.compare_set = after_a_rival
+    [loser] = enter(racing, [member(1)], bool)
+    assert (loser.admission.job, loser.admission.uid) == ("life0", 2)
+
+
+def test_no_number_of_tries_with_the_wrong_key_displaces_a_running_job():
+    store = dist.HashStore()
+    store.append("farcall/job/0", log_of(member(0), secret=b"other"))
+    for life in "abc":
+        with pytest.raises(RpcError, match="keys differ"):
+            enter(store, [member(1, life=life)], bool)
+        store.append("farcall/job/0", to_line(Departure(f"life1{life}", "life1a"), b""))
+    assert store.get(CURRENT_LOG_KEY) == b"farcall/job/0"
 
 
 def enter(store, records, is_alive, **options):
@@ -56,8 +92,8 @@ def enter(store, records, is_alive, **options):
 def test_a_returning_worker_probes_no_port_that_is_recorded_as_dead():
     store, probed = dist.HashStore(), []
     first, *_ = enter(store, [member(rank, 3) for rank in range(3)], lambda _: True)
-    for uid in (2, 3):
-        first.write(Death(uid, 1))
+    for lost in ("life1", "life2"):
+        first.write(Death(lost, "life0"))
     [back] = enter(store, [member(1, 3, "b")], lambda record: probed.append(record.name) or True)
     assert set(probed) == {"w0"} and back.admission.presumed_dead == {3} and list(back.admission.former) == [2]
 
@@ -92,19 +128,19 @@ def test_a_job_that_never_started_does_not_hide_the_one_that_runs():
     assert back.admission.job == "life0"
 
 
-NAME_CLASH = to_line(dataclasses.replace(member(0, 3), name="w1"), b"")
+NAME_CLASH = to_line(dataclasses.replace(member(0, 3), name="w1", job="life1"), b"")
 OTHER_SECRET = to_line(member(0, 3), b"other")
 
 
 def store_after(conflict, left=("life1",)):
     """Rank 0 has clashed with rank 1."""
-    store, departures = dist.HashStore(), b"".join(to_line(Departure(each), b"") for each in left)
+    store, departures = dist.HashStore(), b"".join(to_line(Departure(each, "life1"), b"") for each in left)
     store.append("farcall/job/0", to_line(member(1, 3), b"") + conflict + departures)
     store.set(CURRENT_LOG_KEY, "farcall/job/0")
     return store
 
 
-@pytest.mark.parametrize(("conflict", "phrase"), [(NAME_CLASH, "'w1' is not unique"), (OTHER_SECRET, "secret")])
+@pytest.mark.parametrize(("conflict", "phrase"), [(NAME_CLASH, "'w1' is not unique"), (OTHER_SECRET, "keys differ")])
 def test_a_latecomer_hears_of_a_conflict_in_rank_0s_store(conflict, phrase):
     with pytest.raises(RpcError, match=phrase):
         enter(store_after(conflict), [member(2, 3)], bool, goes_with_rank_0=True)
@@ -156,7 +192,9 @@ def test_maps_between_512_workers_are_parsed_once_and_seldom_read(monkeypatch):
     steps = rendezvous.steps()
     next(steps)
     for arrivals, polls in ((others, 600), ([late], 1)):  # The first is a minute.
-        store.append("farcall/job/0", b"".join(to_line(each, b"") for each in arrivals))
+        store.append(
+            "farcall/job/0", b"".join(to_line(dataclasses.replace(each, job="life0"), b"") for each in arrivals)
+        )
         store.add("farcall/job/0/arrived", len(arrivals))
         for _ in range(polls):
             next(steps, None)

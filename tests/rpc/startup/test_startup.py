@@ -116,6 +116,8 @@ def test_shares_a_port_with_a_process_group(job, url, group_first):
         ((2, 3, "other", {}), "rank 2 is not unique"),
         ((1, 4, "w1", {}), "world sizes disagree"),
         ((1, 3, "w1", {"backend": "tensorpipe"}), "backends disagree"),
+        ((1, 3, "w1", {"secret": "another"}), "keys differ"),
+        ((1, 3, "w1", {"trust_network": True}), "trust_network, unlike"),
     ],
 )
 def test_a_conflict_is_explained_on_every_rank(processes, url, second, phrase):
@@ -123,6 +125,19 @@ def test_a_conflict_is_explained_on_every_rank(processes, url, second, phrase):
     rank, size, name, options = second
     results = processes.run(ring, (0, 3, url), (rank, size, url, name, options), (2, 3, url))
     assert all(isinstance(each, rpc.RpcError) and phrase in str(each) for each in results), results
+
+
+def test_workers_with_one_secret_must_agree_on_trusting_the_network(job, url):
+    job.environment |= {"FARCALL_SECRET": "ours", "FARCALL_CARRIER": "auto"}
+    for error in job.run(ring, (0, 2, url), (1, 2, url, None, {"trust_network": True})):
+        assert "has trust_network" in str(error)
+
+
+def test_a_file_whose_job_is_over_serves_a_job_with_another_key(job, tmp_path):
+    url = f"file://{tmp_path}/store"
+    for home in "ab":
+        job.environment |= {"HOME": str(tmp_path / home), "TP_SOCKET_IFNAME": "lo"}
+        assert job.run(ring, (0, 2, url), (1, 2, url)) == [1, 0]
 
 
 def test_waiting_is_logged_and_a_timeout_names_the_missing(url, caplog, monkeypatch):
@@ -151,7 +166,9 @@ def test_a_port_in_use(processes):
         ({}, {"init_method": "localhost:1"}, "tcp://host:port"),
         ({}, {"init_method": "file:///no/such/folder/store"}, "folder that exists"),
         ({}, {"rank": 1}, "rank must be an integer from 0 to 0"),
-        ({}, {"secret": "", "backend": "direct"}, "`secret` is empty"),
+        ({}, {"secret": 7}, "`secret` is a string or bytes"),
+        ({}, {"trust_network": "no"}, "`trust_network` is True or False"),
+        ({"FARCALL_TRUST_NETWORK": "maybe"}, {}, "FARCALL_TRUST_NETWORK is 'maybe'"),
         ({}, {"rpc_timout": 1}, "Did you mean 'rpc_timeout'"),
         ({}, {"rpc_timeout": -3}, "non-negative"),
         ({}, {"num_worker_threads": 0}, "positive integer"),

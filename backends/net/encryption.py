@@ -1,0 +1,235 @@
+"""A socket whose bytes travel as AES-GCM records, under the keys that its handshake made.
+
+    size i32 | minus the size i32 | ciphertext, of that size | tag
+
+A record's number is its nonce, so one that is changed, dropped, repeated or reordered fails its tag. The second size
+adds no security. It shows a damaged size at once, where the reader would otherwise wait for bytes that never come.
+
+Ctrl-C can strike in `send`, `sendmsg` and `recv`. As in `datapath/connection.py`, `list.extend(map())` stores what a
+system call returns, and the state moves on in assignments with no call between them. The next call goes on from there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import socket
+import struct
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+
+from .noise import TAG_BYTES, Ciphers, nonce_of
+
+# Noise itself stops at 64 KiB, but each record costs system calls and turns at the GIL.
+MAX_RECORD_BYTES = 1 << 20
+# The receiver can decrypt one record while the sender encrypts the next, so longer data is cut into several.
+_RECORDS_IN_FLIGHT = 4
+_UNCUT_BYTES = 192 << 10
+_HEADER = struct.Struct("<ii")
+_HEADER_BYTES = _HEADER.size
+_OVERHEAD_BYTES = _HEADER_BYTES + TAG_BYTES
+_COPIED_BELOW = 16 << 10  # Joining a short ciphertext to its header is quicker than setting up a buffer for both.
+
+Bytes: TypeAlias = bytes | memoryview
+
+
+def _uninitialized(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
+def _next_plaintext(buffers: Sequence[Bytes]) -> Bytes:
+    """As much from the start of the buffers as fits in a record."""
+    pieces = []
+    room = min(max(sum(map(len, buffers)) // _RECORDS_IN_FLIGHT, _UNCUT_BYTES), MAX_RECORD_BYTES)
+    for buffer in buffers:
+        pieces.append(memoryview(buffer)[:room])
+        room -= len(pieces[-1])
+        if not room:
+            break
+    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+
+class EncryptedSocket:
+    """The part of a socket's interface that connections use. One thread at a time sends, and one receives.
+
+    Bytes count as sent only once their whole record has left. So after BlockingIOError, as with `ssl`, the sender must
+    go on from the same place. A connection is read with `recv` or with `recvmsg_into`, and never with both.
+    """
+
+    def __init__(self, sock: socket.socket, ciphers: Ciphers) -> None:
+        self._sock = sock
+        self._sending, self._receiving = ciphers
+        self.fileno = sock.fileno
+        self.shutdown = sock.shutdown
+        self.close = sock.close
+        # The handshake has used number 0 in each direction.
+        self._send_number = 1
+        self._receive_number = 1
+        # The record that is being sent, and what each system call has taken of it.
+        self._record: Bytes = b""
+        self._sent: list[int] = []
+        # For `recv`: what it has read and not yet decrypted.
+        self._chunks: list[bytes] = []
+        # For `recvmsg_into`: the record that is being read, and plaintext that did not fit the targets.
+        self._header = memoryview(bytearray(_HEADER_BYTES))
+        self._body: memoryview | None = None
+        self._unfilled = self._header
+        self._decrypted = memoryview(b"")
+
+    def send(self, data: Bytes) -> int:
+        if self._record:
+            unsent: Bytes = memoryview(self._record)[sum(self._sent) :]
+        else:
+            size = len(data)
+            try:
+                if size < _COPIED_BELOW:
+                    unsent = _HEADER.pack(size, -size) + self._sending.encrypt(nonce_of(self._send_number), data, None)
+                else:
+                    unsent = self._long_record(memoryview(data)[:MAX_RECORD_BYTES])
+            except MemoryError:  # Nothing has changed, and the program may yet free some.
+                raise BlockingIOError from None
+            self._sent = []
+            self._record = unsent
+        self._sent.extend(map(self._sock.send, (unsent,)))
+        if self._sent[-1] < len(unsent):
+            raise BlockingIOError
+        count = len(self._record) - _OVERHEAD_BYTES
+        self._send_number += 1
+        self._record = b""
+        return count
+
+    def sendmsg(self, buffers: Sequence[Bytes]) -> int:
+        try:
+            plaintext = b"" if self._record else _next_plaintext(buffers)
+        except MemoryError:
+            raise BlockingIOError from None
+        return self.send(plaintext)
+
+    def _long_record(self, plaintext: memoryview) -> memoryview:
+        size = len(plaintext)
+        record = _uninitialized(size + _OVERHEAD_BYTES)
+        _HEADER.pack_into(record, 0, size, -size)
+        self._sending.encrypt_into(nonce_of(self._send_number), plaintext, None, record[_HEADER_BYTES:])
+        return record
+
+    def recv(self, size: int) -> bytes:
+        """Read up to `size` bytes, and return the plaintext of every record that is then whole, which may be longer."""
+        chunks = self._chunks
+        try:
+            chunks.extend(map(self._sock.recv, (size,)))
+        except BlockingIOError:
+            if not chunks:  # Otherwise they may be whole records, which an interrupted call has left.
+                raise
+        try:
+            data = b"".join(chunks)
+            size = len(data) - _OVERHEAD_BYTES
+            if size <= 0 or _HEADER.unpack_from(data) != (size, -size):
+                return self._decrypt_whole_records(data)
+            # It is exactly one record, as most reads are.
+            plaintext = self._receiving.decrypt(nonce_of(self._receive_number), data[_HEADER_BYTES:], None)
+        except InvalidTag:
+            raise self._tampered() from None
+        except MemoryError:  # The socket has been read, so no event would bring the reader back.
+            raise self._failed(errno.ENOMEM, "there was no memory to decrypt its data") from None
+        self._receive_number += 1
+        self._chunks = []
+        return plaintext
+
+    def _decrypt_whole_records(self, data: bytes) -> bytes:
+        is_closed = not self._chunks[-1]
+        number = self._receive_number
+        plaintexts = []
+        rest = memoryview(data)
+        while len(rest) >= _HEADER_BYTES:
+            end = self._size_in(rest) + _OVERHEAD_BYTES
+            if end > len(rest):
+                break
+            plaintexts.append(self._receiving.decrypt(nonce_of(number), rest[_HEADER_BYTES:end], None))
+            number += 1
+            rest = rest[end:]
+        plaintext = b"".join(plaintexts)
+        self._chunks = [bytes(rest)] if rest else []
+        self._receive_number = number
+        if plaintext or is_closed:
+            return plaintext
+        raise BlockingIOError
+
+    def recvmsg_into(self, targets: Sequence[memoryview]) -> tuple[int]:
+        """Decrypts in place where it can. If that fails, the first target holds bytes that must not be used."""
+        if not self._decrypted:
+            record = self._read_record()
+            if record is None:
+                return (0,)
+            size = len(record) - TAG_BYTES
+            fits = size <= len(targets[0])
+            plaintext = targets[0][:size] if fits else _uninitialized(size)
+            try:
+                self._receiving.decrypt_into(nonce_of(self._receive_number), record, None, plaintext)
+            except InvalidTag:
+                raise self._tampered() from None
+            self._receive_number += 1
+            if fits:
+                return (size,)
+            self._decrypted = plaintext
+        before = len(self._decrypted)
+        for target in targets:
+            piece = self._decrypted[: len(target)]
+            target[: len(piece)] = piece
+            self._decrypted = self._decrypted[len(piece) :]
+            if not self._decrypted:
+                self._decrypted = memoryview(b"")  # An empty slice would keep the buffer.
+                break
+        return (before - len(self._decrypted),)
+
+    def pending(self) -> bool:
+        """Whether `recvmsg_into` has bytes left, for which the socket will not become readable."""
+        return bool(self._decrypted)
+
+    def _read_record(self) -> memoryview | None:
+        """The next record's ciphertext, or None if the connection has closed. Nothing is read ahead."""
+        if self._body is None:
+            if not self._fill():
+                return None
+            self._body = _uninitialized(self._size_in(self._header) + TAG_BYTES)
+            self._unfilled = self._body
+        if not self._fill():
+            return None
+        body = self._body
+        self._body = None
+        self._unfilled = self._header
+        return body
+
+    def _fill(self) -> bool:
+        while self._unfilled:
+            count = self._sock.recv_into(self._unfilled)
+            if not count:
+                return False
+            self._unfilled = self._unfilled[count:]
+        return True
+
+    def _size_in(self, header: memoryview) -> int:
+        size, negated = _HEADER.unpack_from(header)
+        if size != -negated or not 0 < size <= MAX_RECORD_BYTES:
+            raise self._tampered()
+        return int(size)
+
+    def _tampered(self) -> OSError:
+        return self._failed(errno.EBADMSG, "data was changed, lost or repeated on the way")
+
+    def _failed(self, code: int, reason: str) -> OSError:
+        """The shutdown also wakes the polling thread, if it was a borrower that read the record."""
+        with contextlib.suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+        return OSError(code, reason)
+
+
+Socket: TypeAlias = socket.socket | EncryptedSocket
+
+
+def protect(sock: socket.socket, ciphers: Ciphers | None, trusts_network: bool) -> Socket:
+    """After the handshake. The kernel keeps a Unix socket private, and both its ends have checked the other's user."""
+    assert ciphers is not None
+    return sock if trusts_network or sock.family == socket.AF_UNIX else EncryptedSocket(sock, ciphers)

@@ -1,0 +1,115 @@
+"""Finds the job's key: the one that the user gave, or else a random one in a file of this user's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shlex
+import stat
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .errors import RpcError
+
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
+
+@dataclass(frozen=True)
+class Key:
+    secret: bytes = field(repr=False)  # Empty in a job that has no key.
+    source: str  # For messages.
+    is_given: bool = False
+
+
+def find_key(secret: str | bytes | None, trusts_network: bool) -> Key:
+    """White space around a key is no part of it, so one that was saved with a line ending is the same key."""
+    if not isinstance(secret, str | bytes | None):
+        raise TypeError(f"`secret` is a string or bytes, not {type(secret).__name__}.")
+    for source, value in (("`secret`", secret), ("FARCALL_SECRET", os.environ.get("FARCALL_SECRET"))):
+        if given := os.fsencode(value or "").strip():
+            return Key(given, source, is_given=True)
+    if trusts_network:
+        return Key(b"", "nowhere")
+    path = _key_file()
+    return Key(_read(path), str(path))
+
+
+def trusts_network(option: bool | None = None) -> bool:
+    if option is not None:
+        return option
+    value = os.environ.get("FARCALL_TRUST_NETWORK", "")
+    if value.strip().lower() not in ("", "0", "false", "1", "true"):
+        raise ValueError(f"FARCALL_TRUST_NETWORK is {value!r}, but it takes 1 or 0.")
+    return value.strip().lower() in ("1", "true")
+
+
+def _key_file() -> Path:
+    with contextlib.suppress(OSError, RuntimeError):  # There is no home, or it cannot be written.
+        return _made_in(_configuration_folder() / "farcall")
+    try:
+        return _made_in(_private_temporary_folder())
+    except OSError as error:
+        raise RpcError(
+            f"No key file can be made, in the home or in a temporary folder ({error}). Set FARCALL_SECRET."
+        ) from None
+
+
+def _configuration_folder() -> Path:
+    chosen = Path(os.environ.get("XDG_CONFIG_HOME", ""))
+    return chosen if chosen.is_absolute() else Path.home() / ".config"
+
+
+def _private_temporary_folder() -> Path:
+    """Its name can be guessed, so another user may have made it first."""
+    folder = Path(tempfile.gettempdir(), f"farcall-{os.geteuid()}")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(0o700)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & _OTHERS:
+        raise RpcError(
+            f"The home cannot be written, and {folder} is not a private folder of this user's, so there is no place "
+            "for a key file. Remove that folder, or set FARCALL_SECRET."
+        )
+    return folder
+
+
+def _made_in(folder: Path) -> Path:
+    """A finished file is linked into place. That is atomic on NFS too, so all who race here get the winner's key."""
+    path = folder / "key"
+    if not os.path.lexists(path):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".key-") as draft:
+            print(secrets.token_hex(32), file=draft, flush=True)
+            os.fsync(draft.fileno())
+            with contextlib.suppress(FileExistsError):
+                os.link(draft.name, path)
+    return path
+
+
+def _read(path: Path) -> bytes:
+    quoted = shlex.quote(str(path))
+    remake = f"rm {quoted} && farcall key"
+
+    def refusal(fault: str, command: str) -> RpcError:
+        return RpcError(f"The key file {path} {fault}. Run `{command}`, or set FARCALL_SECRET.")
+
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise refusal("is not a plain file", f"rm -r {quoted} && farcall key")
+        if status.st_uid != os.geteuid():  # Its owner knows the key, so taking the file over would not mend that.
+            raise refusal("belongs to another user", f"rm -f {quoted} && farcall key")
+        if status.st_mode & _OTHERS:
+            raise refusal("can be read or written by other users", f"chmod 600 {quoted}")
+        secret = path.read_text(encoding="utf-8").removeprefix("\N{BYTE ORDER MARK}").encode().strip()
+    except UnicodeDecodeError:
+        raise refusal("is not UTF-8 text", remake) from None
+    except PermissionError:
+        raise refusal("cannot be read", f"chmod 600 {quoted}") from None
+    except OSError as error:
+        raise refusal(f"cannot be read ({error.strerror})", remake) from None
+    if not secret:
+        raise refusal("is empty", remake)
+    return secret
