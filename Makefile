@@ -33,7 +33,8 @@ test: $(READY)
 
 # The Python path is the reference for the compiled one.
 test-pure: $(READY)
-	FARCALL_PURE_PYTHON=1 $(BIN)/pytest -q --numprocesses auto tests/rpc/codec tests/backends/test_contract.py
+	FARCALL_PURE_PYTHON=1 $(BIN)/pytest -q --numprocesses auto tests/rpc/codec tests/backends/test_contract.py \
+		tests/backends/test_encryption.py
 
 # A copy of the package in $(1), laid out as it installs.
 define lay_out
@@ -55,7 +56,8 @@ endef
 test-sanitized: $(READY)
 	$(call build_sanitized,gcc,address$(COMMA)undefined)
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(IN_SANITIZED) \
-		$(BIN)/pytest -q tests/rpc/codec tests/backends/test_mail.py tests/rpc/core/test_fast_path.py
+		$(BIN)/pytest -q tests/rpc/codec tests/backends/test_mail.py tests/backends/test_encryption.py \
+		tests/rpc/core/test_fast_path.py
 
 # Only clang can tell the fuzzer what an input has covered.
 fuzz-compiled: $(READY)

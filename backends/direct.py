@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from . import timing
 from .base import OBSERVER, Backend, Contact, DeviceMap, Frame, Identity, Part, Receiver, Settings
-from .datapath import wire
+from .datapath import encryption, wire
 from .datapath.buffers import BufferPool
 from .datapath.outbox import NoRoomError
 from .datapath.shared import SharedMemory
@@ -17,6 +18,7 @@ from .datapath.sockets import Sockets
 from .datapath.wire import PREFIX
 from .net.handshake import LANE
 from .net.mesh import Link, Mesh
+from .net.noise import Ciphers
 from .net.poller import Poller
 from .routing import CARRIED, INLINE, NEVER, SHARED, gpu_of, pick
 from .tensorpipe import carrier
@@ -102,6 +104,9 @@ class DirectBackend(Backend):
             self._connect_mailbox(peer)
         if carrier_address and self.carrier is not None:
             self.carrier.met(peer, carrier_address)
+
+    def protect(self, sock: socket.socket, ciphers: Ciphers) -> encryption.Socket:
+        return encryption.protect(sock, ciphers, self._settings.trusts_network)
 
     def _connect_mailbox(self, peer: int) -> None:
         if memory := self.shared.mailbox_memory(peer):

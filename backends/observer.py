@@ -7,9 +7,9 @@ import socket
 
 from .base import OBSERVER, Contact
 from .datapath import wire
+from .datapath.encryption import Socket, protect
 from .datapath.wire import PREFIX
 from .net import handshake, network
-from .net.encryption import Socket, protect
 from .net.errors import ProtocolError
 from .net.handshake import Dialling, Hello
 
@@ -60,6 +60,7 @@ def ask(
         state = Dialling(secret, Hello(job, OBSERVER, "", peer, contact.incarnation, handshake.PROBE, trusts_network))
         confirmation = state.confirm(_round_trip(sock, state.greet()))
         state.conclude(_round_trip(sock, confirmation))
+        assert state.ciphers is not None
         protected = protect(sock, state.ciphers, trusts_network)
         _send_frame(protected, head)
         return _receive_frame(protected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import secrets
 import shlex
@@ -13,6 +14,8 @@ from pathlib import Path
 
 from .errors import RpcError
 
+log = logging.getLogger("farcall")
+
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
@@ -21,6 +24,10 @@ class Key:
     secret: bytes = field(repr=False)  # Empty in a job that has no key.
     source: str  # For messages.
     is_given: bool = False
+
+    @property
+    def origin(self) -> str:
+        return f"The key here is from {self.source}." if self.secret else "There is none here, under trust_network."
 
 
 def find_key(secret: str | bytes | None, trusts_network: bool) -> Key:
@@ -31,7 +38,7 @@ def find_key(secret: str | bytes | None, trusts_network: bool) -> Key:
         if given := os.fsencode(value or "").strip():
             return Key(given, source, is_given=True)
     if trusts_network:
-        return Key(b"", "nowhere")
+        return Key(b"", "")
     path = _key_file()
     return Key(_read(path), str(path))
 
@@ -46,8 +53,10 @@ def trusts_network(option: bool | None = None) -> bool:
 
 
 def _key_file() -> Path:
-    with contextlib.suppress(OSError, RuntimeError):  # There is no home, or it cannot be written.
+    try:
         return _made_in(_configuration_folder() / "farcall")
+    except (OSError, RuntimeError) as error:
+        log.info("No key file can be made in the home (%s), so the key is for this host only.", error)
     try:
         return _made_in(_private_temporary_folder())
     except OSError as error:
@@ -70,7 +79,7 @@ def _private_temporary_folder() -> Path:
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & _OTHERS:
         raise RpcError(
             f"The home cannot be written, and {folder} is not a private folder of this user's, so there is no place "
-            "for a key file. Remove that folder, or set FARCALL_SECRET."
+            "for a key file. Point TMPDIR to another folder, or set FARCALL_SECRET."
         )
     return folder
 
@@ -90,26 +99,27 @@ def _made_in(folder: Path) -> Path:
 
 def _read(path: Path) -> bytes:
     quoted = shlex.quote(str(path))
-    remake = f"rm {quoted} && farcall key"
+    remake = f"If other hosts have the key, copy it again. Otherwise run `rm -r {quoted} && farcall key`"
+    protect = f"Run `chmod 600 {quoted}`"
 
-    def refusal(fault: str, command: str) -> RpcError:
-        return RpcError(f"The key file {path} {fault}. Run `{command}`, or set FARCALL_SECRET.")
+    def refusal(fault: str, advice: str) -> RpcError:
+        return RpcError(f"The key file {path} {fault}. {advice}, or set FARCALL_SECRET.")
 
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise refusal("is not a plain file", f"rm -r {quoted} && farcall key")
-        if status.st_uid != os.geteuid():  # Its owner knows the key, so taking the file over would not mend that.
-            raise refusal("belongs to another user", f"rm -f {quoted} && farcall key")
-        if status.st_mode & _OTHERS:
-            raise refusal("can be read or written by other users", f"chmod 600 {quoted}")
+            raise refusal("is not a plain file", remake)
+        if status.st_uid != os.geteuid():
+            raise refusal("belongs to another user", f"If you trust them, run `chown {os.geteuid()} {quoted}` as root")
         secret = path.read_text(encoding="utf-8").removeprefix("\N{BYTE ORDER MARK}").encode().strip()
     except UnicodeDecodeError:
         raise refusal("is not UTF-8 text", remake) from None
     except PermissionError:
-        raise refusal("cannot be read", f"chmod 600 {quoted}") from None
+        raise refusal("cannot be read", protect) from None
     except OSError as error:
         raise refusal(f"cannot be read ({error.strerror})", remake) from None
     if not secret:
         raise refusal("is empty", remake)
+    if status.st_mode & _OTHERS:
+        raise refusal("can be read or written by other users", protect)
     return secret

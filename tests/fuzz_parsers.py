@@ -17,9 +17,9 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from farcall.backends.base import Settings
-from farcall.backends.datapath import arena, compiled, inbox, wire
+from farcall.backends.datapath import arena, compiled, encryption, inbox, wire
 from farcall.backends.datapath.buffers import NoMemoryError
-from farcall.backends.net import encryption, handshake, noise
+from farcall.backends.net import handshake, noise
 from farcall.backends.net.errors import ProtocolError, RefusedError
 from farcall.rpc.codec import tensors
 from farcall.rpc.protocol import records, signing, strangers
@@ -194,7 +194,8 @@ def check_records(data):
 
 
 def check_compiled(data):
-    """The bytes are what a peer has left in the mailbox, and the numbers of its tables and shapes."""
+    """The bytes are what a peer has left in the mailbox, and the numbers of its tables and shapes. And damage."""
+    check_encryption(data)
     small = [each - 128 for each in data[:6]]
     large = [*struct.unpack("<4q", data[-32:].ljust(32, b"\0"))]
     memory = [mmap.mmap(-1, compiled.extension.MAILBOX_BYTES) for _ in range(2)]

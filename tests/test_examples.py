@@ -56,8 +56,8 @@ class Program:
         return self.process.wait()
 
     def check_quiet(self, outcome: str = "Reached") -> None:
-        """A healthy run prints its progress bar and its result, and nothing else."""
-        *bar, result = filter(str.strip, self.output.splitlines())
+        """A healthy run prints its progress bar and its result, and nothing else but the carrier's warning."""
+        *bar, result = [line for line in self.output.splitlines() if line.strip() and "started TensorPipe" not in line]
         assert [line for line in bar if not re.fullmatch(r"[a-z ]+: +\d+%\|.*\| \d+/\d+.*", line)] == []
         assert result.startswith(f"{outcome} the target")
 

@@ -19,10 +19,10 @@ from typing import TYPE_CHECKING, Any
 
 from farcall.backends import timing
 from farcall.backends.locks import critical, release_if_stranded, this_thread
-from farcall.backends.net.encryption import Socket
 from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.poller import READ, WRITE, Poller
 
+from .encryption import Socket
 from .wire import MAX_VECTORS, PREFIX, Splitter, Unopened
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import Any
 
 from farcall.backends import timing
 from farcall.backends.locks import is_held_here, release_if_stranded
-from farcall.backends.net.encryption import Socket
 from farcall.backends.net.poller import READ
 from farcall.backends.net.spinner import Spinner
 
 from .connection import READ_BYTES, Connection
+from .encryption import Socket
 from .wire import PREFIX, Unopened
 
 _MOST_READ = 1 << 20

@@ -17,7 +17,6 @@ from collections.abc import Callable, Sequence
 from farcall.backends.alarm import Alarm
 from farcall.backends.base import SendError, Settings
 from farcall.backends.locks import critical, is_held_here
-from farcall.backends.net.encryption import EncryptedSocket, Socket
 from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.handshake import STREAM
 from farcall.backends.net.poller import READ, WRITE, Poller
@@ -25,6 +24,7 @@ from farcall.backends.net.poller import READ, WRITE, Poller
 from . import wire
 from .buffers import BufferPool, NoMemoryError, copy_into
 from .connection import LAST_READS
+from .encryption import EncryptedSocket, Socket
 from .wire import MAX_VECTORS, VOID, WHOLE, Streamed
 
 _ZEROS = memoryview(bytes(1 << 18))
@@ -203,6 +203,7 @@ class Stream:
             self._read(_READS_A_TURN)
 
     def _read(self, times: int) -> None:
+        # No event announces the bytes that an encrypted socket has decrypted and still holds.
         while times > 0 or (isinstance(self.sock, EncryptedSocket) and self.sock.pending()):
             times -= 1
             if self.sock is None or (reader := self._reader) is None:

@@ -15,10 +15,10 @@ from farcall.backends import timing
 from farcall.backends.base import Contact, Identity, Settings
 
 from . import handshake, network
-from .encryption import Socket, protect
 from .errors import DeniedError, ProtocolError, RefusedError
 from .handshake import LANE, WATCH, Answer, Dialling, Hello, Listening
-from .poller import READ, WRITE, Poller
+from .noise import Ciphers
+from .poller import READ, WRITE, Poller, Socket
 
 log = logging.getLogger("farcall")
 
@@ -43,6 +43,9 @@ class Offers(Protocol):
 
     def met(self, peer: int, carrier_address: str, fds: list[int]) -> None:
         """Take what a proven peer offered. The descriptors are closed afterwards."""
+
+    def protect(self, sock: socket.socket, ciphers: Ciphers) -> Socket:
+        """The socket as connections are to use it, once its handshake has made these keys."""
 
 
 class Peers(Protocol):
@@ -154,8 +157,7 @@ class Greeter:
         network.tune(opening.sock, self._settings.silence_timeout if hello.role == WATCH else None)
         self._offers.met(hello.dialler, hello.carrier_address, opening.fds)
         opening.send(state.answer(Answer(self._offers.carrier_address())), self._offer(opening, hello.dialler))
-        self._finish(opening)
-        self._peers.accepted(hello.dialler, hello.role, protect(opening.sock, state.ciphers, hello.trusts_network))
+        self._peers.accepted(hello.dialler, hello.role, self._establish(opening, state.ciphers))
 
     def _refusal(self, opening: _Opening, hello: Hello) -> Answer | None:
         me = self._identity
@@ -249,8 +251,12 @@ class Greeter:
             return
         welcome = state.conclude(message)
         self._offers.met(state.hello.listener, welcome.carrier_address, opening.fds)
+        on_open(self._establish(opening, state.ciphers))
+
+    def _establish(self, opening: _Opening, ciphers: Ciphers | None) -> Socket:
+        assert ciphers is not None
         self._finish(opening)
-        on_open(protect(opening.sock, state.ciphers, self._settings.trusts_network))
+        return self._offers.protect(opening.sock, ciphers)
 
     def _offer(self, opening: _Opening, peer: int) -> list[int]:
         return self._offers.memory_for(peer) if opening.sock.family == socket.AF_UNIX else []

@@ -18,10 +18,9 @@ from farcall.backends import timing
 from farcall.backends.base import OBSERVER, Contact, Identity, Settings
 from farcall.backends.locks import critical
 
-from .encryption import Socket
 from .greeter import Greeter, Offers
 from .handshake import MAIN, PROBE, WATCH
-from .poller import Poller
+from .poller import Poller, Socket
 
 _DESCRIPTORS_A_PEER = 24
 
@@ -30,9 +29,10 @@ class Channel(Protocol):
     """What the mesh knows of a connection. It takes frames before it has a socket."""
 
     role: str
-    sock: Socket | None
 
-    def attach(self, sock: Socket) -> None: ...
+    @property
+    def sock(self) -> Socket | None: ...
+    def attach(self, sock: Any) -> None: ...
     def read_the_rest(self) -> None: ...
     def close(self) -> None: ...
 

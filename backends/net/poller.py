@@ -12,10 +12,16 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-from .encryption import Socket
 from .spinner import Spinner
 
 READ, WRITE = select.POLLIN, select.POLLOUT
+
+
+class Socket(Protocol):
+    """A plain socket, or an encrypted one."""
+
+    def fileno(self) -> int: ...
+    def close(self) -> None: ...
 
 
 class Rings(Protocol):

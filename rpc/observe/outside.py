@@ -53,7 +53,7 @@ def _log_in_file(path: str) -> bytes:
         return _current_log(store.Location(path=str(copy)))
 
 
-def _read_roster(location: store.Location, secret: bytes, trusts_network: bool, timeout: float) -> Roster:
+def _read_roster(location: store.Location, key: keys.Key, trusts_network: bool, timeout: float) -> Roster:
     if not (Path(location.path).is_file() if location.path else location.is_up()):
         raise RpcError(f"No store answers at {location}. Give the job's MASTER_ADDR:MASTER_PORT, while rank 0 runs.")
     outcome: Future[bytes] = Future()
@@ -68,16 +68,17 @@ def _read_roster(location: store.Location, secret: bytes, trusts_network: bool, 
     # Store calls block in C++, where neither Ctrl-C nor a deadline reaches.
     threading.Thread(target=read, name="farcall-store-reader", daemon=True).start()
     try:
-        roster = Roster.replay(outcome.result(timeout), parser(secret))
+        roster = Roster.replay(outcome.result(timeout), parser(key.secret))
     except TimeoutError:
         raise RpcTimeoutError(
             f"The store at {location} gave no answer in {timeout:g} s. Rank 0 is stopped, or the port is not the job's."
         ) from None
     if roster.strangers:
         me = f"this process on {socket.gethostname()!r}"
-        raise strangers.mismatch(me, trusts_network, list(roster.strangers.values()))
+        error = strangers.mismatch(me, trusts_network, list(roster.strangers.values()))
+        raise RpcError(f"{error} {key.origin} If the job was given `secret=`, put that in FARCALL_SECRET.")
     if roster.first is None:
-        raise RpcError(f"The store at {location} holds no farcall job. Check the address.")
+        raise RpcError(f"The store at {location} holds no farcall job. Check the address, or start a worker.")
     return roster
 
 
@@ -90,7 +91,7 @@ def inspect_job(
     """Ask every worker in the registry. Each entry of `workers` has a `report`, or an `error` and a `gone` flag."""
     location = store.locate_address(address)
     trusts_network = keys.trusts_network()
-    key = keys.find_key(secret, trusts_network).secret
+    key = keys.find_key(secret, trusts_network)
     roster = _read_roster(location, key, trusts_network, timeout)
     first, presumed_dead = roster.first, roster.presumed_dead()
     assert first is not None
@@ -106,7 +107,7 @@ def inspect_job(
         head = frames.BATCH.pack(frames.QUESTION) + question.encode()
         uid = roster.uids[record.incarnation]
         try:
-            answer = observer.ask(record.contact, roster.job, uid, key, record.trusts_network, head, timeout)
+            answer = observer.ask(record.contact, roster.job, uid, key.secret, record.trusts_network, head, timeout)
         except TimeoutError:
             return entry | {"error": f"no answer in {timeout:g} s: it is stopped, busy or cut off", "gone": False}
         except (OSError, ProtocolError, RefusedError) as error:

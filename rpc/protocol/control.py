@@ -122,14 +122,20 @@ class Control:
     def join(self, record: Record, presumed_dead: Iterable[int] = ()) -> None:
         """Enter a job that is running, or start an elastic one."""
         self._join = Joining(self.live, presumed_dead, needs_company=bool(record.world_size) and not record.life)
-        doubted = {uid: self.incarnations[uid] for uid in self.lost | self._join.presumed_dead}
-        self._post_all(notes.Join(record, sorted(self.lost), doubted))
+        self._post_all(notes.Join(record, sorted(self.lost), dict(self.incarnations)))
         self._review()
 
     def deny(self, reason: str) -> None:
         """A member is alive and will not have this worker. A joiner that went on would record it as gone."""
-        if self._join is not None:
-            self.rejection = reason
+        if self._join is not None or self._unwelcomed_by:
+            self._be_rejected(reason, has_gone_on=self._join is None)
+            self._review()
+
+    def _be_rejected(self, reason: str, has_gone_on: bool) -> None:
+        """A joiner that has gone on without a busy member is already at work, and must now find all others lost."""
+        self.rejection = reason
+        for peer in sorted(self.live) if has_gone_on else ():
+            self._strike_off(peer, reason, tell=False)
 
     def excuse(self, busy: Iterable[int]) -> None:
         """Let the join go on without these members, which are alive and silent."""
@@ -270,15 +276,13 @@ class Control:
                 self._join.welcome(sender, note.lost, note.live)
                 self._stop_waiting_for(sender)
             case notes.Reject():
-                self.rejection = note.reason
+                self._be_rejected(note.reason, has_gone_on=sender in self._unwelcomed_by)
                 self._stop_waiting_for(sender)
-                for peer in sorted(self.live) if sender in self._unwelcomed_by else ():
-                    self._strike_off(peer, note.reason, tell=False)
             case notes.Ready() | notes.Go() | notes.Farewell():
                 self._stop_waiting_for(sender)
 
     def _admit(self, peer: int, greeting: notes.Join) -> None:
-        # Uids follow the order of the store's log. If that was changed, the joiner's `gone` may name live workers.
+        # Uids follow the order of the store's log. If that was changed, what the joiner says of a uid is about another.
         is_misled = any(
             self.incarnations.get(uid, claimed) != claimed for uid, claimed in greeting.incarnations.items()
         )

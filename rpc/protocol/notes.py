@@ -25,7 +25,7 @@ class Join(NamedTuple):
 
     record: Record
     gone: list[int]
-    incarnations: dict[int, str]  # Of the uids that it takes for gone or dead, so that a member can check them.
+    incarnations: dict[int, str]  # Of every uid that it knows, so that a member can check them.
 
 
 class Welcome(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Set
@@ -76,6 +77,7 @@ class Rendezvous:
         self._key = self._next_key = self._published_at = self._job = ""
         self._parse, self._log = records.parser(secret), b""
         self.admission: Admission | None = None
+        self.has_seen_strangers = False  # In the generation before this one.
 
     def _read(self) -> Roster:
         self._log = read_log(self.store, self._key)
@@ -101,12 +103,13 @@ class Rendezvous:
                     return
                 if self.store.check([self._next_key]):
                     break
+            self.has_seen_strangers = bool(roster.strangers)
 
     def _is_over(self, roster: Roster) -> bool:
         if roster.first is not None and roster.first.world_size and roster.job in self._past_jobs:
             return True
         if not roster.have_strangers_left:  # They are not probed, since anyone may have written their addresses.
-            return bool(self.store.check([f"{self._next_key}/hosted"]))
+            return self._may_skip_failed_start()
         if roster.strangers and (roster.first is None or roster.started):
             return True
         if roster.first is None:
@@ -129,7 +132,8 @@ class Rendezvous:
     def _may_skip_failed_start(self) -> bool:
         """Until rank 0 begins again, a latecomer to its store is due the error that the others left with."""
         had_the_error = any(job.encode() in self._log for job in self._past_jobs)  # Perhaps under another key.
-        return had_the_error or bool(self.store.check([f"{self._next_key}/hosted"]))
+        # An elastic worker that moved on by itself would begin a new job, and so hide the one that runs.
+        return (had_the_error and self._record.world_size > 0) or bool(self.store.check([f"{self._next_key}/hosted"]))
 
     def _publish(self, roster: Roster) -> bool:
         """Returns False if this worker meant to begin the job, and another has written to the log first."""
@@ -194,7 +198,8 @@ class Rendezvous:
         except (RpcError, ValueError):
             if roster.has_failed or roster.uids.get(me, 1 << 62) <= self._record.world_size:
                 self._past_jobs.add(roster.job)
-                yield from self._linger()
+                with contextlib.suppress(RuntimeError):  # The store may go meanwhile.
+                    yield from self._linger(roster)
             raise
         self._past_jobs.add(roster.job)
         members = {roster.uids[record.incarnation]: record for record in roster.members.values()}
@@ -202,10 +207,11 @@ class Rendezvous:
         presumed_dead = {roster.uids[each] for each in roster.presumed_dead()}
         self.admission = Admission(roster.job, roster.uids[me], members, former, presumed_dead)
 
-    def _linger(self) -> Iterator[None]:
-        """Keep the store up for a moment, so that the other workers get the same error."""
+    def _linger(self, roster: Roster) -> Iterator[None]:
+        """Keep the store up and the start open for a moment, so that the other workers get the same error."""
         told = self.store.add(f"{self._key}/told", 1)
-        for _ in range(_POLLS_TO_LINGER if self._hosts_store or self._in_file else 0):
+        is_needed = self._hosts_store or self._in_file or (roster.strangers and not self._goes_with_rank_0)
+        for _ in range(_POLLS_TO_LINGER if is_needed else 0):
             if told >= max(self.store.add(f"{self._key}/arrived", 0), self._record.world_size):
                 return
             yield

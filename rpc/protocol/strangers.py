@@ -69,5 +69,5 @@ def mismatch(me: str, trusts_network: bool, strangers: Sequence[Stranger]) -> Rp
         return RpcError(f"{me} {verb} trust_network, unlike {_listed(others)}. {TRUST_ADVICE}")
     return KeyMismatchError(
         f"The keys differ: {me} has another key than {_listed(strangers)}. FARCALL_SECRET, or else the key file, must "
-        "match on every host; `farcall key` prints the key."
+        "match on every host. `farcall key` prints the key, and docs/security.md shows how to copy it."
     )

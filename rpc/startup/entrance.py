@@ -61,7 +61,7 @@ class LossRecorder:
         for uid in sorted(control.lost & members.keys()):
             if self._admission.is_founder:
                 self._on_lost(PeerLost(uid, "", False))
-            else:  # A joiner has heard the whole job, so what it has concluded is final.
+            elif not control.rejection:  # A joiner has heard the whole job, so what it has concluded is final.
                 self._registry.write(Departure(members[uid].incarnation))
         self._desk.subscribe(PeerLost, self._on_lost)
 

@@ -77,7 +77,8 @@ class Registry:
     def _absent_store(self) -> str:
         return (
             f"the store at {self._location}, which does not answer. Its host, rank 0, has not started or is gone, and "
-            "no `farcall store` is there. No worker can join without it. Check the address and the firewall"
+            "no `farcall store` is there. No worker can join without it. Check rank 0's output, the "
+            "address and the firewall"
         )
 
     def _timed_out(self, waiting_for: str) -> RpcTimeoutError:
@@ -124,10 +125,9 @@ class Registry:
                     f"Delete it, or use a new path for each job.{also}"
                 ) from None
             except strangers.KeyMismatchError as error:
-                stale = " If those workers are from an earlier run, delete its rendezvous file." * bool(
-                    self._location.path
-                )
-                raise RpcError(f"{error} This worker has its key from {self._key.source}.{stale}") from None
+                mend = "delete its rendezvous file" if self._location.path else "restart the store"
+                stale = "" if self._goes_with_rank_0 else f" If those workers are from an earlier run, {mend}."
+                raise RpcError(f"{error} {self._key.origin}{stale}") from None
             except dist.DistError as error:
                 self._opened = self._rendezvous = None
                 # After an earlier job, this may have been its store, which rank 0 is about to replace.
@@ -145,7 +145,8 @@ class Registry:
         self._is_standalone = self._opened.is_standalone()
         # Whoever comes first begins an elastic job, so one host with the wrong key could lock all others out.
         if not self._record.world_size and (owner := self._opened.owner_with_other_key(self._key.secret)):
-            raise strangers.mismatch(self._record.title, self._record.trusts_network, [owner])
+            error = strangers.mismatch(self._record.title, self._record.trusts_network, [owner])
+            raise RpcError(f"{error} {self._key.origin}")
         self._goes_with_rank_0 = not (store.outlives_rank_0(self._location) or self._is_standalone)
         if self._goes_with_rank_0 and self._record.takes_any_rank:  # Rank 0 may have yet to register.
             self._record = dataclasses.replace(self._record, rank=1)
@@ -195,6 +196,8 @@ class Registry:
             else:
                 missing = ranks_text(self._rendezvous.missing_ranks())
                 waiting_for = f"{missing} to join at {self._location}. Check their address and their key"
+                if self._rendezvous.has_seen_strangers:
+                    waiting_for += ". The last workers there had another key, and may have given up because of that"
                 if self._hosts:
                     waiting_for += (
                         ". If they are in a job whose rank 0 died, its store is gone, and it cannot be rejoined"

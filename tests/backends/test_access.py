@@ -256,7 +256,7 @@ def test_hosts_with_different_keys_are_named_at_once(processes, two_hosts, tmp_p
         message = str(process.result())
         assert f"('10.99.0.{rank + 1}') has another key than 'w{1 - rank}' on " in message
         assert f"('10.99.0.{2 - rank}'). FARCALL_SECRET, or else the key file, must match" in message
-        assert f"has its key from {tmp_path}/{rank}/.config/farcall/key" in message
+        assert f"The key here is from {tmp_path}/{rank}/.config/farcall/key" in message
 
 
 def test_the_store_command_turns_another_key_away_before_it_can_begin_the_job(processes, two_hosts):

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import socket
+import sys
 
 import pytest
 from fuzz_parsers import READERS, Wire, check_encryption, encrypted, read_all, records_of
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import at_every_point, ctrl_c
 
-from farcall.backends.net import encryption
+from farcall.backends.datapath import encryption
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 messages = st.lists(st.binary(min_size=1, max_size=40), min_size=2, max_size=5)
@@ -72,6 +73,64 @@ def pair():
         yield [encrypted(end) for end in ends]
 
 
+@pytest.mark.parametrize("chunk", [1, 30, 1000])
+def test_the_compiled_methods_write_what_the_python_ones_do(chunk):
+    written = []
+    for method in ("send", "_send_any"):
+        wire = Wire(chunk=chunk)
+        send = getattr(encrypted(wire), method)
+        unsent = [bytes([number]) * (1 + number % 20) for number in range(256)] + [b"a number above 255"]
+        while unsent:
+            with contextlib.suppress(BlockingIOError):
+                assert send(unsent[0]) == len(unsent[0])
+                del unsent[0]
+        written.append(wire.data)
+    assert written[0] == written[1]
+
+
+def test_a_read_gives_up_only_when_the_socket_is_empty(pair):
+    """A connection whose peer is gone stops reading at the first BlockingIOError."""
+    sender, receiver = pair
+    assert sender.send(bytes(100_000)) == 100_000
+    assert receiver.recv(1000) == bytes(100_000)
+
+
+def test_a_record_waits_while_there_is_no_memory_for_it(pair, monkeypatch):
+    sender, receiver = pair
+    target = memoryview(bytearray(4))
+    sender.send(b"data")
+    with monkeypatch.context() as patch, pytest.raises(BlockingIOError):
+        patch.setattr(encryption, "_uninitialized", lambda _: bytes(1 << 62))
+        receiver.recvmsg_into([target])
+    receiver.recvmsg_into([target])
+    assert target == b"data"
+
+
+def test_no_helper_moves_the_state_on(pair):
+    """While `torch.compile` runs on any thread, a signal handler can also strike as one Python function returns."""
+    sender, receiver = pair
+    counts, received = [], []
+
+    def move_two(helper):
+        def strike(frame, event, _):
+            if event == "return" and frame.f_code.co_name == helper:
+                raise KeyboardInterrupt
+
+        sys.setprofile(strike)
+        try:
+            while len(counts) < 2:
+                counts.extend(map(sender.sendmsg, [[bytes([len(counts)])]]))
+            received.extend(map(receiver.recv, [1000]))
+        finally:
+            sys.setprofile(None)
+
+    for helper in ("_encrypt", "_decrypt_whole_records"):
+        with pytest.raises(KeyboardInterrupt):
+            move_two(helper)
+    move_two(None)
+    assert received == [b"\0\1"]
+
+
 def test_ctrl_c_at_any_point_neither_loses_nor_repeats_a_byte(pair):
     """As a connection does it: what a call returns is stored in the same step, and whoever comes next goes on."""
     sender, receiver = pair
@@ -79,8 +138,8 @@ def test_ctrl_c_at_any_point_neither_loses_nor_repeats_a_byte(pair):
 
     def move_one():
         try:
-            counts.extend(map(sender.send, [bytes([len(counts)])]))
-            received.extend(map(receiver.recv, [1000]))
+            counts.extend(map(sender.sendmsg, [bytes([len(counts)])]))
+            received.extend(map(receiver._recv_any, [1000]))
         except (KeyboardInterrupt, BlockingIOError):
             with contextlib.suppress(BlockingIOError):
                 received.append(receiver.recv(1000))

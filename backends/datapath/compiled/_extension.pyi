@@ -18,6 +18,12 @@ def use_tensors(
 ) -> bool:
     """Takes a sample of each dtype that counts as plain, by name. False if torch's DLPack table is not a known one."""
 
+def send_record(self: Any, data: Any, /) -> int:
+    """A method for `EncryptedSocket`, like `_send_any`, to which it leaves all but short `bytes`."""
+
+def recv_record(self: Any, size: int, /) -> bytes:
+    """Likewise for `_recv_any`."""
+
 def dense(*args: Any) -> Tensor:
     """Like the reference, to which it leaves all but contiguous tensors whose shape fits their bytes."""
 

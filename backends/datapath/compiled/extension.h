@@ -61,6 +61,9 @@ PyObject *walk(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
+// records.c
+int add_record_methods(PyObject *module);
+
 // mailbox.c
 extern PyTypeObject MailboxType;
 extern const Py_ssize_t mailbox_bytes;

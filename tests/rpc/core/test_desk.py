@@ -21,7 +21,9 @@ def sent():
 @pytest.fixture
 def desk(sent):
     clock = Clock()
-    made = Desk(Control(1, {2}, ()), Status(), clock, lambda uid, head: sent.put((uid, notes.from_frame(head).notes)))
+    made = Desk(
+        Control(1, {2}, (), {}), Status(), clock, lambda uid, head: sent.put((uid, notes.from_frame(head).notes))
+    )
     clock.start()
     yield made
     clock.stop()

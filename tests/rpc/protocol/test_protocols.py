@@ -220,3 +220,14 @@ def test_a_busy_owner_keeps_a_value_that_a_dead_member_passed_to_a_joiner():
     world.network.append(greeting)
     world.settle()
     assert owner.ledger.owned[ref].holders == {3} and not owner.values
+
+
+def test_a_joiner_that_a_busy_member_denies_later_reports_nobody():
+    joiner = Control(3, others=[1, 2], lost=[], incarnations={})
+    joiner.join(simulation.record_of(3, 0))
+    joiner.receive(1, Batch(0, [notes.Welcome([], [2, 3])], 0))
+    joiner.excuse([2])
+    joiner.deny("the store's records have been changed")
+    joiner.lose(2, "it refused the connection")
+    assert joiner.live == set()
+    assert joiner.mailbox.settled()

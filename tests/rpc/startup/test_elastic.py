@@ -53,7 +53,7 @@ def port_of(name):
 
 
 def possibly_alive(url):
-    roster = outside._read_roster(outside.store.locate_address(url), rpc._default_key().secret, False, PATIENCE)
+    roster = outside._read_roster(outside.store.locate_address(url), rpc._default_key(), False, PATIENCE)
     return sorted(each.name for each in roster.possibly_alive())  # They join in any order.
 
 

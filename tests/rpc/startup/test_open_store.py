@@ -1,10 +1,12 @@
 """What someone who can write to the store, and has no key, can do to a running job."""
 
 import contextlib
+import os
+import signal
 
 import pytest
 import torch.distributed as dist
-from support import PATIENCE, free_port, visit
+from support import PATIENCE, free_port, suspend, visit
 
 from farcall import rpc
 from farcall.rpc.protocol import notices
@@ -63,6 +65,23 @@ def test_reordered_records_evict_nobody(farcall_job, guest):
     rewrite(opened, [first, departed, live, *losses])
     assert "records of this job have been changed" in str(guest())
     assert_whole(["worker0", "worker1"])
+
+
+@pytest.mark.farcall(elastic=True, world_size=3)
+def test_reordered_records_of_busy_workers_evict_nobody(farcall_job, guest):
+    opened = open_store(farcall_job.init_method)
+    first, second, third = lines_of(opened)
+    rewrite(opened, [first, third, second])
+    busy = [farcall_job.pid(f"worker{rank}") for rank in (1, 2)]
+    for pid in busy:
+        suspend(pid)
+    try:
+        outcome = guest()
+    finally:
+        for pid in busy:
+            os.kill(pid, signal.SIGCONT)
+    assert "records of this job have been changed" in str(outcome)
+    assert_whole(["worker0", "worker1", "worker2"])
 
 
 @elastic

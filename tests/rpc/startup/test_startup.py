@@ -133,6 +133,20 @@ def test_workers_with_one_secret_must_agree_on_trusting_the_network(job, url):
         assert "has trust_network" in str(error)
 
 
+def try_two_keys(rank, url):
+    with pytest.raises(rpc.RpcError, match="keys differ"):
+        ring(rank, 2, url, None, {"secret": f"key of {rank}"})
+    return ring(rank, 2, url, None, {"secret": "common"})
+
+
+@pytest.mark.off_carrier
+@pytest.mark.parametrize("scheme", ["tcp", "file"])
+def test_a_start_can_be_tried_again_with_a_common_key(job, url, tmp_path, scheme):
+    job.environment["TP_SOCKET_IFNAME"] = "lo"
+    url = url if scheme == "tcp" else f"file://{tmp_path}/store"
+    assert job.run(try_two_keys, (0, url), (1, url)) == [1, 0]
+
+
 def test_a_file_whose_job_is_over_serves_a_job_with_another_key(job, tmp_path):
     url = f"file://{tmp_path}/store"
     for home in "ab":
@@ -317,4 +331,5 @@ def test_exit_without_shutdown_is_clean_even_with_stuck_and_busy_handlers(tmp_pa
         assert os.wait()[1] == 0
     """
     ran = run_script(tmp_path, source, url, farcall_backend, PYTHONWARNINGS="ignore::DeprecationWarning")
-    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
+    complaints = [line for line in ran.stderr.splitlines() if "has started TensorPipe" not in line]
+    assert (ran.returncode, ran.stdout, complaints) == (0, "", [])

@@ -5,8 +5,9 @@
 A record's number is its nonce, so one that is changed, dropped, repeated or reordered fails its tag. The second size
 adds no security. It shows a damaged size at once, where the reader would otherwise wait for bytes that never come.
 
-Ctrl-C can strike in `send`, `sendmsg` and `recv`. As in `datapath/connection.py`, `list.extend(map())` stores what a
+Ctrl-C can strike in `send` and `recv`. As in `connection.py`, `list.extend(map())` stores what a
 system call returns, and the state moves on in assignments with no call between them. The next call goes on from there.
+Each makes those assignments itself, since Python may also run a signal handler as a helper returns.
 """
 
 from __future__ import annotations
@@ -15,13 +16,17 @@ import contextlib
 import errno
 import socket
 import struct
+import time
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
 
-from .noise import TAG_BYTES, Ciphers, nonce_of
+from farcall.backends import timing
+from farcall.backends.net.noise import TAG_BYTES, Ciphers, nonce_of
+
+from . import compiled
 
 # Noise itself stops at 64 KiB, but each record costs system calls and turns at the GIL.
 MAX_RECORD_BYTES = 1 << 20
@@ -31,7 +36,6 @@ _UNCUT_BYTES = 192 << 10
 _HEADER = struct.Struct("<ii")
 _HEADER_BYTES = _HEADER.size
 _OVERHEAD_BYTES = _HEADER_BYTES + TAG_BYTES
-_COPIED_BELOW = 16 << 10  # Joining a short ciphertext to its header is quicker than setting up a buffer for both.
 
 Bytes: TypeAlias = bytes | memoryview
 
@@ -75,20 +79,17 @@ class EncryptedSocket:
         self._chunks: list[bytes] = []
         # For `recvmsg_into`: the record that is being read, and plaintext that did not fit the targets.
         self._header = memoryview(bytearray(_HEADER_BYTES))
-        self._body: memoryview | None = None
+        self._buffers: tuple[memoryview, memoryview] | None = None
         self._unfilled = self._header
         self._decrypted = memoryview(b"")
 
-    def send(self, data: Bytes) -> int:
+    def _send_any(self, data: Bytes | Sequence[Bytes]) -> int:
+        """Write the record that was begun, or else one from the start of `data`. Returns the size of its plaintext."""
         if self._record:
             unsent: Bytes = memoryview(self._record)[sum(self._sent) :]
         else:
-            size = len(data)
             try:
-                if size < _COPIED_BELOW:
-                    unsent = _HEADER.pack(size, -size) + self._sending.encrypt(nonce_of(self._send_number), data, None)
-                else:
-                    unsent = self._long_record(memoryview(data)[:MAX_RECORD_BYTES])
+                unsent = self._encrypt([data] if isinstance(data, bytes | memoryview) else data)
             except MemoryError:  # Nothing has changed, and the program may yet free some.
                 raise BlockingIOError from None
             self._sent = []
@@ -101,78 +102,73 @@ class EncryptedSocket:
         self._record = b""
         return count
 
-    def sendmsg(self, buffers: Sequence[Bytes]) -> int:
-        try:
-            plaintext = b"" if self._record else _next_plaintext(buffers)
-        except MemoryError:
-            raise BlockingIOError from None
-        return self.send(plaintext)
-
-    def _long_record(self, plaintext: memoryview) -> memoryview:
+    def _encrypt(self, buffers: Sequence[Bytes]) -> memoryview:
+        plaintext = _next_plaintext(buffers)
         size = len(plaintext)
         record = _uninitialized(size + _OVERHEAD_BYTES)
         _HEADER.pack_into(record, 0, size, -size)
         self._sending.encrypt_into(nonce_of(self._send_number), plaintext, None, record[_HEADER_BYTES:])
         return record
 
-    def recv(self, size: int) -> bytes:
-        """Read up to `size` bytes, and return the plaintext of every record that is then whole, which may be longer."""
-        chunks = self._chunks
+    def _recv_any(self, size: int) -> bytes:
+        """The plaintext of at least one record, which may be longer than `size`, or nothing if the peer has closed."""
+        if not self._chunks:
+            self._chunks.extend(map(self._sock.recv, (size,)))
+        self._read_first_record()
         try:
-            chunks.extend(map(self._sock.recv, (size,)))
-        except BlockingIOError:
-            if not chunks:  # Otherwise they may be whole records, which an interrupted call has left.
-                raise
-        try:
-            data = b"".join(chunks)
-            size = len(data) - _OVERHEAD_BYTES
-            if size <= 0 or _HEADER.unpack_from(data) != (size, -size):
-                return self._decrypt_whole_records(data)
-            # It is exactly one record, as most reads are.
-            plaintext = self._receiving.decrypt(nonce_of(self._receive_number), data[_HEADER_BYTES:], None)
+            plaintext, count, rest = self._decrypt_whole_records(b"".join(self._chunks))
         except InvalidTag:
             raise self._tampered() from None
         except MemoryError:  # The socket has been read, so no event would bring the reader back.
             raise self._failed(errno.ENOMEM, "there was no memory to decrypt its data") from None
-        self._receive_number += 1
-        self._chunks = []
+        self._receive_number += count
+        self._chunks = rest
         return plaintext
 
-    def _decrypt_whole_records(self, data: bytes) -> bytes:
-        is_closed = not self._chunks[-1]
-        number = self._receive_number
-        plaintexts = []
+    send = _send_any if compiled.absence else compiled.extension.send_record
+    recv = _recv_any if compiled.absence else compiled.extension.recv_record
+    sendmsg = _send_any
+
+    def _read_first_record(self) -> None:
+        """Returns once it is whole, or the peer has closed."""
+        chunks = self._chunks
+        while chunks[-1]:
+            header = b"".join([chunk[:_HEADER_BYTES] for chunk in chunks[:_HEADER_BYTES]])
+            needed = _OVERHEAD_BYTES + (self._size_in(header) if len(header) >= _HEADER_BYTES else 0)
+            missing = needed - sum(map(len, chunks))
+            if missing <= 0:
+                return
+            chunks.extend(map(self._sock.recv, (missing,)))
+
+    def _decrypt_whole_records(self, data: bytes) -> tuple[bytes, int, list[bytes]]:
+        """Their plaintext, their number, and the chunks that are left."""
+        plaintexts: list[bytes] = []
         rest = memoryview(data)
         while len(rest) >= _HEADER_BYTES:
             end = self._size_in(rest) + _OVERHEAD_BYTES
             if end > len(rest):
                 break
-            plaintexts.append(self._receiving.decrypt(nonce_of(number), rest[_HEADER_BYTES:end], None))
-            number += 1
+            nonce = nonce_of(self._receive_number + len(plaintexts))
+            plaintexts.append(self._receiving.decrypt(nonce, rest[_HEADER_BYTES:end], None))
             rest = rest[end:]
-        plaintext = b"".join(plaintexts)
-        self._chunks = [bytes(rest)] if rest else []
-        self._receive_number = number
-        if plaintext or is_closed:
-            return plaintext
-        raise BlockingIOError
+        return b"".join(plaintexts), len(plaintexts), [bytes(rest)] if rest else []
 
     def recvmsg_into(self, targets: Sequence[memoryview]) -> tuple[int]:
         """Decrypts in place where it can. If that fails, the first target holds bytes that must not be used."""
         if not self._decrypted:
-            record = self._read_record()
-            if record is None:
+            buffers = self._read_record()
+            if buffers is None:
                 return (0,)
-            size = len(record) - TAG_BYTES
-            fits = size <= len(targets[0])
-            plaintext = targets[0][:size] if fits else _uninitialized(size)
+            record, spare = buffers
+            fits = len(spare) <= len(targets[0])
+            plaintext = targets[0][: len(spare)] if fits else spare
             try:
                 self._receiving.decrypt_into(nonce_of(self._receive_number), record, None, plaintext)
             except InvalidTag:
                 raise self._tampered() from None
             self._receive_number += 1
             if fits:
-                return (size,)
+                return (len(plaintext),)
             self._decrypted = plaintext
         before = len(self._decrypted)
         for target in targets:
@@ -188,19 +184,25 @@ class EncryptedSocket:
         """Whether `recvmsg_into` has bytes left, for which the socket will not become readable."""
         return bool(self._decrypted)
 
-    def _read_record(self) -> memoryview | None:
-        """The next record's ciphertext, or None if the connection has closed. Nothing is read ahead."""
-        if self._body is None:
+    def _read_record(self) -> tuple[memoryview, memoryview] | None:
+        """The next record's ciphertext and room for its plaintext, or None if the peer has closed."""
+        if self._buffers is None:
             if not self._fill():
                 return None
-            self._body = _uninitialized(self._size_in(self._header) + TAG_BYTES)
-            self._unfilled = self._body
+            size = self._size_in(self._header)
+            try:  # Both now, while the unread record keeps the socket readable, so that the reader comes back.
+                both = _uninitialized(2 * size + TAG_BYTES)
+            except MemoryError:
+                time.sleep(timing.READ_AFTER_SHORTAGE)
+                raise BlockingIOError from None
+            self._buffers = (both[size:], both[:size])
+            self._unfilled = self._buffers[0]
         if not self._fill():
             return None
-        body = self._body
-        self._body = None
+        buffers = self._buffers
+        self._buffers = None
         self._unfilled = self._header
-        return body
+        return buffers
 
     def _fill(self) -> bool:
         while self._unfilled:
@@ -210,7 +212,7 @@ class EncryptedSocket:
             self._unfilled = self._unfilled[count:]
         return True
 
-    def _size_in(self, header: memoryview) -> int:
+    def _size_in(self, header: Bytes) -> int:
         size, negated = _HEADER.unpack_from(header)
         if size != -negated or not 0 < size <= MAX_RECORD_BYTES:
             raise self._tampered()
@@ -229,7 +231,6 @@ class EncryptedSocket:
 Socket: TypeAlias = socket.socket | EncryptedSocket
 
 
-def protect(sock: socket.socket, ciphers: Ciphers | None, trusts_network: bool) -> Socket:
+def protect(sock: socket.socket, ciphers: Ciphers, trusts_network: bool) -> Socket:
     """After the handshake. The kernel keeps a Unix socket private, and both its ends have checked the other's user."""
-    assert ciphers is not None
     return sock if trusts_network or sock.family == socket.AF_UNIX else EncryptedSocket(sock, ciphers)
