@@ -36,12 +36,14 @@ def to_seconds(value: Seconds, name: str) -> float:
 class RpcBackendOptions:
     """What every backend takes. Each option is also an attribute, and a keyword of `init_rpc`."""
 
+    _DEFAULT_THREADS = constants.DEFAULT_NUM_WORKER_THREADS
+
     def __init__(
         self,
         rpc_timeout: Seconds = constants.DEFAULT_RPC_TIMEOUT_SEC,
         init_method: str = constants.DEFAULT_INIT_METHOD,
         *,
-        num_worker_threads: int = constants.DEFAULT_NUM_WORKER_THREADS,
+        num_worker_threads: int | None = None,
         device_maps: DeviceMaps | None = None,
         devices: Iterable[DeviceLike] | None = None,
         init_timeout: Seconds = 300.0,
@@ -58,7 +60,7 @@ class RpcBackendOptions:
     ) -> None:
         self.rpc_timeout = rpc_timeout
         self.init_method = init_method
-        self.num_worker_threads = num_worker_threads
+        self._given_threads = num_worker_threads
         self.init_timeout = init_timeout
         self.silence_timeout = silence_timeout
         self.secret = secret
@@ -80,6 +82,18 @@ class RpcBackendOptions:
     @rpc_timeout.setter
     def rpc_timeout(self, value: Seconds) -> None:
         self._rpc_timeout = to_seconds(value, "rpc_timeout")
+
+    @property
+    def num_worker_threads(self) -> int:
+        return self._DEFAULT_THREADS if self._given_threads is None else self._given_threads
+
+    @num_worker_threads.setter
+    def num_worker_threads(self, value: int) -> None:
+        self._given_threads = value
+
+    def _limits_threads(self) -> bool:
+        """Only a number that the program gave is a hard limit."""
+        return self._given_threads is not None
 
     def set_device_map(self, to: str, device_map: Mapping[Any, DeviceLike]) -> None:
         """Say where this worker's tensors land on worker `to`. Replies take the reverse. Calls add up."""
@@ -152,7 +166,7 @@ _to_device = devices.to_device
 class _SocketOptions(RpcBackendOptions):
     def __init__(
         self,
-        num_worker_threads: int = constants.DEFAULT_NUM_WORKER_THREADS,
+        num_worker_threads: int | None = None,
         rpc_timeout: Seconds = constants.DEFAULT_RPC_TIMEOUT_SEC,
         init_method: str = constants.DEFAULT_INIT_METHOD,
         device_maps: DeviceMaps | None = None,
@@ -188,9 +202,11 @@ class DirectRpcBackendOptions(_SocketOptions):
 class ProcessGroupRpcBackendOptions(DirectRpcBackendOptions):
     """For programs written for torch's former process-group backend. They run on DIRECT."""
 
+    _DEFAULT_THREADS = 4
+
     def __init__(
         self,
-        num_send_recv_threads: int = 4,
+        num_send_recv_threads: int | None = None,
         rpc_timeout: Seconds = constants.DEFAULT_RPC_TIMEOUT_SEC,
         init_method: str = constants.DEFAULT_INIT_METHOD,
         **common: Any,

@@ -31,8 +31,10 @@ IDLE_RUNNER = 5.0
 STALL = 0.015
 # The same while the process computes, when its threads are probably working and not blocked.
 BUSY_STALL = 1.0
-# With one worker thread, how long a function may hold up the queue before other threads serve it.
+# With one worker thread, how long a function may wait for anything but a call before other threads serve the queue.
 HOME_STALL = 1.0
+# After the system has refused a thread, before another is asked for.
+RETRY_THREADS = 1.0
 # How long all of `max_threads` must be stuck before queued calls are refused.
 EXHAUSTED = 1.0
 # Between searches of the queue for the calls that stuck threads may wait for, for each call in it.
@@ -45,8 +47,9 @@ CYCLE_SEARCH = 0.25
 UNSEEN_WAIT = 10.0
 UNSEEN_WAIT_FOR_COPY = 1.0
 
-# Start-up: between log lines that say who is missing; the first and the longest pause between looks at the store.
+# Between log lines that say what a start or a shutdown waits for.
 PROGRESS_REPORT = 10.0
+# Start-up: the first and the longest pause between looks at the store.
 FIRST_STORE_PAUSE = 0.002
 LONGEST_STORE_PAUSE = 0.1
 # For one request to the store, and for the thread that makes them to notice that init_timeout has passed.

@@ -64,7 +64,12 @@ class Agent:
         self.clock = clock = Clock()
         self.event_loop = EventLoop()
         self.executor = executor = Executor(
-            backend, clock, options.num_worker_threads, options.max_threads, self._adopt_thread
+            backend,
+            clock,
+            options.num_worker_threads,
+            options.max_threads,
+            self._adopt_thread,
+            options._limits_threads(),
         )
         loopback = Loopback(executor)
         self._courier = courier = Courier(record.name, backend, clock)

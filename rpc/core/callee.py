@@ -84,6 +84,14 @@ class Callee:
         request.state = QUEUED
         self._submit(request)
 
+    def fail_unread(self, peer: Peer, head: bytes, route: Any, error: BaseException) -> None:
+        """`on_request` has raised, at any point."""
+        call_id = frames.number_of(head)
+        if (request := peer.serving.get(call_id)) is None:
+            request = Request(peer, head, (), route)
+        self.withdraw(peer, Withdraw(call_id, False, request.after))  # So that later calls to its object do not wait.
+        self._replier.fail(request, error)
+
     def _take_extras(self, request: Request) -> bool:
         """Returns False if its sender is lost, or has recalled it."""
         tickets, request.arrival, origin = frames.unpack_extras(request.extras)

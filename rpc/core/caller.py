@@ -302,6 +302,8 @@ class Caller:
             finally:
                 strand.waiting_on = outer
             frame = reply = None
+            if type(strand) is Runner:
+                strand.after_waiting()
         if call.state is REPLIED:
             self._open.complete(call)
         outcome, call.outcome = call.outcome or self._wait_for_outcome(call), None

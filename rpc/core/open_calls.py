@@ -208,6 +208,16 @@ class OpenCalls:
         else:
             self._executor.submit(self._executor.urgent, self.complete, call)
 
+    def fail_unread(self, head: bytes, cause: Exception) -> None:
+        """`on_reply` has raised, at any point. What the reply refers to is released as after an interruption."""
+        if (call := self.by_id.get(-frames.number_of(head))) is not None:
+            self._references.recall(call.peer, call.id)
+            error = RpcError(
+                f"farcall itself failed as it read the reply of {call.describe()} ({cause!r}). The function has run, "
+                "and this worker's log has the traceback."
+            )
+            self.end(call, (None, error, None))
+
     def read_own_reply(self, call: Call, replies: list[Frame]) -> None:
         """On the thread that waits for the call's future. If that is interrupted, `take_over` has the call go on.
 
@@ -230,7 +240,11 @@ class OpenCalls:
     def _go_on(self, call: Call, replies: list[Frame]) -> None:
         taken, replies[:] = replies[:], ()
         if taken and call.state in (SENT, GIVEN_UP):
-            self.on_reply(call.peer, taken[0][0], ())
+            try:
+                self.on_reply(call.peer, taken[0][0], ())
+            except Exception as error:
+                self.fail_unread(taken[0][0], error)
+                raise
         elif taken and (outcome := call.outcome) is not None:
             self._release(call)
             self.by_id.pop(call.id, None)

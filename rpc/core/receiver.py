@@ -12,6 +12,7 @@ from farcall.backends.base import OBSERVER, Part
 from farcall.backends.datapath.buffers import Margin, size_of
 from farcall.rpc import timing
 from farcall.rpc.codec.decoder import Undelivered
+from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol import frames, notes
 from farcall.rpc.protocol.control import Deliver, PeerExpected, PeerJoined, PeerLeaving, PeerLost
 from farcall.rpc.runtime.clock import Clock
@@ -88,8 +89,26 @@ class Receiver:
                 else:
                     self._open_calls.on_reply(sender, head, parts)
         except Exception as error:
-            log.debug("A frame could not be handled.", exc_info=True)
-            self.on_lost(peer, f"it sent a frame that could not be read ({error!r})")
+            self._give_up_on(peer, head, route, error)
+
+    def _give_up_on(self, peer: int, head: bytes, route: Any, error: Exception) -> None:
+        """The fault is this worker's, so it costs the frame's own call. Only bookkeeping cannot be done without."""
+        me = self._membership.me.name
+        log.error("farcall failed to handle a message on %r; please report this.", me, exc_info=error)
+        fault = f"farcall itself failed on {me!r} as it handled a message ({error!r})"
+        sender = self._live.get(peer)
+        try:
+            if sender is not None and head[0] < frames.RESULT:
+                self._callee.fail_unread(
+                    sender, head, route, RpcError(f"{fault}. That worker's log has the traceback.")
+                )
+                return
+            if sender is not None and head[0] < frames.NOTES:
+                self._open_calls.fail_unread(head, error)
+                return
+        except Exception:
+            log.exception("The call could not be ended either.")
+        self.on_lost(peer, f"{fault}, and has given up the link; the other worker is not at fault")
 
     def on_no_memory(self, peer: int, head: bytes, size: int, route: Any) -> None:
         self.on_frame(peer, self._undelivered(head, size), (), route)

@@ -3,8 +3,9 @@
 The thread that polled runs the tasks itself, since a hand-off costs more than a small call. Meanwhile nobody polls. So
 a thread that expects to take long first steps aside, which rouses another, or the clock does so for it.
 
-With a soft limit of one, the first runner is the *home* of all functions. Others serve them only after a *spill*, which
-lasts until the queues are empty.
+The number of functions that run at once is limited. By default, threads that seem to be blocked stop counting. A limit
+that the program gave is strict, and `ThreadLimit` keeps it. If that is one, the first runner is the *home* of all
+functions. Others serve them only after a *spill*, while the home waits, which lasts until the queues are empty.
 """
 
 from __future__ import annotations
@@ -26,8 +27,9 @@ from . import modes
 from .clock import Clock
 from .runner import Runner, Task, has_child_processes
 from .stalls import Stall, Triage
+from .thread_limit import ThreadLimit, Usage
 from .threads import NoRoomForThreadError, has_room_for_thread, start_thread
-from .waits import Waitable, local
+from .waits import local
 
 log = logging.getLogger("farcall")
 
@@ -53,11 +55,12 @@ class Executor:
         soft_limit: int,
         hard_limit: int,
         on_new_thread: Callable[[], object] = lambda: None,
+        is_strict: bool = False,
     ) -> None:
         self._backend, self._clock, self._on_new_thread = backend, clock, on_new_thread
         self._soft_limit, self.max_threads = soft_limit, max(hard_limit, soft_limit)
         self.hard_limit = self.max_threads  # Or fewer, while the system has no more to give.
-        self._is_short_of_memory = False
+        self._try_threads_at = timing.NEVER
         self._reserve = max(self.hard_limit // 8, 1)
         self.urgent: deque[Task] = deque()  # Replies and bookkeeping, which no limit holds up.
         self.nested: deque[Task] = deque()  # Work that other calls wait for.
@@ -69,13 +72,13 @@ class Executor:
         self._parked: list[Runner] = []
         self._prompt: set[Runner] = set()  # Those that will look for work in a moment.
         self._counted: dict[Runner, None] = {}  # Those that count against the soft limit, oldest first.
+        self._strict = ThreadLimit(soft_limit, self._counted) if is_strict else None
         self._home: Runner | None = None
         self._only: Runner | None = None  # The home, except during a spill.
         self._polls = self._polls_at_tick = self._taken = self._finished = self._finished_at_tick = 0
         self.has_served = self.flush_due = self.is_stopped = self._poll_due = False
         self._stall: Stall | None = None
         self._searched_at = 0.0
-        self._held_up_by = 0.0  # When the home began the last task that held up the queue for too long.
         clock.tickers.append(self._tick)
 
     def start(self) -> None:
@@ -109,18 +112,24 @@ class Executor:
 
     def _before_waiting(self, runner: Runner, keep_place: bool) -> None:
         if not keep_place and len(self.runners) < self.hard_limit // 2:
-            self._counted.pop(runner, None)
+            self._set_aside(runner)
         self.step_aside()
+
+    def _set_aside(self, runner: Runner) -> None:
+        if self._strict is None:
+            self._counted.pop(runner, None)
+        else:
+            self._strict.set_aside(runner)
 
     def _is_below_hard_limit(self) -> bool:
         return sum(runner.task is not None for runner in list(self.runners)) < self.hard_limit
 
     def _may_serve(self, runner: Runner | None) -> bool:
         """Whether a runner may take a task that the limits apply to."""
+        if len(self._counted) >= self._soft_limit or (self._strict is not None and not self._strict.has_room()):
+            return False
         if (only := self._only) is not None:
             return only is runner
-        if len(self._counted) >= self._soft_limit:
-            return False
         return len(self.runners) <= self.hard_limit or self._is_below_hard_limit()
 
     def _cover(self) -> None:
@@ -136,7 +145,7 @@ class Executor:
         """Tasks are queued for the home. Returns whether it was parked, and now comes to run them and then to poll."""
         if home.task is not None:
             if self.nested and home.waiting_on is not None and home.has_own_call_open():
-                self._spill(home)
+                self._only = None
             return False
         with self.lock:
             if is_parked := home in self._parked:
@@ -145,15 +154,9 @@ class Executor:
             self._backend.wake()
         return is_parked
 
-    def _spill(self, home: Runner) -> None:
-        self._counted.pop(home, None)
-        self._only = None
-
     def _end_spill_if_drained(self) -> None:
-        """A function that has held up the queue once would do so for every later call, so that spill outlasts it."""
-        home = self._home
-        if not (self.plain or self.nested or (home and home.task and home.since == self._held_up_by)):
-            self._only = home
+        if not (self.plain or self.nested):
+            self._only = self._home
 
     def _unpark(self, runner: Runner) -> None:
         self._parked.remove(runner)
@@ -173,7 +176,7 @@ class Executor:
 
     def _make_do(self, is_short_of_memory: bool) -> None:
         self.hard_limit = max(len(self.runners) - _SPARE_THREADS, 1)
-        self._is_short_of_memory = is_short_of_memory
+        self._try_threads_at = 0.0 if is_short_of_memory else monotonic() + timing.RETRY_THREADS
 
     @locked
     def _unpark_or_add(self) -> Runner | None:
@@ -185,8 +188,8 @@ class Executor:
         if len(self.runners) >= self.hard_limit + _SPARE_THREADS:
             self._backend.wake()
             return None
-        runner = Runner(self._work, self._before_waiting)
-        if self._soft_limit == 1 and self._home is None:
+        runner = Runner(self._work, self._before_waiting, None if self._strict is None else self._strict.resume)
+        if self._strict is not None and self._soft_limit == 1 and self._home is None:
             self._home = self._only = runner
         self.runners.add(runner)
         self._prompt.add(runner)
@@ -221,7 +224,10 @@ class Executor:
             elif (plain or nested) and self._may_serve(me):
                 self._taken += 1
                 queue = nested if nested and (not plain or self._taken & 7) else plain
-                counted[me] = None
+                if self._strict is None:
+                    counted[me] = None
+                elif not self._strict.begin(me):
+                    return
                 if not me.has_default_modes and not modes.are_default():
                     thread_modes.reset(keep_function_modes=True)
                 init_num_threads()  # `torch.set_num_threads` reaches only the thread that calls it.
@@ -245,7 +251,10 @@ class Executor:
                 if self._only is not self._home:
                     self._end_spill_if_drained()
                 if queue is not urgent:
-                    counted.pop(me, None)
+                    if self._strict is None:
+                        counted.pop(me, None)
+                    else:
+                        self._strict.leave(me)
                     self._finished += 1
                     if not modes.are_default():
                         thread_modes.reset(keep_function_modes=True)
@@ -275,7 +284,7 @@ class Executor:
     def _park(self, me: Runner) -> bool:
         """Returns False if the thread should end."""
         with self.lock:
-            if self.is_stopped or (me is self._only and (self.plain or self.nested)):
+            if self.is_stopped or (me is self._only and (self.plain or self.nested) and self._may_serve(me)):
                 return True
             self._parked.append(me)
         if me.alarm.acquire(timeout=timing.IDLE_RUNNER):
@@ -291,8 +300,9 @@ class Executor:
     def _tick(self, now: float) -> float:
         if not has_room_for_thread():  # By the time that one is refused, none may be left to poll.
             self._make_do(is_short_of_memory=True)
-        elif self._is_short_of_memory:
-            self._is_short_of_memory, self.hard_limit = False, self.max_threads
+        elif now >= self._try_threads_at:
+            self._try_threads_at = timing.NEVER
+            self.hard_limit = self.max_threads
         overdue = False
         for runner in list(self._prompt):
             if now - runner.since > (timing.OVERDUE_WAKING if runner.task is None else timing.OVERDUE_IN_TASK):
@@ -307,46 +317,62 @@ class Executor:
             self._finished_at_tick, self._stall = self._finished, None
         elif self._stall is None:
             self._stall = Stall(now)
-        elif self._only is not None:
-            self._relieve_home(self._only, self._stall, now)
-        elif self._stall.is_due(now):
+        elif self._stall.is_due(now, is_brief=self._strict is not None):
             self._relieve(self._stall, now)
         self._backend.flush()
         if self.urgent or queued or overdue or not polled:
             self._cover()
         return now if polled or unattended or queued or self.urgent or self._prompt else timing.NEVER
 
-    def _relieve_home(self, home: Runner, stall: Stall, now: float) -> None:
-        if (task := home.task) is None:
-            return
-        if stall.is_due(now, known_blocked=home.waiting_on is not None) and home.has_own_call_open():
-            self._spill(home)
-        elif now - max(stall.began, home.since) >= timing.HOME_STALL:
-            self._held_up_by = home.since
-            self._spill(home)
-            self.submit(self.urgent, _warn_of_spill, task[1])
+    def _relieve_home(self, home: Runner, usage: Usage, stalled_for: float) -> None:
+        """A wait that is for no call of its own gets longer, since functions may need the home's very thread."""
+        assert self._strict is not None
+        self._strict.set_aside_one_that_waits(usage)
+        if home not in self._counted and (home.has_own_call_open() or stalled_for >= timing.HOME_STALL):
+            self._only = None
 
     def _relieve(self, stall: Stall, now: float) -> None:
         """Threads may be blocked where farcall cannot see, so one at a time they stop counting."""
         busy = [runner for runner in list(self.runners) if runner.task is not None]
+        usage = stall.usage_since_last_asked(busy if self._strict is not None else [])
+        if self._only is not None and self._only.task is not None:
+            self._relieve_home(self._only, usage, now - max(stall.began, self._only.since))
+            return
         free = self.hard_limit - len(busy)
         waiters = [runner for runner in busy if runner.waits_for_value()] if free <= self._reserve else []
         if free > 0 and not waiters:
-            for runner in list(self._counted)[:1]:
-                self._counted.pop(runner, None)
+            if self._strict is not None:
+                self._strict.set_aside_one_that_waits(usage)
+            else:
+                for runner in list(self._counted)[:1]:
+                    self._counted.pop(runner, None)
             return
         if now - self._searched_at < self.queued() * timing.QUEUE_SEARCH_PER_CALL:
             return
         self._searched_at, triage = now, Triage(busy, waiters)
         if free > 0:  # The last threads are not for calls that would only wait for values too.
             for task in self._take_out(lambda task, _: triage.may_help(task), most=free):
-                self.urgent.append((_run_from_reserve, task))
+                self.urgent.append((self._run_from_reserve, task))
         else:
             for task in self._take_out(
                 lambda task, nested: stall.gives_up_on(task, triage.may_wait(task, nested), now)
             ):
                 if not self.refuse(task):
                     self.nested.append(task)
+
+    def _run_from_reserve(self, task: Task) -> None:
+        me = local.strand
+        assert isinstance(me, Runner)
+        init_num_threads()
+        try:
+            if self._strict is not None:
+                self.step_aside()
+                self._strict.wait_for_place(me)
+            with modes.Using():
+                task[0](task[1])
+        finally:
+            if self._strict is not None:
+                self._strict.leave(me)
 
     def _take_out(self, is_chosen: Callable[[Task, bool], bool], most: int | None = None) -> list[Task]:
         taken: list[Task] = []
@@ -368,6 +394,8 @@ class Executor:
     def stop(self) -> None:
         """When this returns, no thread polls or ever will. Tasks that are running are left to run."""
         self._release_parked()
+        if self._strict is not None:
+            self._strict.close()
         self._backend.wake()
         self._poll_lock.acquire()
 
@@ -390,18 +418,3 @@ class Executor:
         for runner in list(self.runners):
             if runner is not local.strand and runner.thread.is_alive():
                 runner.thread.join(max(deadline - monotonic(), 0) if runner.task else timing.CLOSING_RUNNERS)
-
-
-def _run_from_reserve(task: Task) -> None:
-    init_num_threads()
-    with modes.Using():
-        task[0](task[1])
-
-
-def _warn_of_spill(work: object) -> None:
-    log.warning(
-        "%s has held up the one worker thread for %g s, so other threads serve the calls behind it. "
-        "Raise num_worker_threads, or make it wait through `async def` or async_execution.",
-        work.describe() if isinstance(work, Waitable) else "A callback",
-        timing.HOME_STALL,
-    )

@@ -26,15 +26,33 @@ _THIS_THREADS_CHILDREN = 0x20000000 | 0x40000000  # Linux's __WNOTHREAD and __WA
 class Runner(Strand):
     depth = MAX_DEPTH
 
-    def __init__(self, work: Callable[[Runner], None], before_waiting: Callable[[Runner, bool], None]) -> None:
+    def __init__(
+        self,
+        work: Callable[[Runner], None],
+        before_waiting: Callable[[Runner, bool], None],
+        after_waiting: Callable[[Runner], None] | None,
+    ) -> None:
         super().__init__()
         self.thread = threading.Thread(target=work, args=(self,), name="farcall-runner", daemon=True)
         self._before_waiting = before_waiting
+        self._after_waiting = after_waiting
+        self._cpu_clock = time.CLOCK_PROCESS_CPUTIME_ID
         self.alarm = threading.Lock()
         self.alarm.acquire()
         self.task: Task | None = None
         self.has_default_modes = True  # For certain.
         self.since = monotonic()  # When it was roused, or began its task.
+
+    def attach(self) -> None:
+        super().attach()
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(self.ident)
+
+    def cpu_time(self) -> float:
+        try:
+            return time.clock_gettime(self._cpu_clock)
+        except OSError:  # The thread has ended.
+            return 0.0
 
     def may_wait(self) -> bool:
         return self.task is not None and not this_thread.is_critical
@@ -44,6 +62,10 @@ class Runner(Strand):
 
     def before_waiting(self, keep_place: bool = False) -> None:
         self._before_waiting(self, keep_place)
+
+    def after_waiting(self) -> None:
+        if self._after_waiting is not None and self.waiting_on is None and self.may_wait():
+            self._after_waiting(self)
 
     def has_own_call_open(self) -> bool:
         """Whether its task has made a call, or left a callback, that has yet to finish."""

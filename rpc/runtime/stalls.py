@@ -7,6 +7,7 @@ import time
 from farcall.rpc import timing
 
 from .runner import Runner, Task
+from .thread_limit import Usage
 from .waits import Waitable
 
 
@@ -15,21 +16,27 @@ class Stall:
 
     def __init__(self, now: float) -> None:
         self.began = now
+        self._usage: Usage | None = None
         self._hopeless_since: dict[int, float] = {}  # By the task's id.
         self._begin_period(now)
 
     def _begin_period(self, now: float) -> None:
         self._period_began, self._cpu_before = now, time.process_time()
 
-    def is_due(self, now: float, known_blocked: bool = False) -> bool:
-        """True once for each period. One is long while the process computes, unless the threads are known to wait."""
+    def is_due(self, now: float, is_brief: bool = False) -> bool:
+        """True once for each period. One is long while the process computes, unless `is_brief`."""
         waited = now - self._period_began
         if waited < timing.STALL:
             return False
-        if waited < timing.BUSY_STALL and not known_blocked and time.process_time() - self._cpu_before > waited / 2:
+        if waited < timing.BUSY_STALL and not is_brief and time.process_time() - self._cpu_before > waited / 2:
             return False
         self._begin_period(now)
         return True
+
+    def usage_since_last_asked(self, runners: list[Runner]) -> Usage:
+        usage = self._usage or Usage(())
+        self._usage = Usage(runners)
+        return usage
 
     def gives_up_on(self, task: Task, has_hope: bool, now: float) -> bool:
         """One look proves nothing, since threads whose waits have just ended look like threads that are stuck."""

@@ -79,6 +79,9 @@ class Strand:
         if self.pass_on is not None:
             self.pass_on()
 
+    def after_waiting(self) -> None:
+        """Take back the place that the thread gave up, which may be a wait of its own."""
+
 
 class _Local(threading.local):
     strand: Strand
@@ -150,6 +153,7 @@ class Signal(Waitable):
         finally:
             strand.waiting_on = outer
             self.listeners.pop(wake, None)
+            strand.after_waiting()
 
 
 @contextlib.contextmanager
@@ -166,6 +170,7 @@ def blocked_on(what: str) -> Iterator[None]:
         yield
     finally:
         strand.waiting_on = outer
+        strand.after_waiting()
 
 
 def reach(start: Iterable[Waitable], through: Callable[[Waitable], bool] = lambda _: True) -> Iterator[Waitable]:

@@ -29,6 +29,7 @@ from farcall.rpc.runtime.waits import Signal, local
 log = logging.getLogger("farcall")
 
 _WAITING = Signal("shutdown")
+_MOST_LISTED = 6
 _UNCOUNTED = GATHERING, CLOSING  # The stages in which a worker need not be idle.
 
 
@@ -63,6 +64,7 @@ class Shutdown:
             membership,
         )
         self._open_calls, self._callee, self._executor, self._event_loop = open_calls, callee, executor, event_loop
+        self._report_at = timing.NEVER
         self._orphaned = (-1, 0.0)  # Since when only orphans have run, and how many calls had come by then.
 
     def together(self, before_closing: Callable[[], None]) -> RRefLeakError | None:
@@ -158,21 +160,31 @@ class Shutdown:
     def _poll_until(self, condition: Callable[[], object]) -> None:
         """For what no signal announces, since that would cost every call something."""
         pause = timing.FIRST_IDLE_PAUSE
-        report_at = time.monotonic() + timing.PROGRESS_REPORT
         while not self._wait(condition, time.monotonic() + pause):
-            if time.monotonic() >= report_at:
-                report_at = timing.NEVER
-                self._report_unwanted()
+            self._report_progress()
             pause = min(pause * 1.2, timing.LONGEST_IDLE_PAUSE)
 
-    def _report_unwanted(self) -> None:
-        running = [each for _, each in self._executor.running() if isinstance(each, Request)]
-        if self._ending.moment >= GATHERED and (names := [each.name for each in running if each.interest != WANTED]):
-            log.warning(
-                "shutdown on %r is waiting for %s, whose caller has given up. Evict this worker if that never returns.",
-                self._membership.me.name,
-                ", ".join(names[:3]),
-            )
+    def _report_progress(self) -> None:
+        """A worker that only serves is in `shutdown` all along, so nothing is said until all are."""
+        now = time.monotonic()
+        if self._ending.moment < GATHERED:
+            return
+        self._report_at = min(self._report_at, now + timing.PROGRESS_REPORT)
+        if now >= self._report_at:
+            self._report_at = now + timing.PROGRESS_REPORT
+            if awaited := self._awaited():
+                log.warning("shutdown on %r is waiting for %s.", self._membership.me.name, awaited)
+
+    def _awaited(self) -> str:
+        running = [task for _, task in self._executor.running() if isinstance(task, Request)]
+        running += [each for each in self._callee.unanswered() if each.state == AWAITING]
+        awaited = [call.describe() for call in self._open_calls.awaited()]
+        for request in running:
+            unwanted = "" if request.interest == WANTED else ", whose caller has given up"
+            awaited.append(f"{request.describe()} here{unwanted}")
+        awaited += [f"the restart of {name!r}" for name in self._returns.awaited()]
+        more = f"; and {len(awaited) - _MOST_LISTED} more" if len(awaited) > _MOST_LISTED else ""
+        return "; ".join(awaited[:_MOST_LISTED]) + more
 
     def _wait(self, condition: Callable[[], object], until: float) -> bool:
         deadline = self._plan.deadline
@@ -184,12 +196,9 @@ class Shutdown:
 
     def _timeout_error(self) -> RpcTimeoutError:
         me = self._membership.me
-        calls = [call.describe() for call in self._open_calls.awaited()[:3]]
-        calls += [f"{task.name} here" for _, task in self._executor.running() if isinstance(task, Request)][:3]
-        calls += [f"the restart of {name!r}" for name in self._returns.awaited()]
         unreported = self._membership.names_of(self._control.termination.unreported - {me.uid})
         return RpcTimeoutError(
             f"RPC ran for more than set timeout: shutdown on {me.name!r} was waiting for "
-            f"{', '.join(calls) or unreported or 'the other workers'}, and has closed this worker. "
+            f"{self._awaited() or unreported or 'the other workers'}, and has closed this worker. "
             "Pass a larger `timeout`, or 0 for none."
         )

@@ -113,16 +113,15 @@ def test_nested_calls_need_no_spare_thread(farcall_job, wait):
     assert bounce(40, wait) == 40
 
 
-meeting = threading.Barrier(10)
+meeting = threading.Barrier(24)
 
 
 def meet():
     return meeting.wait(20)
 
 
-@pytest.mark.farcall(num_worker_threads=2)
-def test_handlers_blocked_on_each_other_get_more_threads(farcall_job):
-    assert sorted(rpc.wait_all([rpc.rpc_async("worker1", meet) for _ in range(10)])) == list(range(10))
+def test_by_default_handlers_blocked_on_each_other_get_more_threads(farcall_job):
+    assert sorted(rpc.wait_all([rpc.rpc_async("worker1", meet) for _ in range(24)])) == list(range(24))
 
 
 def block_if(flag):

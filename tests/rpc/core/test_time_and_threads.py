@@ -13,6 +13,7 @@ import torch
 from support import echo, eventually, set_event, shift_clock, suspend, until_started, wait_event
 
 from farcall import rpc
+from farcall.rpc import timing
 
 runs = []
 
@@ -121,15 +122,26 @@ def test_one_worker_thread_suits_sqlite(farcall_job):
     futures = [journal.rpc_async().read(0.03) for _ in range(4)] + [journal.rpc_async().read_many(0)]
     assert rpc.wait_all(futures) == [1] * 5
     assert journal.rpc_sync().wait_for_a_callback() == journal.rpc_sync().read(0) == 1
-    assert "held up" not in farcall_job.output("worker1")
+
+
+def count_slowly(seconds):
+    seen = len(runs)
+    time.sleep(seconds)
+    runs[:] = [1] * (seen + 1)
+
+
+def count_around_a_call():
+    count_slowly(0.03)
+    rpc.rpc_sync(0, time.sleep, (0.05,))
+    count_slowly(0.03)
 
 
 @pytest.mark.farcall(num_worker_threads=1)
-def test_a_function_that_holds_up_the_one_thread_is_named(farcall_job):
-    waiting = rpc.rpc_async(1, wait_event, ("later",))
-    rpc.rpc_async(1, set_event, ("later",)).wait()
-    waiting.wait()
-    assert eventually(lambda: "support.wait_event (called by 'worker0') has held up" in farcall_job.output("worker1"))
+def test_one_worker_thread_serves_as_a_lock(farcall_job):
+    calls = [rpc.rpc_async(1, count_around_a_call) for _ in range(4)]
+    calls += [rpc.rpc_async(1, count_slowly, (seconds,)) for seconds in (1.2 * timing.HOME_STALL, 0.05, 0.05)]
+    rpc.wait_all(calls)
+    assert rpc.rpc_sync(1, count_runs) == 11
 
 
 SLOW_MODULE = """

@@ -11,6 +11,7 @@ import torch
 from support import PATIENCE, eventually
 
 from farcall.rpc import timing
+from farcall.rpc.runtime import executor
 from farcall.rpc.runtime.clock import Clock
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
@@ -48,8 +49,8 @@ def release():
 def start(release):
     started = []
 
-    def start(soft_limit, hard_limit=100):
-        started.append((clock := Clock(), pool := Pool(Silence(), clock, soft_limit, hard_limit)))
+    def start(soft_limit, hard_limit=100, is_strict=False):
+        started.append((clock := Clock(), pool := Pool(Silence(), clock, soft_limit, hard_limit, is_strict=is_strict)))
         pool.start()
         clock.start()
         return pool
@@ -145,7 +146,7 @@ def test_a_thread_with_a_child_process_stays(start, monkeypatch):
 
 
 def test_one_worker_thread_is_one_thread_also_when_its_tasks_are_slow(start):
-    pool = start(1)
+    pool = start(1, is_strict=True)
 
     def slow():
         pool.step_aside()
@@ -162,7 +163,7 @@ def test_one_worker_thread_is_one_thread_also_when_its_tasks_are_slow(start):
 @pytest.mark.parametrize("is_seen", [True, False])
 def test_a_home_that_stalls_on_its_own_call_is_helped_until_the_queue_is_empty(start, release, monkeypatch, is_seen):
     monkeypatch.setattr(timing, "HOME_STALL", timing.NEVER)
-    pool = start(1)
+    pool = start(1, is_strict=True)
     home = pool.run(threading.get_ident).wait()
 
     def stall():
@@ -177,12 +178,77 @@ def test_a_home_that_stalls_on_its_own_call_is_helped_until_the_queue_is_empty(s
     assert pool.run(threading.get_ident).wait() == home
 
 
-def test_a_home_that_holds_up_the_queue_is_helped_with_one_warning(start, release, monkeypatch, caplog):
+def test_a_home_that_waits_for_something_other_than_a_call_is_helped_later(start, release, monkeypatch):
     monkeypatch.setattr(timing, "HOME_STALL", 0.05)
-    pool = start(1)
-    pool.run(release.wait, about=Signal("train"))
-    assert [pool.run(int).wait() for _ in range(2)] == [0, 0]
-    assert eventually(lambda: caplog.text.count("train has held up the one worker thread")) == 1
+    pool = start(1, is_strict=True)
+    pool.run(lambda: wait_on(Value(), release))
+    assert pool.run(int).wait() == 0
+
+
+class Crowd:
+    """Counts the tasks that are at work at once."""
+
+    def __init__(self):
+        self.inside, self.most = [], 0
+
+    def work(self, seconds):
+        self.inside.append(None)
+        self.most = max(self.most, len(self.inside))
+        time.sleep(seconds)
+        self.inside.pop()
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+def test_a_strict_limit_holds_however_long_tasks_block(start, monkeypatch, limit):
+    monkeypatch.setattr(timing, "HOME_STALL", timing.STALL)
+    pool, crowd = start(limit, is_strict=True), Crowd()
+    for each in [pool.run(lambda: crowd.work(8 * timing.STALL)) for _ in range(limit + 2)]:
+        each.wait()
+    assert crowd.most <= limit
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+def test_tasks_that_have_waited_go_on_within_a_strict_limit(start, limit):
+    pool, crowd, last = start(limit, is_strict=True), Crowd(), Future()
+
+    def wait_and_work():
+        last.wait()
+        crowd.work(2 * timing.STALL)
+
+    waiting = [pool.run(wait_and_work) for _ in range(6)]
+    pool.run(lambda: last.set_result(None))
+    for each in waiting:
+        each.wait()
+    assert crowd.most <= limit
+
+
+def test_a_task_that_has_waited_is_not_kept_out_by_those_who_want_its_lock(start):
+    pool, lock, answer, wanting = start(2, is_strict=True), threading.Lock(), Future(), []
+
+    def call_under_lock():
+        wanting.append(None)
+        with lock:
+            return answer.wait()
+
+    tasks = [pool.run(call_under_lock) for _ in range(5)]
+    eventually(lambda: len(wanting) == 3)
+    answer.set_result(1)
+    assert [each.wait() for each in tasks] == [1] * 5
+
+
+def test_a_thread_that_the_system_refused_is_asked_for_again(start, monkeypatch):
+    monkeypatch.setattr(timing, "RETRY_THREADS", 0.05)
+    pool, meeting, refusals = start(8), threading.Barrier(6, timeout=PATIENCE), [None] * 2
+    start_thread = executor.start_thread
+
+    def refuse_at_first(thread, is_vital):
+        if refusals and not is_vital:
+            refusals.pop()
+            raise RuntimeError("can't start new thread")
+        start_thread(thread, is_vital)
+
+    monkeypatch.setattr(executor, "start_thread", refuse_at_first)
+    assert sorted(each.wait() for each in [pool.run(meeting.wait) for _ in range(6)]) == list(range(6))
 
 
 @pytest.mark.parametrize(
@@ -223,7 +289,7 @@ def test_threads_are_kept_for_a_task_that_may_make_the_awaited_value(start, rele
 
 @pytest.mark.parametrize("lane", ["plain", "urgent"])
 def test_a_task_does_not_inherit_the_modes_of_the_one_before(start, lane):
-    pool, left_open = start(1), [torch.inference_mode(), torch.autocast("cpu")]
+    pool, left_open = start(1, is_strict=True), [torch.inference_mode(), torch.autocast("cpu")]
     pool.run(lambda: [each.__enter__() for each in left_open], getattr(pool, lane)).wait()
     modes = pool.run(
         lambda: (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"))

@@ -298,6 +298,23 @@ def test_a_shutdown_that_times_out_says_whom_it_waited_for():
 
 
 @pytest.mark.farcall_ranks(2)
+def test_a_shutdown_that_waits_keeps_saying_for_what():
+    timing.PROGRESS_REPORT, messages = 0.05, []
+
+    def note(record):
+        messages.append(record.getMessage())
+        if len(messages) == 2:
+            set_event("slow")
+
+    if rpc.get_rank() == 0:
+        rpc.rpc_async(1, wait_event, ("slow",))
+    else:
+        logging.getLogger("farcall").addFilter(note)
+        rpc.shutdown()
+        assert messages[1] == "shutdown on 'worker1' is waiting for support.wait_event (called by 'worker0') here."
+
+
+@pytest.mark.farcall_ranks(2)
 def test_a_local_shutdown_fails_its_calls_and_leaves_handlers_behind():
     if rpc.get_rank() == 0:
         future = rpc.rpc_async(1, wait_event, ("never",))
