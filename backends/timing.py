@@ -5,6 +5,8 @@ LONGEST_SLEEP = 3600.0
 
 # Waking an idle core costs more than a small call, so a waiter looks for its answer for this long before it sleeps.
 SPIN = 4e-3
+# Under a CPU quota an idle core is not free, so a waiter spins for about as long as sleeping and waking would take.
+SPIN_UNDER_QUOTA = 100e-6
 # A look that takes this long means that a thread that computes had the core or the GIL, and that spinning is in its
 # way. A tick of the clock or another worker's small call is shorter, and a time slice longer.
 DISPLACED = 400e-6

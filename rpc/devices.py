@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -47,10 +48,14 @@ def between_gpus(device_map: DeviceMap) -> DeviceMap:
     return {source: target for source, target in device_map.items() if CPU not in (source, target)}
 
 
+def names_gpu(devices: Iterable[torch.device], maps: Iterable[DeviceMap]) -> bool:
+    return any(each != CPU for each in chain(devices, *(chain(*pairs.items()) for pairs in maps)))
+
+
 class Declared(NamedTuple):
     """What one worker says about its devices."""
 
-    gpu_count: int
+    gpu_count: int  # Negative if it has not counted them.
     devices: list[torch.device]
     maps: dict[str, DeviceMap]
 
@@ -64,7 +69,7 @@ class Plan:
 
 def _check_usable(name: str, worker: Declared, used: Iterable[torch.device], where: str) -> None:
     for device in used:
-        if device != CPU and device.index >= worker.gpu_count:
+        if device != CPU and 0 <= worker.gpu_count <= device.index:
             raise ValueError(f"{where} names {device}, but {name!r} has {worker.gpu_count} GPUs. Correct the map.")
         if device != CPU and worker.devices and device not in worker.devices:
             raise ValueError(f"{where} names {device}, which {name!r} left out of `set_devices`. Add it there.")

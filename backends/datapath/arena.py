@@ -14,10 +14,13 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import operator
 import os
-from collections.abc import Iterator, Sequence
+import platform
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, starmap
 
+from . import compiled
 from .buffers import LARGE_PART
 
 ARENA_BYTES = 512 << 20
@@ -33,11 +36,18 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
 
+# The receiver's last use of a block must come before the sender's next. Plain stores ensure that only on x86.
+store_release: Callable[..., None]
+load_acquire: Callable[[memoryview, int], int]
+store_release = operator.setitem if compiled.absence else compiled.extension.store_release
+load_acquire = operator.getitem if compiled.absence else compiled.extension.load_acquire
+
 
 @functools.cache
 def available() -> bool:
     """`fcntl` is imported only where it is used, so that farcall works without it, on sockets alone."""
-    return hasattr(_libc, "memfd_create") and hasattr(mmap, "MADV_REMOVE") and _has_fcntl()
+    is_ordered = not compiled.absence or platform.machine() == "x86_64"
+    return is_ordered and hasattr(_libc, "memfd_create") and hasattr(mmap, "MADV_REMOVE") and _has_fcntl()
 
 
 def _has_fcntl() -> bool:

@@ -8,9 +8,11 @@ import mmap
 import resource
 from pathlib import Path
 
-# For each version of cgroups: the folder, the files of the limit and the usage, and the prefix in `memory.stat`.
-_UNIFIED = ("sys/fs/cgroup", "memory.max", "memory.current", "")
-_LEGACY = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+from farcall.backends import cgroups
+
+# For each version of cgroups: the files of the limit and the usage, and the prefix in `memory.stat`.
+_UNIFIED = ("memory.max", "memory.current", "")
+_LEGACY = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def _numbers(path: Path) -> dict[str, int]:
@@ -23,12 +25,8 @@ def available_bytes(root: Path = Path("/")) -> float:
     with contextlib.suppress(OSError, KeyError, ValueError):
         host = _numbers(root / "proc/meminfo")
         least, swap = host["MemAvailable"] << 10, host["SwapFree"] << 10
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                mount, limit, usage, prefix = _LEGACY if controllers else _UNIFIED
-                for each in (relative := Path(group.lstrip("/")), *relative.parents):
-                    least = min(least, _left_in(root / mount / each, limit, usage, prefix))
+        for group in cgroups.groups("memory", root):
+            least = min(least, _left_in(group.folder, *(_LEGACY if group.is_legacy else _UNIFIED)))
     return least + swap
 
 

@@ -62,7 +62,7 @@ class Inbox:
         """
         memory, (starts, own) = self._memory, locate(sizes, blocks)
         marks = [block // GRANULE for block in blocks]
-        clear_marks = map(memory.__setitem__, marks, repeat(0))
+        clear_marks = map(arena.store_release, repeat(memory), marks, repeat(0))
         stayed: dict[int, memoryview] = {}
         del source[:]
         try:
@@ -84,7 +84,7 @@ class Inbox:
         """Takes over the marks of the parts that stay. Any other must be copied after all."""
         if self._fd < 0 or not self._lets_stay or len(_made_private) >= _MOST_PRIVATE_BLOCKS:
             return
-        self._was_used, set_mark = True, self._memory.__setitem__
+        self._was_used = True
         for index, offset, size, block in wanted:
             if (mapping := self._warm.get(offset)) is None or len(mapping) != size_class(size):
                 try:
@@ -93,7 +93,7 @@ class Inbox:
                     continue
             array, known = np.frombuffer(mapping, np.uint8, size), weakref.ref(mapping)
             # Unlike a `__del__` this runs no bytecode, so Ctrl-C passes it by.
-            give_back = partial(next, map(set_mark, (marks[block],), (0,)))
+            give_back = partial(next, map(arena.store_release, (self._memory,), (marks[block],), (0,)))
             self._leases[offset], marks[block] = (weakref.ref(array, give_back), known, give_back), _NO_MARK
             stayed[index] = array.data
 

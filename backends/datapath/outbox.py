@@ -96,7 +96,7 @@ class Outbox:
         for number, exact in enumerate(wanted):
             size = -(-size_class(exact or 1) // GRANULE) * GRANULE
             for block in unseen.get(size) or unseen.setdefault(size, iter(self._by_size.get(size, [])[:])):
-                if not memory[block.offset // GRANULE] and block.size:
+                if not arena.load_acquire(memory, block.offset // GRANULE) and block.size:
                     break
             else:
                 if not (has_grown or has_room_for(sum(wanted[number:]))):
@@ -145,7 +145,7 @@ class Outbox:
 
     def _free_blocks(self, unused_since: float) -> None:
         for block in self._blocks():
-            if not self._memory[block.offset // GRANULE] and block.last_used <= unused_since:
+            if not arena.load_acquire(self._memory, block.offset // GRANULE) and block.last_used <= unused_since:
                 size, alike = block.size, self._by_size[block.size]
                 del alike[alike.index(block)]
                 self.used, self.keepable, block.size = self.used - size, self.keepable - size * block.may_stay, 0

@@ -9,7 +9,7 @@ import os
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from farcall.backends import timing
 from farcall.backends.base import Contact, Identity, Settings
@@ -182,9 +182,12 @@ class Greeter:
         on_open: Callable[[Socket], None],
         on_failure: Callable[[str], None],
         attempt: int = 1,
+        address_index: int = 0,
     ) -> None:
+        addresses: list[tuple[socket.AddressFamily, Any]] = []
+
         def failed(error: Exception) -> None:
-            again = partial(self.dial, peer, contact, role, on_open, on_failure, attempt + 1)
+            again = partial(self.dial, peer, contact, role, on_open, on_failure, attempt + 1, address_index)
             code = error.errno if isinstance(error, OSError) else None
             reason = error.strerror if isinstance(error, OSError) and error.strerror else error
             if isinstance(error, ConnectionResetError | BrokenPipeError) and attempt < _DIAL_ATTEMPTS:
@@ -196,6 +199,8 @@ class Greeter:
                 if attempt == 1 and role != LANE:
                     log.warning("Cannot open a connection just now (%s); trying again.", reason)
                 self._poller.later(timing.REDIAL_AFTER_SHORTAGE, again)
+            elif isinstance(error, OSError) and address_index + 1 < len(addresses):
+                self.dial(peer, contact, role, on_open, on_failure, attempt, address_index + 1)
             else:
                 if isinstance(error, DeniedError):
                     self._peers.denied(f"the worker at {contact.host}:{contact.port} is alive, but {reason}")
@@ -209,7 +214,8 @@ class Greeter:
             if (sock := network.connect_local(contact)) is None:
                 if self._settings.is_private:  # Anyone may have written a record, and its replies would be unpickled.
                     raise ConnectionRefusedError(errno.ECONNREFUSED, "no process of this user listens there")
-                family, address = network.resolve(contact.host, contact.port)
+                addresses = network.resolve_all(contact.host, contact.port)
+                family, address = addresses[address_index % len(addresses)]
                 sock = socket.socket(family)
                 sock.setblocking(False)
                 with contextlib.suppress(BlockingIOError):

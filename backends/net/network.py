@@ -38,11 +38,14 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def resolve_all(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
+    """IPv4 first, so that all workers prefer the same address for a name that has both."""
+    found = [(family, address) for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+    return sorted(dict.fromkeys(found), key=lambda entry: entry[0] != socket.AF_INET)
+
+
 def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    """Prefers IPv4, so that all workers pick the same address for a name that has both."""
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    return family, address
+    return resolve_all(host, port)[0]
 
 
 def route_to(host: str, port: int) -> str:

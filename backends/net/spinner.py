@@ -7,10 +7,12 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
 
-from farcall.backends.timing import DISPLACED, SPIN
+from farcall.backends import cgroups, timing
+from farcall.backends.timing import DISPLACED
 
 T = TypeVar("T")
 
+SPIN = timing.SPIN if cgroups.cpu_quota() is None else timing.SPIN_UNDER_QUOTA
 _MAX_SKIPS = 256
 _yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12.8.
 

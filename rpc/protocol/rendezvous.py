@@ -21,10 +21,6 @@ _BYTES_A_POLL = 2000  # A long log is read less often, so that waiting for a lat
 _POLLS_TO_LINGER = 60
 
 
-class StaleStoreError(RpcError):
-    """Its text, if any, is why the dead job would not have taken this worker either."""
-
-
 @dataclass
 class Admission:
     """The job as a worker finds it. `members` and `former` are by uid, and `members` includes the worker."""
@@ -122,11 +118,9 @@ class Rendezvous:
             return self._may_skip_failed_start()
         if any(map(self._is_alive, candidates := roster.possibly_alive())):
             return False
-        # A worker writes its departure before it stops listening, so the log must be read again.
-        is_latest_in_file = self._in_file and not self.store.check([self._next_key])
-        if is_latest_in_file and any(each in candidates for each in self._read().possibly_alive()):
-            everyone = [each.incarnation for each in roster.members.values()]
-            raise StaleStoreError(roster.objection(dataclasses.replace(self._record, replaces=everyone)))
+        # A file outlasts killed jobs. A worker that only left wrote that before it stopped listening, so read again.
+        if self._in_file and any(each in candidates for each in self._read().possibly_alive()):
+            return True
         return bool(roster.first.world_size or self._record.world_size)
 
     def _may_skip_failed_start(self) -> bool:
@@ -155,7 +149,8 @@ class Rendezvous:
             return False
         self._published_at = self._key
         self._job = roster.job or self._record.incarnation
-        self.store.compare_set(CURRENT_LOG_KEY, "", self._key)
+        if not self.store.check([CURRENT_LOG_KEY]):
+            self.store.set(CURRENT_LOG_KEY, self._key)
         self.store.add(f"{self._key}/arrived", 1)
         return True
 

@@ -7,16 +7,18 @@ import os
 import socket
 import threading
 import time
+import warnings
 
 import torch
 
 from farcall.backends.base import Settings
 from farcall.backends.net import network
-from farcall.rpc import keys
+from farcall.rpc import devices, keys
 from farcall.rpc.core.agent import Agent
 from farcall.rpc.errors import RRefLeakError
 from farcall.rpc.options import RpcBackendOptions, to_seconds
 from farcall.rpc.protocol.records import Record, pack_maps
+from farcall.rpc.protocol.rendezvous import Admission
 from farcall.rpc.runtime.waits import local
 from farcall.rpc.timing import NEVER
 
@@ -47,6 +49,29 @@ def _settings(location: store.Location, options: RpcBackendOptions, key: keys.Ke
     )
 
 
+def _gpu_count(options: RpcBackendOptions) -> int:
+    """Negative if counting would load the driver in what may be a CPU job, after which its forks could not use CUDA."""
+    if not torch.backends.cuda.is_built():
+        return 0
+    if torch.cuda.is_initialized() or devices.names_gpu(options.devices, options.device_maps.values()):
+        return torch.cuda.device_count()
+    with warnings.catch_warnings(action="ignore"):  # NVML does not load the driver. It fails under MIG.
+        return int(getattr(torch.cuda, "_device_count_nvml", lambda: -1)())
+
+
+def _check_uncounted_gpus(admission: Admission) -> None:
+    """Against the others' maps to this worker, which they could not check."""
+    me = admission.record
+    if me.gpu_count >= 0:
+        return
+    for other in admission.members.values():
+        device_map = other.device_map_to(me.name)
+        if devices.names_gpu(device_map.values(), ()):
+            sender = devices.Declared(-1, [], {me.name: device_map})
+            receiver = me.declared()._replace(gpu_count=torch.cuda.device_count())
+            devices.check({other.name: sender, me.name: receiver}, complete=False)
+
+
 def enter(
     name: str,
     kind: BackendType,
@@ -65,6 +90,8 @@ def enter(
     )
     location = store.locate(options.init_method)
     key = launch.key or options._key()
+    may_serve = rank == 0 and not takes_any_rank
+    store.wait_for_route(location, name, may_serve, deadline, launch.check)
     settings = _settings(location, options, key, has_one_user=is_spawned or launch.is_launcher)
     backend = kind.value.init_backend_handler(settings, options)
     registry = None
@@ -89,7 +116,7 @@ def enter(
             max_message_bytes=options.max_message_bytes,
             max_tensors=options.max_tensors,
             repeats=backend.may_repeat,
-            gpu_count=torch.cuda.device_count(),
+            gpu_count=_gpu_count(options),
             devices=list(map(str, options.devices)),
             device_maps=pack_maps(options.device_maps),
             clock_origin=time.time() - time.monotonic(),
@@ -104,7 +131,9 @@ def enter(
             store_port=location.port,
         )
         registry = Registry(location, record, key, deadline, launch.check)
-        agent = Agent(backend, registry.join(), options)
+        admission = registry.join()
+        _check_uncounted_gpus(admission)
+        agent = Agent(backend, admission, options)
         agent.returns.ask_if_ended, agent.evictions.tell_launcher = registry.ask_if_ended, launch.on_evicted
         agent.callee.held = launch.hold
         return Session(agent, registry, deadline)

@@ -19,7 +19,7 @@ from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.keys import Key
 from farcall.rpc.protocol import notices, strangers
 from farcall.rpc.protocol.records import Death, Departure, Record
-from farcall.rpc.protocol.rendezvous import Admission, Rendezvous, StaleStoreError
+from farcall.rpc.protocol.rendezvous import Admission, Rendezvous
 
 from . import mixed_jobs, store
 from .store import Location, OpenStore
@@ -118,12 +118,6 @@ class Registry:
         while True:
             try:
                 return self._enter_once()
-            except StaleStoreError as objection:
-                also = f" If that job was meant to be this one: {objection}" if str(objection) else ""
-                raise RpcError(
-                    f"The rendezvous file {self._location} is stale: every worker in it is dead. "
-                    f"Delete it, or use a new path for each job.{also}"
-                ) from None
             except strangers.KeyMismatchError as error:
                 mend = "delete its rendezvous file" if self._location.path else "restart the store"
                 stale = "" if self._goes_with_rank_0 else f" If those workers are from an earlier run, {mend}."

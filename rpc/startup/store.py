@@ -5,13 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import itertools
+import logging
 import os
 import socket
 import struct
+import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlparse
 
 import torch.distributed as dist
@@ -20,11 +25,14 @@ from farcall.backends.base import PROTOCOL_VERSION, Contact
 from farcall.backends.net import network
 from farcall.backends.net.interfaces import interfaces
 from farcall.rpc import timing
-from farcall.rpc.errors import RpcError
+from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.protocol import signing
 from farcall.rpc.protocol.strangers import Stranger
 
+from .file_store import FileStore
 from .placement import integer, required_variable
+
+log = logging.getLogger("farcall")
 
 _STORE_TIMEOUT = timedelta(seconds=timing.STORE_REQUEST)
 _UNUSED_LOOPBACK = "127.0.0.2"
@@ -53,6 +61,45 @@ class Location:
 
     def is_up(self) -> bool:
         return bool(self.path) or network.is_listening(Contact(self.host, self.port), timing.STORE_PROBE)
+
+    def routes(self) -> dict[str, str]:
+        """The host's reachable addresses, each with the local one that leads there. Raises OSError if it has none."""
+        found = {}
+        for _, address in network.resolve_all(self.host, self.port):
+            with contextlib.suppress(OSError):
+                found[address[0]] = network.route_to(address[0], self.port)
+        if not found:
+            raise OSError(errno.ENETUNREACH, os.strerror(errno.ENETUNREACH))
+        return found
+
+    def best_address(self) -> str:
+        """Of a name with several: one at which the store answers, or else one of this host's own."""
+        routes = self.routes()
+        answering = (each for each in routes if network.is_listening(Contact(each, self.port), timing.STORE_PROBE))
+        own = (each for each, source in routes.items() if each == source or network.is_loopback(each))
+        return next(itertools.chain(answering, own, routes) if len(routes) > 1 else iter(routes))
+
+
+def wait_for_route(location: Location, name: str, may_serve: bool, deadline: float, check: Callable[[], None]) -> None:
+    """Under Kubernetes a name resolves only once its pod is up. And which of several addresses is right, and so where
+    this worker must listen, shows only when the store answers.
+    """
+    next_report = time.monotonic() + timing.PROGRESS_REPORT
+    while not location.path:
+        try:
+            if len(location.routes()) == 1 or may_serve or network.is_loopback(location.host) or location.is_up():
+                return
+            trouble = "does not answer at any of its addresses"
+        except OSError as error:
+            trouble = f"cannot be found ({error.strerror})"
+        check()
+        waiting = f"for the store at {location}, which {trouble}. Check MASTER_ADDR, and rank 0's output"
+        if time.monotonic() >= deadline:
+            raise RpcTimeoutError(f"init_rpc on {name!r} ran past init_timeout, waiting {waiting}.")
+        if time.monotonic() >= next_report:
+            log.warning("%r is waiting %s.", name, waiting)
+            next_report += timing.PROGRESS_REPORT
+        time.sleep(timing.LONGEST_STORE_PAUSE)
 
 
 def locate(init_method: str) -> Location:
@@ -90,7 +137,7 @@ def listening_addresses(location: Location) -> tuple[str, str]:
         address = network.outward_address() or "127.0.0.1"
         return address, address
     try:
-        address = network.route_to(location.host, location.port)
+        address = network.route_to(location.best_address(), location.port)
     except OSError as error:
         raise RpcError(f"There is no route to the store at {location} ({error}). Check MASTER_ADDR.") from None
     if network.is_loopback(address) and not network.is_loopback(location.host):
@@ -136,13 +183,13 @@ def starts_with_all_others(location: Location) -> bool:
 class OpenStore:
     def __init__(self, location: Location, host: bool) -> None:
         self._location, self._listener = location, -1
-        self.store: dist.Store
+        self.store: Any  # A `dist.Store`, or what farcall uses of one.
         if location.path:
-            self.store = dist.FileStore(location.path, -1)
+            self.store = FileStore(location.path)
         elif host:
             self.store = self._serve(location)
         else:
-            address = network.resolve(location.host, location.port)[1][0]
+            address = location.best_address()
             self.store = dist.TCPStore(address, location.port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
 
     def _serve(self, location: Location) -> dist.Store:
@@ -150,7 +197,7 @@ class OpenStore:
             f"Port {location.port} is already in use, so rank 0 cannot serve the store at {location}. "
             "Another job may be running, or two workers may have rank 0. Choose another MASTER_PORT."
         )
-        address = network.resolve(location.host, location.port)[1][0]
+        address = location.best_address()
         try:
             self._listener = network.listen(
                 address if network.is_loopback(location.host) else "", location.port
@@ -184,11 +231,11 @@ class OpenStore:
     def report_in(self) -> None:
         """Count as a client for a host that waits for them. torch's do that if they are given any world size."""
         if not self._location.path:
-            address = network.resolve(self._location.host, self._location.port)[1][0]
+            address = self._location.best_address()
             dist.TCPStore(address, self._location.port, world_size=2, timeout=_STORE_TIMEOUT)
 
     def is_standalone(self) -> bool:
-        return self.store.check([_STANDALONE_KEY])
+        return bool(self.store.check([_STANDALONE_KEY]))
 
     def owner_with_other_key(self, secret: bytes) -> Stranger | None:
         """See `StandaloneStore.sign`."""

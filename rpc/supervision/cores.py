@@ -6,16 +6,17 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from farcall.backends import cgroups
+
 _VARIABLE = "OMP_NUM_THREADS"
 
 
 def threads_each(workers: int) -> int | None:
     """None leaves it to torch, or to the user's variable."""
-    if workers < 2 or os.environ.get(_VARIABLE) or os.environ.get("MKL_NUM_THREADS"):
+    quota = cgroups.cpu_quota()  # torch ignores it.
+    if (workers < 2 and quota is None) or os.environ.get(_VARIABLE) or os.environ.get("MKL_NUM_THREADS"):
         return None
-    return max(
-        1, (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) // workers
-    )
+    return max(1, int((quota or cgroups.usable_cores()) // workers))
 
 
 @contextlib.contextmanager

@@ -194,15 +194,15 @@ class Relay:
 
     def __init__(self):
         self.damage = []
-        self._resolve = network.resolve
-        network.resolve = self._divert
+        self._resolve = network.resolve_all
+        network.resolve_all = self._divert
 
     def _divert(self, host, port):
         if port in (0, 29500):
             return self._resolve(host, port)
         listener = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=self._connect, args=(listener, (host, port)), daemon=True).start()
-        return socket.AF_INET, listener.getsockname()
+        return [(socket.AF_INET, listener.getsockname())]
 
     def _connect(self, listener, address):
         near, far = listener.accept()[0], socket.create_connection(address)

@@ -186,3 +186,9 @@ def test_the_headroom_is_checked_for_the_whole_frame(arena, monkeypatch):
     monkeypatch.setattr(headroom, "available_bytes", lambda: 10 * MIB)
     with pytest.raises(NoRoomError):
         arena.send(*[MIB] * 20)
+
+
+def test_without_atomic_stores_only_x86_shares_memory(monkeypatch):
+    monkeypatch.setattr("farcall.backends.datapath.compiled.absence", "it was not built")
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    assert not inbox_module.arena.available.__wrapped__()

@@ -18,6 +18,10 @@ def use_tensors(
 ) -> bool:
     """Takes a sample of each dtype that counts as plain, by name. False if torch's DLPack table is not a known one."""
 
+def store_release(memory: Buffer, index: int, value: int, /) -> None:
+    """Store a byte. Whoever then reads it with `load_acquire` comes after all that this thread has done."""
+
+def load_acquire(memory: Buffer, index: int, /) -> int: ...
 def send_record(self: Any, data: Any, /) -> int:
     """A method for `EncryptedSocket`, like `_send_any`, to which it leaves all but short `bytes`."""
 

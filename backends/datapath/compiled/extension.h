@@ -61,6 +61,10 @@ PyObject *walk(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
+// marks.c
+PyObject *store_release(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *load_acquire(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
 // records.c
 int add_record_methods(PyObject *module);
 

@@ -7,6 +7,8 @@ static PyMethodDef functions[] = {
     FASTCALL("scatter", scatter),
     FASTCALL("gather", gather),
     {"free_spare", free_spare, METH_NOARGS},
+    FASTCALL("store_release", store_release),
+    FASTCALL("load_acquire", load_acquire),
     FASTCALL("await_mail", await_mail),
     {NULL},
 };

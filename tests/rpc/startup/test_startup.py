@@ -18,6 +18,7 @@ from farcall.backends.net import network
 from farcall.backends.tensorpipe import bindings
 from farcall.rpc import timing
 from farcall.rpc.startup import store
+from farcall.rpc.startup.file_store import FileStore
 
 
 @pytest.fixture
@@ -59,6 +60,7 @@ def test_env_rendezvous_on_localhost_listens_only_on_loopback(job):
 def test_a_name_that_resolves_to_loopback_listens_everywhere(monkeypatch):
     for name in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(store.Location, "best_address", lambda _: "127.0.1.1")
     monkeypatch.setattr(network, "route_to", lambda host, port: "127.0.0.1")
     assert store.listening_addresses(store.Location(host="node7", port=1)) == ("", "node7")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -209,13 +211,77 @@ def crash_after_start(rank, url):
     os._exit(1)
 
 
-def test_a_stale_rendezvous_file(processes, tmp_path):
+def test_the_file_of_a_killed_job_does_not_stop_the_next(processes, tmp_path):
     url = f"file://{tmp_path}/store"
     processes.environment["TP_SOCKET_IFNAME"] = "lo"
     for process in [processes.start(crash_after_start, rank, url) for rank in range(2)]:
         process.join()
-    assert str(processes.run(ring, (1, 2, url))[0]).endswith("use a new path for each job.")
-    assert "world sizes disagree" in str(processes.run(ring, (1, 3, url))[0])
+    assert processes.run(ring, *[(rank, 3, url) for rank in range(3)]) == [1, 2, 0]
+
+
+def test_a_file_grows_in_proportion_to_its_log_and_not_with_waiting(tmp_path):
+    writers = [FileStore(str(tmp_path / "store")) for _ in range(2)]
+    lines = [b"%500d" % number for number in range(512)]
+    for number, line in enumerate(lines):
+        writers[number % 2].append("log", line)
+    size = (tmp_path / "store").stat().st_size
+    assert writers[0].get("log") == b"".join(lines)
+    assert size < 1.1 * 500 * 512
+    assert writers[0].add("arrived", 0) == 0
+    assert (tmp_path / "store").stat().st_size == size
+
+
+def with_names(rank, url, addresses, failures):
+    """The name `store.test` fails to resolve at first. Nothing listens at 127.0.0.9."""
+    look_up = socket.getaddrinfo
+
+    def getaddrinfo(host, *args, **kwargs):
+        if host != "store.test":
+            return look_up(host, *args, **kwargs)
+        if failures:
+            raise socket.gaierror(failures.pop(), "Name or service not known")
+        return [entry for each in addresses for entry in look_up(each, *args, **kwargs)]
+
+    socket.getaddrinfo = getaddrinfo
+    return ring(rank, 2, url.replace("127.0.0.1", "store.test"))
+
+
+def test_a_name_is_tried_until_it_resolves(job, url):
+    failures = [socket.EAI_NONAME, socket.EAI_AGAIN, socket.EAI_NONAME]
+    job.environment["TP_SOCKET_IFNAME"] = "lo"
+    assert job.run(with_names, *[(rank, url, ["127.0.0.1"], failures) for rank in range(2)]) == [1, 0]
+
+
+def test_every_address_of_a_name_is_tried(job, url):
+    job.environment["TP_SOCKET_IFNAME"] = "lo"
+    started = job.start(with_names, 1, url, ["127.0.0.9", "127.0.0.1"], []), job.start(ring, 0, 2, url)
+    assert [each.result() for each in started] == [0, 1]
+
+
+def test_a_name_that_never_resolves_is_named_at_the_timeout(monkeypatch):
+    def fail(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", fail)
+    with pytest.raises(rpc.RpcTimeoutError, match=r"'store.test:1', which cannot be found \(Name or service"):
+        rpc.init_rpc("w1", rank=1, world_size=2, init_method="tcp://store.test:1", init_timeout=0.2)
+
+
+def test_a_cpu_job_does_not_count_gpus_through_the_driver(monkeypatch, url):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: -1)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: pytest.fail("the driver was loaded"))
+    assert ring(0, 1, url) == 0
+
+
+def with_uncounted_gpus(rank, url):
+    torch.backends.cuda.is_built, torch.cuda._device_count_nvml, torch.cuda.device_count = lambda: True, lambda: -1, int
+    return ring(rank, 2, url, None, {"device_maps": {"w0": {"cpu": 3}}} if rank else {})
+
+
+def test_a_worker_that_has_not_counted_its_gpus_checks_the_maps_to_it(job, url):
+    started = [job.start(with_uncounted_gpus, rank, url) for rank in range(2)]
+    assert "names cuda:3, but 'w0' has 0 GPUs" in str(started[0].result())
 
 
 def test_ctrl_c_ends_the_wait_for_ranks(processes, url):
