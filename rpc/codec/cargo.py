@@ -15,7 +15,7 @@ from farcall.rpc import streams
 from farcall.rpc.errors import RpcError
 
 from . import failures
-from .tensors import DTYPE_NAMES, DTYPES, is_dense
+from .tensors import DTYPE_NAMES, DTYPES, check_storage, is_dense
 
 # A smaller tensor shares a load, and is copied out of it on arrival. That costs a GPU far less than a transfer does.
 OWN_LOAD_FROM = 1 << 20
@@ -66,6 +66,7 @@ class Cargo:
 
     def add(self, tensor: Tensor, target: torch.device) -> int:
         """For a strided tensor with elements. A view sends its own elements; a dense one keeps its strides."""
+        check_storage(tensor)
         source = tensor.device
         if tensor._is_zerotensor():
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=source)

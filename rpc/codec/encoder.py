@@ -273,6 +273,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(
                 f"gradients cannot flow back to a {type(tensor).__name__} that torch pickles itself; detach it"
             )
+        with torch._C.DisableTorchFunctionSubclass():
+            if tensors.has_own_memory(tensor):
+                tensors.check_storage(tensor)
         return NotImplemented
 
     def _place(self, tensor: torch.Tensor) -> Reduced:

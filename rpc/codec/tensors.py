@@ -43,6 +43,24 @@ def bytes_spanned(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is one strided run of elements in a storage, unlike a sparse tensor or a wrapper around others."""
+    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_packed = tensor.dtype in (torch.quint4x2, torch.quint2x4)
+    return tensor.layout is torch.strided and not (is_wrapper or is_packed or tensor.is_nested or tensor.is_meta)
+
+
+def check_storage(tensor: torch.Tensor) -> None:
+    """Refuse a strided tensor that reaches past the end of its storage. torch's operators would read other memory."""
+    if not tensor.numel() or tensor._is_zerotensor():
+        return
+    offset = tensor.storage_offset() * tensor.itemsize
+    span = tensor.nbytes if tensor.is_contiguous() else bytes_spanned(tensor)
+    # A view of a storage with no memory has its offset for an address.
+    if tensor.untyped_storage().nbytes() < offset + span or tensor.data_ptr() == offset:
+        raise ValueError("the tensor's storage has been freed or shrunk")
+
+
 class Parts:
     """Collects the memory of one message's tensors and arrays. The pickle has a `PLACEHOLDER` for each."""
 
@@ -68,17 +86,14 @@ def reduce_dense(tensor: torch.Tensor, size: int, parts: Parts) -> Reduced:
         return dense, (b"", DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
     if tensor._is_zerotensor():
         return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), size, parts)
-    offset, storage = tensor.storage_offset() * tensor.itemsize, tensor.untyped_storage()
-    is_contiguous, address = tensor.is_contiguous(), tensor.data_ptr()
-    # torch itself would read beyond it.
-    if address == offset or storage.nbytes() < offset + (size if is_contiguous else bytes_spanned(tensor)):
-        raise ValueError("the tensor's storage has been freed or shrunk")
+    check_storage(tensor)
+    is_contiguous = tensor.is_contiguous()
     if tensor.is_conj() or tensor.is_neg():
         return reduce_dense(tensor.detach().resolve_conj().resolve_neg(), size, parts)
     if not (is_contiguous or is_dense(tensor)):
         return reduce_dense(tensor.detach().contiguous(), size, parts)
     # The storage is kept and not the tensor, which `tensor.data = other` would part from this memory.
-    data = parts.add(address, size, storage)
+    data = parts.add(tensor.data_ptr(), size, tensor.untyped_storage())
     # The stride of a dimension of one element can still say that an image has its channels last.
     strides = None if is_contiguous and tensor.ndim < 4 else tensor.stride()
     if tensor.ndim == 1:

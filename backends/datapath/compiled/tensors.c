@@ -142,7 +142,7 @@ static PyObject *storage_of(PyObject *tensor, const Plain *plain)
     for (int axis = 0; axis < plain->ndim; axis++)
         last += (plain->shape[axis] - 1) * plain->strides[axis];
     PyObject *storage = offset < 0 ? NULL : PyObject_CallMethodNoArgs(tensor, names.untyped_storage);
-    if (storage && ask(storage, names.nbytes) / plain->itemsize <= last)
+    if (storage && plain->size && ask(storage, names.nbytes) / plain->itemsize <= last)
         Py_CLEAR(storage);
     return storage;
 }

@@ -187,8 +187,7 @@ static bool save_memory(Walker *walker, PyObject *value, const Plain *plain)
 {
     walker->tensor_count++;
     if (plain->size <= walker->always_inline || plain->size <= walker->inline_left) {
-        // To check one that is in order too would cost a call with many small tensors a third of its time.
-        if (plain->layout != IN_ORDER && !has_all_elements(value, plain))
+        if (!has_all_elements(value, plain))
             return false;
         walker->inline_left -= plain->size;
         return put_sized(walker, BYTEARRAY8, plain->data, plain->size);

@@ -223,7 +223,7 @@ def test_an_exception_under_a_torch_mode_is_not_swallowed():
 
 @pytest.mark.parametrize(
     ("start", "end", "step", "left"),
-    [(0, 20, 1, 0), (10, 20, 1, 0), (10, 100_000, 1, 399_999), (5, 100_000, 1000, 0), (0, 101, 10, 403)],
+    [(0, 20, 1, 0), (0, 20, 1, 79), (10, 20, 1, 40), (10, 20, 1, 0), (10, 100_000, 1, 399_999), (5, 100_000, 1000, 0), (0, 101, 10, 403)],
 )
 def test_a_view_of_a_freed_or_shrunk_storage_is_refused(start, end, step, left):
     view = torch.ones(end)[start::step]

@@ -162,6 +162,33 @@ def test_a_queued_part_keeps_its_memory_when_the_tensor_is_rebound():
     assert np.frombuffer(parts.views[0], np.float32).all()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(4096),
+        lambda: torch.ones(64).as_subclass(Tagged),
+        lambda: torch.ones(64).as_subclass(SelfPickling),
+        lambda: torch.ones(64).expand(3, 64),
+        lambda: torch.quantize_per_tensor(torch.ones(64), 1.0, 0, torch.qint8),
+    ],
+    ids=["plain", "subclass", "self-pickling", "expanded", "quantized"],
+)
+def test_a_tensor_that_reaches_past_its_storage_is_refused(farcall_job, make):
+    tensor = make()
+    tensor.untyped_storage().resize_(16)
+    with pytest.raises(rpc.SerializationError, match="freed or shrunk"):
+        rpc.rpc_sync(1, echo, (tensor,))
+
+
+def test_a_tensor_for_a_gpu_is_not_read_past_its_storage():
+    tensor = torch.ones(64)
+    tensor.untyped_storage().resize_(16)
+    to_gpu = Terms("a", "b", False, False, {torch.device("cpu"): torch.device("cuda", 0)}, 1 << 30, 1000)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        Encoder().encode(tensor, to_gpu)
+
+
 class SelfPickling(torch.Tensor):
     def __reduce_ex__(self, protocol):
         return torch.ones, (1,)
