@@ -22,7 +22,7 @@ from farcall.rpc.devices import CPU, reverse
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import cached, cargo, decoder, failures, local_classes, names, script, tensors, ties
+from . import cached, cargo, decoder, failures, local_classes, modules, names, script, tensors, ties
 from .cached import Cached
 from .tensors import Reduced
 
@@ -103,6 +103,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._cargo: cargo.Cargo | None = None
         self._takes_any_map = False
         self._ties = ties.Ties()
+        # The addresses of the tensors that must arrive resizable, and of those that had been pickled when that was seen.
+        self._resizable: set[int] = set()
+        self._resizable_too_late: set[int] = set()
         self._bytes = self._count = 0
         self.globals_ref.clear()
 
@@ -111,6 +114,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._terms, self._in_context = terms, in_context
         try:
             _dump(self, value)
+            if self._resizable_too_late:
+                self._append_resizing()
             if self._ties.inner:
                 self._append_nestings()
             file = self._file
@@ -133,13 +138,21 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return encoded
 
     def _append_nestings(self) -> None:
-        """A second pickle with the same memo is spliced on, and its value dropped."""
         with torch._C.DisableTorchFunctionSubclass():
             nestings = self._ties.nestings()
         if nestings:
-            self._replace_stop(pickle.MARK)
-            _dump(self, _Call(ties.nest, nestings))
-            self._replace_stop(pickle.POP_MARK + pickle.STOP)
+            self._append(_Call(ties.nest, nestings))
+
+    def _append_resizing(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            earlier = self._ties.at(self._resizable_too_late)
+        self._append(_Call(modules.make_resizable, earlier))
+
+    def _append(self, call: _Call) -> None:
+        """A second pickle with the same memo is spliced on, and its value dropped."""
+        self._replace_stop(pickle.MARK)
+        _dump(self, call)
+        self._replace_stop(pickle.POP_MARK + pickle.STOP)
 
     def _replace_stop(self, opcodes: bytes) -> None:
         self._file.seek(-1, io.SEEK_CUR)
@@ -196,7 +209,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             terms = self._terms
             plain = plain and not (value.requires_grad or value.__dict__)
             if plain and self._ties.by_address.setdefault(value.data_ptr(), value) is value:
-                if terms.maps_the_cpu or not value.is_cpu:
+                if terms.maps_the_cpu or self._resizable or not (value.is_cpu and value.is_contiguous()):
                     return self._place(value)
                 self._bytes += (size := value.nbytes)
                 self._count += 1
@@ -226,6 +239,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return by_name
         if type(value) is Cached:
             return cached.reduce(value)
+        if type(value) is FunctionType and (compiled := modules.reduce_compiled_function(value)):
+            return compiled
         return local_classes.versioned(value, super().reducer_override(value))
 
     def _reduce_main(self, value: Any) -> Reduced | None:
@@ -247,7 +262,24 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if isinstance(value, torch._C.Future):
             raise TypeError("Can not pickle torch.futures.Future. Wait for it, or use @rpc.functions.async_execution")
-        return NotImplemented if type(value) in _registered else script.reduce(value)
+        if type(value) in _registered:
+            return NotImplemented
+        if isinstance(value, script.KINDS):
+            return script.reduce(value)
+        if isinstance(value, torch.UntypedStorage):
+            data = tensors.bytes_of(value)
+            if data.data_ptr() not in self._ties.by_address:  # Otherwise it is the storage of a tensor, as that is.
+                self._keep_resizable([data])
+            return tensors.storage_of, (data,)
+        self._keep_resizable(modules.buffers_of(value))
+        return modules.reduce(value)
+
+    def _keep_resizable(self, wanted: list[torch.Tensor]) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            addresses = {each.data_ptr() for each in wanted} - self._resizable
+        addresses.discard(0)  # An empty tensor always arrives resizable.
+        self._resizable |= addresses
+        self._resizable_too_late |= {each for each in addresses if each in self._ties.by_address}
 
     def _reduce_tensor(self, tensor: torch.Tensor, kind: type | None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -279,7 +311,13 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _place(self, tensor: torch.Tensor) -> Reduced:
-        """Apply the device map to a strided tensor."""
+        """For a strided tensor that does not require grad."""
+        if tensors.is_expanded(tensor):
+            return tensors.expanded, (*self._place(tensors.without_repeats(tensor)), tuple(tensor.shape))
+        reduced = self._apply_device_map(tensor)
+        return (modules.resizable, reduced) if tensor.data_ptr() in self._resizable else reduced
+
+    def _apply_device_map(self, tensor: torch.Tensor) -> Reduced:
         self._admit(tensor.nbytes)
         source, terms = tensor.device, self._terms
         target = terms.device_map.get(source, source if tensor.is_cpu or terms.is_to_self else None)
@@ -326,7 +364,8 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 _REBUILDERS = {tensors.typed, tensors._array, decoder.handle, decoder.from_main, decoder.adopted, decoder.unloaded}
-SPECIAL = (torch.Tensor, RRef, cargo.AlongAnyMap, torch._C.Future, *script.KINDS)
+_REBUILDERS |= {tensors.expanded, modules.resizable}
+SPECIAL = (torch.Tensor, RRef, cargo.AlongAnyMap, torch._C.Future, torch.nn.Module, torch.UntypedStorage, *script.KINDS)
 
 
 def encoding_error(error: BaseException, what: str, sender: str) -> Exception:

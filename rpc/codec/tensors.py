@@ -43,6 +43,35 @@ def bytes_spanned(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether a dimension repeats the same elements, as after `expand`."""
+    strides = tensor.stride()
+    if 0 not in strides or not tensor.numel():
+        return False
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True))
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """The view from which `expanded` makes this tensor again."""
+    check_storage(tensor)
+    shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def expanded(build: Callable[..., torch.Tensor], args: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    """It is expanded in place, so that it is no view."""
+    tensor = build(*args)
+    return tensor.as_strided_(shape, tensor.expand(shape).stride())
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def storage_of(data: torch.Tensor) -> torch.UntypedStorage:
+    return data.untyped_storage()
+
+
 def has_own_memory(tensor: torch.Tensor) -> bool:
     """Whether it is one strided run of elements in a storage, unlike a sparse tensor or a wrapper around others."""
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +62,10 @@ class Ties:
         dims = {stride: dim for dim, stride in enumerate(twin.stride()) if twin.shape[dim] > 1}
         order = [dims.get(stride, 0) for stride in tensor.stride()]
         return reordered, (twin, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), order)
+
+    def at(self, addresses: Collection[int]) -> list[Tensor]:
+        """The tensors that begin at these addresses."""
+        return [each for each in (*self.by_address.values(), *self._others) if each.data_ptr() in addresses]
 
     def nestings(self) -> list[tuple[Any, ...]]:
         """The arguments of `nest`. A parameter may come before the tensor around it, so these follow the value."""

@@ -32,9 +32,10 @@ PyObject *free_spare(PyObject *module, PyObject *unused);
 
 // A tensor or array in host memory.
 typedef struct {
-    enum { IN_ORDER, PERMUTED, SCATTERED } layout;  // Only a SCATTERED one has gaps or repeats.
+    // Only a SCATTERED one has gaps or overlaps. A PERMUTED tensor may also be expanded, with strides of 0.
+    enum { IN_ORDER, PERMUTED, SCATTERED } layout;
     void *data;
-    Py_ssize_t size;
+    Py_ssize_t size;  // In bytes. What an expanded tensor repeats counts once.
     int itemsize, ndim;
     int64_t shape[MOST_DIMENSIONS], strides[MOST_DIMENSIONS];  // As its own library counts them.
     PyObject *dtype_name;  // Borrowed, and the same object each time.

@@ -99,12 +99,15 @@ bool describe_tensor(PyObject *tensor, Plain *plain)
     plain->ndim = seen.ndim;
     plain->dtype_name = dtype->name;
     plain->layout = IN_ORDER;
+    bool is_expanded = false;
     for (int axis = seen.ndim - 1; axis >= 0; axis--) {
         plain->shape[axis] = seen.shape[axis], plain->strides[axis] = seen.strides[axis];
         // The stride of a dimension of one element can still say that an image has its channels last.
         if ((seen.shape[axis] > 1 || seen.ndim >= 4) && seen.strides[axis] != plain->size / plain->itemsize)
             plain->layout = SCATTERED;
-        if (__builtin_mul_overflow(plain->size, seen.shape[axis], &plain->size))
+        if (seen.shape[axis] > 1 && !seen.strides[axis])
+            is_expanded = true;
+        else if (__builtin_mul_overflow(plain->size, seen.shape[axis], &plain->size))
             return false;
     }
     if (!plain->size) {
@@ -113,6 +116,8 @@ bool describe_tensor(PyObject *tensor, Plain *plain)
     }
     if (plain->layout == SCATTERED && is_dense(plain))
         plain->layout = PERMUTED;
+    if (is_expanded && plain->layout == SCATTERED)
+        return false;
     if (!seen.data || !has_memory(tensor, (uintptr_t)seen.data, plain->itemsize))
         return false;
     plain->data = (char *)seen.data + seen.byte_offset;

@@ -199,7 +199,7 @@ static bool save_memory(Walker *walker, PyObject *value, const Plain *plain)
     return added && put_op(walker, NEXT_BUFFER);
 }
 
-// A view with gaps or repeats sends its own elements. There may be far more of them than it has memory.
+// A view with gaps or overlaps sends its own elements. There may be far more of them than it has memory.
 static bool save_elements(Walker *walker, PyObject *value, Plain *plain)
 {
     if (plain->layout != SCATTERED)
@@ -226,7 +226,8 @@ static bool save_tensor(Walker *walker, PyObject *tensor)
     return describe_tensor(tensor, &plain) && (!plain.size || enter(walker, plain.data, NULL)) &&
            put_memo(walker, MEMO_OF_DENSE) && put_op(walker, MARK) && save_elements(walker, tensor, &plain) &&
            save_held(walker, plain.dtype_name) &&
-           ((plain.ndim == 1 && plain.size) || save_numbers(walker, plain.shape, plain.ndim)) &&
+           ((plain.ndim == 1 && plain.size && plain.layout == IN_ORDER) ||
+            save_numbers(walker, plain.shape, plain.ndim)) &&
            (plain.layout == IN_ORDER || save_numbers(walker, plain.strides, plain.ndim)) && put_op(walker, TUPLE) &&
            put_op(walker, REDUCE);
 }

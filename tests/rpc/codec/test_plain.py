@@ -84,6 +84,9 @@ ODDITIES = [
     lambda: torch.arange(6)[::2],
     lambda: torch.arange(6)[2:],
     lambda: torch.ones(1).expand(3),
+    lambda: torch.arange(6.0).view(2, 1, 3).transpose(0, 2).expand(4, 3, 5, 2),
+    lambda: torch.arange(6.0)[::2].expand(2, 3),
+    lambda: torch.arange(9000.0).expand(2, 9000),
     lambda: torch.ones(2, requires_grad=True),
     lambda: torch.tensor([1j]).conj(),
     lambda: torch.tensor([1j]).conj().imag,
@@ -193,7 +196,7 @@ def test_a_view_takes_the_quick_way_and_arrives_as_it_does_by_the_other(view):
 
 
 def test_a_view_that_repeats_itself_beyond_the_limit_is_not_copied():
-    for view in (torch.ones(1).expand(1 << 50), torch.ones(1).expand(1 << 62), np.broadcast_to(1.0, 1 << 50)):
+    for view in (torch.empty(1 << 20).unfold(0, 1 << 19, 1), np.broadcast_to(1.0, 1 << 50)):
         assert plain.encode(view, TERMS) is None
 
 
@@ -223,7 +226,15 @@ def test_an_exception_under_a_torch_mode_is_not_swallowed():
 
 @pytest.mark.parametrize(
     ("start", "end", "step", "left"),
-    [(0, 20, 1, 0), (0, 20, 1, 79), (10, 20, 1, 40), (10, 20, 1, 0), (10, 100_000, 1, 399_999), (5, 100_000, 1000, 0), (0, 101, 10, 403)],
+    [
+        (0, 20, 1, 0),
+        (0, 20, 1, 79),
+        (10, 20, 1, 40),
+        (10, 20, 1, 0),
+        (10, 100_000, 1, 399_999),
+        (5, 100_000, 1000, 0),
+        (0, 101, 10, 403),
+    ],
 )
 def test_a_view_of_a_freed_or_shrunk_storage_is_refused(start, end, step, left):
     view = torch.ones(end)[start::step]

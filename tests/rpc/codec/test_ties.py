@@ -55,10 +55,18 @@ def test_parameters_stay_inside_their_flat_vector_in_any_order(side):
 @pytest.mark.parametrize("side", SIDES)
 def test_other_views_arrive_apart_with_their_own_elements(side):
     x = square(side) + 1j
-    sent = [x, x[0], x[:2], x[:, 0], x.conj(), x[0].expand(3, side), Parameter(square(side)[1]), x[:0], x[:0]]
+    sent = [x, x[0], x[:2], x[:, 0], x.conj(), Parameter(square(side)[1]), x[:0], x[:0]]
     got = round_trip(sent)
     assert not any(shares(a, b) for a, b in itertools.combinations(got, 2))
     assert all(torch.equal(a, b) and b.untyped_storage().nbytes() == b.nbytes for a, b in zip(sent, got, strict=True))
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_a_storage_stays_that_of_its_tensor(side):
+    x = square(side)
+    for order in (1, -1):
+        tensor, storage = round_trip([x, x.untyped_storage()][::order])[::order]
+        assert tensor.data_ptr() == storage.data_ptr() and torch.equal(tensor, x)
 
 
 def test_a_models_ties_survive_a_call_and_a_checkpoint(farcall_job):

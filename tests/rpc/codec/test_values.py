@@ -71,6 +71,39 @@ def test_a_view_sends_only_its_own_elements(farcall_job):
     assert rpc.rpc_sync("worker1", lambda view: view.untyped_storage().nbytes(), (torch.zeros(1 << 20)[:1000],)) == 4000
 
 
+@pytest.mark.parametrize(
+    ("make", "stored"),
+    [
+        (lambda: torch.arange(512.0).expand(4096, 512), 2048),
+        (lambda: torch.ones(()).expand(1 << 40), 4),
+        (lambda: torch.arange(8.0)[::2, None].expand(3, 4, 1000), 16),
+        (lambda: torch.arange(4.0, requires_grad=True).expand(1000, 4), 16),
+        (lambda: torch.arange(4.0).expand(1000, 4).as_subclass(Tagged), 16),
+    ],
+)
+def test_an_expanded_tensor_arrives_expanded(farcall_job, make, stored):
+    sent = make()
+    got = rpc.rpc_sync(1, echo, (sent,))
+    assert (got.shape, got.untyped_storage().nbytes()) == (sent.shape, stored)
+    assert torch.equal(got[-2:], sent[-2:])
+
+
+def test_the_gradient_of_a_sum_is_writable_where_it_returns(farcall_job):
+    weight = torch.ones(100_000, requires_grad=True)
+    hidden = weight * 1
+    hidden.register_hook(lambda gradient: gradient.mul_(2))
+    with autograd.context() as context:
+        autograd.backward(context, [rpc.rpc_sync(1, torch.sum, (hidden,))])
+        assert (autograd.get_gradients(context)[weight].add_(1) == 3).all()
+
+
+@pytest.mark.parametrize("size", [0, 3, 100_000])
+def test_an_untyped_storage_arrives_equal_and_resizable(farcall_job, size):
+    sent = torch.arange(size).untyped_storage()
+    got = rpc.rpc_sync(1, echo, (sent,))
+    assert (type(got), got.tolist(), got.resizable()) == (torch.UntypedStorage, sent.tolist(), True)
+
+
 def test_arrays_arrive_equal_and_writable(farcall_job):
     grid = np.arange(6000.0).reshape(60, 100)
     frozen = grid.copy()

@@ -71,7 +71,7 @@ def test_mutual_nested_calls_pass_a_full_window(depth):
 @pytest.mark.farcall(max_message_bytes=MIB, max_tensors=10)
 def test_limits_refuse_a_call_by_name_before_memory_is_allocated(farcall_job):
     for make, limit in [
-        (lambda: torch.zeros(1).expand(1 << 40), "max_message_bytes"),
+        (lambda: torch.empty(1 << 20).unfold(0, 1 << 19, 1), "max_message_bytes"),
         (lambda: bytes(2 * MIB), "max_message_bytes"),
         (lambda: [torch.ones(1) for _ in range(11)], "max_tensors"),
     ]:

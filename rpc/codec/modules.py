@@ -1,0 +1,124 @@
+"""What `torch.nn` modules need beyond their own pickling: parametrizations, `torch.compile` and resizable buffers."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from . import names, ties
+from .tensors import DTYPE_NAMES, Reduced, bytes_of, has_own_memory
+
+_DYNAMO = "torch._dynamo.eval_frame"  # Slow to import, and no value needs it unless the program has imported it.
+
+
+def reduce(module: nn.Module) -> Any:
+    """NotImplemented for a module that pickles well by itself."""
+    kind = type(module)
+    if getattr(vars(kind).get("__getstate__"), "__module__", None) == parametrize.__name__:
+        return _reduce_parametrized(module)
+    if kind.__module__ == _DYNAMO and kind.__name__ == "OptimizedModule":
+        return _reduce_compiled(module)
+    return NotImplemented
+
+
+def _reduce_parametrized(module: Any) -> Reduced:
+    """torch gives each such module a class of its own, which refuses to be pickled. The receiver makes its own."""
+    original_class: Any = type(module).__bases__[0]
+    return _new_parametrized, (original_class, list(module.parametrizations)), original_class.__getstate__(module)
+
+
+def _new_parametrized(original_class: Any, tensor_names: list[str]) -> Any:
+    module = original_class.__new__(original_class)
+    parametrize._inject_new_class(module)
+    for name in tensor_names:
+        parametrize._inject_property(module, name)
+    return module
+
+
+class _Compiler:
+    """Pickles as a new decorator with the settings of an earlier `torch.compile`, and none of its process's state."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __reduce__(self) -> Reduced:
+        context = self._context
+        if not isinstance(context, sys.modules[_DYNAMO].OptimizeContext):  # It turns compiling off.
+            return type(context), ()
+        backend = context.callback
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+        settings = {"nopython": context.fullgraph, "dynamic": context._dynamic}
+        if context._hooks is not None:
+            settings |= vars(context._hooks)
+        return _new_compiler, (backend, settings)
+
+
+def _new_compiler(backend: Callable[..., Any], settings: dict[str, Any]) -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.optimize(backend, **settings)
+
+
+def _reduce_compiled(module: Any) -> Reduced:
+    # The wrapper's own hooks are in its state.
+    state = {name: value for name, value in vars(module).items() if name not in module._opt_mod_attributes}
+    return operator.call, (_Compiler(module.dynamo_ctx), module._orig_mod), state, None, None, _update_attributes
+
+
+def _update_attributes(module: nn.Module, state: dict[str, Any]) -> None:
+    vars(module).update(state)
+
+
+def reduce_compiled_function(function: FunctionType) -> Reduced | None:
+    """None unless `torch.compile` made it and it has no importable name."""
+    if function.__globals__.get("__name__") != _DYNAMO or names.is_imported(function):
+        return None
+    original = vars(function).get("_torchdynamo_orig_callable")
+    context = inspect.getclosurevars(function).nonlocals.get("self")
+    if original is None or context is None:
+        return None
+    return operator.call, (_Compiler(context), original)
+
+
+def buffers_of(module: nn.Module) -> list[Tensor]:
+    """The tensors that it may resize: its own buffers, and those that it holds as ordinary attributes."""
+    attributes = vars(module)
+    held = [*attributes.get("_buffers", {}).values(), *attributes.values()]
+    with torch._C.DisableTorchFunctionSubclass():
+        return [each for each in held if _is_buffer(each)]
+
+
+def _is_buffer(value: Any) -> bool:
+    kind = type(value)
+    if not issubclass(kind, Tensor) or issubclass(kind, nn.Parameter | nn.parameter.UninitializedTensorMixin):
+        return False
+    return has_own_memory(value) and not value.is_quantized
+
+
+def resizable(build: Callable[..., Tensor], args: Any) -> Tensor:
+    """A received tensor lies in memory that torch did not allocate, and so cannot replace."""
+    tensor = build(*args)
+    return tensor if tensor.untyped_storage().resizable() else tensor.clone()
+
+
+def make_resizable(tensors: Iterable[Tensor]) -> None:
+    """For tensors that have been made already. Those of them that are tied stay so."""
+    copies: dict[torch.UntypedStorage, Tensor] = {}
+    with torch._C.DisableTorchFunctionSubclass():
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if storage.resizable():
+                continue
+            if storage not in copies:
+                copies[storage] = bytes_of(storage).clone()
+            layout = (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            tensor.data = ties.view_of(copies[storage], DTYPE_NAMES[tensor.dtype], *layout)
