@@ -1,4 +1,4 @@
-"""Functions under `functools.cache` or `lru_cache`, which pickle can send only by name, and cached properties."""
+"""Functions under `functools.cache` or `lru_cache`, which pickle can send only by name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 import cloudpickle
 
 from . import names
-from .tensors import Reduced
 
 Cached: Any = type(functools.cache(id))
 
@@ -22,11 +21,6 @@ def reduce(function: Any) -> Any:
         return NotImplemented
     own = {name: value for name, value in vars(function).items() if name not in ("__wrapped__", "cache_parameters")}
     return _cache, (function.__wrapped__, function.cache_parameters()), own
-
-
-def reduce_property(descriptor: functools.cached_property[Any]) -> Reduced:
-    """On Python 3.11 it holds a lock."""
-    return functools.cached_property, (descriptor.func,), {"attrname": descriptor.attrname}
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import functools
 import io
 import pickle
 import threading
@@ -22,7 +21,7 @@ from farcall.rpc.devices import CPU, reverse
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import cached, cargo, decoder, failures, local_classes, modules, names, script, tensors, ties
+from . import cargo, decoder, failures, library, local_classes, modules, names, script, tensors, ties, wrappers
 from .cached import Cached
 from .tensors import Reduced
 
@@ -226,8 +225,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return tensors.reduce_array(value, self._parts)
         if kind is FunctionType or kind is Cached or issubclass(kind, type):
             return self._reduce_definition(value)
-        if kind is functools.cached_property:
-            return cached.reduce_property(value)
+        if (reduced := library.reduce(value)) is not NotImplemented:
+            return reduced
         if not self._is_at_work:
             self._outer, this_thread.encoder, self._is_at_work = this_thread.encoder, self, True
         if issubclass(kind, SPECIAL):
@@ -237,10 +236,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_definition(self, value: Any) -> Any:
         if getattr(value, "__module__", None) in names.MAIN_MODULES and (by_name := self._reduce_main(value)):
             return by_name
-        if type(value) is Cached:
-            return cached.reduce(value)
-        if type(value) is FunctionType and (compiled := modules.reduce_compiled_function(value)):
-            return compiled
+        if (wrapper := wrappers.reduce(value)) is not None:
+            return wrapper
         return local_classes.versioned(value, super().reducer_override(value))
 
     def _reduce_main(self, value: Any) -> Reduced | None:

@@ -27,7 +27,7 @@ from farcall.backends.datapath.buffers import all_memory
 from farcall.backends.locks import locked
 from farcall.rref.handle import RRef
 
-from . import names
+from . import names, skeletons, tensors, wrappers
 from .cached import Cached
 
 Version = tuple[int, bytes, int]  # The process that renewed it, by its id and a token, and a number.
@@ -53,7 +53,7 @@ def versioned(cls: Any, reduced: Any) -> Any:
     """`reduced` is cloudpickle's. For a class by value, it makes or finds the class and then sets its state."""
     if not issubclass(type(cls), type) or reduced is NotImplemented or len(reduced) <= 2:
         return reduced
-    make, args, state, _, _, set_state = reduced
+    make, args, state, set_state = skeletons.reduce(cls, reduced)
     lineage, fingerprint = _lineages.setdefault(cls, _Lineage(is_home=True)), _fingerprint(cls)
     if (known := lineage.state) is None or known[0] != fingerprint:
         known = lineage.state = (fingerprint, (os.getpid(), _token, next(_numbers)))
@@ -101,6 +101,8 @@ def _held_by(value: Any) -> list[object]:
     kind = type(value)
     if kind is dict:
         return [*value.copy(), *value.copy().values()]
+    if kind is FunctionType and wrappers.reduce(value):  # The rest is its library's caches.
+        return [value.__wrapped__, dict(vars(value).get("registry", {}))]
     if kind is FunctionType:
         used = {name: value.__globals__.get(name) for name in _globals_in(value.__code__)}
         return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value), used]
@@ -137,6 +139,7 @@ def _traits_of(tensor: torch.Tensor) -> list[object]:
     with torch._C.DisableTorchFunctionSubclass():
         is_flat = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
         if is_flat and (start := tensor.data_ptr()):
+            tensors.check_storage(tensor)
             checksum = zlib.crc32(all_memory(tensor)[start - 1 : start - 1 + tensor.nbytes])
             return [checksum, str(tensor.dtype), tensor.requires_grad, *tensor.shape]
         return [id(tensor), tensor.is_inference() or tensor._version]

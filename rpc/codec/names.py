@@ -25,6 +25,7 @@ _KEPT_VERSIONS = 1024
 _LONGEST_NAME = 1000
 
 registered: dict[str, Callable[..., Any]] = {}
+given_to_all: set[str] = set()  # The names of `__main__` that a launcher put here, and so in its other workers too.
 _whole_modules: dict[str, object] = {}
 
 

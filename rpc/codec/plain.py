@@ -23,7 +23,7 @@ import torch
 from farcall.backends.datapath import compiled
 from farcall.rref.handle import RRef
 
-from . import code, decoder, names, tensors
+from . import code, decoder, library, names, tensors
 from .cached import Cached
 from .encoder import SPECIAL, Encoded, Terms
 
@@ -34,7 +34,7 @@ _HARMLESS = frozenset({OrderedDict, defaultdict, deque, set, frozenset, slice, r
 _HARMLESS |= {torch.Size, torch.device}
 _PICKLE_COMPLEX = copyreg.dispatch_table[complex]
 _SCALARS = frozenset(np.dtype(each).type for each in "?bBhHiIlLefd")
-_FOR_THE_ENCODER = (*SPECIAL, Cached, functools.cached_property)
+_FOR_THE_ENCODER = frozenset({*SPECIAL, Cached, *library.KINDS})
 _known_to_cloudpickle = cloudpickle.Pickler.dispatch_table.maps[0]
 _registered = copyreg.dispatch_table
 _TENSOR, _PARAMETER, _ARRAY = torch.Tensor, torch.nn.Parameter, np.ndarray
@@ -85,7 +85,8 @@ def _pickles_by_default(kind: Any) -> bool:
         and kind.__reduce_ex__ is object.__reduce_ex__
         and kind.__reduce__ is object.__reduce__
         and kind.__getstate__ is object.__getstate__
-        and not (kind in _known_to_cloudpickle or issubclass(kind, _FOR_THE_ENCODER))
+        and kind not in _known_to_cloudpickle
+        and _FOR_THE_ENCODER.isdisjoint(kind.__mro__)
     )
 
 

@@ -1,0 +1,177 @@
+"""Pickles what Python's own library makes for functions and classes, and cannot pickle by itself."""
+
+from __future__ import annotations
+
+import contextvars
+import copyreg
+import dataclasses
+import functools
+import struct
+import sys
+import typing
+import uuid
+import weakref
+from collections.abc import Callable
+from types import FunctionType, ModuleType, TracebackType
+from typing import Any
+
+from . import failures, names, tracebacks
+from .tensors import Reduced
+
+# The library compares these by identity.
+_SENTINELS = {type(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY")}
+_WEAK_DICTS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_NAMED_TYPES = (typing.NewType, typing.ParamSpec, typing.TypeVarTuple)
+_DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+_SET_BY_SINGLEDISPATCH = ("register", "dispatch", "registry", "_clear_cache")
+
+
+def reduce(value: Any) -> Any:
+    """NotImplemented for a value that pickles well by itself, or whose class says how."""
+    kind = type(value)
+    if KINDS.isdisjoint(kind.__mro__) or kind in copyreg.dispatch_table:
+        return NotImplemented
+    if kind in _SENTINELS:
+        return getattr, (dataclasses, _SENTINELS[kind])
+    if issubclass(kind, BaseException):
+        return _reduce_exception(value)
+    if issubclass(kind, _NAMED_TYPES):
+        return _reduce_named_type(value)
+    if kind is struct.Struct:
+        return struct.Struct, (value.format,)
+    if kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
+        return NotImplemented
+    for base, reducer in _REDUCERS.items():
+        if issubclass(kind, base):
+            return reducer(value)
+    return NotImplemented
+
+
+def _rebuilt(value: object, base: type, *args: object) -> Reduced:
+    """For a subclass too, whose own constructor may take anything."""
+    return _new, (type(value), base, args), getattr(value, "__dict__", {}), None, None, _set_attributes
+
+
+def _new(kind: type, base: Any, args: tuple[Any, ...]) -> Any:
+    value = base.__new__(kind)
+    base.__init__(value, *args)
+    return value
+
+
+def _set_attributes(value: object, attributes: dict[str, Any]) -> None:
+    if attributes:
+        vars(value).update(attributes)
+
+
+def _reduce_cached_property(descriptor: functools.cached_property[Any]) -> Reduced:
+    """On Python 3.11 it holds a lock."""
+    state = {name: value for name, value in vars(descriptor).items() if name != "lock"}
+    args = (type(descriptor), functools.cached_property, (descriptor.func,))
+    return _new, args, state, None, None, _set_attributes
+
+
+def _reduce_dispatching_method(method: Any) -> Reduced:
+    """From Python 3.13 it may hold a cache of the instances that it was used on."""
+    state = {name: value for name, value in vars(method).items() if name != "_method_cache"}
+    return _new, (type(method), functools.singledispatchmethod, (method.func,)), state, None, None, _set_attributes
+
+
+def _reduce_weak_dict(mapping: Any) -> Reduced:
+    base = next(each for each in _WEAK_DICTS if isinstance(mapping, each))
+    plain = vars(base())
+    state = {name: value for name, value in vars(mapping).items() if name not in plain}
+    return _new, (type(mapping), base, ()), state, None, iter(list(mapping.items())), _set_attributes
+
+
+def reduce_function(function: Any) -> Reduced | None:
+    """None unless `functools.singledispatch` made it and it has no importable name."""
+    if function.__code__ is not _DISPATCHER_CODE or names.is_imported(function):
+        return None
+    attributes = {name: value for name, value in vars(function).items() if name not in _SET_BY_SINGLEDISPATCH}
+    state = (dict(function.registry), attributes)
+    return functools.singledispatch, (function.__wrapped__,), state, None, None, _register_all
+
+
+def _register_all(function: Any, state: tuple[dict[type, FunctionType], dict[str, Any]]) -> None:
+    registry, attributes = state
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    vars(function).update(attributes)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """pickle would call the constructor with `args`, which is seldom what a subclass's constructor takes."""
+    kind = type(error)
+    if kind.__module__ == "builtins" or failures.has_own_reducer(kind):
+        return NotImplemented
+    if kind.__setstate__ is not BaseException.__setstate__:
+        return NotImplemented
+    args, state = failures.take_apart(error)
+    return failures.put_together, (kind, args, {}), state, None, None, _set_exception_state
+
+
+def _set_exception_state(error: BaseException, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+
+
+def _reduce_named_type(value: Any) -> Any:
+    """These pickle as a name, which a notebook's receiver lacks."""
+    if names.is_imported(value):
+        return NotImplemented
+    args = (value.__name__, value.__supertype__) if isinstance(value, typing.NewType) else (value.__name__,)
+    return _once, (_token_of(value), type(value), args, {})
+
+
+# What is compared by identity has one copy in a process, however often it arrives. Like the ones that a module
+# defines, these last as long as the process.
+_tokens: dict[object, str] = {}
+_by_token: dict[str, object] = {}
+
+
+def _token_of(value: object) -> str:
+    token = _tokens.get(value) or _tokens.setdefault(value, uuid.uuid4().hex)
+    _by_token[token] = value
+    return token
+
+
+def _once(token: str, make: Callable[..., object], args: tuple[Any, ...], keywords: dict[str, Any]) -> object:
+    if token not in _by_token:
+        _tokens[_by_token.setdefault(token, make(*args, **keywords))] = token
+    return _by_token[token]
+
+
+def _reduce_context_variable(variable: contextvars.ContextVar[Any]) -> Reduced:
+    """The variable goes, with its default. What it is set to belongs to a context, and stays."""
+    if place := _place_of(variable):
+        return getattr, place
+    try:
+        keywords = {"default": contextvars.Context().run(variable.get)}
+    except LookupError:
+        keywords = {}
+    return _once, (_token_of(variable), contextvars.ContextVar, (variable.name,), keywords)
+
+
+@functools.lru_cache(maxsize=1024)
+def _place_of(variable: contextvars.ContextVar[Any]) -> tuple[ModuleType, str] | None:
+    """The module that has it as a global, if any. The receiver's copy of that module uses its own, as must all else."""
+    for module_name, module in sys.modules.copy().items():
+        if type(module) is ModuleType and module_name not in names.MAIN_MODULES:
+            for name, value in vars(module).copy().items():
+                if value is variable:
+                    return module, name
+    return None
+
+
+_REDUCERS: dict[type, Callable[[Any], Reduced]] = {
+    property: lambda value: _rebuilt(value, property, value.fget, value.fset, value.fdel, value.__doc__),
+    classmethod: lambda value: _rebuilt(value, classmethod, value.__func__),
+    staticmethod: lambda value: _rebuilt(value, staticmethod, value.__func__),
+    functools.cached_property: _reduce_cached_property,
+    functools.singledispatchmethod: _reduce_dispatching_method,
+    weakref.WeakKeyDictionary: _reduce_weak_dict,
+    weakref.WeakValueDictionary: _reduce_weak_dict,
+    contextvars.ContextVar: _reduce_context_variable,
+    TracebackType: tracebacks.reduce,
+}
+KINDS = frozenset({*_REDUCERS, *_SENTINELS, *_NAMED_TYPES, struct.Struct, BaseException})
