@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from . import names
+from . import lookup
 
 Cached: Any = type(functools.cache(id))
 
@@ -17,7 +17,7 @@ def reduce(function: Any) -> Any:
     """By name where a plain function would go by name. Else it arrives with an empty cache."""
     module = f"{function.__module__}."
     is_by_value = any(module.startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
-    if names.is_imported(function) and not is_by_value:
+    if lookup.is_imported(function) and not is_by_value:
         return NotImplemented
     own = {name: value for name, value in vars(function).items() if name not in ("__wrapped__", "cache_parameters")}
     return _cache, (function.__wrapped__, function.cache_parameters()), own

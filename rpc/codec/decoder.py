@@ -18,7 +18,7 @@ from farcall.rpc import streams
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import cargo, code, failures, names, tensors
+from . import cargo, code, failures, lookup, names, tensors
 
 # Naming a function in a pickle costs an import on each side, which is most of the time for a small tensor. So each
 # pickle begins by putting these, handed in as the first buffers, in its memo. The walker counts on the first two.
@@ -81,9 +81,13 @@ def from_main(name: str, version: int) -> Any:
 
 def reduce_main(value: object) -> tensors.Reduced | None:
     """For a function or class whose module is `__main__`, if it has a name there."""
-    if (name := names.main_name(value)) is None:
+    if (name := lookup.main_name(value)) is None:
         return None
     return from_main, (name, names.definitions.of(name, value).version)
+
+
+def sender() -> Sender:
+    return _this_thread.message.sender
 
 
 def globals_of_sender() -> dict[str, Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copyreg
 import io
 import pickle
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -23,6 +22,8 @@ from farcall.rref.handle import RRef
 
 from . import cargo, decoder, failures, library, local_classes, modules, names, script, tensors, ties, wrappers
 from .cached import Cached
+from .pickling_thread import Message
+from .pickling_thread import this_thread as this_thread
 from .tensors import Reduced
 
 PICKLE_APART_FROM = 36 << 10  # A head below this fits a pigeonhole of the mailbox.
@@ -89,7 +90,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.memo: Any = _FIRST_MEMO  # Assigning copies it.
         self._parts = tensors.Parts()
         self._is_at_work = False
-        self._outer: Encoder | None = None  # The one that this has interrupted.
+        self._outer: Message | None = None  # The one that this has interrupted.
         # Objects that keep still for this message put here what lets them go. Its memory is copied before that.
         self.releases: list[Callable[[], object]] = []
         self._reset()
@@ -102,7 +103,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._cargo: cargo.Cargo | None = None
         self._takes_any_map = False
         self._ties = ties.Ties()
-        # The addresses of the tensors that must arrive resizable, and of those that had been pickled when that was seen.
+        # The addresses of the tensors that must arrive resizable, and of those among them that were pickled too early.
         self._resizable: set[int] = set()
         self._resizable_too_late: set[int] = set()
         self._bytes = self._count = 0
@@ -351,14 +352,6 @@ def copied(encoded: Encoded) -> Encoded:
     data, parts, *rest = encoded
     return data, private_copies(parts), *rest  # type: ignore[return-value]
 
-
-class _ThisThread(threading.local):
-    # The encoder that is running the `__reduce__` or `__getstate__` of some object. It is no context variable, since a
-    # destructor may make a call, and Python 3.11 crashes if that sets one while the interrupted code is setting one.
-    encoder: Encoder | None = None
-
-
-this_thread = _ThisThread()
 
 _REBUILDERS = {tensors.typed, tensors._array, decoder.handle, decoder.from_main, decoder.adopted, decoder.unloaded}
 _REBUILDERS |= {tensors.expanded, modules.resizable}

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, TracebackType
 from typing import Any
 
-from . import failures, names, tracebacks
+from . import failures, lookup, tracebacks
 from .tensors import Reduced
 
 # The library compares these by identity.
@@ -28,7 +28,7 @@ _SET_BY_SINGLEDISPATCH = ("register", "dispatch", "registry", "_clear_cache")
 
 def reduce(value: Any) -> Any:
     """NotImplemented for a value that pickles well by itself, or whose class says how."""
-    kind = type(value)
+    kind: Any = type(value)
     if KINDS.isdisjoint(kind.__mro__) or kind in copyreg.dispatch_table:
         return NotImplemented
     if kind in _SENTINELS:
@@ -85,7 +85,7 @@ def _reduce_weak_dict(mapping: Any) -> Reduced:
 
 def reduce_function(function: Any) -> Reduced | None:
     """None unless `functools.singledispatch` made it and it has no importable name."""
-    if function.__code__ is not _DISPATCHER_CODE or names.is_imported(function):
+    if function.__code__ is not _DISPATCHER_CODE or lookup.is_imported(function):
         return None
     attributes = {name: value for name, value in vars(function).items() if name not in _SET_BY_SINGLEDISPATCH}
     state = (dict(function.registry), attributes)
@@ -117,7 +117,7 @@ def _set_exception_state(error: BaseException, state: dict[str, Any]) -> None:
 
 def _reduce_named_type(value: Any) -> Any:
     """These pickle as a name, which a notebook's receiver lacks."""
-    if names.is_imported(value):
+    if lookup.is_imported(value):
         return NotImplemented
     args = (value.__name__, value.__supertype__) if isinstance(value, typing.NewType) else (value.__name__,)
     return _once, (_token_of(value), type(value), args, {})
@@ -156,7 +156,7 @@ def _reduce_context_variable(variable: contextvars.ContextVar[Any]) -> Reduced:
 def _place_of(variable: contextvars.ContextVar[Any]) -> tuple[ModuleType, str] | None:
     """The module that has it as a global, if any. The receiver's copy of that module uses its own, as must all else."""
     for module_name, module in sys.modules.copy().items():
-        if type(module) is ModuleType and module_name not in names.MAIN_MODULES:
+        if type(module) is ModuleType and module_name not in lookup.MAIN_MODULES:
             for name, value in vars(module).copy().items():
                 if value is variable:
                     return module, name

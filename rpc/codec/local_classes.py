@@ -7,12 +7,11 @@ version that is new to this process, and never to the process that defined the c
 from __future__ import annotations
 
 import contextlib
-import dis
-import functools
 import gc
 import itertools
 import logging
 import os
+import sys
 import threading
 import weakref
 import zlib
@@ -23,12 +22,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from farcall.backends.datapath.buffers import all_memory
 from farcall.backends.locks import locked
 from farcall.rref.handle import RRef
 
-from . import names, skeletons, tensors, wrappers
+from . import lookup, skeletons, wrappers
 from .cached import Cached
+from .contents import Contents
 
 Version = tuple[int, bytes, int]  # The process that renewed it, by its id and a token, and a number.
 
@@ -54,11 +53,17 @@ def versioned(cls: Any, reduced: Any) -> Any:
     if not issubclass(type(cls), type) or reduced is NotImplemented or len(reduced) <= 2:
         return reduced
     make, args, state, set_state = skeletons.reduce(cls, reduced)
-    lineage, fingerprint = _lineages.setdefault(cls, _Lineage(is_home=True)), _fingerprint(cls)
-    if (known := lineage.state) is None or known[0] != fingerprint:
-        known = lineage.state = (fingerprint, (os.getpid(), _token, next(_numbers)))
+    return make, args, (version_of(cls), set_state, state), None, None, update
+
+
+def version_of(cls: type) -> Version:
+    """It is new whenever the class is found changed, even if that is back to an earlier state."""
+    lineage = _lineages.setdefault(cls, _Lineage(is_home=True))
+    current = _fingerprint(cls)
+    if (known := lineage.state) is None or known[0] != current:
+        known = lineage.state = (current, (os.getpid(), _token, next(_numbers)))
         lineage.newest[known[1][:2]] = known[1][2]
-    return make, args, (known[1], set_state, state), None, None, update
+    return known[1]
 
 
 def update(cls: type, arrival: tuple[Version, Callable[[type, Any], object], Any]) -> None:
@@ -82,36 +87,39 @@ def _apply_if_new(
 def _fingerprint(cls: type) -> int:
     """A hash of the attributes and of all that they hold. It means nothing in another process."""
     pending: list[object] = [{name: value for name, value in vars(cls).copy().items() if name not in _CACHES}]
+    # A notebook's class shares its globals with all else from there, and they are brought up to date by themselves.
+    shared_globals = vars(sys.modules[lookup.MAIN]) if lookup.importable(cls) else None
     seen: set[int] = set()
     marks: list[object] = []
     for value in pending:
         kind = type(value)
         if id(kind) in _BY_VALUE:
             marks += (id(kind), value, value == -1)  # -1 has the hash of -2.
-        elif issubclass(kind, _BY_IDENTITY) or (kind is FunctionType and names.is_imported(value)):
+        elif issubclass(kind, _BY_IDENTITY) or (kind is FunctionType and lookup.is_imported(value)):
             marks.append(id(value))
         elif id(value) not in seen:
             seen.add(id(value))
-            pending += (held := _held_by(value))
+            pending += (held := _held_by(value, shared_globals))
             marks += (id(kind), len(held))
     return hash(tuple(marks))
 
 
-def _held_by(value: Any) -> list[object]:
+def _held_by(value: Any, shared_globals: object) -> list[object]:
     kind = type(value)
     if kind is dict:
         return [*value.copy(), *value.copy().values()]
     if kind is FunctionType and wrappers.reduce(value):  # The rest is its library's caches.
         return [value.__wrapped__, dict(vars(value).get("registry", {}))]
     if kind is FunctionType:
-        used = {name: value.__globals__.get(name) for name in _globals_in(value.__code__)}
+        own_globals = () if value.__globals__ is shared_globals else lookup.globals_in(value.__code__)
+        used = {name: value.__globals__.get(name) for name in own_globals}
         return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value), used]
     if kind is Cached:  # Its cache does not travel.
         return [value.__wrapped__]
     if issubclass(kind, np.ndarray | bytearray):
         return [(array := np.asarray(value)).shape, str(array.dtype), zlib.crc32(array.tobytes())]
     if issubclass(kind, torch.Tensor):
-        return _traits_of(value)
+        return [Contents(value).digest]
     hidden: list[object] = []
     with contextlib.suppress(Exception):  # Python may make it only now, which would look like a change later.
         object.__getattribute__(value, "__dict__")
@@ -127,19 +135,3 @@ def _has_compiled_state(kind: type) -> bool:
         base.__module__ != "builtins" and any(type(each) is MethodDescriptorType for each in vars(base).values())
         for base in kind.__mro__
     )
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_in(code: CodeType) -> list[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    return own + [name for each in code.co_consts if isinstance(each, CodeType) for name in _globals_in(each)]
-
-
-def _traits_of(tensor: torch.Tensor) -> list[object]:
-    with torch._C.DisableTorchFunctionSubclass():
-        is_flat = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
-        if is_flat and (start := tensor.data_ptr()):
-            tensors.check_storage(tensor)
-            checksum = zlib.crc32(all_memory(tensor)[start - 1 : start - 1 + tensor.nbytes])
-            return [checksum, str(tensor.dtype), tensor.requires_grad, *tensor.shape]
-        return [id(tensor), tensor.is_inference() or tensor._version]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from . import names, ties
+from . import lookup, ties
 from .tensors import DTYPE_NAMES, Reduced, bytes_of, has_own_memory
 
 _DYNAMO = "torch._dynamo.eval_frame"  # Slow to import, and no value needs it unless the program has imported it.
@@ -80,7 +80,7 @@ def _update_attributes(module: nn.Module, state: dict[str, Any]) -> None:
 
 def reduce_compiled_function(function: FunctionType) -> Reduced | None:
     """None unless `torch.compile` made it and it has no importable name."""
-    if function.__globals__.get("__name__") != _DYNAMO or names.is_imported(function):
+    if function.__globals__.get("__name__") != _DYNAMO or lookup.is_imported(function):
         return None
     original = vars(function).get("_torchdynamo_orig_callable")
     context = inspect.getclosurevars(function).nonlocals.get("self")
@@ -99,7 +99,7 @@ def buffers_of(module: nn.Module) -> list[Tensor]:
 
 def _is_buffer(value: Any) -> bool:
     kind = type(value)
-    if not issubclass(kind, Tensor) or issubclass(kind, nn.Parameter | nn.parameter.UninitializedTensorMixin):
+    if not issubclass(kind, Tensor) or issubclass(kind, nn.Parameter | nn.UninitializedBuffer):
         return False
     return has_own_memory(value) and not value.is_quantized
 

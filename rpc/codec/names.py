@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from farcall.backends.locks import locked
 
-MAIN = "__main__"
-MAIN_MODULES = (MAIN, "__mp_main__")  # multiprocessing runs the script under the second name.
-MISSING: Any = object()
+from .lookup import MAIN as MAIN
+from .lookup import MAIN_MODULES as MAIN_MODULES
+from .lookup import MISSING as MISSING
+from .lookup import find as find
+from .lookup import importable as importable
+from .lookup import text_attribute
+from .watching import Watch
+
 FLAGS = "_farcall_flags"  # An attribute of a function: the frame flags that its calls get.
 _KEPT_VERSIONS = 1024
 _LONGEST_NAME = 1000
@@ -27,37 +32,6 @@ _LONGEST_NAME = 1000
 registered: dict[str, Callable[..., Any]] = {}
 given_to_all: set[str] = set()  # The names of `__main__` that a launcher put here, and so in its other workers too.
 _whole_modules: dict[str, object] = {}
-
-
-def find(module: object, path: Iterable[str]) -> Any:
-    for name in path:
-        module = getattr(module, name, MISSING)
-    return module
-
-
-def importable(value: object) -> tuple[str, str] | None:
-    """The module and name under which this very object can be found."""
-    if type(value) is FunctionType and value.__name__ == "<lambda>":
-        return None
-    module = _text_attribute(value, "__module__")
-    if module in sys.modules:
-        for name in (_text_attribute(value, "__qualname__"), _text_attribute(value, "__name__")):
-            if name and find(sys.modules[module], name.split(".")) is value:
-                return (MAIN if module in MAIN_MODULES else module), name
-    return None
-
-
-def is_imported(value: object) -> bool:
-    """Whether another process finds it by importing its module."""
-    return (found := importable(value)) is not None and found[0] != MAIN
-
-
-def _text_attribute(value: object, name: str) -> str:
-    try:
-        found = getattr(value, name)
-    except Exception:  # Its `__getattr__` may raise anything.
-        return ""
-    return found if type(found) is str else ""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,14 +67,26 @@ def resolve(label: bytes) -> Any:
 class Definition:
     """One version of a `__main__` name that this process sent."""
 
-    __slots__ = ("name", "uses", "value", "version")
+    __slots__ = ("name", "value", "version", "watch")
 
     def __init__(self, name: str, value: object, version: int) -> None:
         self.name, self.value, self.version = name, value, version
-        self.uses: dict[str, int] = {}  # The globals that went with it when it was fetched, and their stamps.
+        # None while the receivers are taken to have their own. Watching it would only slow their calls.
+        self.watch: Watch | None = None
 
-    def is_current(self) -> bool:
-        return all(stamp_of(name) == stamp for name, stamp in self.uses.items())
+    def watched(self) -> Watch:
+        if self.watch is None:
+            self.watch = Watch(self.name, self.value)
+        return self.watch
+
+
+def _is_only_here(name: str, value: Any) -> bool:
+    """Whether it was typed into this process, as in a notebook, and so is in no script that other workers run."""
+    if name.partition(".")[0] in given_to_all:
+        return False
+    if type(value) is FunctionType and value.__globals__ is vars(sys.modules[MAIN]):
+        return not os.path.isfile(value.__code__.co_filename)
+    return not os.path.isfile(getattr(sys.modules[MAIN], "__file__", None) or "")
 
 
 _versions = itertools.count(1)
@@ -116,9 +102,12 @@ class Definitions:
 
     def of(self, name: str, value: object) -> Definition:
         known = self._latest.get(name)
-        if known is not None and known.value is value and (not known.uses or known.is_current()):
+        if known is not None and known.value is value and (known.watch is None or known.watch.is_current()):
             return known
-        return self._add(Definition(name, value, next(_versions)))
+        definition = Definition(name, value, next(_versions))
+        if (known is not None and known.watch is not None) or _is_only_here(name, value):
+            definition.watched()
+        return self._add(definition)
 
     @locked
     def _add(self, definition: Definition) -> Definition:
@@ -133,35 +122,6 @@ class Definitions:
 
 
 definitions = Definitions()
-# Definitions that came from other workers. They go back by name, or the receiver's own would be overwritten.
-fetched: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-_bindings: dict[str, tuple[Callable[[], object], int]] = {}
-
-
-def stamp_of(name: str) -> int:
-    """A number that changes when a global of `__main__` is rebound."""
-    value = vars(sys.modules[MAIN]).get(name, MISSING)
-    if (known := _bindings.get(name)) is None or known[0]() is not value or (value is None and known[0] is not _none):
-        try:
-            known = (weakref.ref(value), next(_versions))
-        except TypeError:
-            known = (_none if value is None else lambda: value, next(_versions))
-        _bindings[name] = known
-    return known[1]
-
-
-def _none() -> None:
-    """Stands for a global that is None, which a dead weak reference must not be taken for."""
-
-
-def main_name(value: object) -> str | None:
-    """For a function or class whose module is `__main__`: the name that it goes by, if it has one."""
-    if found := importable(value):
-        return found[1]
-    name: str = getattr(value, "__qualname__", "<")
-    return name if "<" not in name and value in fetched else None
 
 
 class _Known:
@@ -203,6 +163,6 @@ def registered_label(name: str) -> bytes:
 
 def carried_label(function: object) -> bytes:
     """Only for people to read."""
-    name = function.__qualname__ if type(function) is FunctionType else _text_attribute(function, "__qualname__")
-    name = name or _text_attribute(type(function), "__qualname__")
+    name = function.__qualname__ if type(function) is FunctionType else text_attribute(function, "__qualname__")
+    name = name or text_attribute(type(function), "__qualname__")
     return b":" + name[:_LONGEST_NAME].encode(errors="replace")

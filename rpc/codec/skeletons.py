@@ -80,6 +80,7 @@ def _without_hooks(metaclass: type, bases: tuple[type, ...]) -> Iterator[None]:
 
 def _member(name: str, member: Any) -> _Member:
     data_type = member._member_type_
+    data: tuple[Any, ...]
     if data_type.__new__ is object.__new__:
         data = ()
     elif hasattr(data_type, "__getnewargs__"):

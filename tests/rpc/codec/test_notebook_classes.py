@@ -91,6 +91,18 @@ CELLS = {
         Pair = collections.namedtuple("Pair", "a b")
         def probe(): return Row(Id(1)), Id, Options.__optional_keys__, Box.Lid.__qualname__, Pair(1, 2), P
     """,
+    "abstract class": """
+        class Shape(abc.ABC):
+            @abc.abstractmethod
+            def area(self): ...
+        class Sized(typing.Protocol):
+            def area(self): ...
+        @functools.total_ordering
+        class Square(Shape, Sized):
+            def area(self): return 1
+            def __lt__(self, other): return False
+        def probe(): return Shape.__abstractmethods__, Square() >= Square(), Square.__abstractmethods__
+    """,
     "singledispatch": """
         @functools.singledispatch
         def show(value): return "other"

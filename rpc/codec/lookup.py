@@ -1,0 +1,68 @@
+"""Finds the names that functions and classes have in their modules, and the globals that they use."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import weakref
+from collections.abc import Iterable
+from types import CodeType, FunctionType
+from typing import Any
+
+MAIN = "__main__"
+MAIN_MODULES = (MAIN, "__mp_main__")  # multiprocessing runs the script under the second name.
+MISSING: Any = object()
+_USE_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL")
+
+# Definitions that came from other workers. They go back by name, or the receiver's own would be overwritten.
+fetched: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def find(module: object, path: Iterable[str]) -> Any:
+    for name in path:
+        module = getattr(module, name, MISSING)
+    return module
+
+
+def importable(value: object) -> tuple[str, str] | None:
+    """The module and name under which this very object can be found."""
+    if type(value) is FunctionType and value.__name__ == "<lambda>":
+        return None
+    module = text_attribute(value, "__module__")
+    if module in sys.modules:
+        for name in (text_attribute(value, "__qualname__"), text_attribute(value, "__name__")):
+            if name and find(sys.modules[module], name.split(".")) is value:
+                return (MAIN if module in MAIN_MODULES else module), name
+    return None
+
+
+def is_imported(value: object) -> bool:
+    """Whether another process finds it by importing its module."""
+    return (found := importable(value)) is not None and found[0] != MAIN
+
+
+def text_attribute(value: object, name: str) -> str:
+    try:
+        found = getattr(value, name)
+    except Exception:  # Its `__getattr__` may raise anything.
+        return ""
+    return found if type(found) is str else ""
+
+
+@functools.lru_cache(maxsize=1024)
+def globals_in(code: CodeType) -> tuple[str, ...]:
+    """The globals that a function uses, with those of the functions inside it."""
+    found = [step.argval for step in dis.get_instructions(code) if step.opname in _USE_A_GLOBAL]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            found += globals_in(constant)
+    return tuple(dict.fromkeys(found))
+
+
+def main_name(value: object) -> str | None:
+    """For a function or class whose module is `__main__`: the name that it goes by, if it has one."""
+    if found := importable(value):
+        return found[1]
+    name: str = getattr(value, "__qualname__", "<")
+    return name if "<" not in name and value in fetched else None

@@ -1,0 +1,21 @@
+"""Lets an object's `__reduce__` or `__getstate__` find out that it is farcall which pickles it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+
+class Message(Protocol):
+    # Objects that keep still while they are read put here what lets them go.
+    releases: list[Callable[[], object]]
+
+
+class _ThisThread(threading.local):
+    # It is no context variable, since a destructor may make a call, and Python 3.11 crashes if that sets one while the
+    # interrupted code is setting one.
+    encoder: Message | None = None
+
+
+this_thread = _ThisThread()
