@@ -36,6 +36,7 @@ def test_gpu_tensors_of_every_kind(farcall_job):
     grid, large = torch.rand(50, 61).cuda(), torch.rand(1100, 1100).cuda()
     sent = [grid, grid.t(), grid[::2], grid[3, 4], grid[:0], grid.half(), grid > 0.5, grid.to_sparse(), grid.cpu()]
     sent += [torch.nn.Parameter(grid), torch.rand(3, dtype=torch.complex64).cuda().conj(), large.t(), large[1:, 1:]]
+    sent += [grid[:, :1].expand(2, 50, 9)]
     for to in (0, 1):
         for group in (sent, *([each] for each in sent)):
             for tensor, got in zip(group, on(to, echo, group), strict=True):
