@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 import pickle
@@ -15,7 +14,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from farcall.rpc.codec import cached, local_classes, names
+from farcall.rpc.codec import library, local_classes, names, wrappers
 from farcall.rpc.codec.cached import Cached
 from farcall.rpc.errors import SerializationError
 
@@ -52,10 +51,10 @@ class _ByName(cloudpickle.Pickler):  # type: ignore[misc]
         return (_from_main, (name,)) if (name := _main_name(value)) else self._reduce_as_is(value)
 
     def _reduce_as_is(self, value: Any) -> Any:
-        if type(value) is Cached:
-            return cached.reduce(value)
-        if type(value) is functools.cached_property:
-            return cached.reduce_property(value)
+        if (reduced := library.reduce(value)) is not NotImplemented:
+            return reduced
+        if (wrapper := wrappers.reduce(value)) is not None:
+            return wrapper
         return local_classes.versioned(value, cloudpickle.Pickler.reducer_override(self, value))
 
 
@@ -136,6 +135,7 @@ def load_task(data: bytes) -> Any:
     task, registered, definitions = pickle.load(file)
     names.registered.update(registered)
     _main_globals().update(definitions)
+    names.given_to_all.update(definitions)
     return task
 
 

@@ -73,8 +73,16 @@ def _call_each(function: Callable[..., Any], arguments: dict[Life, tuple[Any, ..
     return rpc.wait_all([rpc.rpc_async(_name_of(life), function, args) for life, args in arguments.items()])
 
 
+def _writable(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """The gradient of a sum is expanded. It would arrive so, and a hook could not change it in place."""
+    if gradient is None or gradient.layout is not torch.strided or 0 not in gradient.stride():
+        return gradient
+    return gradient.contiguous()
+
+
 def _sendable(gradients: Gradients) -> Any:
-    """Those on the CPU go as they are, which is quicker."""
+    """Those on the CPU need no wrapper, which is quicker."""
+    gradients = {number: _writable(each) for number, each in gradients.items()}
     is_on_gpu = torch.cuda._initialized and any(each is not None and each.is_cuda for each in gradients.values())
     return hooks.AlongAnyMap(gradients) if is_on_gpu else gradients
 
