@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Generic, TypeVar
+
+from torch import Tensor
 
 from farcall.backends.locks import locked
 
@@ -18,7 +20,7 @@ from .core import current
 from .core.bookkeeping import bookkeeping
 from .core.handles import Backward, Handles
 from .observe.outside import advertised_address, inspect_job
-from .options import Seconds, to_seconds
+from .options import RpcBackendOptions, Seconds, to_seconds
 from .protocol.notes import Notify
 from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, baggage
@@ -38,6 +40,7 @@ __all__ = [
     "before_waiting",
     "bookkeeping",
     "call_later",
+    "guard_tensors",
     "incarnation",
     "inspect_job",
     "is_sending",
@@ -45,7 +48,9 @@ __all__ = [
     "notify",
     "on_default_streams",
     "on_rref_backward",
+    "options",
     "state",
+    "update_tensors",
     "watch_losses",
 ]
 
@@ -57,6 +62,11 @@ T = TypeVar("T")
 def state(factory: Callable[[], T]) -> T:
     """The current agent's one `factory()`. At shutdown its `close()` is called, if it has one, and it is dropped."""
     return (current.installed or current.agent()).extensions.get(factory)
+
+
+def options() -> RpcBackendOptions:
+    """The options that the current agent was started with. Changing them has no effect."""
+    return current.agent().options
 
 
 class Signal:
@@ -89,6 +99,24 @@ class Handover(Generic[T]):
         if self._marks is not None:
             self._marks.follow(self._value)
         return self._value
+
+
+def guard_tensors(method: Callable[[], Iterable[Tensor]]) -> None:
+    """Have messages copy these tensors, and views of them, only between calls of `update_tensors`.
+
+    `method` is a quick, bound method that lists the tensors. They are guarded for as long as its object lives.
+    """
+    current.agent().packer.updates.guard(method)
+
+
+def update_tensors(change: Callable[[], T]) -> T:
+    """Call `change` while no other thread's message copies a guarded tensor, and no other update runs.
+
+    It waits for those no longer than the default RPC timeout. Kernels of `change` belong on the default streams.
+    """
+    agent = current.agent()
+    seconds = agent.caller.default_timeout
+    return agent.packer.updates.update(change, time.monotonic() + seconds if seconds else NEVER)
 
 
 def before_waiting() -> None:

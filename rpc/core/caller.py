@@ -49,6 +49,7 @@ from .peer import Peer
 from .references import References, Tickets
 from .request import current_request
 from .status import Status
+from .updates import UpdateTimeoutError
 
 _BLOCKED_LOOP = "did not answer while the wait blocked this worker's event loop; in `async def`, await rpc_async"
 _NO_ROOM = "was never sent, as earlier calls to that worker fill window_bytes"
@@ -160,9 +161,12 @@ class Caller:
         encoded, arrival = encoder.NOTHING, None
         try:
             if body is not None:
-                encoded = self._packer.encode(body, peer.request_terms, baggage is not None and torch.is_grad_enabled())
+                in_context = baggage is not None and torch.is_grad_enabled()
+                encoded = self._packer.encode(body, peer.request_terms, in_context, call.deadline)
             if baggage is not None:
                 arrival = pack_baggage(baggage, peer, encoded)
+        except UpdateTimeoutError as error:
+            raise call.timeout_error(f"was never sent, as {error}") from None
         except Exception as error:
             raise encoder.encoding_error(error, f"the call of {call.name} on {peer.name!r}", self._me.name) from error
         data, parts, size, handles, _ = encoded

@@ -17,7 +17,7 @@ from farcall.rpc.codec import encoder, failures
 from farcall.rpc.codec.cargo import Load
 from farcall.rpc.codec.decoder import Undelivered
 from farcall.rpc.codec.encoder import NOTHING, PICKLE_APART_FROM, Encoded
-from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError
+from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError, RpcTimeoutError
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.frames import FAILURE, REPLY, RESULT
 from farcall.rpc.protocol.states import ANSWERED, DEFERRED
@@ -34,6 +34,7 @@ from .peer import Peer
 from .references import References
 from .request import CANCELLED, DISMISSED, Request
 from .status import Status
+from .updates import Reading, UpdateTimeoutError
 
 log = logging.getLogger("farcall")
 
@@ -59,12 +60,17 @@ class Replier:
         self._status, self._packer, self._references = status, packer, references
         self._backend, self._loopback, self._executor, self._clock = backend, loopback, executor, clock
         self._courier = courier
+        self._updates = packer.updates
         self.on_answered: Callable[[Request, BaseException | None], None] | None = None
         # Replies that only say that a value was made. Programs seldom wait for one, so they go out on the next tick.
         self._receipts: deque[tuple[Peer, Any, bytes]] = deque()
         clock.tickers.append(self._tick)
 
-    def succeed(self, request: Request, result: object) -> None:
+    def succeed(self, request: Request, result: object, reading: Reading | None = None) -> None:
+        if self._updates.sources and reading is None and result is not None:
+            # The reading lasts until the backend has taken the parts, so that parameters are copied only once.
+            self._updates.read(partial(self.succeed, request, result), request.deadline)
+            return
         if request.times is not None:
             request.times.append(monotonic())
         try:
@@ -73,10 +79,13 @@ class Replier:
             elif request.creates is not None:
                 answer = (RESULT, NOTHING, None, (result, None, streams.mark()))
             elif request.baggage is None or modes.are_default():
-                answer = self._encode(request, result)
+                answer = self._encode(request, result, reading)
             else:
                 with modes.Using():
-                    answer = self._encode(request, result)
+                    answer = self._encode(request, result, reading)
+        except UpdateTimeoutError as cause:
+            text = f"RPC ran for more than set timeout: the result of {request.name} was not sent, as {cause}."
+            self.fail(request, RpcTimeoutError(text))
         except BaseException as cause:
             what = f"the result of {request.name} {self.place}"
             self.raised(request, failures.caused(encoder.encoding_error(cause, what, self.name), cause))
@@ -85,9 +94,12 @@ class Replier:
         else:
             self._end(request, answer)
 
-    def _encode(self, request: Request, result: object) -> Answer:
+    def _encode(self, request: Request, result: object, reading: Reading | None) -> Answer:
         peer, baggage = request.peer, request.baggage
-        encoded = self._packer.encode(result, peer.reply_terms, baggage is not None)
+        if reading is None:
+            encoded = self._packer.encode(result, peer.reply_terms, baggage is not None)
+        else:
+            encoded = self._packer.encode_guarded(result, peer.reply_terms, baggage is not None, reading)
         return RESULT, encoded, None if baggage is None else pack_baggage(baggage, peer, encoded), _NO_RESULT[3]
 
     def raised(self, request: Request, error: BaseException) -> None:
@@ -107,7 +119,11 @@ class Replier:
 
     def fail(self, request: Request, error: BaseException) -> None:
         encoded = self._packer.encode_failure(error, request.peer.reply_terms)
-        self._end(request, (FAILURE, encoded, None, (None, error, None)))
+        arrival = None
+        if (baggage := request.baggage) is not None:
+            with failures.whatever_it_raises():  # The call's own error matters more.
+                arrival = pack_baggage(baggage, request.peer, encoded)
+        self._end(request, (FAILURE, encoded, arrival, (None, error, None)))
 
     def dismiss(self, request: Request) -> None:
         """Nobody will read the reply, but it frees the caller's window and connection."""

@@ -1,0 +1,161 @@
+"""Keeps a message from copying tensors while an update, such as an optimizer's step, changes them in place.
+
+Updates and readings stand in one line, in the order in which they came. An update waits for all that are ahead of it,
+and a reading only for updates, so neither can starve the other. The line changes in single statements, and leaving it
+twice does no harm. So it needs no lock, and Ctrl-C can strike anywhere.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from torch import Tensor, cuda
+
+from farcall.rpc import streams
+from farcall.rpc.errors import RpcError, RpcTimeoutError
+from farcall.rpc.runtime.waits import Signal, local
+
+from .footprint import Footprint
+
+T = TypeVar("T")
+Source = Callable[[], Iterable[Tensor]]
+
+
+class UpdateTimeoutError(Exception):
+    """A message's time ran out while it waited for an update."""
+
+
+class _Ticket:
+    """A place in the line."""
+
+    __slots__ = ("is_update", "thread")
+
+    def __init__(self, is_update: bool) -> None:
+        self.is_update = is_update
+        self.thread = threading.get_ident()
+
+
+class Updates:
+    """One for each worker."""
+
+    def __init__(self) -> None:
+        # Methods that list the guarded tensors. While it is empty, messages take no notice of this class.
+        self.sources: list[weakref.WeakMethod[Source]] = []
+        self._line: dict[_Ticket, None] = {}
+        self._moved = Signal("an optimizer step, or a copy of its parameters")
+        self._footprint = Footprint([])
+
+    def guard(self, source: Source) -> None:
+        self.sources.append(weakref.WeakMethod(source, self.sources.remove))
+
+    def footprint(self) -> Footprint:
+        """Where the guarded tensors are now. `module.to()` and `parameter.data = ...` move them."""
+        tensors: list[Tensor] = []
+        for reference in self.sources.copy():
+            source = reference()
+            if source is not None:
+                tensors.extend(source())
+        footprint = self._footprint
+        if not footprint.describes(tensors):
+            footprint = self._footprint = Footprint(tensors)
+        return footprint
+
+    def update(self, change: Callable[[], T], deadline: float) -> T:
+        ticket = _Ticket(is_update=True)
+        try:
+            if not self.wait_for_turn(ticket, deadline):
+                raise RpcTimeoutError(
+                    "RPC ran for more than set timeout while an update of parameters waited for a message to finish "
+                    "copying them. `farcall stacks` shows what that message waits for."
+                )
+            result = change()
+            self.leave(ticket)
+        except BaseException:  # Unlike a `finally`, this also sees a Ctrl-C that strikes in the first `leave`.
+            self.leave(ticket)
+            raise
+        return result
+
+    def read(self, action: Callable[[Reading], T], deadline: float) -> T:
+        """If the action begins the reading that it is given, no update runs from then until it returns."""
+        reading = Reading(self, deadline)
+        try:
+            result = action(reading)
+            reading.end()
+        except BaseException:  # As in `update`.
+            reading.end()
+            raise
+        return result
+
+    def try_turn(self, ticket: _Ticket) -> bool:
+        """Join the line, and say whether the ticket's turn has come."""
+        self._line[ticket] = None
+        for other in self._line.copy():
+            if other is ticket:
+                break
+            if other.thread != ticket.thread:
+                if other.is_update or ticket.is_update:
+                    return False
+            elif other.is_update or not ticket.is_update:
+                break  # This thread has its turn already, as when an optimizer sends its own parameters.
+        return True
+
+    def wait_for_turn(self, ticket: _Ticket, deadline: float) -> bool:
+        if self.try_turn(ticket):
+            return True
+        if not local.strand.may_wait():
+            raise RpcError(
+                "Cannot wait for an optimizer step here: a __del__ method or a signal handler has interrupted "
+                "farcall's own work. Send the parameters from ordinary code."
+            )
+        return self._moved.wait_until(lambda: self.try_turn(ticket), deadline)
+
+    def leave(self, ticket: _Ticket) -> None:
+        self._line.pop(ticket, None)
+        if self._line:
+            self._moved.notify()
+
+
+class Reading:
+    """The time in which one message copies guarded tensors."""
+
+    __slots__ = ("_deadline", "_footprint", "_streams", "_ticket", "_updates", "has_begun")
+
+    def __init__(self, updates: Updates, deadline: float) -> None:
+        self._updates = updates
+        self._deadline = deadline
+        self._ticket = _Ticket(is_update=False)
+        self._footprint: Footprint | None = None
+        self._streams: list[cuda.Stream] = []
+        self.has_begun = False
+
+    def try_begin(self) -> bool:
+        """Begin, unless that would mean a wait. Either way it has to be ended."""
+        self.has_begun = self._updates.try_turn(self._ticket)
+        return self.has_begun
+
+    def begin(self) -> None:
+        if not self._updates.wait_for_turn(self._ticket, self._deadline):
+            raise UpdateTimeoutError("it holds parameters that an optimizer step was changing")
+        self.has_begun = True
+        # An update's kernels run on the default streams, and may still be under way.
+        self._streams = streams.current()
+        for stream in self._streams:
+            stream.wait_stream(cuda.default_stream(stream.device))
+
+    def is_guarded(self, value: object) -> bool:
+        if self._footprint is None:
+            self._footprint = self._updates.footprint()
+        return self._footprint.overlaps(value)
+
+    def end(self) -> None:
+        """Safe to call twice. The reading can be begun again afterwards."""
+        try:
+            while self._streams:
+                stream = self._streams.pop()
+                cuda.default_stream(stream.device).wait_stream(stream)
+        finally:
+            self.has_begun = False
+            self._updates.leave(self._ticket)
