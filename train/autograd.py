@@ -74,9 +74,14 @@ def _retrieve_context(context_id: int) -> contexts.Context:
 
 
 def _backward_from(rref: rpc.RRef[Any], context_id: int, retain_graph: bool) -> None:
-    with Carrying(contexts.find(context_id)):
+    found = contexts.find(context_id)
+    with Carrying(found):
         if not rref.is_owner():
-            rpc.rpc_sync(rref.owner(), _backward_from, (rref, context_id, retain_graph))
+            try:
+                rpc.rpc_sync(rref.owner(), _backward_from, (rref, context_id, retain_graph))
+            except BaseException as error:  # After a timeout or a loss, the owner cannot say so itself.
+                found.fail("backward", error)
+                raise
         elif isinstance(root := rref.local_value(), Tensor):
             backward(context_id, [root], retain_graph)
         else:

@@ -7,6 +7,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from torch import Tensor
 from farcall import rpc
 
 from . import autograd
-from .engine import contexts, shard
+from .engine import central, contexts, shard
 from .engine.blocks import Carrying
-from .engine.shard import Group, Shard, settings_of
+from .engine.commits import Change
+from .engine.settings import Group, settings_of
+from .engine.shard import Shard, Stamp
 
 Closure = Callable[[int], Any]
 
@@ -25,8 +28,8 @@ Closure = Callable[[int], Any]
 class DistributedOptimizer(torch.optim.Optimizer):
     """Runs `optimizer_class(parameters, *args, **kwargs)` on each worker that owns some of the parameters.
 
-    `params_rref` holds references to parameters, or groups of them as in `torch.optim`. Changes to `param_groups` go to
-    the owners with the next step, so torch's learning-rate schedulers work on it.
+    `params_rref` holds references to parameters, or groups of them as in `torch.optim`. Each step takes the settings in
+    `param_groups` to the owners, so torch's learning-rate schedulers work on it.
     """
 
     def __init__(
@@ -46,15 +49,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         given: list[Any] = [params_rref] if isinstance(params_rref, rpc.RRef) else list(params_rref)
         self._recipe = (optimizer_class, args, kwargs)
         self._shards: dict[str, rpc.RRef[Shard]] = {}
-        self._sent: list[Group] = []
         self._has_warned = False
         self.defaults, self.param_groups = {}, []
         self._add_groups(given if given and isinstance(given[0], dict) else [{"params": given}])
         # LBFGS takes dot products over all parameters, so it runs here, on copies of them.
-        self._central: torch.optim.Optimizer | None = None
+        self._central: rpc.RRef[central.Central] | None = None
         if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
-            copies = self.param_groups[0] | {"params": self._gather("values")}
-            self._central = optimizer_class([copies], *args, **kwargs)
+            copies = self.param_groups[0] | {"params": self._values()[0]}
+            self._central = rpc.RRef(central.Central(optimizer_class([copies], *args, **kwargs)))
 
     def add_param_group(self, param_group: Group) -> None:
         if self._central is not None:
@@ -67,6 +69,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         owners = dict.fromkeys(rref.owner_name() for group in every for rref in group["params"])
         if not owners:
             raise ValueError("The optimizer got an empty parameter list. Pass RRefs to the parameters.")
+        self._on_shards("check_group_count", dict.fromkeys(self._shards, (len(self.param_groups),)))
         optimizer_class, args, kwargs = self._recipe
         with Carrying(None):
             made = {
@@ -87,12 +90,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.defaults, settings = self._on_shards("settings", {next(iter(self._shards)): ()})[0]
         for group, complete in zip(groups, settings[len(self.param_groups) :], strict=True):
             self.param_groups.append(group | complete)
-            self._sent.append(copy.deepcopy(complete))
+        self._on_shards("note_new_groups", dict.fromkeys(self._shards, (self._shown(),)))
 
     def _on_shards(
         self, method: str, arguments: dict[str, tuple[Any, ...]], context: contexts.Context | None = None
     ) -> list[Any]:
-        """The results, in order. Waits for all even if one fails, so that no step is still running afterwards."""
+        """The results, in order. Waits for all even if one fails, so that nothing is still running afterwards."""
         shards = {owner: self._shards[owner] for owner in arguments}
         with Carrying(context):
             if len(shards) == 1 and not (only := next(iter(shards.values()))).is_owner():
@@ -118,27 +121,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             errors.clear()  # Or the exception and this frame would keep each other alive.
         return [results[owner] for owner in shards]
 
-    def _changes(self) -> dict[int, Group]:
-        """Only what the program changed, since some optimizers keep running values of their own in their groups."""
-        changes: dict[int, Group] = {}
-        for index, (group, sent) in enumerate(zip(self.param_groups, self._sent, strict=True)):
-            for key, value in settings_of(group).items():
-                if key not in sent or not (value is sent[key] or _is_same(value, sent[key])):
-                    changes.setdefault(index, {})[key] = copy.deepcopy(value)
-        return changes
-
-    def _with_changes(self, method: str, *args: object) -> list[Any]:
-        changes = self._changes()
-        for index, changed in changes.items():
-            for key in changed:  # After a failure, an owner may have either value.
-                self._sent[index].pop(key, None)
-        results = self._on_shards(method, dict.fromkeys(self._shards, (*args, changes)))
-        for index, changed in changes.items():
-            self._sent[index].update(copy.deepcopy(changed))
-        return results
+    def _shown(self) -> list[Group]:
+        """All settings go with every step, since another copy of this optimizer may have given the owners others."""
+        return [settings_of(group) for group in self.param_groups]
 
     def step(self, context_id: int | Closure) -> Any:  # type: ignore[override]
-        """Update every parameter that has a gradient in the context.
+        """Update every parameter that has a gradient in the context. No owner steps until all are ready to.
 
         In place of an id it takes a closure, as LBFGS needs. That is called with the id of a new context, runs the
         forward and backward passes, and returns the loss. `step` then returns the first loss.
@@ -155,7 +143,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _step_shards(self, context_id: int) -> None:
         """The context does not travel, so that this thread can read the replies itself."""
-        self._warn_unless(any(self._with_changes("step", context_id, contexts.find(context_id).creator)))
+        context = contexts.find(context_id)
+        context.check_complete()
+        arguments = dict.fromkeys(self._shards, (context_id, context.creator, self._shown()))
+        found_gradient = Change(self._shards, "plan_step", arguments).make()
+        self._warn_unless(any(found_gradient.values()))
 
     def _warn_unless(self, found_gradient: bool) -> None:
         if not found_gradient and not self._has_warned:
@@ -167,54 +159,82 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 stacklevel=4,
             )
 
-    def _step_centrally(self, central: torch.optim.Optimizer, closure: int | Closure) -> Any:
+    def _step_centrally(self, home: rpc.RRef[central.Central], closure: int | Closure) -> Any:
         if not callable(closure):
             raise TypeError(
                 "LBFGS runs the model several times in a step. Outside any context, call step(closure), where "
                 "closure(context_id) runs the forward and backward passes and returns the loss."
             )
-        central.param_groups[0].update(settings_of(self.param_groups[0]))
-        copies = central.param_groups[0]["params"]
-        for each, value in zip(copies, self._gather("values"), strict=True):
+        loss, found_gradient = central.use(home, partial(self._step_copies, closure))
+        self._warn_unless(found_gradient)
+        return loss
+
+    def _step_copies(self, closure: Closure, optimizer: torch.optim.Optimizer) -> tuple[Any, bool]:
+        """Returns the first loss, and whether any parameter had a gradient."""
+        optimizer.param_groups[0].update(settings_of(self.param_groups[0]))
+        copies = optimizer.param_groups[0]["params"]
+        values, stamps = self._values()
+        for each, value in zip(copies, values, strict=True):
             each.copy_(value)
 
         def evaluate() -> Any:
-            self._assign(copies)
+            stamps.update(self._assign(copies, stamps))
             with autograd.context() as context_id:
                 loss = closure(context_id)
-                gradients = self._gather("dense_gradients", context_id, context=contexts.find(context_id))
-            for each, gradient in zip(copies, gradients, strict=True):
+                context = contexts.find(context_id)
+                context.check_complete()
+                parts = self._on_shards("dense_gradients", dict.fromkeys(self._shards, (context_id,)), context)
+            for each, gradient in zip(copies, self._in_order(parts), strict=True):
                 each.grad = gradient
             return loss.detach() if isinstance(loss, Tensor) else loss
 
-        loss = central.step(evaluate)
-        self._assign(copies)
-        self._warn_unless(any(each.grad is not None for each in copies))
-        return loss
+        loss = optimizer.step(evaluate)
+        self._assign(copies, stamps)
+        return loss, any(each.grad is not None for each in copies)
 
-    def _gather(self, method: str, *args: object, context: contexts.Context | None = None) -> list[Any]:
-        """From a list on each owner, one in the order of the parameters."""
-        parts = self._on_shards(method, dict.fromkeys(self._shards, args), context)
+    def _in_order(self, parts: list[list[Any]]) -> list[Any]:
+        """From a list for each owner, one in the order of the parameters."""
         remaining = dict(zip(self._shards, map(iter, parts), strict=True))
         return [next(remaining[owner]) for owner in self._owners()]
 
-    def _assign(self, values: list[Tensor]) -> None:
+    def _values(self) -> tuple[list[Tensor], dict[str, Stamp]]:
+        answers = self._on_shards("values", dict.fromkeys(self._shards, ()))
+        stamps = {owner: stamp for owner, (_, stamp) in zip(self._shards, answers, strict=True)}
+        return self._in_order([values for values, _ in answers]), stamps
+
+    def _assign(self, values: list[Tensor], stamps: dict[str, Stamp]) -> dict[str, Stamp]:
+        """An owner refuses if its parameters have changed since it gave its stamp. Returns the new stamps."""
         parts: dict[str, list[Tensor]] = {owner: [] for owner in self._shards}
         for owner, value in zip(self._owners(), values, strict=True):
             parts[owner].append(value.detach())
-        self._on_shards("assign", {owner: (part,) for owner, part in parts.items()})
+        arguments = {owner: (part, stamps[owner]) for owner, part in parts.items()}
+        return Change(self._shards, "plan_assignment", arguments, "take LBFGS's next values").make()
 
-    def clip_grad_norm_(self, context_id: int, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    def clip_grad_norm_(
+        self, context_id: int, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> Tensor:
         """Scale the context's gradients so that their norm, over all owners, is at most `max_norm`.
 
-        Returns the norm that they had.
+        Returns the norm that they had. With `error_if_nonfinite`, a norm that is NaN or infinite raises instead.
         """
-        context, norm_type = contexts.find(context_id), float(norm_type)
+        context = contexts.find(context_id)
+        context.check_complete()
+        norm_type = float(norm_type)
         norms = self._on_shards("norms", dict.fromkeys(self._shards, (context_id, norm_type)), context)
         flat = torch.tensor([*itertools.chain(*norms)] or [0.0], dtype=torch.float64, device="cpu")
         total: Tensor = torch.linalg.vector_norm(flat, norm_type)
-        if (factor := max_norm / (total.item() + 1e-6)) < 1 or math.isnan(factor):
-            self._on_shards("scale", dict.fromkeys(self._shards, (context_id, factor)), context)
+        if error_if_nonfinite and not total.isfinite():
+            raise RuntimeError(
+                f"The total norm of order {norm_type} for the context's gradients is non-finite, so it cannot be "
+                "clipped. Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
+            )
+        factor = max_norm / (total.item() + 1e-6)
+        if factor < 1 or math.isnan(factor):
+            try:
+                self._on_shards("scale", dict.fromkeys(self._shards, (context_id, factor)), context)
+            except BaseException as error:  # Some owners may have scaled their gradients, and others not.
+                context.fail("clip_grad_norm_", error)
+                raise
         return total
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -226,23 +246,75 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """What `optimizer_class` would give if all the parameters were on this worker's CPU."""
         if self._central is not None:
-            self._central.param_groups[0].update(settings_of(self.param_groups[0]))
-            return copy.deepcopy(self._central.state_dict())
-        parts = self._with_changes("state_dict")
+            return central.use(self._central, self._state_of_copies)
+        try:
+            parts = self._on_shards("state_dict", dict.fromkeys(self._shards, (self._shown(),)))
+        except rpc.WorkerLostError as error:
+            error.add_note("The optimizer's partial_state_dict() gives the state of the owners that are left.")
+            raise
+        return self._joined(dict(zip(self._shards, parts, strict=True)))
+
+    def _state_of_copies(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        optimizer.param_groups[0].update(settings_of(self.param_groups[0]))
+        return copy.deepcopy(optimizer.state_dict())
+
+    def _joined(self, parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
         owners = self._owners()
         state: dict[int, Any] = {}
-        for owner, part in zip(self._shards, parts, strict=True):
+        for owner, part in parts.items():
             indices = [index for index, each in enumerate(owners) if each == owner]
             state |= {indices[local]: entry for local, entry in part["state"].items()}
+        settings = next(iter(parts.values()))["param_groups"] if parts else copy.deepcopy(self._shown())
         count = itertools.count()
         groups = [
             settings_of(there) | {"params": [next(count) for _ in here["params"]]}
-            for here, there in zip(self.param_groups, parts[0]["param_groups"], strict=True)
+            for here, there in zip(self.param_groups, settings, strict=True)
         ]
         return {"state": dict(sorted(state.items())), "param_groups": groups}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the result of `state_dict`, or an ordinary optimizer's. The parameters may have moved since."""
+    def partial_state_dict(self) -> dict[str, Any]:
+        """The state on the owners that answer. Its keys differ from a `state_dict`'s, so that it cannot pass for one.
+
+        `load_state_dict` takes it with `allow_partial=True`.
+        """
+        missing_owners = []
+        if self._central is not None:
+            found = self.state_dict()
+        else:
+            with Carrying(None):
+                calls = {owner: each.rpc_async().state_dict(self._shown()) for owner, each in self._shards.items()}
+            parts = {}
+            for owner in self._shards:
+                try:
+                    parts[owner] = calls.pop(owner).wait()
+                except (rpc.WorkerLostError, rpc.RpcTimeoutError):
+                    missing_owners.append(owner)
+            found = self._joined(parts)
+        return {
+            "partial_state": found["state"],
+            "partial_param_groups": found["param_groups"],
+            "missing_owners": missing_owners,
+            "missing_params": [index for index, owner in enumerate(self._owners()) if owner in missing_owners],
+        }
+
+    def _completed(self, partial_dict: dict[str, Any]) -> dict[str, Any]:
+        """A whole state dict, in which each missing parameter has the state that it has now."""
+        present = self.state_dict()["state"]
+        kept = {index: present[index] for index in partial_dict["missing_params"] if index in present}
+        return {"state": partial_dict["partial_state"] | kept, "param_groups": partial_dict["partial_param_groups"]}
+
+    def load_state_dict(self, state_dict: dict[str, Any], *, allow_partial: bool = False) -> None:
+        """Takes the result of `state_dict`, or an ordinary optimizer's. The parameters may have moved since.
+
+        With `allow_partial` it also takes that of `partial_state_dict`. What that lacks is left as it is.
+        """
+        if "partial_state" in state_dict:
+            if not allow_partial:
+                raise ValueError(
+                    f"This is a partial state dict, which lacks the state of the owners {state_dict['missing_owners']}"
+                    ". Load a whole checkpoint, or pass allow_partial=True to go on without that state."
+                )
+            state_dict = self._completed(state_dict)
         saved, state = state_dict["param_groups"], state_dict["state"]
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -262,12 +334,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             }
 
         if self._central is not None:
-            self._central.load_state_dict(copy.deepcopy(state_dict))
+            central.use(self._central, lambda optimizer: optimizer.load_state_dict(copy.deepcopy(state_dict)))
         else:
-            self._on_shards("load_state_dict", {owner: (part(owner),) for owner in self._shards})
-        for group, sent, loaded in zip(self.param_groups, self._sent, saved, strict=True):
+            Change(self._shards, "plan_load", {owner: (part(owner),) for owner in self._shards}, "load").make()
+        for group, loaded in zip(self.param_groups, saved, strict=True):
             group.update(copy.deepcopy(settings_of(loaded)))
-            sent.update(copy.deepcopy(settings_of(loaded)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "step"}  # A scheduler wraps `step`.
@@ -289,9 +360,3 @@ def _references(parameters: Any) -> list[rpc.RRef[Any]]:
 
 def _part(group: Group, owner: str) -> Group:
     return group | {"params": [rref for rref in group["params"] if rref.owner_name() == owner]}
-
-
-def _is_same(value: object, other: object) -> bool:
-    if isinstance(value, tuple | list) and isinstance(other, tuple | list):
-        return len(value) == len(other) and all(map(_is_same, value, other))
-    return value is other or (isinstance(value, int | float | str) and type(value) is type(other) and value == other)

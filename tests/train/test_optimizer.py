@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import echo
 from torch import nn
 from torch.optim import LBFGS, SGD, Adam, lr_scheduler
 
@@ -184,6 +185,111 @@ def test_a_setting_that_is_changed_back_reaches_the_owners(farcall_job):
         group["lr"] = 1
         optimizer.step(context_id)
     assert parameter.to_here().item() == -2
+
+
+def step_once(optimizer, parameter):
+    optimizer.step(lambda context_id: autograd.backward(context_id, [parameter.to_here().sum()]))
+
+
+@three_workers
+def test_each_copy_of_an_optimizer_applies_the_rate_that_it_shows(farcall_job):
+    parameter = rpc.remote("worker1", zero)
+    optimizer = DistributedOptimizer(SGD, [parameter], lr=1.0)
+    for worker, rate in (("worker2", 0.25), ("worker2", 1.0), ("worker1", 16.0), (None, 1.0)):
+        optimizer.param_groups[0]["lr"] = rate
+        rpc.rpc_sync(worker, step_once, (optimizer, parameter)) if worker else step_once(optimizer, parameter)
+    assert parameter.to_here().item() == -18.25
+
+
+class Counting(SGD):
+    """It keeps a running value in its group, and one that differs between owners."""
+
+    def __init__(self, groups, lr):
+        super().__init__(groups, lr)
+        self.param_groups[0].update(steps=0, home=rpc.get_worker_info().name)
+
+    def step(self):
+        assert self.param_groups[0]["home"] == rpc.get_worker_info().name
+        self.param_groups[0]["steps"] += 1
+
+
+def test_an_optimizer_s_own_values_in_its_groups_are_left_alone(farcall_job):
+    parameter = rpc.remote("worker1", zero)
+    optimizer = DistributedOptimizer(Counting, [parameter, rpc.RRef(zero())], lr=1.0)
+    for _ in range(3):
+        rpc.rpc_sync("worker1", step_once, (optimizer, parameter))
+    assert optimizer.state_dict()["param_groups"][0]["steps"] == 3
+
+
+def test_a_copy_that_lacks_a_group_refuses_to_step_or_add_one(farcall_job):
+    parameter = rpc.remote("worker1", zero)
+    optimizer = DistributedOptimizer(SGD, [parameter], lr=1.0)
+    stale = rpc.rpc_sync("worker1", echo, (optimizer,))
+    optimizer.add_param_group({"params": [rpc.remote("worker1", zero)]})
+    with pytest.raises(ValueError, match="another copy"):
+        stale.add_param_group({"params": [rpc.remote("worker1", zero)]})
+    with pytest.raises(ValueError, match="another copy"):
+        step_once(stale, parameter)
+
+
+def lbfgs_step(optimizer, parameter, meanwhile=None):
+    def closure(context_id):
+        loss = (parameter.to_here() - 3).pow(4).sum()
+        autograd.backward(context_id, [loss])
+        if meanwhile is not None:
+            with Carrying(None):
+                meanwhile()
+        return loss
+
+    optimizer.step(closure)
+
+
+@three_workers
+def test_copies_of_lbfgs_share_its_history(farcall_job):
+    ends = []
+    for trainer in (None, "worker2"):
+        parameter = rpc.remote("worker1", zero)
+        optimizer = DistributedOptimizer(LBFGS, [parameter], max_iter=2)
+        for _ in range(3):
+            rpc.rpc_sync(trainer, lbfgs_step, (optimizer, parameter)) if trainer else lbfgs_step(optimizer, parameter)
+        ends.append((parameter.to_here().item(), optimizer.state_dict()["state"][0]["n_iter"]))
+    assert ends[0] == ends[1]
+
+
+class Setting(SGD):
+    """torch's count of a tensor's changes does not see this."""
+
+    def step(self):
+        self.param_groups[0]["params"][0].data.fill_(100)
+
+
+def fill_in_place(parameter):
+    parameter.local_value().detach().fill_(100)
+
+
+@pytest.mark.parametrize("by_optimizer", [True, False])
+def test_lbfgs_does_not_undo_another_trainer_s_step(farcall_job, by_optimizer):
+    parameter = rpc.remote("worker1", zero)
+
+    def meanwhile():
+        if by_optimizer:
+            step_once(DistributedOptimizer(Setting, [parameter]), parameter)
+        else:
+            rpc.rpc_sync("worker1", fill_in_place, (parameter,))
+
+    with pytest.raises(rpc.RpcError, match="in the middle of this LBFGS step"):
+        lbfgs_step(DistributedOptimizer(LBFGS, [parameter, rpc.RRef(zero())]), parameter, meanwhile)
+    assert parameter.to_here().item() == 100
+
+
+@pytest.mark.parametrize("slope", [math.inf, math.nan])
+def test_clipping_can_refuse_a_norm_that_is_not_finite(farcall_job, slope):
+    parameter = rpc.remote("worker1", zero)
+    optimizer = DistributedOptimizer(SGD, [parameter], lr=1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [parameter.to_here().sum() * slope])
+        with pytest.raises(RuntimeError, match="non-finite"):
+            optimizer.clip_grad_norm_(context_id, 1.0, error_if_nonfinite=True)
 
 
 def assign(rref, value):

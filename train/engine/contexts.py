@@ -6,6 +6,7 @@ reports to the creator.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class Context:
         self.id, self.creator, self.me = context_id, creator, me
         self.lock = threading.RLock()
         self.released = False
+        self.failure = ""  # Why its gradients are incomplete, if they are.
         self.graph = Graph()
         self.gradients: dict[Tensor, Tensor] = {}
         self.passes: dict[PassId, Abortable] = {}
@@ -63,7 +65,7 @@ class Context:
         first = None if tensors is None else self.graph.clock + 1
         for tensor in tensors or ():
             self.graph.send(tensor)
-        return _Arrival(self.id, self.creator, self.me, first, self.graph.clock)
+        return _Arrival(self.id, self.creator, self.me, first, self.graph.clock, self.failure)
 
     @hooks.locked
     def catch_up(self, clock: int) -> Graph:
@@ -72,6 +74,35 @@ class Context:
 
     @hooks.locked
     def copy_of_gradients(self) -> dict[Tensor, Tensor]:
+        return dict(self.gradients)
+
+    def fail(self, what: str, error: BaseException) -> None:
+        """From now on no worker steps with this context.
+
+        The news goes to all that hold the context, and also travels with its calls, so that no step can overtake it.
+        """
+        self.spread_failure(f"{what} failed on {self.me[0]!r} with {type(error).__name__}")
+
+    def spread_failure(self, failure: str) -> None:
+        if self.failure or self.released:
+            return
+        self.failure = failure
+        for name in (self.reached | {self.creator[0]}) - {self.me[0]}:
+            with contextlib.suppress(rpc.RpcError):  # This worker has shut down, or the other is long gone.
+                hooks.notify(name, _spread_failure, self.id, failure)
+
+    def check_complete(self) -> None:
+        if self.failure:
+            raise rpc.RpcError(
+                f"Autograd context {self.id} may hold only part of its gradients, since {self.failure}. Run the "
+                "forward and backward passes again, in a new context."
+            )
+
+    @hooks.locked
+    def complete_gradients(self) -> dict[Tensor, Tensor]:
+        if self.released:
+            raise missing(self.id)
+        self.check_complete()
         return dict(self.gradients)
 
     def release(self) -> set[str]:
@@ -106,11 +137,14 @@ class _Arrival(NamedTuple):
     sender: Life
     first: int | None  # The number of its first send.
     clock: int
+    failure: str
     computed: frozenset[int] = frozenset()  # The tensors that would not require grad, had gradients been off.
 
     def unpack(self, sender: rpc.WorkerInfo) -> tuple[hooks.Baggage | None, hooks.Adopt | None]:
         if (context := hooks.state(Contexts).join(self)) is None:
             return None, None
+        if self.failure:
+            context.spread_failure(self.failure)
         if (first := self.first) is None:
             return context.unlinked, lambda index, leaf: leaf.detach() if index in self.computed else leaf
         graph = context.catch_up(self.clock)
@@ -179,7 +213,7 @@ class Contexts:
     def gradients_in(self, context_id: int, creator: Life) -> dict[Tensor, Tensor]:
         """For a call that does not carry the context. A worker that it never reached has none."""
         if (context := self.live.get(context_id)) is not None:
-            return context.gradients
+            return context.complete_gradients()
         census = self._censuses.get(creator)
         if creator == self.me or (census and census.has_released(context_id)) or not is_alive(creator):
             raise missing(context_id)
@@ -240,6 +274,12 @@ class Contexts:
 
 def _release(context_id: int, creator: Life, census: tuple[int, int, frozenset[int]], told_by: str) -> None:
     hooks.state(Contexts).release(context_id, creator, Census(*census), told_by)
+
+
+def _spread_failure(context_id: int, failure: str) -> None:
+    context = hooks.state(Contexts).live.get(context_id)
+    if context is not None:
+        context.spread_failure(failure)
 
 
 def _enlist(context_id: int, holder: str) -> None:

@@ -41,6 +41,9 @@ def backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> N
         with Carrying(None):
             if stuck := _descend_here(context.id, pass_id, dict(seeds), (), retain_graph)[1]:
                 _run_everywhere(context, pass_id, _explore_everywhere(context, pass_id, stuck), retain_graph)
+    except BaseException as error:
+        context.fail("backward", error)
+        raise
     finally:
         _remove_roots(context, pass_id, seeds)
 

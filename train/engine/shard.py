@@ -1,9 +1,15 @@
-"""The part of a `DistributedOptimizer` that lives with the parameters: an ordinary optimizer, fed from a context."""
+"""The part of a `DistributedOptimizer` that lives with the parameters: an ordinary optimizer, fed from a context.
+
+A method whose name begins with `plan_` changes nothing. It checks that a change can be made, and returns a function
+that makes it. `commits` runs those on all owners or on none.
+"""
 
 from __future__ import annotations
 
 import copy
-import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,19 +20,15 @@ from farcall.rpc import hooks
 
 from . import contexts
 from .lives import Life
+from .participant import ChangeId, Participant, Ready
+from .settings import Group, changed_settings, settings_of
+from .stepping import Stepping
 
-Group = dict[str, Any]
-
-
-class _Stepping:
-    """One lock for the worker, since several optimizers may lend `.grad` to the same parameter."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+Stamp = tuple[int, list[int]]  # It differs after any change to a shard's parameters.
 
 
-def settings_of(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+class _Stamped(weakref.WeakSet["Shard"]):
+    """A worker's shards that have given out a stamp, and so must hear of changes that other shards make."""
 
 
 def _resolved(group: Group) -> Group:
@@ -39,13 +41,26 @@ class Shard:
     @hooks.on_default_streams
     def __init__(self, optimizer_class: Any, groups: list[Group], args: Any, kwargs: Any) -> None:
         self._optimizer: torch.optim.Optimizer = optimizer_class([_resolved(each) for each in groups], *args, **kwargs)
-        self.lock = hooks.state(_Stepping).lock
+        self._stepping = hooks.state(Stepping)
+        self._stamped = hooks.state(_Stamped)
+        self.lock = self._stepping.lock
+        self._shown: list[Group] = []  # What `param_groups` showed on the last worker that used this shard.
+        self._change_count = 0
+        hooks.guard_tensors(self._parameters)
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
     def settings(self) -> tuple[Group, list[Group]]:
         return copy.deepcopy((self._optimizer.defaults, [settings_of(each) for each in self._optimizer.param_groups]))
+
+    def check_group_count(self, count: int) -> None:
+        if count != len(self._optimizer.param_groups):
+            raise ValueError(
+                f"This DistributedOptimizer shows {count} parameter groups, but its owners have "
+                f"{len(self._optimizer.param_groups)}, since add_param_group was called on another copy of it. "
+                "Use that copy, or pass it to this worker again."
+            )
 
     @hooks.on_default_streams
     def add_group(self, group: Group) -> None:
@@ -59,16 +74,48 @@ class Shard:
     def keep_groups(self, count: int) -> None:
         del self._optimizer.param_groups[count:]
 
-    def _update(self, changes: dict[int, Group]) -> None:
-        for index, changed in changes.items():
-            self._optimizer.param_groups[index].update(changed)
+    @hooks.locked
+    def note_new_groups(self, shown: list[Group]) -> None:
+        self._shown += copy.deepcopy(shown[len(self._shown) :])
+
+    def _follow(self, shown: list[Group]) -> None:
+        """Apply only what differs from the last time, since some optimizers keep running values in their groups."""
+        for group, earlier, settings in zip(self._optimizer.param_groups, self._shown, shown, strict=True):
+            changed = changed_settings(settings, earlier)
+            if changed:
+                group.update(copy.deepcopy(changed))
+                earlier.update(copy.deepcopy(changed))
+
+    def _count_change(self) -> None:
+        """torch's own count misses a change that is made through `.data`."""
+        if self._stamped:
+            changed = set(self._parameters())
+            for shard in self._stamped:
+                if not changed.isdisjoint(shard._parameters()):
+                    shard._change_count += 1
+
+    @hooks.on_default_streams
+    def prepare(self, change_id: ChangeId, owners: list[str], plan: str, args: tuple[Any, ...]) -> None:
+        hooks.state(Participant).keep(change_id, Ready(getattr(self, plan)(*args), owners))
 
     @hooks.on_default_streams
     @hooks.locked
-    def step(self, context_id: int, creator: Life, changes: dict[int, Group]) -> bool:
+    def change_alone(self, plan: str, args: tuple[Any, ...]) -> Any:
+        """For the only owner, which has nobody to agree with."""
+        return self._stepping.change(getattr(self, plan)(*args))
+
+    @hooks.locked
+    def plan_step(self, context_id: int, creator: Life, shown: list[Group]) -> Callable[[], bool]:
+        """The plan holds the gradients, so it can be carried out even if the context ends first."""
+        self.check_group_count(len(shown))
+        gradients = hooks.state(contexts.Contexts).gradients_in(context_id, creator)
+        return partial(self._step, gradients, shown)
+
+    def _step(self, gradients: dict[Tensor, Tensor], shown: list[Group]) -> bool:
         """Returns whether any parameter had a gradient."""
-        gradients, parameters = hooks.state(contexts.Contexts).gradients_in(context_id, creator), self._parameters()
-        self._update(changes)
+        self._follow(shown)
+        self._count_change()
+        parameters = self._parameters()
         before = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:
@@ -80,7 +127,7 @@ class Shard:
         return any(parameter in gradients for parameter in parameters)
 
     def _gradients(self, context_id: int) -> list[Tensor]:
-        gradients = contexts.find(context_id).gradients
+        gradients = contexts.find(context_id).complete_gradients()
         return [gradients[parameter] for parameter in self._parameters() if parameter in gradients]
 
     @hooks.on_default_streams
@@ -93,37 +140,62 @@ class Shard:
         for gradient in self._gradients(context_id):
             gradient.mul_(factor)
 
-    @hooks.on_default_streams
-    @hooks.locked
-    def values(self) -> list[Tensor]:
-        return [each.detach().to("cpu", copy=True).contiguous() for each in self._parameters()]
+    def _stamp(self) -> Stamp:
+        return self._change_count, [parameter._version for parameter in self._parameters()]
+
+    def _check_stamp(self, stamp: Stamp) -> None:
+        if stamp != self._stamp():
+            raise rpc.RpcError(
+                f"Something else changed the parameters on {rpc.get_worker_info().name!r} in the middle of this LBFGS "
+                "step, and going on would undo that. Let one trainer step at a time, and do not change parameters in "
+                "the closure."
+            )
 
     @hooks.on_default_streams
     @hooks.locked
-    def assign(self, values: list[Tensor]) -> None:
+    def values(self) -> tuple[list[Tensor], Stamp]:
+        self._stamped.add(self)
+        stamp = self._stamp()
+        return [each.detach().to("cpu", copy=True).contiguous() for each in self._parameters()], stamp
+
+    @hooks.locked
+    def plan_assignment(self, values: list[Tensor], stamp: Stamp) -> Callable[[], Stamp]:
+        self._check_stamp(stamp)
+        return partial(self._assign, values, stamp)
+
+    def _assign(self, values: list[Tensor], stamp: Stamp) -> Stamp:
+        self._check_stamp(stamp)
+        self._count_change()
         with torch.no_grad():
             for parameter, value in zip(self._parameters(), values, strict=True):
                 parameter.copy_(value)
+        return self._stamp()
 
     @hooks.on_default_streams
     def dense_gradients(self, context_id: int) -> list[Tensor | None]:
-        found = map(contexts.find(context_id).gradients.get, self._parameters())
+        found = map(contexts.find(context_id).complete_gradients().get, self._parameters())
         return [None if each is None else each.to_dense().cpu().contiguous() for each in found]
 
     @hooks.on_default_streams
     @hooks.locked
-    def state_dict(self, changes: dict[int, Group]) -> dict[str, Any]:
+    def state_dict(self, shown: list[Group]) -> dict[str, Any]:
         """A copy, since the next step may run while it is on its way. On the CPU, so that it needs no device map."""
-        self._update(changes)
+        self.check_group_count(len(shown))
+        self._follow(shown)
         state = copy.deepcopy(self._optimizer.state_dict())
         for entry in state["state"].values():
             entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, Tensor)})
         return state
 
-    @hooks.on_default_streams
     @hooks.locked
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(copy.deepcopy(state))
+    def plan_load(self, state: dict[str, Any]) -> Callable[[], None]:
+        self.check_group_count(len(state["param_groups"]))
+        return partial(self._load, copy.deepcopy(state))
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._optimizer.load_state_dict(state)
+        for earlier, loaded in zip(self._shown, state["param_groups"], strict=True):
+            earlier.update(copy.deepcopy(settings_of(loaded)))
 
 
 def create(optimizer_class: Any, groups: list[Group], args: Any, kwargs: Any) -> rpc.RRef[Shard]:

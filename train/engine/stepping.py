@@ -1,0 +1,24 @@
+"""Lets one change of a worker's parameters run at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from farcall.rpc import hooks
+
+T = TypeVar("T")
+
+
+class Stepping:
+    """One lock for the worker, since several optimizers may lend `.grad` to the same parameter."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    @hooks.on_default_streams
+    @hooks.locked
+    def change(self, change: Callable[[], T]) -> T:
+        """Change parameters, while no step runs and no message copies them."""
+        return hooks.update_tensors(change)
