@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -14,6 +15,10 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from .engine.blocks import Carrying
+from .engine.stepping import Stepping
+
+# torch hands a child only its own entry of a state dict's metadata, so the entries of its submodules go inside that.
+_NESTED_METADATA = "remote_metadata"
 
 
 class RemoteModule(nn.Module):
@@ -86,6 +91,40 @@ class RemoteModule(nn.Module):
             _refuse("named_modules")
         return iter(())
 
+    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        """A parent passes `destination`. It gets a copy of the owner's state, under the keys of a local module."""
+        if destination is None:
+            _refuse("state_dict")
+        with Carrying(None):
+            values, metadata = rpc.rpc_sync(self.on, _state_of, (self.module_rref,))
+        for key, value in values.items():
+            destination[prefix + key] = value
+        if hasattr(destination, "_metadata"):
+            for name, entry in metadata.items():
+                destination._metadata[(prefix + name).removesuffix(".")] = entry
+            destination._metadata[prefix[:-1]] = metadata.get("", {}) | {_NESTED_METADATA: metadata}
+        return destination
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """A parent's `load_state_dict` calls this."""
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        own = tree_map_only(Tensor, lambda each: each.detach().cpu(), own)
+        with Carrying(None):
+            arguments = (self.module_rref, self.device, own, local_metadata)
+            missing, unexpected, errors = rpc.rpc_sync(self.on, _load, arguments)
+        missing_keys.extend(prefix + key for key in missing)
+        unexpected_keys.extend(prefix + key for key in unexpected)
+        error_msgs.extend(f"In the RemoteModule {prefix[:-1]!r} on {self.on!r}: {error}" for error in errors)
+
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         return self  # A parent's `to` moves only what is local.
 
@@ -105,11 +144,8 @@ def _refuse(name: str) -> NoReturn:
     advice = f"Call it on the owner, as get_module_rref().rpc_sync().{name}(...)."
     if name == "parameters":
         advice = "Please use ``remote_parameters`` instead."
-    elif name == "state_dict":
-        advice += (
-            " A parent module's state_dict() raises this too. Save its local layers as "
-            "dict(parent.named_parameters()) | dict(parent.named_buffers()), and load them with strict=False."
-        )
+    elif name in ("state_dict", "load_state_dict"):
+        advice += f" A parent module's {name}() covers it too."
     raise ValueError(f"Method ``{name}`` not supported for RemoteModule. {advice}")
 
 
@@ -119,7 +155,7 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
 
 # Each would act on the local stand-in, and so seem to work.
 for _name in (
-    *("register_buffer", "register_parameter", "add_module", "apply", "state_dict", "load_state_dict"),
+    *("register_buffer", "register_parameter", "add_module", "apply", "load_state_dict"),
     *("cuda", "ipu", "xpu", "cpu", "type", "float", "double", "half", "bfloat16", "to", "share_memory"),
     *("register_backward_hook", "register_forward_pre_hook", "register_forward_hook", "extra_repr"),
     *("parameters", "named_parameters", "buffers", "named_buffers", "children", "named_children", "modules"),
@@ -166,6 +202,41 @@ def _forward_on(module_rref: rpc.RRef[nn.Module], device: str, args: Any, kwargs
 
 def _parameters(module_rref: rpc.RRef[nn.Module], recurse: bool) -> list[rpc.RRef[nn.Parameter]]:
     return [rpc.RRef(parameter) for parameter in module_rref.local_value().parameters(recurse)]
+
+
+@hooks.on_default_streams
+@hooks.locked
+def _copy_of_state(stepping: Stepping, module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state from between two steps, and its metadata. On the CPU, so that it needs no device map."""
+    state = module.state_dict()
+    values = tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), dict(state))
+    return values, dict(getattr(state, "_metadata", {}))
+
+
+def _state_of(module_rref: rpc.RRef[nn.Module]) -> tuple[dict[str, Any], dict[str, Any]]:
+    return _copy_of_state(hooks.state(Stepping), module_rref.local_value())
+
+
+def _load(
+    module_rref: rpc.RRef[nn.Module], device: str, values: dict[str, Any], metadata: dict[str, Any]
+) -> tuple[list[str], list[str], list[str]]:
+    """Returns the missing keys, the unexpected keys and the errors."""
+    module = module_rref.local_value()
+    assign = metadata.get("assign_to_params_buffers", False)
+    state: Any = OrderedDict(tree_map_only(Tensor, lambda each: each.to(device), values) if assign else values)
+    if _NESTED_METADATA in metadata:
+        state._metadata = metadata[_NESTED_METADATA]
+    elif "version" in metadata:
+        # It was saved from a local module. With no versions at all, the submodules would take it for an old one.
+        state._metadata = {name: {"version": each._version} for name, each in module.named_modules()}
+        state._metadata[""] = metadata
+    try:
+        keys = hooks.state(Stepping).change(lambda: module.load_state_dict(state, strict=False, assign=assign))
+    except rpc.RpcError:
+        raise
+    except RuntimeError as error:
+        return [], [], [str(error)]
+    return keys.missing_keys, keys.unexpected_keys, []
 
 
 def _train(module_rref: rpc.RRef[nn.Module], mode: bool) -> None:

@@ -1,5 +1,6 @@
 """`RemoteModule`, alone and beside `DistributedDataParallel`."""
 
+import copy
 import pickle
 
 import pytest
@@ -41,7 +42,7 @@ def test_a_parent_sets_its_mode_and_sees_only_local_parameters(farcall_job):
     assert model.eval()(torch.ones(3)).all()
     assert not model.train()(torch.ones(3)).any()
     with pytest.raises(ValueError, match="``state_dict`` not supported"):
-        model.state_dict()
+        model[1].state_dict()
 
 
 def test_a_bad_device_is_named(farcall_job):
@@ -111,10 +112,68 @@ def test_wrong_constructor_arguments_are_named():
         RemoteModule(1, nn.Linear, (1, 1))
 
 
-def test_a_parent_is_told_how_to_save_its_local_layers(farcall_job):
-    remote = RemoteModule("worker1", linear, (0,))
-    parent, other = nn.Sequential(linear(1), remote), nn.Sequential(linear(2), remote)
-    with pytest.raises(ValueError, match=r"dict\(parent.named_parameters\(\)\)"):
-        parent.state_dict()
-    other.load_state_dict(dict(parent.named_parameters()) | dict(parent.named_buffers()), strict=False)
-    assert torch.equal(other(batch(0)), parent(batch(0)))
+def block(seed):
+    return nn.Sequential(linear(seed), nn.BatchNorm1d(3, dtype=torch.float64))
+
+
+def split_parent(seed):
+    return nn.Sequential(linear(seed), nn.Sequential(RemoteModule("worker1", block, (seed + 1,))))
+
+
+def whole_parent(seed):
+    return nn.Sequential(linear(seed), nn.Sequential(block(seed + 1)))
+
+
+def test_a_parent_s_state_dict_is_that_of_the_same_model_in_one_process(farcall_job):
+    torch.testing.assert_close(split_parent(0).state_dict(), whole_parent(0).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_checkpoint_moves_between_split_and_whole_parents(farcall_job, tmp_path, assign):
+    for save, load in ((split_parent, split_parent), (split_parent, whole_parent), (whole_parent, split_parent)):
+        source, target = save(0), load(5)
+        source(batch(1))  # It changes the buffers.
+        torch.save(source.state_dict(), tmp_path / "saved")
+        target.load_state_dict(torch.load(tmp_path / "saved"), assign=assign)
+        assert torch.equal(target.eval()(batch(0)), source.eval()(batch(0)))
+
+
+def test_a_parent_reports_keys_that_do_not_fit_its_remote_module(farcall_job):
+    parent = split_parent(0)
+    state = parent.state_dict()
+    state["1.0.0.extra"] = state.pop("1.0.0.bias")
+    assert parent.load_state_dict(state, strict=False) == (["1.0.0.bias"], ["1.0.0.extra"])
+    with pytest.raises(RuntimeError, match=r"on 'worker1'(.|\n)*size mismatch for 0.weight"):
+        parent.load_state_dict(state | {"1.0.0.weight": torch.ones(1)}, strict=False)
+
+
+class Versioned(nn.Module):
+    _version = 7
+
+    def _load_from_state_dict(self, state_dict, prefix, local_metadata, *rest):
+        self.loaded_version = local_metadata.get("version")
+
+
+def versioned(version):
+    inner = Versioned()
+    inner._version = version
+    return nn.Sequential(inner)
+
+
+def test_a_remote_submodule_learns_the_version_that_was_saved(farcall_job):
+    old, new = (nn.Sequential(RemoteModule("worker1", versioned, (version,))) for version in (3, 7))
+    new.load_state_dict(old.state_dict())
+    assert new[0].get_module_rref().to_here()[0].loaded_version == 3
+
+
+@pytest.mark.farcall_ranks(2)
+def test_a_copied_or_unpickled_ddp_module_is_all_reduced(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=rpc.get_rank(), world_size=2)
+    original = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    for model in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [model(torch.tensor([2.0 * rpc.get_rank()])).sum()])
+            assert autograd.get_gradients(context_id)[model.module.weight].item() == 1
+    rpc.barrier()
+    dist.destroy_process_group()

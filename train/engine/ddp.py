@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,15 @@ def _note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         _modules.append(weakref.ref(parent, _modules.remove))
 
 
+_set_state = DistributedDataParallel.__setstate__
+
+
+@functools.wraps(_set_state)
+def _set_state_and_note(self: DistributedDataParallel, state: dict[str, Any]) -> None:
+    _set_state(self, state)  # type: ignore[no-untyped-call]
+    _note(self, "module", None)
+
+
 def parameters_beside(leaves: Iterable[Node]) -> set[Tensor]:
     """All the parameters of each DDP module that has one among the leaves."""
     found: set[Tensor] = set()
@@ -33,6 +44,8 @@ def parameters_beside(leaves: Iterable[Node]) -> set[Tensor]:
 
 # A reducer leaves no mark on its parameters. This hook runs when a module is built, not when it is called.
 nn.modules.module.register_module_module_registration_hook(_note)
+# A copied or unpickled module gets a reducer too, but registers nothing, and torch has no hook for that.
+DistributedDataParallel.__setstate__ = _set_state_and_note  # type: ignore[method-assign]
 if torch.distributed.is_available() and torch.distributed.is_initialized():
     for _each in gc.get_objects():
         if issubclass(type(_each), DistributedDataParallel):
