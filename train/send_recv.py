@@ -1,16 +1,14 @@
-"""Tensors from one worker to another, in order. A send is a call that leaves the tensor in the receiver's inbox.
-
-Calls can overtake each other, so they are numbered for each pair of incarnations.
-"""
+"""Tensors from one worker to another, in order. A send is a call that leaves the tensor in the receiver's inbox."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
-from collections import deque
 from collections.abc import Hashable
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,125 +18,80 @@ from farcall.rpc import hooks
 
 from .engine import contexts, graph
 from .engine.blocks import Carrying
+from .engine.inboxes import ALLOWANCE, Gap, Inboxes, Label
 from .engine.lives import Life, info_of, is_alive, own_life
 
 Worker = str | int | rpc.WorkerInfo
 
-
-class _Gap(NamedTuple):
-    """Stands for a tensor that did not make it."""
-
-    reason: str
-    kind: type[Exception] = rpc.RpcError
-
-
-Item = hooks.Handover[Tensor] | _Gap
+_TENSOR_OVERHEAD = 1024  # About what a waiting tensor takes beside its elements.
+_tickets = itertools.count()
 
 
 class _Outbox:
-    def __init__(self) -> None:
+    def __init__(self, sender: Life, receiver: Life) -> None:
+        self.sender = sender
+        self.receiver = receiver
         self.lock = threading.RLock()
         self.sent = 0
+        self.sent_unasked = 0  # In bytes. The receiver says how far it may rise.
+        self.ceiling = min(ALLOWANCE, hooks.options().max_unreceived_bytes)
 
 
-class _Inbox:
-    def __init__(self, incarnation: int) -> None:
-        self.incarnation = incarnation
-        self.lost = False
-        self.next = 0
-        self.early: dict[int, tuple[Hashable, Item]] = {}
-        self.ready: dict[Hashable, deque[Item]] = {}
-
-
-class _Post:
+class _Outboxes:
     def __init__(self) -> None:
-        self.me = own_life()
-        self.outboxes: dict[Life, _Outbox] = {}
-        self._inboxes: dict[str, _Inbox] = {}  # Only the latest incarnation's.
-        self.lock = threading.RLock()
-        self._changed = hooks.Signal("a tensor in remote_recv")
-        self._closed = False
+        self._me = own_life()
+        self._outboxes: dict[Life, _Outbox] = {}
         hooks.watch_losses(self._on_loss)
 
-    def _inbox(self, name: str, incarnation: int | None) -> _Inbox:
-        inbox = self._inboxes.get(name) or _Inbox(-1)
-        if incarnation is not None and incarnation > inbox.incarnation:
-            inbox = self._inboxes[name] = _Inbox(incarnation)
-        return inbox
+    def to(self, receiver: Life) -> _Outbox:
+        return self._outboxes.get(receiver) or self._outboxes.setdefault(receiver, _Outbox(self._me, receiver))
 
-    @hooks.locked
-    def put(self, sender: Life, number: int, tag: Hashable, item: Item) -> None:
-        inbox = self._inbox(*sender)
-        if inbox.incarnation == sender[1] and number >= inbox.next:
-            inbox.early.setdefault(number, (tag, item))
-            while inbox.next in inbox.early:
-                tag, item = inbox.early.pop(inbox.next)
-                inbox.ready.setdefault(tag, deque()).append(item)
-                inbox.next += 1
-            self._changed.notify()
-
-    def take(self, name: str, tag: Hashable, seconds: float) -> Item:
-        inbox = self._current_inbox(name)
-        taken: list[Item] = []
-        if not self._changed.wait_until(lambda: self._try_take(inbox, name, tag, taken), seconds or None):
-            raise rpc.RpcTimeoutError(
-                f"remote_recv got no tensor with tag {tag!r} from {name!r} in {seconds:g} s; the tags "
-                f"waiting are {list(inbox.ready)[:16]}. Check the sender's tag, or pass a larger `timeout`."
-            )
-        return taken[0]
-
-    @hooks.locked
-    def _current_inbox(self, name: str) -> _Inbox:
-        return self._inbox(name, hooks.incarnation(name))
-
-    @hooks.locked
-    def _try_take(self, inbox: _Inbox, name: str, tag: Hashable, taken: list[Item]) -> bool:
-        if (queue := inbox.ready.get(tag)) is not None:
-            if len(queue) == 1:
-                del inbox.ready[tag]
-            taken.append(queue.popleft())
-        elif self._closed:
-            raise rpc.RpcError(f"This worker shut down while remote_recv waited for {name!r}.")
-        elif not is_alive((name, inbox.incarnation)):
-            raise rpc.WorkerLostError(
-                f"Worker {name!r} was lost, and remote_recv has no tensor from it with tag {tag!r}. "
-                "Use rpc.wait_for_worker to wait for its replacement.",
-                worker=info_of(name),
-            )
-        return bool(taken)
-
-    @hooks.locked
     def _on_loss(self, info: rpc.WorkerInfo) -> None:
-        for life in list(self.outboxes):
+        for life in list(self._outboxes):
             if life[0] == info.name and not is_alive(life):
-                self.outboxes.pop(life, None)
-        if (inbox := self._inboxes.get(info.name)) and not is_alive((info.name, inbox.incarnation)):
-            inbox.early.clear()
-            if inbox.lost:  # This loss is of a successor that sent nothing.
-                inbox.ready.clear()
-            inbox.lost = True
-            if not inbox.ready:  # In an elastic job the name may never return.
-                del self._inboxes[info.name]
-        self._changed.notify()
-
-    def close(self) -> None:
-        self._closed = True
-        self._changed.notify()
+                self._outboxes.pop(life, None)
 
 
-def _put(sender: Life, receiver: Life, number: int, tag: Hashable, item: Tensor | _Gap) -> None:
-    if (post := hooks.state(_Post)).me == receiver:
-        post.put(sender, number, tag, item if isinstance(item, _Gap) else hooks.Handover(item))
+def _put(sender: Life, receiver: Life, label: tuple[Any, ...], item: Tensor | Gap) -> int:
+    """Returns the sender's ceiling. The label comes as a plain tuple, which is quicker to send."""
+    inboxes = hooks.state(Inboxes)
+    if inboxes.me != receiver:
+        return 0
+    return inboxes.put(sender, Label(*label), item if isinstance(item, Gap) else hooks.Handover(item))
 
 
-def _fill_gap(sender: Life, receiver: Life, number: int, tag: Hashable, future: torch.futures.Future[None]) -> None:
-    """Later tensors must not wait for one that failed, nor take its place."""
+@hooks.bookkeeping
+@rpc.functions.async_execution
+def _ask_for_room(sender: Life, receiver: Life, ticket: int, tag: Hashable, size: int, unasked: int) -> rpc.Future[int]:
+    inboxes = hooks.state(Inboxes)
+    if inboxes.me != receiver:
+        raise _receiver_lost(receiver[0])
+    return inboxes.ask(sender, ticket, tag, size, unasked)
+
+
+def _receiver_lost(name: str) -> rpc.WorkerLostError:
+    return rpc.WorkerLostError(
+        f"Worker {name!r} was lost, so remote_send sent nothing. Use rpc.wait_for_worker to wait for its return.",
+        worker=info_of(name),
+    )
+
+
+def _give_room_back(sender: Life, ticket: int) -> None:
+    hooks.state(Inboxes).withdraw(sender, ticket)
+
+
+def _on_answer(outbox: _Outbox, label: Label, future: torch.futures.Future[int]) -> None:
     try:
-        future.wait()
+        outbox.ceiling = max(outbox.ceiling, future.wait())
     except Exception as error:
-        if is_alive(receiver):
+        if is_alive(outbox.receiver):
             kind = torch.OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else rpc.RpcError
-            hooks.notify(receiver[0], _put, sender, receiver, number, tag, _Gap(str(error), kind))
+            _fill_gap(outbox, label, Gap(str(error), kind))
+
+
+def _fill_gap(outbox: _Outbox, label: Label, gap: Gap) -> None:
+    """Later tensors must not wait for one that failed, nor take its place."""
+    hooks.notify(outbox.receiver[0], _put, outbox.sender, outbox.receiver, tuple(label), gap)
 
 
 def _context_for(tensor: Tensor) -> hooks.Baggage | None:
@@ -158,42 +111,107 @@ def _check_tag(tag: object) -> None:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Neither a leaf that requires grad nor a parameter. It takes no room on a GPU, and the call makes the copy."""
-    if not (tensor.is_cuda and tensor.layout == torch.strided):
+    """Neither a leaf that requires grad nor a parameter.
+
+    If it can be, it is a view. The call then makes the only copy, and never in the middle of an optimizer step.
+    """
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_nested or tensor.is_quantized)
+    if tensor.layout != torch.strided or not (tensor.is_cuda or (is_ordinary and 0 not in tensor.stride())):
         return tensor.clone()
     return tensor.view_as(tensor) if torch.is_grad_enabled() else tensor.detach()
 
 
-def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0) -> None:
-    """Send a copy of the tensor, without waiting for its `remote_recv`."""
+def _size_of(tensor: Tensor) -> int:
+    """About the memory that it takes on the receiver."""
+    tensor = tensor.detach() if tensor.layout != torch.strided else tensor
+    if tensor.is_meta:
+        size = 0
+    elif tensor.layout == torch.sparse_coo:
+        size = tensor._values().nbytes + tensor._indices().nbytes
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        size = tensor.values().nbytes + tensor.crow_indices().nbytes + tensor.col_indices().nbytes
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        size = tensor.values().nbytes + tensor.ccol_indices().nbytes + tensor.row_indices().nbytes
+    else:
+        size = tensor.numel() * tensor.element_size()
+    return size + _TENSOR_OVERHEAD
+
+
+def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0, timeout: float | timedelta | None = None) -> None:
+    """Send a copy of the tensor, without waiting for its `remote_recv`.
+
+    It does wait while the receiver is at its `max_unreceived_bytes`, for `timeout` at most. None means the default RPC
+    timeout, and 0 no limit.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"remote_send takes a tensor, not a {type(tensor).__name__}. Use rpc.kv for other values.")
     _check_tag(tag)
-    post, name = hooks.state(_Post), rpc.get_worker_info(to).name
+    seconds = rpc.get_rpc_timeout() if timeout is None else _seconds(timeout)
+    name = rpc.get_worker_info(to).name
     if (incarnation := hooks.incarnation(name)) is None:
-        raise rpc.WorkerLostError(
-            f"Worker {name!r} was lost, so remote_send sent nothing. Use rpc.wait_for_worker to wait for its return.",
-            worker=info_of(name),
-        )
-    receiver, copy = (name, incarnation), _plain(tensor)
-    outbox = post.outboxes.get(receiver) or post.outboxes.setdefault(receiver, _Outbox())
-    with Carrying(_context_for(copy)):
-        _send_next(outbox, post.me, receiver, tag, copy)
+        raise _receiver_lost(name)
+    outbox = hooks.state(_Outboxes).to((name, incarnation))
+    plain = _plain(tensor)
+    size = _size_of(plain)
+    with Carrying(_context_for(plain)):
+        if not _send_unasked(outbox, tag, plain, size):
+            _ask_and_send(outbox, tag, plain, size, seconds)
 
 
 @hooks.locked
-def _send_next(outbox: _Outbox, sender: Life, receiver: Life, tag: Hashable, tensor: Tensor) -> None:
-    address = (sender, receiver, outbox.sent, tag)
+def _send_unasked(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int) -> bool:
+    """Returns False if the tensor does not fit under the ceiling."""
+    if outbox.sent_unasked + size > outbox.ceiling:
+        return False
+    _send_next(outbox, tag, tensor, size, None)
+    return True
+
+
+def _ask_and_send(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int, seconds: float) -> None:
+    """It waits without the outbox's lock, since another thread may have the tensor that the receiver is waiting for."""
+    name = outbox.receiver[0]
+    ticket = next(_tickets)
+    request = (outbox.sender, outbox.receiver, ticket, tag, size, outbox.sent_unasked)
+    try:
+        try:
+            outbox.ceiling = rpc.rpc_sync(name, _ask_for_room, request, timeout=seconds)
+        except rpc.RpcTimeoutError:
+            raise rpc.RpcTimeoutError(
+                f"remote_send sent nothing, since {name!r} gave no room for {size} bytes with tag {tag!r} in "
+                f"{seconds:g} s. Either the tensors that wait there fill its max_unreceived_bytes, or it does not "
+                "answer. Have it call remote_recv, raise that option there, or pass a larger `timeout`."
+            ) from None
+        _send_next(outbox, tag, tensor, size, ticket)
+    except BaseException:
+        with contextlib.suppress(rpc.RpcError):  # This worker has shut down, or the other is long gone.
+            hooks.notify(name, _give_room_back, outbox.sender, ticket)
+        raise
+
+
+@hooks.locked
+def _send_next(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int, ticket: int | None) -> None:
+    label = Label(outbox.sent, tag, size, ticket)
+    arguments = (outbox.sender, outbox.receiver, tuple(label), tensor)
+    unasked = size if ticket is None else 0
     try:
         outbox.sent += 1
-        future = rpc.rpc_async(receiver[0], _put, (*address, tensor), timeout=0)
+        outbox.sent_unasked += unasked
+        future = rpc.rpc_async(outbox.receiver[0], _put, arguments, timeout=0)
     except (rpc.RpcError, torch.OutOfMemoryError):  # Nothing has left, so there need be no gap.
         outbox.sent -= 1
+        outbox.sent_unasked -= unasked
         raise
     except BaseException:  # It may have left, and then the receiver would drop the next one with its number.
-        hooks.notify(receiver[0], _put, *address, _Gap("Its remote_send was interrupted."))
+        _fill_gap(outbox, label, Gap("Its remote_send was interrupted."))
         raise
-    future.add_done_callback(partial(_fill_gap, *address))
+    future.add_done_callback(partial(_on_answer, outbox, label))
+
+
+def _seconds(timeout: float | timedelta) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not seconds >= 0:
+        raise ValueError(f"`timeout` is a number of seconds, or 0 for no limit, not {timeout!r}.")
+    return seconds
 
 
 def remote_recv(
@@ -206,12 +224,10 @@ def remote_recv(
     if isinstance(source, Tensor):
         raise TypeError("remote_recv returns a new tensor and does not fill one. Write tensor = remote_recv(source).")
     _check_tag(tag)
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0
-    if not seconds >= 0:
-        raise ValueError(f"`timeout` is a number of seconds, or None for no limit, not {timeout!r}.")
+    seconds = _seconds(timeout or 0)
     target = None if device is None else torch.device(device)  # A bad one must not cost a tensor.
     name = rpc.get_worker_info(source).name
-    item = hooks.state(_Post).take(name, tag, seconds)
-    if isinstance(item, _Gap):
+    item = hooks.state(Inboxes).take(name, tag, seconds)
+    if isinstance(item, Gap):
         raise item.kind(f"A tensor that {name!r} sent with tag {tag!r} did not arrive. {item.reason}")
     return item.take() if target is None else item.take().to(target)

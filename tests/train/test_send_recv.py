@@ -8,7 +8,8 @@ from support import eventually
 
 from farcall import rpc
 from farcall.rpc import hooks
-from farcall.train import autograd, remote_recv, remote_send, send_recv
+from farcall.train import autograd, remote_recv, remote_send
+from farcall.train.engine.inboxes import Inboxes
 
 
 def send_home(*values):
@@ -115,7 +116,7 @@ def test_a_lost_worker_s_empty_inbox_is_forgotten(farcall_job):
     rpc.rpc_sync("worker1", send_home)
     remote_recv("worker1", "done")
     farcall_job.kill("worker1")
-    eventually(lambda: not hooks.state(send_recv._Post)._inboxes)
+    eventually(lambda: not hooks.state(Inboxes)._inboxes)
     with pytest.raises(rpc.WorkerLostError, match="worker1"):
         remote_recv("worker1")
 
@@ -123,3 +124,95 @@ def test_a_lost_worker_s_empty_inbox_is_forgotten(farcall_job):
 def test_receiving_into_a_tensor_is_named():
     with pytest.raises(TypeError, match=r"tensor = remote_recv\(source\)"):
         remote_recv(torch.ones(1), 1)
+
+
+MIB = 1 << 20
+small_limit = pytest.mark.farcall(world_size=3, max_unreceived_bytes=20 * MIB)
+
+
+def fill(size, fitting, to="worker0"):
+    """Send that many tensors, and return the error of the next."""
+    tensor = torch.zeros(size, dtype=torch.uint8)
+    for _ in range(fitting):
+        remote_send(tensor, to)
+    with pytest.raises(rpc.RpcTimeoutError) as caught:
+        remote_send(tensor, to, timeout=0.5)
+    return str(caught.value)
+
+
+@small_limit
+@pytest.mark.parametrize(("size", "fitting"), [(MIB, 19), (6 * MIB, 3), (21 * MIB, 0)])
+def test_a_sender_stops_at_the_limit_and_names_it(farcall_job, size, fitting):
+    assert "max_unreceived_bytes" in fill(size, fitting, "worker1")
+
+
+@small_limit
+def test_the_limit_is_for_all_senders_together(farcall_job):
+    rpc.rpc_sync("worker1", fill, (6 * MIB, 3))
+    assert "max_unreceived_bytes" in rpc.rpc_sync("worker2", fill, (6 * MIB, 0))
+
+
+def send_large(tag):
+    remote_send(torch.zeros(6 * MIB, dtype=torch.uint8), "worker0", tag)
+
+
+def waiting_senders():
+    return sum(len(inbox.asking) for inbox in list(hooks.state(Inboxes)._inboxes.values()))
+
+
+def start_blocked_send():
+    rpc.rpc_sync("worker1", fill, (6 * MIB, 3))
+    eventually(lambda: waiting_senders() == 0)
+    blocked = rpc.rpc_async("worker1", send_large, (0,))
+    eventually(waiting_senders)
+    return blocked
+
+
+@small_limit
+def test_a_waiting_sender_goes_on_once_there_is_room(farcall_job):
+    blocked = start_blocked_send()
+    remote_recv("worker1")
+    blocked.wait()
+
+
+@small_limit
+def test_a_tensor_that_a_receiver_waits_for_passes_the_limit_and_a_blocked_send(farcall_job):
+    blocked = start_blocked_send()
+    wanted = rpc.rpc_async("worker1", send_large, ("wanted",))
+    remote_recv("worker1", "wanted", timeout=10)
+    assert waiting_senders() == 1
+    for _ in range(4):
+        remote_recv("worker1")
+    rpc.wait_all([blocked, wanted])
+
+
+def send_what_cannot_be_pickled():
+    class Tagged(torch.Tensor):
+        def clone(self):
+            return self
+
+    tensor = torch.zeros(18 * MIB, dtype=torch.uint8).as_subclass(Tagged)
+    tensor.extra = rpc.Future()
+    remote_send(tensor, "worker0")
+
+
+@small_limit
+def test_a_send_that_fails_gives_its_room_back(farcall_job):
+    with pytest.raises(rpc.SerializationError):
+        rpc.rpc_sync("worker1", send_what_cannot_be_pickled)
+    rpc.rpc_sync("worker2", send_large, (0,), timeout=10)
+
+
+@small_limit
+def test_a_waiting_sender_hears_of_the_receiver_s_loss(farcall_job):
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(remote_send, torch.zeros(21 * MIB, dtype=torch.uint8), "worker1")
+        eventually(lambda: rpc.rpc_sync("worker1", waiting_senders))
+        farcall_job.kill("worker1")
+        assert isinstance(sending.exception(), rpc.WorkerLostError)
+
+
+def test_sparse_and_expanded_tensors_are_sent(farcall_job):
+    for tensor in (torch.eye(3).to_sparse(), torch.ones(1).expand(3)):
+        remote_send(tensor, "worker0")
+        assert torch.equal(remote_recv("worker0").mul_(2).to_dense(), 2 * tensor.to_dense())
