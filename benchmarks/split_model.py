@@ -1,4 +1,4 @@
-"""Rows that train a small model whose first stage is on the caller and whose second is on the server."""
+"""Rows that train a small model whose parameters are on several workers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +32,7 @@ def _training_api(impl: str) -> tuple[Any, Any, Any]:
 
 
 def _warm_step(context: Context) -> Callable[[], None]:
+    """The first stage is on the caller, and the second on the server."""
     rpc = context.link.rpc
     autograd, optimizer_class, module_class = _training_api(context.place.impl)
     torch.set_num_threads(1)
@@ -56,6 +57,24 @@ def _warm_step(context: Context) -> Callable[[], None]:
 
 def step_time(context: Context) -> list[Series]:
     return timed(context, "two-stage training step", _warm_step(context))
+
+
+def optimizer_step(context: Context) -> list[Series]:
+    """`step` alone, over and over with the same gradients. Each rank but the first caller owns one small layer."""
+    if context.place.rank != 1:
+        return []
+    autograd, optimizer_class, module_class = _training_api(context.place.impl)
+    torch.set_num_threads(1)
+    owners = [rank for rank in range(context.place.world_size) if rank != 1]
+    modules = [module_class(f"rank:{rank}/cpu", second_stage, (64,)) for rank in owners]
+    parameters = [each for module in modules for each in module.remote_parameters()]
+    optimizer = optimizer_class(torch.optim.SGD, parameters, lr=1e-6)
+    title = "optimizer step, one owner" if len(owners) == 1 else f"optimizer step, {len(owners)} owners"
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [sum(module(torch.rand(64)).sum() for module in modules)])
+        for _ in range(WARM_UP_STEPS):
+            optimizer.step(context_id)
+        return timed(context, title, lambda: optimizer.step(context_id))
 
 
 def memory_growth(context: Context) -> list[Series]:

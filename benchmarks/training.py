@@ -15,7 +15,7 @@ _SLOW_IMPORTS = (
     ("rl-", "gymnasium"),
     ("ps-", "sklearn.datasets"),
     (("rl-", "ps-"), "matplotlib.figure"),
-    (("rl-", "ps-", "train"), "torch._dynamo"),  # torch's optimizers load it.
+    (("rl-", "ps-", "train", "step"), "torch._dynamo"),  # torch's optimizers load it.
 )
 
 
