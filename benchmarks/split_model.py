@@ -61,6 +61,7 @@ def step_time(context: Context) -> list[Series]:
 
 def optimizer_step(context: Context) -> list[Series]:
     """`step` alone, over and over with the same gradients. Each rank but the first caller owns one small layer."""
+    _ = context.link  # Every rank must join the job.
     if context.place.rank != 1:
         return []
     autograd, optimizer_class, module_class = _training_api(context.place.impl)
