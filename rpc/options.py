@@ -57,6 +57,7 @@ class RpcBackendOptions:
         call_streams: bool = False,
         unresponsive_timeout: Seconds | None = None,
         trust_network: bool | None = None,
+        max_unreceived_bytes: int = 4 << 30,
     ) -> None:
         self.rpc_timeout = rpc_timeout
         self.init_method = init_method
@@ -69,6 +70,7 @@ class RpcBackendOptions:
         self.max_message_bytes = max_message_bytes
         self.max_tensors = max_tensors
         self.max_threads = max_threads
+        self.max_unreceived_bytes = max_unreceived_bytes
         self.carrier = carrier
         self.call_streams = call_streams
         self.unresponsive_timeout = unresponsive_timeout
@@ -144,7 +146,8 @@ class RpcBackendOptions:
         return options
 
     def _check(self) -> None:
-        for name in ("num_worker_threads", "window_bytes", "max_message_bytes", "max_tensors", "max_threads"):
+        sizes = ("window_bytes", "max_message_bytes", "max_unreceived_bytes")
+        for name in ("num_worker_threads", "max_tensors", "max_threads", *sizes):
             if not isinstance(value := getattr(self, name), int) or value < 1:
                 raise ValueError(f"`{name}` must be a positive integer, not {value!r}.")
         if not isinstance(self.call_streams, bool):

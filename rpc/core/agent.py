@@ -56,6 +56,7 @@ def _maps_to(name: str, admission: Admission) -> dict[str, DeviceMap]:
 class Agent:
     def __init__(self, backend: Backend, admission: Admission, options: RpcBackendOptions) -> None:
         self.backend, self.admission = backend, admission
+        self.options = options
         self.uid, self.record = uid, record = admission.uid, admission.record
         self._plan = devices.plan(record.declared(), _maps_to(record.name, admission))
 

@@ -324,6 +324,9 @@ def _open(call: Call, reply: Reply) -> Outcome:
     call.tally.bytes_in += (size := len(data) + size_of(parts) if parts else len(data))
     incoming = Incoming(peer.definitions, parts, handles, None)
     if kind == frames.FAILURE:
+        if arrival is not None:
+            with failures.whatever_it_raises():  # The call's own error matters more.
+                packer.unpack_baggage(arrival, peer)
         return None, packer.decode_failure(incoming, data, peer.name, call.name), None
     try:
         if arrival is not None:
