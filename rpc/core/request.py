@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any
@@ -43,7 +43,7 @@ class Request(Waitable, Stateful):
     __slots__ = (
         "after", "arrival", "arrived", "baggage", "began", "callers_deadline", "creates", "data", "deadline", "depth",
         "due", "extras", "flags", "future", "handles", "id", "interest", "is_small", "kind", "label", "last_search",
-        "parts", "peer", "ref", "route", "running", "size", "strand", "tally", "target", "times", "turn",
+        "on_unwanted", "parts", "peer", "ref", "route", "running", "size", "strand", "tally", "target", "times", "turn",
     )  # fmt: skip
 
     def __init__(self, peer: Peer, head: bytes, parts: Sequence[Part], route: Any) -> None:
@@ -81,6 +81,13 @@ class Request(Waitable, Stateful):
         self.future: Waitable | None = None  # While it is deferred, if the future is farcall's.
         self.times: list[float] | None = None  # Only while someone observes.
         self.last_search: object = None  # For a cycle.
+        self.on_unwanted: Callable[[], object] | None = None
+
+    def when_unwanted(self, action: Callable[[], object]) -> None:
+        """Run a quick action if the caller gives up or is lost, or has already. It may run more than once."""
+        self.on_unwanted = action
+        if self.interest != WANTED:
+            action()
 
     @property
     def name(self) -> str:
@@ -114,6 +121,13 @@ class Request(Waitable, Stateful):
 
 # The request that the running code serves. A context variable, so that it follows `async def` handlers too.
 current_request: ContextVar[Request | None] = ContextVar("farcall_request", default=None)
+
+
+def this_request() -> Request:
+    """For a function that only ever runs as a call."""
+    request = current_request.get()
+    assert request is not None
+    return request
 
 
 class CurrentCall:

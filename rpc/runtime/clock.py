@@ -22,6 +22,22 @@ log = logging.getLogger("farcall")
 Chore = Callable[[], object]
 
 
+class Scheduled:
+    """A chore that waits for its time."""
+
+    __slots__ = ("_clock", "chore")
+
+    def __init__(self, clock: Clock, chore: Chore) -> None:
+        self._clock = clock
+        self.chore: Chore | None = chore  # None once it has run or was cancelled.
+
+    def cancel(self) -> None:
+        """Let go of the chore, which then does not run unless it is due just now. Safe in a destructor."""
+        if self.chore is not None:
+            self.chore = None
+            self._clock.soon(self._clock.count_cancelled)
+
+
 class Clock:
     """Whoever makes work for a ticker then does `if clock.asleep: clock.ring()`. Any thread may, at any moment."""
 
@@ -34,7 +50,8 @@ class Clock:
         self._chores: SimpleQueue[Chore | None] = SimpleQueue()  # Waited on while asleep.
         # Has a chore done within a tick. It runs no bytecode, so as a weak reference's callback it cannot be cut short.
         self.soon: Callable[[Chore], None] = self._chores.put
-        self._timers: list[tuple[float, int, Chore]] = []
+        self._timers: list[tuple[float, int, Scheduled]] = []
+        self._cancelled = 0  # Since the timers were last swept.
         self._order = itertools.count()
         self._thread = threading.Thread(target=self._run, name="farcall-clock", daemon=True)
 
@@ -47,10 +64,21 @@ class Clock:
         self._chores.put(None)
         self._bell.ring()
 
-    def later(self, seconds: float, chore: Chore) -> None:
-        self.soon(partial(heapq.heappush, self._timers, (time.monotonic() + seconds, next(self._order), chore)))
+    def later(self, seconds: float, chore: Chore) -> Scheduled:
+        """Whoever sets the time limit of a wait must cancel it when the wait ends."""
+        scheduled = Scheduled(self, chore)
+        self.soon(partial(heapq.heappush, self._timers, (time.monotonic() + seconds, next(self._order), scheduled)))
         if seconds < TICK:
             self.ring()
+        return scheduled
+
+    def count_cancelled(self) -> None:
+        """On the clock's thread. Sweeping only when half may be cancelled keeps the cost of each constant."""
+        self._cancelled += 1
+        if 2 * self._cancelled >= len(self._timers):
+            self._cancelled = 0
+            self._timers[:] = [timer for timer in self._timers if timer[2].chore is not None]
+            heapq.heapify(self._timers)
 
     def _work(self, now: float) -> tuple[bool, float]:
         """Whether there is traffic, and when the next timer or deadline is due."""
@@ -59,7 +87,11 @@ class Clock:
             if (chore := self._woken_for.pop() if self._woken_for else self._chores.get()) is not None:
                 chore()
         while self._timers and self._timers[0][0] <= now:
-            heapq.heappop(self._timers)[2]()
+            scheduled = heapq.heappop(self._timers)[2]
+            chore = scheduled.chore
+            scheduled.chore = None
+            if chore is not None:
+                chore()
         for tick in self.tickers:
             if (wanted := tick(now)) <= now:
                 busy = True
@@ -100,4 +132,6 @@ class Clock:
         self.ring()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
+        for _, _, scheduled in self._timers:
+            scheduled.chore = None
         self._timers.clear()

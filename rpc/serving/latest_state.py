@@ -12,14 +12,15 @@ from farcall.rpc.codec.cargo import Load
 from farcall.rpc.core import current
 from farcall.rpc.core.ending import DRAINED
 from farcall.rpc.core.peer import Peer
-from farcall.rpc.core.request import CurrentCall, current_request
+from farcall.rpc.core.request import this_request
+from farcall.rpc.runtime.clock import Scheduled
 from farcall.rpc.runtime.futures import Future
 from farcall.rref.handle import RRef
 
 from . import editions, resident
 from .editions import Edition, Shelf
 from .functions import async_execution
-from .steps import Backstage, Steps, Timer, outcome_of, run_in_background
+from .steps import Backlog, Backstage, Steps, Timer, outcome_of, run_in_background
 
 
 class News(NamedTuple):
@@ -33,21 +34,20 @@ class News(NamedTuple):
 
 class _Reader(NamedTuple):
     newer_than: int
-    deadline: float
     peer: Peer
-    call: CurrentCall
-    answer: Future[News | None]
+    timer: Scheduled | None
 
 
 class LatestState(resident.Resident):
     def __init__(self) -> None:
         super().__init__("Latest")
-        self._shelf, self._stage, self._timer = Shelf(), hooks.state(Backstage), Timer(self._answer_readers)
+        self._shelf = Shelf()
+        self._stage = hooks.state(Backstage)
+        self._backlog = Backlog()
         self.lock, self._host = self._shelf.lock, current.agent().record.host
         self._version = 0
-        self._readers: list[_Reader] = []
+        self._readers: dict[Future[News | None], _Reader] = {}  # By their answers.
         self._relays: dict[str, Peer] = {}  # By host.
-        self._prune_at = 64
 
     def publish(self, value: object) -> int:
         if self.closed:
@@ -76,34 +76,38 @@ class LatestState(resident.Resident):
     @hooks.locked
     def watch(self, newer_than: int, seconds: float) -> Future[News | None]:
         """The result is None if the time ran out."""
-        request = current_request.get()
-        assert request is not None
-        reader = _Reader(newer_than, monotonic() + seconds, request.peer, CurrentCall(request), Future())
-        self._readers.append(reader)  # First, since `publish` looks for readers without the lock.
-        if self._answer(reader):
-            self._readers.pop()
-        elif len(self._readers) >= self._prune_at:
-            self._answer_readers()
-        else:
-            self._timer.ring_by(reader.deadline)
-        return reader.answer
+        request = this_request()
+        answer: Future[News | None] = Future()
+        timer = self._backlog.later(seconds, self._end, answer) if 0 < seconds < timing.NEVER else None
+        # Entered first, since `publish` looks for readers without the lock.
+        self._readers[answer] = _Reader(newer_than, request.peer, timer)
+        self._answer_if_due(answer)
+        if not seconds:
+            self._end(answer)
+        request.when_unwanted(self._backlog.deferred(self._end, answer))
+        return answer
 
     @hooks.locked
     def _answer_readers(self) -> None:
-        self._readers = [reader for reader in self._readers if not self._answer(reader)]
-        self._prune_at = 2 * len(self._readers) + 64
-        self._timer.ring_by(min((reader.deadline for reader in self._readers), default=timing.NEVER))
+        for answer in list(self._readers):
+            self._answer_if_due(answer)
 
-    def _answer(self, reader: _Reader) -> bool:
+    def _answer_if_due(self, answer: Future[News | None]) -> None:
+        if (reader := self._readers.get(answer)) is None:
+            return
         if self._version > reader.newer_than:
-            reader.answer._finish(self._news_for(reader.peer), None, self._stage.pool)
+            self._end(answer, self._news_for(reader.peer))
         elif self.closed:
-            reader.answer._finish(None, self.closed_error(), self._stage.pool)
+            self._end(answer, None, self.closed_error())
         elif reader.peer.uid in self.dismissed:
-            reader.answer._finish(None, resident.leaving_error(), self._stage.pool)
-        elif reader.deadline <= monotonic() or reader.call.cancelled:
-            reader.answer._finish(None, None, self._stage.pool)
-        return reader.answer.done()
+            self._end(answer, None, resident.leaving_error())
+
+    @hooks.locked
+    def _end(self, answer: Future[News | None], news: News | None = None, error: BaseException | None = None) -> None:
+        answer._finish(news, error, self._stage.pool)
+        reader = self._readers.pop(answer, None)
+        if reader is not None and reader.timer is not None:
+            reader.timer.cancel()
 
     def _news_for(self, peer: Peer) -> News:
         edition, host = self._shelf.newest(with_parts=False), peer.record.host
@@ -118,8 +122,7 @@ class LatestState(resident.Resident):
 
     def fetch(self, failed_relay: int = 0) -> Edition:
         """The newest edition with its parts. A reader that a relay has failed takes its place."""
-        request = current_request.get()
-        assert request is not None
+        request = this_request()
         if (relay := self._relays.get(request.peer.record.host)) is not None and relay.uid == failed_relay:
             self._relays[request.peer.record.host] = request.peer
         edition = self._shelf.newest(with_parts=True)

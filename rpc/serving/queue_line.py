@@ -9,7 +9,7 @@ import asyncio
 import queue
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Generator
 from time import monotonic
 from typing import Any
@@ -17,11 +17,12 @@ from typing import Any
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
 from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError, WorkerLostError
+from farcall.rpc.runtime.clock import Scheduled
 from farcall.rpc.runtime.futures import Future
 from farcall.rref.handle import RRef
 
 from . import resident
-from .steps import Backstage, Timer, Waiter, shut_down_error
+from .steps import Backlog, Waiter, shut_down_error
 
 
 class _Promise(Future[Any]):
@@ -39,8 +40,16 @@ class _Promise(Future[Any]):
 
 class Getter(Waiter[Any]):
     def __init__(self, line: Line, deadline: float) -> None:
-        super().__init__(line.what, line.review_soon, _Promise())
-        self._line, self.began, self.deadline = line, monotonic(), deadline
+        super().__init__(line.what, lambda: None, _Promise())
+        self._line = line
+        self.began = monotonic()
+        self.deadline = deadline
+
+    def give_up(self, error: BaseException) -> bool:
+        try:
+            return super().give_up(error)
+        finally:
+            self._line.leave(self)
 
     def undo(self) -> None:
         """Its item, if it has one, has not reached the program and never will."""
@@ -50,24 +59,29 @@ class Getter(Waiter[Any]):
 
 
 class Line:
-    """Other threads only add to `_arrivals`, and ask for a review. The rest is under the lock."""
+    """Other threads only add to `_arrivals` and `_departures`, and ask for a review. The rest is under the lock."""
 
     def __init__(self, ref: RRef[Any]) -> None:
         agent = current.agent()
         self.lock = threading.RLock()
         self._ref, self._owner, self._me, self._status = ref, ref.owner_name(), agent.uid, agent.status
         self.what = f"an item from the queue on {self._owner!r}"
-        self._stage, self._timer = hooks.state(Backstage), Timer(self._review)
+        self._backlog = Backlog()
         self._arrivals: deque[Getter] = deque()
-        self._getters: deque[Getter] = deque()
+        self._departures: deque[Getter] = deque()
+        self._getters: OrderedDict[Getter, Scheduled | None] = OrderedDict()  # Each with its timer.
+        self._overdue: dict[Getter, None] = {}  # Those whose time is up, and that are still owed a look at the queue.
         self._spare: deque[object] = deque()  # Items that have left the queue, and that nobody has.
         self._call: Future[Any] | None = None
         self._is_watching = False  # Whether that call waits for items, or takes one.
         self._asked_at = self._empty_at = 0.0  # When the latest take began, and the latest that found nothing.
-        self._due = timing.NEVER  # No getter's deadline is sooner.
 
     def join(self, getter: Getter) -> None:
         self._arrivals.append(getter)
+        self.review_soon()
+
+    def leave(self, getter: Getter) -> None:
+        self._departures.append(getter)
         self.review_soon()
 
     def give_back(self, item: object) -> None:
@@ -75,25 +89,72 @@ class Line:
         self.review_soon()
 
     def review_soon(self) -> None:
-        self._stage.soon(self._review)
+        self._backlog.add(self._review)
 
     @hooks.locked
     def _review(self) -> None:
         while self._arrivals:
-            self._getters.append(getter := self._arrivals.popleft())
-            self._due = min(self._due, getter.deadline)
+            self._enter(self._arrivals.popleft())
+        while self._departures:
+            self._remove(self._departures.popleft())
         try:
             is_empty = self._is_watching and self._call is not None
             if (call := self._call) is not None and call.done():
                 self._call = None
                 is_empty = self._digest(call)
+                self._hand_out()
+                for getter in list(self._overdue) if is_empty else ():
+                    self._expire(getter)
             self._hand_out()
-            must_look = self._expire(is_empty)
-            self._hand_out()
-            self._call_owner(is_empty and not must_look)
+            self._call_owner(is_empty and not self._overdue)
         except RpcError as error:
             self._spare.clear()
             self._fail_all(error)
+
+    def _enter(self, getter: Getter) -> None:
+        if getter.future.done():
+            return
+        self._getters[getter] = None
+        if getter.deadline <= monotonic():
+            self._make_overdue(getter)
+        elif getter.deadline != timing.NEVER:
+            self._set_timer(getter, getter.deadline)
+
+    def _remove(self, getter: Getter) -> None:
+        self._overdue.pop(getter, None)
+        if (timer := self._getters.pop(getter, None)) is not None:
+            timer.cancel()
+
+    def _pop_first(self) -> Getter:
+        getter = next(iter(self._getters))
+        self._remove(getter)
+        return getter
+
+    def _set_timer(self, getter: Getter, due: float) -> None:
+        self._getters[getter] = self._backlog.later(due - monotonic(), self._on_time_up, getter)
+
+    def _make_overdue(self, getter: Getter) -> None:
+        self._overdue[getter] = None
+        self._set_timer(getter, getter.deadline + timing.OWNERS_GRACE)
+
+    @hooks.locked
+    def _on_time_up(self, getter: Getter) -> None:
+        """A get is owed one look at the queue, and waits a little longer for the answer to a look."""
+        self._review()
+        if getter in self._overdue:
+            self._remove(getter)
+            getter.fail(queue.Empty(f"The queue on {self._owner!r} gave no item in time: that worker is slow."))
+        elif getter in self._getters:
+            self._make_overdue(getter)
+            if self._is_watching and self._call is not None and not self._call.done():
+                self._expire(getter)
+        self._review()
+
+    def _expire(self, getter: Getter) -> None:
+        """Fail an overdue getter if the queue has been found empty since it began."""
+        if getter.began <= self._empty_at:
+            self._remove(getter)
+            getter.fail(queue.Empty(f"The queue on {self._owner!r} is empty. Pass a larger `timeout`."))
 
     def _digest(self, call: Future[Any]) -> bool:
         """Returns whether the queue was found empty."""
@@ -103,7 +164,7 @@ class Line:
             self._hand_out()
             self._fail_all(error)
         except Exception as error:  # An item that cannot travel costs one get.
-            while self._getters and not self._getters.popleft().fail(self._explained(error)):
+            while self._getters and not self._pop_first().fail(self._explained(error)):
                 pass
         else:
             if not self._is_watching:
@@ -117,28 +178,12 @@ class Line:
 
     def _fail_all(self, error: BaseException) -> None:
         while self._getters:
-            self._getters.popleft().fail(self._explained(error))
+            self._pop_first().fail(self._explained(error))
 
     def _hand_out(self) -> None:
-        while self._getters and (self._spare or self._getters[0].future.done()):
-            getter = self._getters.popleft()
-            if self._spare and getter.finish(self._spare[0]):
+        while self._getters and self._spare:
+            if self._pop_first().finish(self._spare[0]):
                 self._spare.popleft()
-
-    def _expire(self, is_empty: bool) -> bool:
-        """A get is owed one look at the queue. Returns whether one whose time is up has yet to have it."""
-        if (now := monotonic()) < self._due + (0 if is_empty else timing.OWNERS_GRACE):
-            self._timer.ring_by(self._due + (0 if now < self._due else timing.OWNERS_GRACE))
-            return False
-        for getter in self._getters:
-            if getter.deadline <= now and getter.began <= self._empty_at:
-                getter.fail(queue.Empty(f"The queue on {self._owner!r} is empty. Pass a larger `timeout`."))
-            elif getter.deadline + timing.OWNERS_GRACE <= now:
-                getter.fail(queue.Empty(f"The queue on {self._owner!r} gave no item in time: that worker is slow."))
-        self._getters = deque(each for each in self._getters if not each.future.done())
-        self._due = min((each.deadline for each in self._getters), default=timing.NEVER)
-        self._timer.ring_by(self._due + (0 if now < self._due else timing.OWNERS_GRACE))
-        return self._due <= now
 
     def _call_owner(self, may_watch: bool) -> None:
         if self._call is not None and self._is_watching and not (self._getters and may_watch):

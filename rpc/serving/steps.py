@@ -6,7 +6,10 @@ Such a generator yields a future, and goes on when that is done.
 from __future__ import annotations
 
 import contextlib
+import logging
+import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
 from time import monotonic
@@ -18,8 +21,11 @@ from farcall.rpc.core import current
 from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError
 from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import modes
+from farcall.rpc.runtime.clock import Scheduled
 from farcall.rpc.runtime.futures import Future, Source
 from farcall.rpc.runtime.waits import local
+
+log = logging.getLogger("farcall")
 
 T = TypeVar("T")
 Steps = Generator[Future[Any], None, T]
@@ -103,6 +109,13 @@ class Waiter(Source, Generic[T]):
         return self.give_up(RpcCancelledError(f"The wait for {self._what} was cancelled."))
 
 
+def pause(what: str, seconds: float) -> Steps[None]:
+    """A step that only lets time pass, between two attempts at `what`."""
+    waiter: Waiter[None] = Waiter(what, lambda: None)
+    hooks.state(Backstage).later(seconds, partial(waiter.finish, None))
+    yield from outcome_of(waiter.future)
+
+
 def shut_down_error(what: str) -> ClosedError:
     return ClosedError(f"The wait for {what} has ended, since this worker has shut down.")
 
@@ -163,7 +176,7 @@ class Backstage:
 
     def __init__(self) -> None:
         agent = current.agent()
-        self.pool, self._clock, self._packer, self._me = agent.executor, agent.clock, agent.packer, agent.me
+        self.pool, self.clock, self._packer, self._me = agent.executor, agent.clock, agent.packer, agent.me
         self.waiters: dict[Waiter[Any], None] = {}
         self.is_closed = False
 
@@ -171,8 +184,8 @@ class Backstage:
         """Run it on a thread that Ctrl-C cannot strike and that no limit holds up."""
         self.pool.submit(self.pool.urgent, _call, action)
 
-    def later(self, seconds: float, action: Callable[[], object]) -> None:
-        self._clock.later(seconds, partial(self.soon, action))
+    def later(self, seconds: float, action: Callable[[], object]) -> Scheduled:
+        return self.clock.later(seconds, partial(self.soon, action))
 
     def encode(self, value: object, what: str, terms: encoder.Terms | None = None) -> encoder.Encoded:
         """Its parts may be the value's own memory."""
@@ -195,19 +208,69 @@ def _call(action: Callable[[], object]) -> None:
     action()
 
 
+class Backlog:
+    """Runs one object's quick actions one after the other, on threads that Ctrl-C cannot strike.
+
+    Thousands of waits can end at once. If each had a task that took the object's lock, the pool would see blocked
+    threads and start more, which would only slow the one that holds the lock.
+    """
+
+    def __init__(self) -> None:
+        self._stage = hooks.state(Backstage)
+        self._actions: deque[Callable[[], object]] = deque()
+        self._working = threading.Lock()
+
+    def add(self, action: Callable[[], object]) -> None:
+        self._actions.append(action)
+        self._stage.soon(self._work)
+
+    def deferred(self, function: Callable[..., object], *args: object) -> Callable[[], None]:
+        """A callback that adds this call."""
+        return partial(self.add, partial(function, *args))
+
+    def later(self, seconds: float, function: Callable[..., object], *args: object) -> Scheduled:
+        return self._stage.clock.later(seconds, self.deferred(function, *args))
+
+    def _work(self) -> None:
+        # The second look finds an action that was added just before the release, and whose own task was turned away.
+        while self._actions and self._working.acquire(blocking=False):
+            try:
+                while self._actions:
+                    self._actions.popleft()()
+            except Exception:
+                log.exception("farcall's bookkeeping failed; please report this.")
+            finally:
+                self._working.release()
+
+
 class Timer:
-    """Calls a method at the earliest time that was asked for. It does not keep the method's object alive."""
+    """Calls a method at the earliest time that was asked for.
+
+    It has one entry on the clock at most. It does not keep the method's object alive, and the entry goes with that.
+    """
 
     def __init__(self, method: Callable[[], object]) -> None:
-        self._method, self._stage, self._due = weakref.WeakMethod(method), hooks.state(Backstage), timing.NEVER
+        self._stage = hooks.state(Backstage)
+        self._due = timing.NEVER
+        self._entries: list[Scheduled] = []
+        entries = self._entries
+        self._method = weakref.WeakMethod(method, lambda _: _cancel_all(entries))
 
     def ring_by(self, deadline: float) -> None:
-        """The method must ask again for the times that it still needs."""
+        """The method must ask again for the times that it still needs. Only one thread at a time may ask."""
         if deadline < self._due or self._due < monotonic() - timing.OVERDUE_WAKING:  # Ctrl-C may have cut this short.
             self._due = deadline
-            self._stage.later(max(deadline - monotonic(), timing.TICK), partial(self._ring, deadline))
+            _cancel_all(self._entries)
+            if deadline != timing.NEVER:
+                seconds = max(deadline - monotonic(), timing.TICK)
+                self._entries.append(self._stage.later(seconds, partial(self._ring, deadline)))
 
     def _ring(self, deadline: float) -> None:
         if deadline == self._due and (method := self._method()) is not None:
             self._due = timing.NEVER
             method()
+
+
+def _cancel_all(entries: list[Scheduled]) -> None:
+    while entries:
+        entries.pop().cancel()
