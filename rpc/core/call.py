@@ -68,8 +68,8 @@ class Call(Source, Stateful):
 
     __slots__ = (
         "after", "creation", "deadline", "encoded_at", "flags", "future", "id", "interrupted", "kind", "label", "mode",
-        "outcome", "owner", "parent", "peer", "reply", "signal", "started", "strand", "tally", "target", "timeout",
-        "window",
+        "outcome", "owner", "parent", "peer", "reply", "signal", "size", "started", "strand", "tally", "target",
+        "timeout", "window",
     )  # fmt: skip
     is_call = True
 
@@ -89,6 +89,7 @@ class Call(Source, Stateful):
         self.kind, self.flags, self.label = kind, flags, label
         self.target = target  # It keeps the value alive until the callee is done with it.
         self.id = self.after = 0  # The second is of the call before it to the same value.
+        self.size = 0  # Of its arguments in bytes, once they are encoded.
         self.tally = peer.called[label]
         self.strand, self.parent = local.strand, current_request.get()  # Who made it, and while serving what.
         self.started = now = monotonic()

@@ -5,56 +5,48 @@ No item is ever pushed to a worker that waits, since that may have died. It is o
 
 from __future__ import annotations
 
-import queue
+import itertools
 import threading
-from collections import deque
-from time import monotonic
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
-from farcall.rpc.core import current
-from farcall.rpc.core.peer import forget_oldest
-from farcall.rpc.core.request import CurrentCall, current_request
+from farcall.rpc.core.request import CurrentCall, this_request
+from farcall.rpc.runtime.clock import Scheduled
 from farcall.rpc.runtime.futures import Future
 
 from .functions import async_execution
 from .resident import Resident, leaving_error
 from .serial_objects import called_in_order
-from .steps import Backstage, Timer
+from .steps import Backlog, Backstage
 
 _REMEMBERED_PUTS = 4096
 
 
-class _Item(NamedTuple):
-    token: int  # Of its put, or 0 if it was given back.
-    value: hooks.Handover[Any]
-
-
 class _Put(NamedTuple):
-    item: _Item
-    deadline: float
+    value: hooks.Handover[Any]
     worker: int
     call: CurrentCall
     admitted: Future[bool]
-
-
-def _this_call() -> CurrentCall:
-    request = current_request.get()
-    assert request is not None
-    return CurrentCall(request)
+    timer: Scheduled | None
 
 
 @called_in_order
 class QueueState(Resident):
+    """Each put has a token, which no other has. A worker's tokens rise."""
+
     def __init__(self, maxsize: int) -> None:
         super().__init__("queue")
         self.lock = threading.RLock()
-        self._maxsize, self._pool, self._timer = maxsize, hooks.state(Backstage).pool, Timer(self._expire_puts)
-        self._items: deque[_Item] = deque()
-        self._blocked: deque[_Put] = deque()
+        self._maxsize = maxsize
+        self._pool = hooks.state(Backstage).pool
+        self._backlog = Backlog()
+        self._items: OrderedDict[int, hooks.Handover[Any]] = OrderedDict()  # By token, as are the blocked puts.
+        self._blocked: OrderedDict[int, _Put] = OrderedDict()
+        self._own_tokens = itertools.count(-1, -1)  # For items that are given back.
         self._watchers: dict[int, Future[None]] = {}  # By worker: each has one line of getters.
-        self._admitted: dict[int, None] = {}
-        self._prune_at = 64
+        self._admitted: OrderedDict[int, int] = OrderedDict()  # The workers of the latest puts, by token.
+        self._forgotten: dict[int, int] = {}  # Each worker's highest token that has dropped out of that.
 
     @async_execution
     @hooks.locked
@@ -62,30 +54,51 @@ class QueueState(Resident):
         """The result is False if the time ran out."""
         if self.closed:
             raise self.closed_error()
-        put = _Put(_Item(token, hooks.Handover(value)), monotonic() + seconds, worker, _this_call(), Future())
-        self._blocked.append(put)
+        request = this_request()
+        admitted: Future[bool] = Future()
+        put = _Put(hooks.Handover(value), worker, CurrentCall(request), admitted, None)
+        self._blocked[token] = put
         self._admit()
-        if not put.admitted.done():
-            if worker in self.dismissed:
-                self.dismiss(worker)
-            elif not seconds:
-                self._blocked.pop()
-                put.admitted._finish(False, None, None)
-            elif len(self._blocked) >= self._prune_at:
-                self._expire_puts()
-            self._timer.ring_by(put.deadline if seconds else timing.NEVER)
-        return put.admitted
+        if admitted.done():
+            return admitted
+        if worker in self.dismissed:
+            self._refuse(token, leaving_error())
+        elif not seconds:
+            self._refuse(token)
+        else:
+            if seconds != timing.NEVER:
+                self._blocked[token] = put._replace(timer=self._backlog.later(seconds, self._refuse, token))
+            request.when_unwanted(self._backlog.deferred(self._refuse, token))
+        return admitted
+
+    def _unblock(self, token: int) -> _Put:
+        put = self._blocked.pop(token)
+        if put.timer is not None:
+            put.timer.cancel()
+        return put
+
+    @hooks.locked
+    def _refuse(self, token: int, error: BaseException | None = None) -> None:
+        if token in self._blocked:
+            self._unblock(token).admitted._finish(False, error, self._pool)
 
     def _admit(self) -> None:
         while self._blocked and not 0 < self._maxsize <= len(self._items):
-            put = self._blocked.popleft()
-            if is_wanted := not put.call.cancelled:
-                self._items.append(put.item)
-                self._admitted[put.item.token] = None
-                forget_oldest(self._admitted, _REMEMBERED_PUTS)
+            token = next(iter(self._blocked))
+            put = self._unblock(token)
+            is_wanted = not put.call.cancelled
+            if is_wanted:
+                self._items[token] = put.value
+                self._remember(token, put.worker)
             put.admitted._finish(is_wanted, None, self._pool)
         if self._items:
             self._wake_watchers(None)
+
+    def _remember(self, token: int, worker: int) -> None:
+        self._admitted[token] = worker
+        if len(self._admitted) > _REMEMBERED_PUTS:
+            oldest, its_worker = self._admitted.popitem(last=False)
+            self._forgotten[its_worker] = max(oldest, self._forgotten.get(its_worker, 0))
 
     def _wake_watchers(self, error: BaseException | None) -> None:
         watchers, self._watchers = self._watchers, {}
@@ -93,24 +106,19 @@ class QueueState(Resident):
             watcher._finish(None, error, self._pool)
 
     @hooks.locked
-    def _expire_puts(self) -> None:
-        now, blocked, self._blocked = monotonic(), self._blocked, deque()
-        for put in blocked:
-            if put.deadline <= now or put.call.cancelled:
-                put.admitted._finish(False, None, self._pool)
-            else:
-                self._blocked.append(put)
-        self._prune_at = 2 * len(self._blocked) + 64
-        self._timer.ring_by(min((put.deadline for put in self._blocked), default=timing.NEVER))
-
-    @hooks.locked
-    def retract(self, token: int) -> bool:
-        """For a put that its worker has given up. Returns whether a getter has its item already."""
-        self._blocked = deque(put for put in self._blocked if put.item.token != token)
-        count, self._items = len(self._items), deque(item for item in self._items if item.token != token)
-        was_taken = token in self._admitted and count == len(self._items)
-        self._admit()
-        return was_taken
+    def retract(self, token: int, worker: int) -> bool | None:
+        """For a put that its worker has given up. Returns whether a getter has its item, or None if that is unknown."""
+        if token in self._blocked:
+            self._refuse(token)
+            return False
+        if token in self._items:
+            del self._items[token]
+            self._admitted.pop(token, None)
+            self._admit()
+            return False
+        if token in self._admitted:
+            return True
+        return None if token <= self._forgotten.get(worker, 0) else False
 
     @hooks.locked
     def take(self) -> tuple[Any, ...]:
@@ -119,37 +127,45 @@ class QueueState(Resident):
             if self.closed:
                 raise self.closed_error()
             return ()
-        item = self._items.popleft()
+        _, item = self._items.popitem(last=False)
         self._admit()
-        return (item.value.take(),)
+        return (item.take(),)
 
     @hooks.locked
     def give_back(self, value: object) -> None:
         """For an item that reached its worker when nobody wanted it any more."""
-        self._items.appendleft(_Item(0, hooks.Handover(value)))
+        token = next(self._own_tokens)
+        self._items[token] = hooks.Handover(value)
+        self._items.move_to_end(token, last=False)
         self._admit()
 
     @async_execution
     @hooks.locked
     def watch(self, worker: int) -> Future[None]:
         """It ends when there is an item."""
-        live = current.agent().membership.live
-        if len(self._watchers) > len(live):
-            self._watchers = {uid: each for uid, each in self._watchers.items() if uid in live}
-        watcher = self._watchers[worker] = Future()
+        watcher: Future[None] = Future()
+        self._watchers[worker] = watcher
         if self._items or self.closed:
             self._wake_watchers(None if self._items else self.closed_error())
         elif worker in self.dismissed:
             self.dismiss(worker)
+        else:
+            this_request().when_unwanted(self._backlog.deferred(self._drop_watcher, worker, watcher))
         return watcher
+
+    @hooks.locked
+    def _drop_watcher(self, worker: int, watcher: Future[None]) -> None:
+        if self._watchers.get(worker) is watcher:
+            del self._watchers[worker]
+        watcher._finish(None, None, self._pool)
 
     @hooks.locked
     def dismiss(self, worker: int) -> None:
         self.dismissed.add(worker)
-        waits: list[Future[Any] | None] = [put.admitted for put in self._blocked if put.worker == worker]
-        self._blocked = deque(put for put in self._blocked if put.worker != worker)
-        for wait in filter(None, [*waits, self._watchers.pop(worker, None)]):
-            wait._finish(None, leaving_error(), self._pool)
+        for token in [token for token, put in self._blocked.items() if put.worker == worker]:
+            self._refuse(token, leaving_error())
+        if (watcher := self._watchers.pop(worker, None)) is not None:
+            watcher._finish(None, leaving_error(), self._pool)
 
     def qsize(self) -> int:
         return len(self._items)
@@ -157,8 +173,8 @@ class QueueState(Resident):
     @hooks.locked
     def close(self, how: str = "it was closed") -> None:
         self.closed = self.closed or how
-        while self._blocked:
-            self._blocked.popleft().admitted._finish(None, self.closed_error(), self._pool)
+        for token in list(self._blocked):
+            self._refuse(token, self.closed_error())
         self._wake_watchers(self.closed_error())
 
     @hooks.locked
@@ -170,7 +186,3 @@ class QueueState(Resident):
     def describe(self) -> dict[str, Any]:
         sizes = {"depth": len(self._items), "maxsize": self._maxsize, "blocked_puts": len(self._blocked)}
         return sizes | {"closed": bool(self.closed), "source": self.source}
-
-
-def full_error(owner: str, doing: str = "is full") -> queue.Full:
-    return queue.Full(f"The queue on {owner!r} {doing}, so the item was not added. Pass a larger `timeout`.")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 from collections.abc import Callable
 from typing import Any, Generic
 
 from farcall.rpc import hooks, timing
+from farcall.rpc.codec import failures
 from farcall.rpc.core import current
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.generics import T
@@ -16,8 +18,9 @@ from farcall.rref.ledger import make_id
 
 from . import resident
 from .queue_line import Getter, Lines
-from .queue_state import QueueState, full_error
-from .steps import Steps, check_may_wait, deadline_after, outcome_of, run_here, run_in_background
+from .queue_room import Rooms
+from .queue_state import QueueState
+from .steps import Backstage, Steps, Waiter, check_may_wait, deadline_after, outcome_of, run_here, run_in_background
 
 
 class Queue(resident.Handle, Generic[T]):
@@ -32,7 +35,10 @@ class Queue(resident.Handle, Generic[T]):
         self._found(QueueState(max(maxsize, 0)))
 
     def put(self, item: T, timeout: Seconds | None = None) -> None:
-        """Add a copy of the item. If the queue stays full for that long, add nothing and raise `queue.Full`."""
+        """Add a copy of the item. If the queue stays full for that long, add nothing and raise `queue.Full`.
+
+        `RpcTimeoutError` means that the owner did not say in time whether the item was added.
+        """
         check_may_wait("room in a queue")
         token = self._new_token()
         try:
@@ -42,9 +48,21 @@ class Queue(resident.Handle, Generic[T]):
             raise
 
     def put_async(self, item: T, timeout: Seconds | None = None) -> Future[None]:
-        """Like `put`, but returns a future. The item is copied at once."""
-        steps = self._put(item, token := self._new_token(), deadline_after(timeout))
-        return run_in_background("room in a queue", steps, on_cancel=lambda: self._take_back(token))
+        """Like `put`, but returns a future. The item is copied before this returns.
+
+        It first waits while this worker's open puts to the queue hold `MAX_BLOCKED_PUT_BYTES`.
+        """
+        token = self._new_token()
+        steps = self._put(item, token, deadline_after(timeout))
+        try:
+            return run_in_background("room in a queue", steps, on_cancel=lambda: self._take_back(token))
+        except KeyboardInterrupt:
+            self._take_back(token)
+            raise
+        except queue.Full as error:
+            failed: Future[None] = Future()
+            failed.set_exception(failures.bare(error))
+            return failed
 
     def _new_token(self) -> int:
         resident.check_in_job(self._ref)
@@ -54,29 +72,47 @@ class Queue(resident.Handle, Generic[T]):
     def _take_back(self, token: int) -> None:
         """Unlike the news that a call is cancelled, this cannot be overtaken by the worker's next get."""
         with contextlib.suppress(RpcError):
-            self._call("retract", token)
+            self._call("retract", token, current.agent().uid)
 
     def _put(self, item: T, token: int, deadline: float) -> Steps[None]:
-        agent, (seconds, call_timeout) = current.agent(), resident.time_left(deadline)
+        room = hooks.state(Rooms).of(self._ref)
+        room.wait(deadline)
+        seconds, call_timeout = resident.time_left(deadline)
         try:
-            if not (yield from outcome_of(self._call("put", item, token, seconds, agent.uid, timeout=call_timeout))):
-                raise full_error(self._ref.owner_name())
+            call = self._call("put", item, token, seconds, current.agent().uid, timeout=call_timeout)
+            room.hold_until_answered(call)
+            was_added = yield from outcome_of(call)
         except RpcTimeoutError:
             # The owner starts no call that is overdue. But it may be only the answer that is late.
-            if (yield from outcome_of(self._retraction(token))):
-                return
-            raise full_error(self._ref.owner_name(), "did not answer in time") from None
+            was_added = yield from self._retract(token)
+            cause = "did not answer in time"
         except RpcError:
             resident.check_in_job(self._ref)
             raise
+        else:
+            cause = "is full"
+        owner = self._ref.owner_name()
+        if was_added is None:
+            raise RpcTimeoutError(
+                f"The queue on {owner!r} did not answer in time, so it is unknown whether the item was added. "
+                "It is taken back when that worker answers, unless a getter has it by then. "
+                "Put it again only if a duplicate does no harm, or pass a larger `timeout`."
+            )
+        if not was_added:
+            raise queue.Full(f"The queue on {owner!r} {cause}, so the item was not added. Pass a larger `timeout`.")
 
-    def _retraction(self, token: int) -> Future[bool]:
-        """The wait for it is short. The call has no timeout, so that it is carried out however late."""
-        answer: Future[bool] = Future()
-        pool, call = current.agent().executor, self._call("retract", token)
-        call._listen(lambda: answer._finish(call._outcome and call._outcome[0], None, pool))
-        hooks.call_later(timing.OWNERS_GRACE / 2, lambda: answer._finish(False, None, pool))
-        return answer
+    def _retract(self, token: int) -> Steps[bool | None]:
+        """Whether a getter has the item, or None if the owner does not say so soon.
+
+        The call has no timeout and is never cancelled, so that it is carried out however late.
+        """
+        call = self._call("retract", token, current.agent().uid)
+        patience: Waiter[None] = Waiter("room in a queue", lambda: None)
+        call._listen(lambda: patience.finish(None))
+        hooks.state(Backstage).later(timing.OWNERS_GRACE / 2, lambda: patience.finish(None))
+        yield from outcome_of(patience.future)
+        was_taken: bool | None = call.value() if call.done() else None
+        return was_taken
 
     def get(self, timeout: Seconds | None = None) -> T:
         """Remove and return the oldest item. If there is none for that long, raise `queue.Empty`."""

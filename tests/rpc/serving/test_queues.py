@@ -7,6 +7,7 @@ import os
 import queue
 import random
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,8 @@ import torch
 from support import echo, eventually, owned_count, suspend
 
 from farcall import rpc
-from farcall.rpc import timing
+from farcall.rpc import constants, timing
+from farcall.rpc.serving import queue_state
 from farcall.rpc.serving.queue_line import Line
 
 
@@ -160,11 +162,101 @@ def test_a_stopped_owner_neither_hangs_a_timed_wait_nor_carries_it_out(farcall_j
     try:
         with pytest.raises(queue.Empty):
             loaded.get(0.01)
-        with pytest.raises(queue.Full):
+        with pytest.raises(rpc.RpcTimeoutError, match="unknown whether the item was added"):
             empty.put("late", 0.01)
     finally:
         os.kill(pid, signal.SIGCONT)
     assert eventually(loaded.qsize) == 1 and loaded.get() == "item" and empty.qsize() == 0
+
+
+def answer_puts_never(items, remembered):
+    """Each is carried out, and its answer is held back."""
+    queue_state._REMEMBERED_PUTS = remembered
+    state = items._ref.local_value()
+    put = state.put
+
+    @rpc.functions.async_execution
+    def silent_put(*args):
+        put(*args)
+        state.take()
+        return rpc.Future()
+
+    state.put = silent_put
+
+
+def test_a_put_whose_item_was_taken_succeeds_although_its_answer_is_late(farcall_job):
+    items = there(rpc.Queue)
+    there(answer_puts_never, items, 1)
+    assert items.put("taken", 0) is None
+
+
+def test_a_put_that_its_owner_has_forgotten_does_not_raise_full(farcall_job):
+    items = there(rpc.Queue)
+    there(answer_puts_never, items, 0)
+    with pytest.raises(rpc.RpcTimeoutError, match="unknown whether the item was added"):
+        items.put("taken", 0)
+
+
+def test_past_the_limit_on_blocked_puts_an_item_is_not_sent(farcall_job, monkeypatch):
+    monkeypatch.setattr(constants, "MAX_BLOCKED_PUT_BYTES", 1 << 20)
+    items, other = there(rpc.Queue, 1), there(rpc.Queue)
+    items.put(None)
+    blocked = [items.put_async(torch.zeros(100_000)) for _ in range(3)]
+    for put in (items.put, lambda *args: items.put_async(*args).wait()):
+        with pytest.raises(queue.Full, match="MAX_BLOCKED_PUT_BYTES"):
+            put("refused", 0.01)
+    other.put("passes", 5)
+    assert there(blocked_puts, items) == len(blocked)
+    items.close()
+
+
+def test_a_put_that_waits_at_the_limit_goes_on_as_items_are_taken(farcall_job, monkeypatch):
+    monkeypatch.setattr(constants, "MAX_BLOCKED_PUT_BYTES", 1)
+    items = there(rpc.Queue, 1)
+    taken = rpc.rpc_async("worker1", lambda: [items.get() for _ in range(50)])
+    rpc.wait_all([items.put_async(number) for number in range(50)])
+    assert taken.wait() == list(range(50))
+
+
+def test_a_dead_workers_blocked_puts_go_at_once(farcall_job):
+    items = rpc.Queue(1)
+    items.put(0)
+    rpc.rpc_async("worker1", items.put, (1,))
+    eventually(lambda: blocked_puts(items))
+    farcall_job.kill("worker1")
+    eventually(lambda: not blocked_puts(items))
+
+
+def lines_run_by(action):
+    """Counts work, on this thread."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+def test_taking_a_put_back_costs_the_same_however_many_there_are(farcall_job):
+    def cost_among(count):
+        items = rpc.Queue(count)
+        for number in range(2 * count):
+            items.put_async(number)
+        eventually(lambda: blocked_puts(items) == count)
+        state = items._ref.local_value()
+        tokens = [next(iter(state._blocked)), next(iter(state._items))]
+        cost = lines_run_by(lambda: [state.retract(token, 0) for token in tokens])
+        items.close()
+        return cost
+
+    assert cost_among(1000) < 2 * cost_among(10)
 
 
 def test_ctrl_c_ends_a_wait_and_costs_no_item(farcall_job):
