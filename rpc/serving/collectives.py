@@ -1,131 +1,122 @@
 """Barrier, all-gather and broadcast, for small objects.
 
-The members of a group meet at the one whose name sorts first. A meeting takes the oldest waiting arrival of each
-member, so members need not count rounds, and one that has been replaced fits in at once.
+Each member counts its calls for a group, and a call meets those with the same number at the member whose name sorts
+first. That member alone decides how a round ends, so it ends alike for all.
 """
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections import deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from farcall.rpc import hooks, timing
 from farcall.rpc.constants import UNSET_RPC_TIMEOUT
 from farcall.rpc.core import current
-from farcall.rpc.core.request import CurrentCall, current_request
+from farcall.rpc.core.peer import Peer
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.options import Seconds
-from farcall.rpc.runtime.futures import Future
 from farcall.rpc.worker_info import WorkerInfo
 
-from .functions import async_execution
+from . import rounds
+from .rounds import Lives, Ticket
 
 Worker = str | int | WorkerInfo
-Group = tuple[str, ...]
-_TOO_LATE = "RPC ran for more than set timeout: the other members came too late. Pass a larger `timeout`."
 
 
-class _Arrival(NamedTuple):
-    operation: str
-    value: object
-    call: CurrentCall
-    future: Future[dict[str, Any]]
+class _Count:
+    """This worker's calls for one group, since any of its members last changed incarnation."""
+
+    def __init__(self, lives: Lives, start: int | None, is_whole_job: bool, lost: int = 0) -> None:
+        self.lives = lives
+        self.lost = lost  # The uid of a former member, if it was a loss that changed the group.
+        self.start = start  # As in `Ticket`.
+        self.is_whole_job = is_whole_job
+        self.calls = 0
+        self.first_round = start  # A newcomer learns it from the first answer.
+
+    def ticket(self, place: int) -> Ticket:
+        return Ticket(self.lives, place, self.start, self.is_whole_job, self.lost)
+
+    def next_round(self) -> int | None:
+        return None if self.first_round is None else self.first_round + self.calls
 
 
-class _Meetings:
+class _Counts:
     def __init__(self) -> None:
-        self._latest = current.agent().membership.addressed
-        self._lock = threading.Lock()
-        self.waiting: dict[Group, dict[str, deque[_Arrival]]] = {}
-        hooks.watch_losses(self._on_loss)
+        self.lock = threading.RLock()
+        self._by_names: dict[tuple[str, ...], _Count] = {}
+        # In an elastic job the default group is one series of rounds, although its members change.
+        self._whole_job: _Count | None = None
+        agent = current.agent()
+        former_names = (agent.membership.peer_of(uid).name for uid in agent.control.lost.copy())
+        self._has_lived_before = agent.me.name in former_names
 
-    def arrive(self, group: Group, name: str, arrival: _Arrival) -> None:
-        with self._lock:
-            queues = self.waiting.setdefault(group, {})
-            queues.setdefault(name, deque()).append(arrival)
-            met = self._take_meeting(group, queues)
-        if len({each.operation for each in met.values()}) > 1:
-            asked = ", ".join(f"{member!r} called {each.operation}" for member, each in met.items())
-            self._fail(met.values(), RpcError(f"The workers disagree: {asked}. All must make the same calls in order."))
-        elif met:
-            values = {member: each.value for member, each in met.items()}
-            for each in met.values():
-                each.future.set_result(values)
-        else:
-            self._fail_if_broken(group)
-
-    def _take_meeting(self, group: Group, queues: dict[str, deque[_Arrival]]) -> dict[str, _Arrival]:
-        if len(queues) < len(group):
-            return {}
-        for queue in queues.values():
-            while queue and queue[0].call.cancelled:
-                queue.popleft().future.set_exception(RpcTimeoutError(_TOO_LATE))
-        met = {member: queues[member].popleft() for member in group} if all(queues.values()) else {}
-        for member in [member for member, queue in queues.items() if not queue]:
-            del queues[member]
-        if not queues:
-            del self.waiting[group]
-        return met
-
-    def _fail_if_broken(self, group: Group) -> None:
-        peers = (self._latest.get(name) for name in group)
-        if lost := next((peer for peer in peers if peer and peer.gone), None):
-            with self._lock:
-                queues = self.waiting.pop(group, {})
-            error = lost.lost_error("It was a member of this barrier, all_gather or broadcast.")
-            self._fail([each for queue in queues.values() for each in queue], error)
-
-    def _on_loss(self, info: WorkerInfo) -> None:
-        for group in [group for group in list(self.waiting) if info.name in group]:
-            self._fail_if_broken(group)
-
-    @staticmethod
-    def _fail(arrivals: Iterable[_Arrival], error: RpcError) -> None:
-        for each in arrivals:
-            each.future.set_exception(error)
+    @hooks.locked
+    def of(self, members: list[Peer], is_whole_job: bool) -> _Count:
+        names = tuple(member.name for member in members)
+        lives = tuple(member.uid for member in members)
+        count = self._by_names.get(names)
+        if count is None or count.lives != lives:
+            former = self._whole_job if is_whole_job else count
+            if former is not None:
+                lost = max(set(former.lives) - set(lives), default=0)
+                count = _Count(lives, former.next_round(), is_whole_job, lost)
+            elif is_whole_job or self._has_lived_before:  # The others may have had rounds without this worker.
+                count = _Count(lives, None, is_whole_job)
+            else:
+                count = _Count(lives, 0, is_whole_job)
+            self._by_names[names] = count
+        if is_whole_job:
+            self._whole_job = count
+        return count
 
 
-@hooks.bookkeeping
-@async_execution
-def meet(group: Group, operation: str, value: object) -> Future[dict[str, Any]]:
-    request = current_request.get()
-    assert request is not None
-    future: Future[dict[str, Any]] = Future()
-    hooks.state(_Meetings).arrive(group, request.peer.name, _Arrival(operation, value, CurrentCall(request), future))
-    return future
-
-
-@hooks.bookkeeping
-def _absent_from(group: Group) -> list[str]:
-    arrived = hooks.state(_Meetings).waiting.get(group, ())
-    return [name for name in group if name not in arrived]
-
-
-def _gather(operation: str, value: object, workers: Iterable[Worker] | None, timeout: Seconds) -> dict[str, Any]:
+def _members(operation: str, workers: Iterable[Worker] | None) -> list[Peer]:
     agent = current.agent()
     if isinstance(workers, str | int | WorkerInfo):
         raise TypeError(f"`workers` is a list of workers, such as [{workers!r}].")
     if workers is None:
         # In a fixed-size job "all" includes the lost, since workers learn of a loss at different times.
         workers = range(agent.record.world_size) or agent.get_worker_infos()
-    group = tuple(sorted({agent.membership.find(worker).name for worker in workers}))
-    if agent.me.name not in group:
-        raise ValueError(f"{agent.me.name!r} called {operation} for {list(group)}, and is not among them. Add it.")
+    by_name = {peer.name: peer for peer in map(agent.membership.find, workers)}
+    names = sorted(by_name)
+    if agent.me.name not in by_name:
+        raise ValueError(f"{agent.me.name!r} called {operation} for {names}, and is not among them. Add it.")
+    return [by_name[name] for name in names]
+
+
+def _gather(operation: str, value: object, workers: Iterable[Worker] | None, timeout: Seconds) -> dict[str, Any]:
+    agent = current.agent()
+    members = _members(operation, workers)
+    host = members[0]
+    seconds = agent.caller.seconds(timeout)
+    count = hooks.state(_Counts).of(members, workers is None and not agent.record.world_size)
+    index = None
     try:
-        gathered: dict[str, Any] = agent.caller.sync(group[0], meet, (group, operation, value), None, timeout)
-    except RpcTimeoutError:
-        try:
-            absent = agent.caller.sync(group[0], _absent_from, (group,), None, timing.ASK_WHO_IS_LATE)
-        except RpcError:
-            absent = group[:1]
-        late = ", ".join(repr(name) for name in absent if name != agent.me.name) or "the others"
-        raise RpcTimeoutError(
-            f"RPC ran for more than set timeout: {operation} on {agent.me.name!r} was still waiting for {late}. "
-            "Check that every member makes the same call, or pass a larger `timeout`."
-        ) from None
-    return dict(sorted(gathered.items(), key=lambda entry: agent.membership.find(entry[0]).info.id))
+        # With no call between these two lines, neither another thread nor Ctrl-C comes between them.
+        index = count.calls
+        count.calls += 1
+        call_timeout = seconds + timing.MEETING_GRACE if seconds else 0
+        arguments = (count.ticket(index), operation, value, seconds)
+        outcome: rounds.Outcome = agent.caller.sync(host, rounds.arrive, arguments, None, call_timeout)
+    except BaseException as error:
+        if index is not None and not host.gone:
+            with contextlib.suppress(RpcError):  # This worker may have shut down.
+                hooks.notify(host.name, rounds.give_up, count.ticket(index), agent.uid)
+        if isinstance(error, RpcTimeoutError):
+            raise RpcTimeoutError(
+                f"RPC ran for more than set timeout: {operation} on {agent.me.name!r} was still waiting for "
+                f"{host.name!r}, where the members meet, so it is unknown how the round ended for the others. "
+                "Check that worker, or pass a larger `timeout`."
+            ) from None
+        raise
+    if outcome.first_round is not None:
+        count.first_round = outcome.first_round
+    if outcome.failure is not None:
+        raise outcome.failure.as_error(operation)
+    return {member.name: outcome.values[member.uid] for member in sorted(members, key=lambda peer: peer.info.id)}
 
 
 def barrier(workers: Iterable[Worker] | None = None, timeout: Seconds = UNSET_RPC_TIMEOUT) -> None:

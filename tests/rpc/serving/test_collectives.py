@@ -1,7 +1,14 @@
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from support import eventually
+from support import eventually, suspend
 
 from farcall import rpc
+from farcall.rpc import hooks, timing
+from farcall.rpc.serving.rounds import Meetings
 from farcall.tools.testing import die
 
 
@@ -42,8 +49,105 @@ def test_a_members_death_raises_on_the_others(victim):
     assert len(rpc.all_gather(None, [rank for rank in range(3) if rank != victim])) == 2
 
 
-def test_an_arrival_that_timed_out_is_not_counted_later(farcall_job):
-    with pytest.raises(rpc.RpcTimeoutError, match="all_gather on 'worker0' was still waiting for 'worker1'"):
-        rpc.all_gather("stale", timeout=0.05)
-    theirs = rpc.rpc_async(1, rpc.all_gather, ("theirs",))
-    assert rpc.all_gather("fresh") == theirs.wait() == {"worker0": "fresh", "worker1": "theirs"}
+def waiting_count():
+    """On the member where groups meet."""
+    meetings = list(hooks.state(Meetings).by_lives.values())
+    return sum(len(arrivals) for meeting in meetings for arrivals in list(meeting.rounds.values()))
+
+
+def gather_on(worker, value, workers=None):
+    return rpc.rpc_async(worker, rpc.all_gather, (value, workers))
+
+
+def check_next_round(world_size):
+    theirs = [gather_on(rank, "next") for rank in range(1, world_size)]
+    expected = {f"worker{rank}": "next" for rank in range(world_size)}
+    assert [rpc.all_gather("next"), *rpc.wait_all(theirs)] == [expected] * world_size
+
+
+@pytest.mark.farcall(world_size=3)
+def test_a_round_that_times_out_fails_on_those_that_wait_and_on_latecomers(farcall_job):
+    waiting = gather_on(1, "failed")
+    eventually(waiting_count)
+    with pytest.raises(rpc.RpcTimeoutError, match="all_gather on 'worker0' was still waiting for 'worker2'"):
+        rpc.all_gather("failed", timeout=0.05)
+    with pytest.raises(rpc.RpcTimeoutError, match="the time of 'worker0' ran out"):
+        waiting.wait()
+    with pytest.raises(rpc.RpcTimeoutError, match="had already failed on 'worker0', 'worker1'"):
+        gather_on(2, "failed").wait()
+    check_next_round(3)
+
+
+def test_a_round_that_is_interrupted_fails_on_the_others(farcall_job):
+    def interrupt():
+        eventually(waiting_count)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        rpc.all_gather("failed")
+    eventually(lambda: not waiting_count())
+    with pytest.raises(rpc.RpcTimeoutError):
+        gather_on(1, "failed").wait()
+    check_next_round(2)
+
+
+def test_an_object_that_cannot_be_sent_fails_its_round_on_the_others(farcall_job):
+    waiting = gather_on(1, "failed")
+    eventually(waiting_count)
+    with pytest.raises(rpc.SerializationError):
+        rpc.all_gather(threading.Lock())
+    with pytest.raises(rpc.RpcTimeoutError, match="could not be delivered"):
+        waiting.wait()
+    check_next_round(2)
+
+
+@pytest.mark.farcall(world_size=3)
+def test_a_member_that_cannot_know_how_the_round_ended_says_so(farcall_job):
+    rpc.rpc_sync(2, lambda: setattr(timing, "MEETING_GRACE", 0.05))
+    suspend(pid := farcall_job.pid("worker1"))
+    try:
+        with pytest.raises(rpc.RpcTimeoutError, match="unknown how the round ended"):
+            rpc.rpc_sync(2, rpc.all_gather, ("failed", [1, 2], 0.05))
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    with pytest.raises(rpc.RpcTimeoutError):
+        gather_on(1, "failed", [1, 2]).wait()
+    assert rpc.wait_all([gather_on(rank, rank, [1, 2]) for rank in (1, 2)]) == [{"worker1": 1, "worker2": 2}] * 2
+
+
+def test_concurrent_barriers_all_meet(farcall_job):
+    assert rpc.wait_all([rpc.rpc_async(number % 2, rpc.barrier) for number in range(20)]) == [None] * 20
+
+
+@pytest.mark.farcall(world_size=4)
+@pytest.mark.parametrize(("victim", "earlier_rounds"), [(1, 2), (3, 2), (3, 0)])
+def test_a_restarted_member_joins_the_first_round_that_has_not_failed(farcall_job, victim, earlier_rounds):
+    group = [1, 2, 3]
+    early, late = (rank for rank in group if rank != victim)
+    for _ in range(earlier_rounds):
+        rpc.wait_all([gather_on(rank, "earlier", group) for rank in group])
+    farcall_job.kill(f"worker{victim}")
+    with pytest.raises(rpc.WorkerLostError):
+        gather_on(early, "failed", group).wait()
+    farcall_job.restart(f"worker{victim}")
+    next_round = [gather_on(rank, "next", group) for rank in (early, victim)]
+    with pytest.raises(rpc.WorkerLostError, match=f"worker{victim}"):
+        gather_on(late, "failed", group).wait()
+    next_round.append(gather_on(late, "next", group))
+    assert [set(each.values()) for each in rpc.wait_all(next_round)] == [{"next"}] * 3
+
+
+@pytest.mark.farcall(world_size=3, elastic=True)
+def test_a_round_that_a_loss_has_failed_does_not_meet_the_smaller_jobs_next(farcall_job):
+    check_next_round(3)
+    failed = gather_on(0, "failed")
+    eventually(waiting_count)
+    farcall_job.kill("worker2")
+    with pytest.raises(rpc.WorkerLostError):
+        failed.wait()
+    eventually(lambda: rpc.rpc_sync(1, rpc.get_world_size) == 2)
+    next_round = gather_on(0, "next")
+    with pytest.raises(rpc.WorkerLostError, match="worker2"):
+        gather_on(1, "failed").wait()
+    assert gather_on(1, "next").wait() == next_round.wait() == {"worker0": "next", "worker1": "next"}
