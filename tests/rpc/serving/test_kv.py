@@ -1,26 +1,34 @@
 """`rpc.kv`."""
 
+import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
+from support import eventually, owned_count, suspend
 
 from farcall import rpc
-from farcall.rpc import hooks
-from farcall.rpc.serving import kv
+from farcall.rpc import hooks, timing
+from farcall.rpc.serving import kv, kv_copies
+from farcall.rpc.serving.kv_home import Home
+from farcall.rpc.serving.kv_keeper import Keeper
 from farcall.tools.testing import die
 
 
 def wait_for_readers(key, count):
     """On the worker that holds the values. Nothing announces a reader."""
-    deadline = time.monotonic() + 10
-    while len(hooks.state(kv._Table)._readers.get(key, ())) != count:
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+    home = eventually(hooks.state(Keeper).review)
+    eventually(lambda: len(home.readers.get(key, ())) == count)
+
+
+def kept_keys():
+    return {key for key, _ in hooks.state(Keeper).replica.snapshot() if isinstance(key, str)}
+
+
+def wait_for_loss(rank):
+    eventually(lambda: rank not in [info.id for info in rpc.workers()])
 
 
 def test_get_waits_for_the_key_and_gives_a_copy(farcall_job):
@@ -83,7 +91,7 @@ def test_a_pop_that_fails_swallows_nothing(farcall_job):
 
 def test_an_interrupted_pop_puts_its_value_back(farcall_job, monkeypatch):
     def interrupted(future):
-        if (result := wait(future)) is not True:
+        if (result := wait(future)) is not True or threading.current_thread() is not threading.main_thread():
             return result
         monkeypatch.undo()
         raise KeyboardInterrupt
@@ -104,20 +112,129 @@ def test_a_reader_that_gave_up_is_not_kept(farcall_job):
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt)
         kv.get("key")
-    wait_for_readers("key", 0)
-    hooks.state(kv._Table).read("key", SimpleNamespace(cancelled=True))
-    assert not hooks.state(kv._Table)._readers
+    eventually(lambda: not hooks.state(Keeper).home.readers)
 
 
 @pytest.mark.farcall_ranks(3)
-def test_values_are_lost_with_the_oldest_worker_and_the_next_takes_over():
+def test_a_waiting_get_goes_on_when_the_oldest_worker_dies():
     if rpc.get_rank() == 0:
-        kv.set("old", 1)
-        wait_for_readers("never", 2)
+        wait_for_readers("later", 1)
         die()
-    with pytest.raises(rpc.WorkerLostError, match="worker0"):
-        kv.get("never")
-    with pytest.raises(rpc.RpcTimeoutError):
-        kv.get("old", timeout=0.01)
-    kv.set(f"from {rpc.get_rank()}", rpc.get_rank())
-    assert kv.get(f"from {3 - rpc.get_rank()}") == 3 - rpc.get_rank()
+    if rpc.get_rank() == 1:
+        wait_for_loss(0)
+        kv.set("later", 1)
+    assert kv.get("later") == 1
+
+
+@pytest.mark.farcall_ranks(4)
+def test_values_outlive_each_of_the_oldest_workers_in_turn():
+    class Local:
+        answer = 42
+
+    rank = rpc.get_rank()
+    if rank == 0:
+        kv.set("kept", (torch.arange(100_000), Local(), lambda: 8))
+        kv.set("popped", 0)
+        kv.pop("popped")
+    else:
+        wait_for_loss(rank - 1)
+    kv.set(f"from {rank}", rank)
+    if rank < 3:
+        die()
+    tensor, local, function = kv.get("kept")
+    assert (int(tensor[-1]), local.answer, function()) == (99_999, 42, 8)
+    assert kept_keys() == {"kept", *(f"from {each}" for each in range(4))}
+
+
+def die_in_place_of_answering():
+    """The home carries out the next change, and its followers have it."""
+    answer = Home._answer
+    Home._answer = lambda home, future, result: die() if result is True else answer(home, future, result)
+
+
+@pytest.mark.farcall_ranks(3)
+def test_a_pop_whose_answer_dies_with_the_home_gets_its_value():
+    if rpc.get_rank() == 2:
+        kv.set("key", 1)
+        rpc.rpc_sync(0, die_in_place_of_answering)
+        assert kv.pop("key") == 1
+    wait_for_loss(0)
+
+
+@pytest.mark.farcall_ranks(3)
+def test_a_set_that_is_repeated_on_the_next_home_is_not_carried_out_twice():
+    if rpc.get_rank() == 2:
+        rpc.rpc_sync(0, die_in_place_of_answering)
+        kv.set("key", 1)
+        made_by, _ = kv._read("key", 0, timing.NEVER).version
+        assert made_by < hooks.incarnation(1)
+    wait_for_loss(0)
+
+
+def refuse_copies():
+    def refuse(*_):
+        raise rpc.RpcError("No room.")
+
+    replica = hooks.state(Keeper).replica
+    replica.take = refuse
+
+
+@pytest.mark.farcall_ranks(3)
+def test_a_new_home_that_is_behind_goes_on_from_the_newer_copy():
+    if rpc.get_rank() == 0:
+        timing.KV_SECOND_COPY = 0.01
+        kv.set("popped", 0)
+        rpc.rpc_sync(1, refuse_copies)
+        kv.pop("popped")
+        for number in range(5):
+            kv.set(f"key {number}", number)
+        die()
+    kv_copies._BATCH_PARTS = 2
+    wait_for_loss(0)
+    assert kv.get("key 4") == 4
+    assert rpc.rpc_sync(1, kept_keys) == {f"key {number}" for number in range(5)}
+
+
+@pytest.mark.farcall(world_size=3)
+def test_one_stopped_follower_holds_nothing_up(farcall_job, monkeypatch):
+    monkeypatch.setattr(timing, "KV_SECOND_COPY", 0.05)
+    suspend(pid := farcall_job.pid("worker1"))
+    try:
+        for number in range(100):
+            kv.set(f"key {number}", number)
+            assert kv.pop(f"key {number}") == number
+        kv.set("last", 1)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    eventually(lambda: rpc.rpc_sync(1, kept_keys) == {"last"})
+
+
+def test_a_pop_that_no_other_worker_hears_of_in_time_takes_nothing(farcall_job, monkeypatch):
+    monkeypatch.setattr(timing, "KV_REMOVAL", 0.05)
+    kv.set("key", 1)
+    suspend(pid := farcall_job.pid("worker1"))
+    try:
+        with pytest.raises(rpc.RpcTimeoutError, match="was not popped"):
+            kv.pop("key", timeout=0.5)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert kv.pop("key") == 1
+
+
+@pytest.mark.farcall_ranks(4, elastic=True)
+def test_values_stay_when_all_their_keepers_leave_at_once():
+    eventually(lambda: rpc.get_world_size() == 4)
+    is_youngest = hooks.incarnation() == max(rpc.all_gather(hooks.incarnation()).values())
+    kv.set(f"from {rpc.get_rank()}", 1)
+    rpc.barrier()
+    if is_youngest:
+        eventually(lambda: rpc.get_world_size() == 1)
+        assert [kv.get(f"from {rank}", timeout=5) for rank in range(4)] == [1] * 4
+    else:
+        rpc.shutdown()
+
+
+def test_the_copies_let_go_of_a_popped_reference(farcall_job):
+    kv.set("key", rpc.RRef(1))
+    kv.pop("key")
+    eventually(lambda: owned_count() == 0)
