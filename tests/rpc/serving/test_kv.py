@@ -189,7 +189,7 @@ def test_a_new_home_that_is_behind_goes_on_from_the_newer_copy():
         for number in range(5):
             kv.set(f"key {number}", number)
         die()
-    kv_copies._BATCH_PARTS = 2
+    kv_copies._BATCH_KEYS = 2
     wait_for_loss(0)
     assert kv.get("key 4") == 4
     assert rpc.rpc_sync(1, kept_keys) == {f"key {number}" for number in range(5)}
@@ -232,6 +232,16 @@ def test_values_stay_when_all_their_keepers_leave_at_once():
         assert [kv.get(f"from {rank}", timeout=5) for rank in range(4)] == [1] * 4
     else:
         rpc.shutdown()
+
+
+@pytest.mark.farcall(max_message_bytes=100_000)
+def test_a_table_that_is_larger_than_a_message_reaches_a_new_follower(farcall_job):
+    for number in range(5):
+        kv.set(f"key {number}", torch.zeros(10_000))
+    farcall_job.kill("worker1")
+    farcall_job.restart("worker1")
+    kv.set("last", 1)
+    assert len(rpc.rpc_sync(1, kept_keys)) == 6
 
 
 def test_the_copies_let_go_of_a_popped_reference(farcall_job):
