@@ -86,8 +86,20 @@ EXITING_FUNCTIONS = 5.0
 GPU_LOOKS = 16
 LONGEST_GPU_PAUSE = 0.001
 
-# After a collective has timed out, for the question of who was missing. It only improves the message.
-ASK_WHO_IS_LATE = 0.5
+# The member at which a collective meets keeps its time, and has this much longer to say how the round ended.
+MEETING_GRACE = 1.0
+
+# A change to `kv` waits for both copies, but only this long for the second, whose worker may be stuck.
+KV_SECOND_COPY = 1.0
+# For a worker to take one batch of keys. Each failure doubles it, so that batches do not pile up before a stuck one.
+KV_BATCH = 10.0
+# Between attempts while the keys move to another worker, doubling up to the longest.
+FIRST_KV_PAUSE = 0.005
+LONGEST_KV_PAUSE = 0.5
+# A `pop` that has read its value has this long beyond its timeout to remove it.
+KV_REMOVAL = 5.0
+# A worker that leaves an elastic job waits this long for the keys to reach workers that stay.
+KV_HANDOVER = 10.0
 
 # An evicted worker's connections stay open for this long, so that if it is awake it hears why before they break.
 DISMISSAL = 0.05

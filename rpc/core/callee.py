@@ -222,6 +222,8 @@ class Callee:
     def _lose_interest(self, request: Request, interest: int) -> None:
         request.interest = max(request.interest, interest)
         self._invoker.stop_if_unwanted(request)
+        if (on_unwanted := request.on_unwanted) is not None:
+            on_unwanted()
 
     def unanswered(self) -> list[Request]:
         return [each for peer in list(self._peers.values()) for each in list(peer.serving.values())]

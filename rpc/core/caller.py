@@ -197,6 +197,7 @@ class Caller:
             tickets = self._references.pin(handles, peer, call.id) if handles else ()
             extras = frames.pack_extras(tickets, arrival, origin)
         if size:
+            call.size = size
             call.tally.bytes_out += size
             if len(data) >= PICKLE_APART_FROM:
                 data, parts, flags = b"", [*parts, encoder.apart(data)], flags | frames.PICKLE_APART

@@ -17,7 +17,7 @@ from farcall.rpc.core.request import DISMISSED, Request, current_request
 from farcall.rpc.errors import RpcError
 from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import context, gate, modes
-from farcall.rpc.runtime.clock import Clock
+from farcall.rpc.runtime.clock import Clock, Scheduled
 from farcall.rpc.runtime.event_loop import EventLoop
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
@@ -44,6 +44,7 @@ class _Batch:
     def __init__(self, host: _Host, instance: tuple[Any, ...]) -> None:
         self.host, self.instance, self.baggage = host, instance, context.baggage.get()
         self.rows: list[_Row] = []
+        self.timer: Scheduled | None = None
 
 
 class _Host:
@@ -117,9 +118,11 @@ class _Batcher:
             self._run(batch)
         elif size == 1 and self._max_wait != NEVER:
             pool = batch.host.executor
-            batch.host.clock.later(
+            batch.timer = batch.host.clock.later(
                 self._max_wait, lambda: pool.submit(pool.nested, self._expire, (key, batch)) if batch.rows else None
             )
+            if not batch.rows:  # Another thread has filled the batch and run it meanwhile.
+                batch.timer.cancel()
         return row.future
 
     @hooks.locked
@@ -144,8 +147,9 @@ class _Batcher:
 
     def _run(self, batch: _Batch) -> None:
         batch.host.waiting.discard(batch)
-        # The timer still holds the batch, and must not keep the arguments.
         instance, rows, batch.instance, batch.rows = batch.instance, batch.rows, (), []
+        if batch.timer is not None:
+            batch.timer.cancel()
         if not (rows := [row for row in rows if row.is_wanted()]):
             return
         futures = [row.future for row in rows]

@@ -54,16 +54,20 @@ class Turnstile:
         if len(order.parked) == 1 or _is_next(order, request):
             self._let_in(order, request.peer)
 
-    @critical
     def review(self, peer: Peer) -> None:
-        """Some calls of this peer's will never come."""
+        """Some calls of this peer's will never come. Thousands can be given up at once, and seldom need the lock."""
+        if self._with_parked:
+            self._review(peer)
+
+    @critical
+    def _review(self, peer: Peer) -> None:
         for order in [order for order, caller in self._with_parked.items() if caller is peer]:
             self._let_in(order, peer)
 
     def _let_in(self, order: _Order, peer: Peer) -> None:
+        self._with_parked[order] = peer  # Before looking at the withdrawals, since `review` takes no lock.
         for call_id in sorted(order.parked):
             if not _is_next(order, request := order.parked[call_id]):
-                self._with_parked[order] = peer
                 return
             del order.parked[call_id]
             order.last = max(order.last, call_id)
@@ -77,6 +81,6 @@ class Turnstile:
 
 def _is_next(order: _Order, request: Request) -> bool:
     after = request.after
-    while (earlier := request.peer.withdrawn.get(after)) is not None:
+    while after > order.last and (earlier := request.peer.withdrawn.get(after)) is not None:
         after = earlier
     return after <= order.last or request.peer.lost
