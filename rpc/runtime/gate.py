@@ -9,7 +9,6 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
 
 from farcall.rpc.protocol.states import HOLDING, LET_PAST, OVER, WAITING, Stateful
 
@@ -86,9 +85,6 @@ class Gate:
     def is_entered(self) -> bool:
         """Whether the running code has a turn at this gate already."""
         return any(turn.gate is self and turn.state != OVER for turn in held.get())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Gate, ()
 
 
 held: ContextVar[tuple[Turn, ...]] = ContextVar("farcall_turns", default=())

@@ -15,7 +15,6 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
-import numpy as np
 import torch
 
 from farcall.backends.locks import locked
@@ -27,11 +26,10 @@ from farcall.rpc.runtime.tasks import new_task
 from farcall.rpc.runtime.threads import start_thread
 from farcall.rpc.runtime.waits import Signal, Strand, local
 
+from . import serial_state
 from .steps import check_may_wait
 
 log = logging.getLogger("farcall")
-
-_ATTRIBUTE = "_farcall_thread"
 
 Outcome = tuple[Any, BaseException | None]
 
@@ -104,9 +102,7 @@ class OwnThread:
         self.lock = threading.RLock()  # So that no job is queued behind a start that then fails.
         self._is_started = False
         self._claim = threading.Lock()  # A start that Ctrl-C cut short is made again, and only one thread may serve.
-        # The collector does not track an array, so even in a cycle the object's destructor still finds its thread.
-        self._lifeline = lifeline = np.empty(0)
-        weakref.finalize(lifeline, self._jobs.put, None).atexit = False
+        weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def is_current(self) -> bool:
         """A forked child has only the thread that forked, so that must do."""
@@ -165,51 +161,31 @@ class OwnThread:
                 tasks[0].get_loop().call_soon_threadsafe(tasks[0].cancel)
         return _result_of(outcome or job.outcome)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OwnThread, (self._name,)
-
-
-class _ThisThread(threading.local):
-    at_work: tuple[object, OwnThread] | None = None
-
-
-_this_thread = _ThisThread()
-
 
 def thread_of(instance: object) -> OwnThread:
-    attributes = object.__getattribute__(instance, "__dict__")
-    if (at_work := _this_thread.at_work) is not None and at_work[0] is instance:
-        attributes[_ATTRIBUTE] = at_work[1]  # A method, such as `__setstate__`, may have replaced the attributes.
-    thread: OwnThread = attributes.get(_ATTRIBUTE) or attributes.setdefault(
-        _ATTRIBUTE, OwnThread(type(instance).__name__)
-    )
+    state = serial_state.state_of(instance)
+    if state.thread is None:
+        made = OwnThread(type(instance).__name__)
+        state.thread = state.thread or made  # With no call in it, this line lets only one thread win.
+    thread: OwnThread = state.thread
     return thread
 
 
 def run(instance: object, function: Callable[[], Any]) -> Any:
-    thread = thread_of(instance)
-
-    def at_work() -> Any:
-        outer, _this_thread.at_work = _this_thread.at_work, (instance, thread)
-        try:
-            return function()
-        finally:
-            thread_of(instance)
-            _this_thread.at_work = outer
-
-    return thread.run(at_work)
+    return thread_of(instance).run(function)
 
 
-def finalize(instance: object, method: Callable[[Any], object]) -> None:
+def finalize(instance: object, destructor: Callable[[], object]) -> None:
     """A destructor can strike anywhere, so it must not wait."""
-    if (thread := thread_of(instance)).is_current():
-        method(instance)
+    thread = thread_of(instance)
+    if thread.is_current():
+        destructor()
     else:
-        thread.post(partial(_guarded, method, instance))
+        thread.post(partial(_guarded, destructor, type(instance).__name__))
 
 
-def _guarded(method: Callable[[Any], object], instance: object) -> None:
+def _guarded(destructor: Callable[[], object], class_name: str) -> None:
     try:
-        method(instance)
+        destructor()
     except BaseException:
-        log.exception("The __del__ method of a %s failed.", type(instance).__name__)
+        log.exception("The __del__ method of a %s failed.", class_name)

@@ -29,7 +29,8 @@ from farcall.rpc.runtime.waits import local
 
 from . import own_threads
 from .cycles import CycleBreaker, Search
-from .turnstile import Turnstile, gate_of
+from .serial_state import REPORTS_END, forget_when_freed, gate_of
+from .turnstile import Turnstile
 
 C = TypeVar("C", bound=type)
 _ON_OWN_THREAD = "_farcall_own_thread"
@@ -216,6 +217,26 @@ def _reduce_between_methods(instance: object, reduce: Callable[[], Any]) -> Any:
     return reduce()
 
 
+def _destruct(instance: object, destructor: Callable[[], object] | None) -> None:
+    if destructor is None:
+        forget_when_freed(instance)
+        return
+    if hasattr(destructor, REPORTS_END):  # That of a base class, which sees to everything.
+        destructor()
+        return
+
+    def destruct_and_forget() -> None:
+        try:
+            destructor()
+        finally:
+            forget_when_freed(instance)
+
+    if _has_own_thread(instance):
+        own_threads.finalize(instance, destruct_and_forget)
+    else:
+        destruct_and_forget()
+
+
 # A local class goes by value, and these wrappers with it, so they do no more than call the functions above.
 
 
@@ -238,10 +259,13 @@ def _exclusive(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _destructor(method: Callable[[Any], object]) -> Callable[[Any], None]:
-    def __del__(self: object) -> None:
-        own_threads.finalize(self, method)
+def _destructor_for(cls: Any) -> Callable[[Any], None]:
+    own = vars(cls).get("__del__")
 
+    def __del__(self: Any) -> None:
+        _destruct(self, getattr(super(cls, self), "__del__", None) if own is None else own.__get__(self))
+
+    vars(__del__)[REPORTS_END] = True
     return __del__
 
 
@@ -286,15 +310,13 @@ def serial(cls: Any = ..., *, own_thread: bool = False) -> Any:
         return functools.partial(serial, own_thread=own_thread)
     if not isinstance(cls, type):
         raise TypeError(f"@rpc.serial goes on a class, not on {cls!r}.")
-    if not cls.__dictoffset__:
-        raise TypeError(f"@rpc.serial needs instances with a __dict__; add it to the __slots__ of {cls.__name__}.")
     own_thread = own_thread or hasattr(cls, _ON_OWN_THREAD)
     added: dict[str, object] = {name: _exclusive(each) for name, each in _members_to_wrap(cls, own_thread).items()}
     added["__reduce_ex__"] = _reducer_for(cls)
     if own_thread:
         added[_ON_OWN_THREAD] = True
-        if (destructor := getattr(cls, "__del__", None)) is not None:
-            added["__del__"] = _destructor(destructor)
+    if own_thread or not cls.__weakrefoffset__:
+        added["__del__"] = _destructor_for(cls)
     for name, member in added.items():
         setattr(cls, name, member)
     return called_in_order(cls)

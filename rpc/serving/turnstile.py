@@ -16,13 +16,7 @@ from farcall.rpc.core.slot import Slot
 from farcall.rpc.protocol.frames import FETCH
 from farcall.rpc.runtime.gate import Gate, Turn
 
-_GATE = "_farcall_gate"
-
-
-def gate_of(value: object) -> Gate:
-    attributes = object.__getattribute__(value, "__dict__")  # The value's own `__getattribute__` is user code.
-    gate: Gate = attributes.get(_GATE) or attributes.setdefault(_GATE, Gate())
-    return gate
+from .serial_state import gate_of
 
 
 class _Order:
