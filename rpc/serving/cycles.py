@@ -2,7 +2,10 @@
 
 While turns are queued at a gate, a search sets out now and then from its holder. It follows what that waits on, to
 other workers too, along the calls that it meets. If it comes back to a turn in the same gate's queue, that turn can
-never come. A copy is then let past the holder, which is waiting and so changes nothing. A method is refused.
+never come. A copy is then let past the holder, which is waiting for it. A method is refused.
+
+Where farcall cannot see what a long wait is for, the search guesses. A guess may be wrong, so it can only refuse a
+turn: to let a copy past would give away a half-changed object.
 """
 
 from __future__ import annotations
@@ -27,14 +30,20 @@ from farcall.rpc.runtime.waits import Waitable
 _MOST_HOPS = 256
 
 
+class Path(NamedTuple):
+    """What a search has met on its way."""
+
+    has_guess: bool = False
+    has_copy: bool = False  # That copy's own gate will break the cycle, so no method need fail.
+
+
 class Search(NamedTuple):
     origin: int  # The worker of the gate.
     holder: int  # The turn that holds it.
     number: int
-    held_for: float  # How long the holder has kept others waiting, which says how far a guess is trusted.
+    may_guess: bool  # Whether the holder has kept others waiting for long enough.
     hops: int = 0
-    # It may break no method's turn: it has made an early guess, or passed a copy whose own gate will break this cycle.
-    copies_only: bool = False
+    path: Path = Path()
 
 
 @dataclass(slots=True)
@@ -81,7 +90,8 @@ class CycleBreaker:
             if (holder := gate.holder) is not watch.holder:
                 watch.holder, watch.since = holder, now
             if holder is not None:
-                self._follow(Search(self._me.uid, holder.id, next(self._numbers), now - watch.since), [holder])
+                may_guess = now - watch.since >= timing.UNSEEN_WAIT
+                self._follow(Search(self._me.uid, holder.id, next(self._numbers), may_guess), [holder])
         return min((watch.due for watch in self._watched.copy().values()), default=timing.NEVER)
 
     def resume(self, search: Search, caller: int, call_ids: list[int]) -> None:
@@ -89,43 +99,55 @@ class CycleBreaker:
             self._follow(search, [request for each in call_ids if (request := peer.serving.get(each)) is not None])
 
     def _follow(self, search: Search, start: Iterable[Waitable]) -> None:
-        onward: dict[tuple[int, bool], list[int]] = defaultdict(list)
-        steps = [(node, search.copies_only) for node in start]
+        onward: dict[tuple[int, Path], list[int]] = defaultdict(list)
+        steps = [(node, search.path) for node in start]
         seen = set(steps)
-        for node, copies_only in steps:
+        for node, path in steps:
             if isinstance(node, Call) and node.state is SENT:
-                onward[node.peer.uid, copies_only].append(node.id)
+                onward[node.peer.uid, path].append(node.id)
             elif isinstance(node, Request):
-                if node.last_search == (mark := (search.origin, search.number, copies_only)):
+                if node.last_search == (mark := (search.origin, search.number, path)):
                     continue
                 node.last_search = mark
             elif isinstance(node, Turn) and node.state == WAITING and (holder := node.gate.holder) is not None:
                 if (self._me.uid, holder.id) == (search.origin, search.holder):
-                    if node.is_copy or not copies_only:
-                        self._break(node, holder)
+                    if node.is_copy or not path.has_copy:
+                        self._break(node, holder, path.has_guess)
                     continue
-                copies_only = copies_only or node.is_copy
-            following = [(each, copies_only) for each in node.blockers(False)]
-            if not following and search.held_for >= min(timing.UNSEEN_WAIT_FOR_COPY, timing.UNSEEN_WAIT):
-                is_early = search.held_for < timing.UNSEEN_WAIT
-                following = [(each, copies_only or is_early) for each in node.blockers(True)]
+                path = path._replace(has_copy=path.has_copy or node.is_copy)
+            following = [(each, path) for each in node.blockers(False)]
+            if not following and search.may_guess:
+                following = [(each, path._replace(has_guess=True)) for each in node.blockers(True)]
             for step in following:
                 if step not in seen:
                     seen.add(step)
                     steps.append(step)
-        for (uid, copies_only), call_ids in onward.items() if search.hops < _MOST_HOPS else ():
-            self._pass_on(uid, search._replace(hops=search.hops + 1, copies_only=copies_only), call_ids)
+        for (uid, path), call_ids in onward.items() if search.hops < _MOST_HOPS else ():
+            self._pass_on(uid, search._replace(hops=search.hops + 1, path=path), call_ids)
 
-    def _break(self, turn: Turn, holder: Turn) -> None:
+    def _break(self, turn: Turn, holder: Turn, is_guess: bool) -> None:
         if turn is holder or not turn.leave_queue():
             return
-        if turn.is_copy:
+        if is_guess:
+            turn.refuse(self._suspected_cycle_error(turn, holder))
+        elif turn.is_copy:
             turn.begin()
-            return
-        turn.refuse(
-            RpcError(
-                f"A cycle of calls would hang a @rpc.serial object on {self._me.name!r}: {turn.name} waits for its "
-                f"turn, while {holder.name} has the turn and waits for it. Make one of the calls without waiting for "
-                "it, or use @rpc.functions.async_execution."
-            )
+        else:
+            turn.refuse(self._cycle_error(turn, holder))
+
+    def _cycle_error(self, turn: Turn, holder: Turn) -> RpcError:
+        return RpcError(
+            f"A cycle of calls would hang a @rpc.serial object on {self._me.name!r}: {turn.name} waits for its "
+            f"turn, while {holder.name} has the turn and waits for it. Make one of the calls without waiting for "
+            "it, or use @rpc.functions.async_execution."
+        )
+
+    def _suspected_cycle_error(self, turn: Turn, holder: Turn) -> RpcError:
+        advice = "Make one of the calls without waiting for it, or use @rpc.functions.async_execution."
+        if turn.is_copy:
+            advice = "To have the copy taken during the method, call wait() on the call's own future, or await it."
+        return RpcError(
+            f"A cycle of calls seems to hang a @rpc.serial object on {self._me.name!r}: {turn.name} waits for its "
+            f"turn, while {holder.name}, which led to that call, has had the turn for {timing.UNSEEN_WAIT:g} s and "
+            f"is in a wait that farcall cannot see into. {advice}"
         )

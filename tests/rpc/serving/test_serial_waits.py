@@ -6,10 +6,11 @@ import time
 
 import pytest
 import torch
-from support import echo, eventually, set_event, until_started, wait_event
+from support import PATIENCE, echo, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
 from farcall.rpc import timing
+from farcall.rpc.serving.serial_state import gate_of
 
 pytestmark = pytest.mark.farcall(rpc_timeout=20)
 
@@ -43,7 +44,40 @@ async def through_asyncio_wait(me):
     return done.pop().result()
 
 
+def through_a_thread(me):
+    errors = []
+
+    def call_back():
+        try:
+            relay(me)
+        except rpc.RpcError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=call_back)
+    thread.start()
+    thread.join()
+    raise errors[0]
+
+
+async def copied_through_wait(copying):
+    [done], _ = await asyncio.wait([asyncio.create_task(copying)])
+    return done.result()
+
+
+async def copied_through_a_task_group(copying):
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(copying)
+    return task.result()
+
+
+AWAITED_COPIES = {
+    "wait_for": lambda copying: asyncio.wait_for(copying, PATIENCE),
+    "wait": copied_through_wait,
+    "a task group": copied_through_a_task_group,
+}
 CYCLES = {
+    "a joined thread": through_a_thread,
+    "a stream": lambda me: list(me.stream().amounts()),
     "then": lambda me: me.rpc_async().read().then(lambda done: done.wait()).wait(),
     "wait_all": lambda me: rpc.wait_all([rpc.rpc_async(0, echo), me.rpc_async().read()]),
     "torch's wait_all": lambda me: torch.futures.wait_all([me.rpc_async().read()]),
@@ -66,6 +100,9 @@ OTHER_WAITS = {
     "torch's wait_all": lambda: torch.futures.wait_all([rpc.rpc_async(0, time.sleep, (0.2,))]),
     "threading": lambda: threading.Event().wait(0.2),
 }
+
+
+copies = []
 
 
 @rpc.serial
@@ -102,11 +139,25 @@ class Account:
 
     def have_copied_unseen(self, me):
         done = torch.futures.Future()
-        rpc.rpc_async(0, rpc.RRef.to_here, (me,)).then(lambda copying: done.set_result(copying.wait().read()))
-        return done.wait()
+        copying = rpc.rpc_async(0, rpc.RRef.to_here, (me,))
+        copying.add_done_callback(lambda _: done.set_result(None))
+        done.wait()
+        return copying.wait()
 
-    async def have_copied_in_time(self, me):
-        return (await asyncio.wait_for(await_it(rpc.rpc_async(0, rpc.RRef.to_here, (me,))), 5)).read()
+    async def have_copied_through(self, me, name):
+        return (await AWAITED_COPIES[name](await_it(rpc.rpc_async(0, rpc.RRef.to_here, (me,))))).read()
+
+    def pay_with_a_copy_under_way(self, me):
+        """The wait has nothing to do with the copy, but looks as if it might."""
+        self.paid += 1
+        copying = rpc.rpc_async(0, rpc.RRef.to_here, (me,))
+        copying.add_done_callback(lambda _: set_event("copy ended"))
+        copies.append(copying)
+        wait_event("book")
+        self.booked += 1
+
+    def amounts(self):
+        yield self.read()
 
     def meet_then(self, other, is_copy):
         rpc.barrier([0, 1])
@@ -158,7 +209,7 @@ def test_a_copy_is_taken_between_methods(account):
         me.rpc_async().pay(name)
         until_started(1, name)
         copying = rpc.rpc_async(0, copy, (me,))
-        eventually(lambda: rpc.rpc_sync(1, lambda ref: len(ref.local_value()._farcall_gate.turns), (me,)) == 2)
+        eventually(lambda: rpc.rpc_sync(1, lambda ref: len(gate_of(ref.local_value()).turns), (me,)) == 2)
         later = me.rpc_async().pay()
         rpc.rpc_sync(1, set_event, (name,))
         taken = copying.wait()
@@ -178,9 +229,30 @@ def test_a_copy_that_the_running_method_waits_for_is_served(account):
     assert [me.rpc_sync().have_copied(me, how) for how in COPIES] == [1, 2, 3, 4]
 
 
-def test_a_copy_is_served_through_a_wait_that_farcall_cannot_see(farcall_job):
-    me = rpc.remote(1, Account)
-    assert me.rpc_sync(5).have_copied_unseen(me) == me.rpc_sync(5).have_copied_in_time(me) == 0
+@pytest.mark.parametrize("name", AWAITED_COPIES)
+def test_a_copy_that_the_method_awaits_through_asyncio_is_served(account, name):
+    me = account()
+    assert me.rpc_sync().have_copied_through(me, name) == 0
+
+
+def test_a_copy_behind_a_wait_that_farcall_cannot_see_is_refused(account):
+    me = account()
+    with pytest.raises(rpc.RpcError, match="cycle of calls seems to hang"):
+        me.rpc_sync().have_copied_unseen(me)
+
+
+def test_no_copy_is_taken_on_a_guess(account):
+    me = account()
+    paying = me.rpc_async().pay_with_a_copy_under_way(me)
+    rpc.rpc_sync(1, wait_event, ("copy ended",))
+    rpc.rpc_sync(1, set_event, ("book",))
+    paying.wait()
+    with pytest.raises(rpc.RpcError, match="cycle of calls seems to hang"):
+        rpc.rpc_sync(1, wait_for_the_copy)
+
+
+def wait_for_the_copy():
+    return copies.pop().wait()
 
 
 @rpc.serial
