@@ -14,6 +14,7 @@ from farcall.rpc import streams, timing
 from . import activities, modes
 from .activities import InTask
 from .runner import EndingForkedChild
+from .tasks import new_loop
 from .threads import start_thread
 from .waits import Strand
 
@@ -87,8 +88,7 @@ class EventLoop:
         return running
 
     def _open(self) -> asyncio.AbstractEventLoop:
-        loop = asyncio.new_event_loop()
-        loop.set_task_factory(self._new_task)
+        loop = new_loop(self._modes)
         thread = threading.Thread(target=self._serve, args=(loop,), name="farcall-asyncio", daemon=True)
         try:
             start_thread(thread)
@@ -97,14 +97,6 @@ class EventLoop:
             raise
         self._loop, self._thread = loop, thread
         return loop
-
-    def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-        """A task begins in the modes of the one that starts it, as it does with context variables."""
-        if asyncio.iscoroutine(coroutine):
-            coroutine = modes.WithOwnModes(coroutine, modes.current(), self._modes)
-        if options.get("eager_start"):  # Its first step would run inside the starter's, whose modes it would reset.
-            options["eager_start"] = False
-        return asyncio.Task(coroutine, loop=loop, **options)
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         (strand := Strand()).attach()

@@ -2,19 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import is_grad_enabled, is_inference_mode_enabled
+from torch import cuda, is_grad_enabled, is_inference_mode_enabled
 
 from farcall.rpc import streams
-
-from .tasks import TaskCoroutine
 
 _C: Any = torch._C
 _is_autocasting = _C._is_any_autocast_enabled
 _DEVICES = ("cpu", "cuda")
+_default_device: Any = torch._GLOBAL_DEVICE_CONTEXT  # Where `set_default_device` notes its mode, for each thread.
+
+
+class _Switch(NamedTuple):
+    """A mode that is one value."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    default: object
+
+
+def _forbid_saved_tensors_hooks(message: str | None) -> None:
+    if message is None:
+        _C._autograd._saved_tensors_hooks_enable()
+    else:
+        _C._autograd._saved_tensors_hooks_disable(message)
+
+
+def _torch_function_state() -> object:
+    """None stands for the usual state, which is slow to read and to compare."""
+    return None if _C._is_torch_function_enabled() else _C._get_torch_function_state()
+
+
+def _set_torch_function_state(state: object) -> None:
+    _C._set_torch_function_state(_C._TorchFunctionState.ENABLED if state is None else state)
+
+
+def _find_switches() -> list[_Switch]:
+    """Older versions of torch lack some."""
+    in_torch = [
+        ("_is_fwd_grad_enabled", "_set_fwd_grad_enabled", True),
+        ("_is_multithreading_enabled", "_set_multithreading_enabled", True),
+        ("_is_view_replay_enabled", "_set_view_replay_enabled", False),
+        ("_is_grad_layout_enforcement_enabled", "_set_grad_layout_enforcement_enabled", True),
+        ("_get_dtensor_allow_implicit_replication", "_set_dtensor_allow_implicit_replication", False),
+        ("_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors", False),  # `FakeTensorMode` sets it.
+    ]
+    switches = [
+        _Switch(getattr(_C, getter), getattr(_C, setter), default)
+        for getter, setter, default in in_torch
+        if hasattr(_C, getter)
+    ]
+    if hasattr(_C, "_get_torch_function_state"):
+        switches.append(_Switch(_torch_function_state, _set_torch_function_state, None))
+    hooks_message = _C._autograd._saved_tensors_hooks_get_disabled_error_message
+    return [*switches, _Switch(hooks_message, _forbid_saved_tensors_hooks, None)]
+
+
+_SWITCHES = _find_switches()
+_GETTERS = [switch.get for switch in _SWITCHES]
+
+
+def _excluded_keys() -> int:
+    """The parts of the dispatcher that are turned off, as `no_dispatch` does, and as autocast is by default."""
+    keys: int = _C._dispatch_tls_local_exclude_set().raw_repr()
+    return keys
+
+
+def _usual_excluded_keys(inference: bool) -> int:
+    """This module may be imported in any mode."""
+    with _C._PreserveDispatchKeyGuard(), _C._InferenceMode(inference), _C._DisableAutocast():
+        return _excluded_keys()
 
 
 class Modes(NamedTuple):
@@ -24,15 +85,37 @@ class Modes(NamedTuple):
     autocast_depth: int  # The cache of cast weights is emptied when this returns to 0.
     autocast_cache: bool
     function_modes: tuple[object, ...]  # Such as that of `with torch.device(...)`.
+    dispatch_modes: tuple[object, ...]  # Such as that of a `FlopCounterMode`.
+    default_device: object
     saved_tensors_hooks: tuple[Any, ...]  # Outermost first.
+    switches: tuple[object, ...]  # For each of `_SWITCHES`.
+    excluded_keys: int
 
 
-DEFAULT = Modes(True, False, ((False, torch.bfloat16), (False, torch.float16)), 0, True, (), ())
+DEFAULT = Modes(
+    grad=True,
+    inference=False,
+    autocast=((False, torch.bfloat16), (False, torch.float16)),
+    autocast_depth=0,
+    autocast_cache=True,
+    function_modes=(),
+    dispatch_modes=(),
+    default_device=None,
+    saved_tensors_hooks=(),
+    switches=tuple(switch.default for switch in _SWITCHES),
+    excluded_keys=_usual_excluded_keys(inference=False),
+)
+_EXCLUDED_BY_INFERENCE = _usual_excluded_keys(inference=True)
 
 
 def are_default() -> bool:
     """A quick look at the three that change results."""
     return is_grad_enabled() and not (is_inference_mode_enabled() or _is_autocasting())
+
+
+def make_ordinary_tensors() -> bool:
+    """Unlike `are_default`, this also notices a `with torch.device(...)`, a `FakeTensorMode` and the like."""
+    return are_default() and not (_C._len_torch_function_stack() or _C._len_torch_dispatch_stack())
 
 
 def _autocast_depth() -> int:
@@ -55,10 +138,15 @@ def _push_saved_tensors_hooks(hooks: tuple[Any, ...]) -> None:
 
 
 def current() -> Modes:
-    depth, stacked = _autocast_depth(), _C._len_torch_function_stack()
+    depth = _autocast_depth()
+    function_modes = _C._len_torch_function_stack()
+    dispatch_modes = _C._len_torch_dispatch_stack()
     hooks = _pop_saved_tensors_hooks()
-    if not (depth or stacked or hooks) and are_default():
-        return DEFAULT
+    switches = tuple(map(operator.call, _GETTERS))
+    excluded_keys = _excluded_keys()
+    if not (depth or function_modes or dispatch_modes or hooks) and are_default():
+        if switches == DEFAULT.switches and excluded_keys == DEFAULT.excluded_keys:
+            return DEFAULT
     _push_saved_tensors_hooks(hooks)
     return Modes(
         is_grad_enabled(),
@@ -66,17 +154,32 @@ def current() -> Modes:
         tuple((torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES),
         depth,
         torch.is_autocast_cache_enabled(),
-        tuple(map(_C._get_function_stack_at, range(stacked))),
+        tuple(map(_C._get_function_stack_at, range(function_modes))),
+        tuple(map(_C._get_dispatch_stack_at, range(dispatch_modes))),
+        getattr(_default_device, "device_context", None),
         hooks,
+        switches,
+        excluded_keys,
     )
 
 
+def without_blocks() -> Modes:
+    """The default modes, with the device that `torch.set_default_device` has given this thread."""
+    device = getattr(_default_device, "device_context", None)
+    return DEFAULT if device is None else DEFAULT._replace(function_modes=(device,), default_device=device)
+
+
 def _apply(modes: Modes) -> None:
-    """All but inference mode, which has no setter."""
+    """All but inference mode and the excluded keys, which have no setters."""
     while _C._len_torch_function_stack():
         _C._pop_torch_function_stack()
+    while _C._len_torch_dispatch_stack():
+        _C._pop_torch_dispatch_stack(None)
     _pop_saved_tensors_hooks()
+    _forbid_saved_tensors_hooks(None)
     _push_saved_tensors_hooks(modes.saved_tensors_hooks)
+    for switch, value in zip(_SWITCHES, modes.switches, strict=True):
+        switch.set(value)
     _C._set_grad_enabled(modes.grad)
     for device, (enabled, dtype) in zip(_DEVICES, modes.autocast, strict=True):
         torch.set_autocast_enabled(device, enabled)
@@ -88,6 +191,9 @@ def _apply(modes: Modes) -> None:
         torch.autocast_increment_nesting() if modes.autocast_depth > depth else torch.autocast_decrement_nesting()
     for mode in modes.function_modes:
         _C._push_on_torch_function_stack(mode)
+    for mode in modes.dispatch_modes:
+        _C._push_on_torch_dispatch_stack(mode)
+    _default_device.device_context = modes.default_device
 
 
 class Using:
@@ -98,54 +204,93 @@ class Using:
 
     def __enter__(self) -> None:
         self._outer = current()
-        self._guard = _C._InferenceMode(self._modes.inference)  # Its exit puts back all of the dispatcher's state.
+        self._guard = _C._InferenceMode(self._modes.inference)  # Its exit puts back all of the dispatcher's keys.
         self._guard.__enter__()
+        self._keys_guard = None
+        if self._modes is DEFAULT and self._outer is DEFAULT:
+            return
         _apply(self._modes)
+        if _excluded_keys() != self._modes.excluded_keys:
+            excluded = _C.DispatchKeySet.from_raw_repr(self._modes.excluded_keys)
+            self._keys_guard = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+            self._keys_guard.__enter__()
 
     def __exit__(self, *_: object) -> None:
+        if self._keys_guard is not None:
+            self._keys_guard.__exit__(None, None, None)
+        if self._outer is not DEFAULT or current() is not DEFAULT:
+            _apply(self._outer)
         self._guard.__exit__(None, None, None)
-        _apply(self._outer)
 
 
 class ThreadModes(Using):
     """Spans the life of a thread that runs calls, so that its modes can be put back for the price of a look."""
 
     def reset(self, keep_function_modes: bool = False) -> None:
-        """`torch.set_default_device` is a function mode that is meant to last."""
-        self._modes = DEFAULT._replace(function_modes=current().function_modes) if keep_function_modes else DEFAULT
+        """`torch.set_default_device` is a function mode that is meant to last, and so may a dispatch mode be."""
+        self._modes = DEFAULT
+        if keep_function_modes:
+            left = current()
+            self._modes = DEFAULT._replace(
+                function_modes=left.function_modes,
+                dispatch_modes=left.dispatch_modes,
+                default_device=left.default_device,
+            )
         self.__exit__()
         self.__enter__()
 
 
-class WithOwnModes(TaskCoroutine):
-    """A coroutine that takes its modes and CUDA streams along when it is suspended, and brings them back after."""
+def _current_gpu() -> int:
+    return cuda.current_device() if cuda._initialized else 0
 
-    def __init__(self, coroutine: Any, modes: Modes, thread: ThreadModes) -> None:
-        super().__init__(coroutine)
-        self._modes, self._thread = modes, thread
-        self._streams = streams.current()
 
-    def _step(self, resume: Any, args: Sequence[object]) -> Any:
+def _switch_to(gpu: int, current_streams: Sequence[cuda.Stream]) -> None:
+    if not cuda._initialized:
+        return
+    streams.switch_to(current_streams)
+    if cuda.current_device() != gpu:
+        cuda._maybe_exchange_device(gpu)  # Unlike `set_device`, this makes no context on a GPU that is not in use.
+
+
+class OwnModes:
+    """The modes, the current GPU and the CUDA streams of a generator or a coroutine.
+
+    They are in force during each of its steps, on whichever thread that runs, and at no other time.
+    """
+
+    def __init__(self, modes: Modes, thread: ThreadModes | None = None) -> None:
+        """`thread` is that of an event loop, which is in the default modes between steps. That saves time."""
+        self._modes = modes
+        self._thread = thread
+        self._gpu = _current_gpu()
+        self.streams = streams.current()
+
+    def have_guard_on_thread(self) -> bool:
+        """Whether a guard such as `no_dispatch` is open. It points to the state of the thread that opened it."""
+        usual = _EXCLUDED_BY_INFERENCE if self._modes.inference else DEFAULT.excluded_keys
+        return bool(self._modes.excluded_keys & ~usual)
+
+    def step(self, function: Callable[..., Any], *args: object) -> Any:
+        outer_gpu = _current_gpu()
+        outer_streams = streams.current()
         try:
-            if self._streams:
-                streams.switch_to(self._streams)
-            return self._step_in_modes(resume, args)
+            _switch_to(self._gpu, self.streams)
+            return self._step_in_modes(function, args)
         finally:
-            self._streams = streams.current()
-            if self._streams:
-                streams.switch_to(())
+            self._gpu = _current_gpu()
+            self.streams = streams.current()
+            _switch_to(outer_gpu, outer_streams)
 
-    def _step_in_modes(self, resume: Any, args: Sequence[object]) -> Any:
-        torch.init_num_threads()
-        if self._modes is not DEFAULT:
+    def _step_in_modes(self, function: Callable[..., Any], args: Sequence[object]) -> Any:
+        if self._modes is not DEFAULT or self._thread is None:
             with Using(self._modes):
                 try:
-                    return super()._step(resume, args)
+                    return function(*args)
                 finally:
                     self._modes = current()
         try:
-            return super()._step(resume, args)
+            return function(*args)
         finally:
-            if (modes := current()) is not DEFAULT:
-                self._modes = modes
+            self._modes = current()
+            if self._modes is not DEFAULT:
                 self._thread.reset()

@@ -7,19 +7,28 @@ import os
 from collections.abc import Coroutine, Generator, Sequence
 from typing import Any
 
+import torch
+
+from . import modes
 from .runner import end_forked_child
 
 
 class TaskCoroutine(Coroutine[Any, Any, Any]):
-    """A child that is forked in one of its steps ends with that step.
+    """It takes its torch modes along when it is suspended. A child that is forked in a step ends with that step.
 
-    Back in the loop it would run its parent's other tasks, and take the wake-ups that are meant for the parent.
+    Back in the loop the child would run its parent's other tasks, and take the wake-ups that are meant for the parent.
     """
 
-    def __init__(self, coroutine: Any) -> None:
-        self._coroutine, self._pid = coroutine, os.getpid()
+    def __init__(self, coroutine: Any, own_modes: modes.OwnModes) -> None:
+        self._coroutine = coroutine
+        self._own_modes = own_modes
+        self._pid = os.getpid()
 
     def _step(self, resume: Any, args: Sequence[object]) -> Any:
+        torch.init_num_threads()
+        return self._own_modes.step(self._resume, resume, args)
+
+    def _resume(self, resume: Any, args: Sequence[object]) -> Any:
         try:
             awaited = resume(*args)
         except BaseException as error:
@@ -57,5 +66,17 @@ class TaskCoroutine(Coroutine[Any, Any, Any]):
         return getattr(self._coroutine, name)  # asyncio and debuggers look at `cr_frame` and the like.
 
 
-def new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-    return asyncio.Task(TaskCoroutine(coroutine) if asyncio.iscoroutine(coroutine) else coroutine, loop=loop, **options)
+def new_loop(thread_modes: modes.ThreadModes) -> asyncio.AbstractEventLoop:
+    """It must run inside `with thread_modes:`."""
+
+    def new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+        """A task begins in the modes of the one that starts it, as it does with context variables."""
+        if asyncio.iscoroutine(coroutine):
+            coroutine = TaskCoroutine(coroutine, modes.OwnModes(modes.current(), thread_modes))
+        if options.get("eager_start"):  # Its first step would run inside the starter's, whose modes it would reset.
+            options["eager_start"] = False
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(new_task)
+    return loop

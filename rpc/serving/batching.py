@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import threading
@@ -161,7 +160,7 @@ class _Batcher:
                 if row.marks is not None:
                     row.marks.follow(row.arguments)
             # The last caller's thread runs the batch, but the others must not get its modes.
-            with contextlib.nullcontext() if modes.are_default() else modes.Using():
+            with modes.Using(modes.without_blocks()):
                 outcome = self._whole(*instance, *columns, futures=futures)
             if self._is_async:
                 batch.host.event_loop.run(outcome, id, functools.partial(_fail, futures))

@@ -10,29 +10,33 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
 from functools import partial
 from typing import Any
+
+import torch
 
 from farcall.rpc import hooks, streams
 from farcall.rpc.codec import failures
 from farcall.rpc.core import current
 from farcall.rpc.core.bookkeeping import unlogged
 from farcall.rpc.core.ending import GATHERED
-from farcall.rpc.core.peer import Peer
 from farcall.rpc.core.request import WANTED, Request, current_request
 from farcall.rpc.errors import ClosedError, RpcError
-from farcall.rpc.runtime import modes
+from farcall.rpc.runtime import activities, gate, modes
 from farcall.rpc.runtime.event_loop import Running
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.gate import Turn
 from farcall.rpc.runtime.runner import EndingForkedChild, end_forked_child
+from farcall.rpc.runtime.waits import Waitable
 from farcall.rref.handle import RRef
 
 from . import serial_objects
 from .functions import async_execution
 from .inboxes import deliver
 from .steps import Backstage
+
+RETURN_VALUE = -1  # The place in the reader's inbox of what the generator returns.
 
 
 class _Producer:
@@ -47,6 +51,7 @@ class _Producer:
         self._allowed, self._sent = prefetch, 0
         self._undelivered: dict[int, Future[None]] = {}
         self._is_stopped = self._is_over = False
+        self._modes = modes.OwnModes(modes.DEFAULT)
         self._error: tuple[int, BaseException] | None = None  # With the place of the item that it stands for.
 
     def start(self) -> None:
@@ -72,7 +77,8 @@ class _Producer:
         if self._error is None or place < self._error[0]:
             self._error = place, error
 
-    def _send(self, item: object) -> None:
+    def _send(self, item: object, is_returned: bool = False) -> None:
+        """Outside the generator's modes, which must not see how it is encoded, but in the order of its CUDA streams."""
         if self._status.is_forked_child:
             end_forked_child(
                 RuntimeError("A forked child cannot yield, because the stream is its parent's. Return or exit.")
@@ -80,10 +86,13 @@ class _Producer:
         if self._is_stopped:
             return
         place = self._sent
+        arguments = self.key[1], RETURN_VALUE if is_returned else place, item
         try:
-            delivery = self._caller.start(self.request.peer, deliver, (self.key[1], place, item), None, 0)
+            with streams.Using(self._modes.streams):
+                delivery = self._caller.start(self.request.peer, deliver, arguments, None, 0)
         except RpcError as error:
-            error.add_note(f"That call carries item {place} of a stream, which ends here.")
+            what = "the return value" if is_returned else f"item {place}"
+            error.add_note(f"That call carries {what} of a stream, which ends here.")
             raise
         self._undelivered[place], self._sent = delivery, place + 1
         delivery._listen(partial(self._stage.soon, partial(self._on_delivery, place)))
@@ -110,6 +119,15 @@ class _Producer:
             self._error = None
 
 
+class _Reader(Waitable):
+    """Like the callee of a call, the reader may need this worker to serve it before it answers."""
+
+    is_call = True
+
+    def describe(self) -> str:
+        return "the reader of a stream"
+
+
 class _PlainProducer(_Producer):
     """Each step is a task of its own, so a generator that has run ahead, or waits for its turn, holds no thread."""
 
@@ -117,8 +135,8 @@ class _PlainProducer(_Producer):
         super().__init__(*common)
         with EndingForkedChild():
             self._iterator, self._context = iter(iterable), contextvars.copy_context()
-        self._modes, self._streams = modes.DEFAULT, streams.current()
         self._is_queued = False
+        self._kept_thread: Future[Turn | None] | None = None  # What a thread that stays for the next step waits for.
 
     @hooks.locked
     def start(self) -> None:
@@ -127,43 +145,103 @@ class _PlainProducer(_Producer):
     def _resume(self) -> None:
         if not (self._is_queued or self._is_over) and (self._is_stopped or self._sent < self._allowed):
             self._is_queued = True
-            pool = self._stage.pool
-            serial_objects.when_turn_comes(self._subject, partial(pool.submit, pool.nested, self._run))
+            serial_objects.when_turn_comes(self._subject, self._give_to_thread)
+
+    def _give_to_thread(self, turn: Turn | None) -> None:
+        pool = self._stage.pool
+        if self._kept_thread is None:
+            pool.submit(pool.nested, self._run, turn)
+        else:
+            self._kept_thread._finish(turn, None, pool)
 
     def _run(self, turn: Turn | None) -> None:
+        """torch's profiler and some of its guards cannot move, so a generator that has one open keeps its thread."""
+        was_profiling = torch.autograd._profiler_enabled()
+        while self._take_step(turn):
+            has_profiler = torch.autograd._profiler_enabled() and not was_profiling
+            if not (has_profiler or self._modes.have_guard_on_thread()):
+                self._go_on(None)
+                return
+            next_turn: Future[Turn | None] = Future()
+            self._go_on(next_turn)
+            next_turn._signal.wait_until(next_turn.done, on=_Reader())
+            turn = next_turn.value()
+
+    def _take_step(self, turn: Turn | None) -> bool:
+        """Returns whether there are more."""
+        error = None
         try:
-            has_more, error = self._context.run(serial_objects.in_turn, self._subject, turn, self._step), None
+            if self._context.run(serial_objects.in_turn, self._subject, turn, self._step):
+                return True
         except BaseException as raised:
-            has_more, error = False, failures.stored(raised, "in a stream")
-        if has_more:
-            self._go_on()
-        else:
-            self._iterator = iter(())
-            self._finish(error)
+            error = failures.stored(raised, "in a stream")
+        self._iterator = iter(())
+        self._finish(error)
+        return False
 
     @hooks.locked
-    def _go_on(self) -> None:
+    def _go_on(self, kept_thread: Future[Turn | None] | None) -> None:
+        self._kept_thread = kept_thread
         self._is_queued = False
         self._resume()
 
     def _step(self) -> bool:
-        """A `with torch.no_grad()` around a `yield` must hold for the generator, and for nothing else."""
         has_more = False
-        with modes.Using(self._modes), streams.Using(self._streams), EndingForkedChild():
+        with EndingForkedChild():
             try:
-                if not self._is_stopped and (item := next(self._iterator, self)) is not self:
-                    self._send(item)
-                    has_more, self._modes, self._streams = True, modes.current(), streams.current()
+                has_more = not self._is_stopped and self._send_next()
             finally:
                 if not has_more and (close := getattr(self._iterator, "close", None)) is not None:
-                    close()
+                    self._modes.step(close)
         return has_more
+
+    def _send_next(self) -> bool:
+        try:
+            item = self._modes.step(next, self._iterator)
+        except StopIteration as stop:
+            returned = stop.value
+        else:
+            self._send(item)
+            return True
+        if returned is not None and not self._status.is_forked_child:
+            self._send(returned, is_returned=True)
+        return False
+
+
+class _AwaitedThrough:
+    """Awaits something, and has `run(function, *args)` carry out each stretch of it between two suspensions."""
+
+    def __init__(self, awaitable: Awaitable[Any], run: Callable[..., Any]) -> None:
+        self._awaitable = awaitable
+        self._run = run
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        steps = _awaiting(self._awaitable)
+        thrown: list[BaseException] = []  # An error's traceback leads to this frame, which must not keep the error.
+        while True:
+            try:
+                future = self._run(_go_on_with, steps, thrown)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                yield future
+            except BaseException as error:
+                thrown.append(error)
+
+
+async def _awaiting(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+def _go_on_with(steps: Coroutine[Any, None, Any], thrown: list[BaseException]) -> Any:
+    return steps.throw(thrown.pop()) if thrown else steps.send(None)
 
 
 class _AsyncProducer(_Producer):
     def __init__(self, iterable: AsyncIterable[Any], *common: Any) -> None:
         super().__init__(*common)
         self._iterable: AsyncIterable[Any] | None = iterable
+        self._context = contextvars.copy_context()
         self._room: Future[None] = Future()
         self._running: Running | None = None
         self._may_cancel = False  # Only while the generator runs, and only once.
@@ -194,13 +272,13 @@ class _AsyncProducer(_Producer):
 
         async def step() -> bool:
             with EndingForkedChild():
-                if (item := await anext(iterator, self)) is not self:
+                if (item := await self._as_generator(anext(iterator, self))) is not self:
                     self._send(item)
             return item is not self
 
         async def close() -> None:
             with EndingForkedChild():
-                await aclose()
+                await self._as_generator(aclose())
 
         try:
             while await self._has_room():
@@ -212,6 +290,15 @@ class _AsyncProducer(_Producer):
             self._may_cancel = False
             if aclose is not None:
                 await serial_objects.in_turn_async(self._subject, close)
+
+    def _as_generator(self, awaitable: Awaitable[Any]) -> Awaitable[Any]:
+        """Await it in the generator's modes and context. On an object's own thread, each step is in another task."""
+        self._context.run(gate.held.set, gate.held.get())
+        self._context.run(activities.enclosing.set, activities.enclosing.get())
+        return _AwaitedThrough(awaitable, self._resume_generator)
+
+    def _resume_generator(self, function: Callable[..., Any], *args: object) -> Any:
+        return self._context.run(self._modes.step, function, *args)
 
     async def _has_room(self) -> bool:
         while True:
@@ -227,13 +314,15 @@ class _Producers:
         self._ending = agent.ending
         self._by_reader: dict[int, dict[int, _Producer]] = {}
         self.lock = threading.RLock()
-        agent.callee.on_withdrawal.append(self._stop_unwanted)
         agent.ending.at(GATHERED, self._stop_if_ending)
 
     def start(self, producer: _Producer) -> None:
         self._add(producer)
         producer.start()
-        self._stop_unwanted(producer.request.peer, producer)
+        request = producer.request
+        request.on_unwanted = partial(self._stop, *producer.key)
+        if request.peer.lost or request.interest != WANTED:
+            producer.stop()
         self._stop_if_ending()
 
     @hooks.locked
@@ -249,10 +338,9 @@ class _Producers:
     def find(self, reader: int, number: int) -> _Producer | None:
         return self._by_reader.get(reader, {}).get(number)
 
-    def _stop_unwanted(self, reader: Peer, *only: _Producer) -> None:
-        for producer in only or list(self._by_reader.get(reader.uid, {}).values()):
-            if reader.lost or producer.request.interest != WANTED:
-                producer.stop()
+    def _stop(self, reader: int, number: int) -> None:
+        if (producer := self.find(reader, number)) is not None:
+            producer.stop()
 
     def _stop_if_ending(self) -> None:
         for theirs in list(self._by_reader.values()) if self._ending.moment >= GATHERED else ():
@@ -282,6 +370,7 @@ def produce(made: RRef[Any], subject: RRef[Any] | int, number: int, prefetch: in
         with contextlib.suppress(IndexError):  # A listener may be called twice.
             agent.executor.submit(agent.executor.nested, unstarted.pop().run, begin)
 
+    ended._signal.causes = (made._slot,)  # So that a method that reads a stream of its own object is seen as a cycle.
     made._slot.when_filled(begin_soon)
     return ended
 

@@ -22,7 +22,7 @@ from farcall.rpc import streams
 from farcall.rpc.runtime import activities, modes
 from farcall.rpc.runtime.event_loop import run_until_interrupted
 from farcall.rpc.runtime.runner import EndingForkedChild
-from farcall.rpc.runtime.tasks import new_task
+from farcall.rpc.runtime.tasks import new_loop
 from farcall.rpc.runtime.threads import start_thread
 from farcall.rpc.runtime.waits import Signal, Strand, local
 
@@ -69,36 +69,38 @@ def _take(only: list[Any]) -> Any:
     return None
 
 
-def _open_loop() -> asyncio.AbstractEventLoop:
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
-    loop.set_task_factory(new_task)
+def _open_loop(thread_modes: modes.ThreadModes) -> asyncio.AbstractEventLoop:
+    loop = new_loop(thread_modes)
+    asyncio.set_event_loop(loop)
     return loop
 
 
-def _run_to_its_end(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None]) -> None:
-    (task := loop.create_task(coroutine)).add_done_callback(lambda _: loop.stop())
-    while not task.done():
-        run_until_interrupted(loop)
-    task.result()
-
-
 def _serve(
-    claim: threading.Lock, jobs: SimpleQueue[Callable[[], object] | None], strand: Strand, loop: asyncio.Runner
+    claim: threading.Lock,
+    jobs: SimpleQueue[Callable[[], object] | None],
+    strand: Strand,
+    loop: asyncio.Runner,
+    loop_modes: modes.ThreadModes,
 ) -> None:
     if not claim.acquire(blocking=False):
         return
     strand.attach()
-    with contextlib.closing(loop):
+    try:
         while (job := jobs.get()) is not None:
             job()
             del job
+    finally:
+        with loop_modes:  # Closing runs the loop once more, to cancel its tasks.
+            loop.close()
 
 
 class OwnThread:
     def __init__(self, name: str) -> None:
         self._name, self._pid = name, os.getpid()
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._strand, self._loop = Strand(), asyncio.Runner(loop_factory=_open_loop)
+        self._strand = Strand()
+        self._loop_modes = modes.ThreadModes()
+        self._loop = asyncio.Runner(loop_factory=partial(_open_loop, self._loop_modes))
         self.lock = threading.RLock()  # So that no job is queued behind a start that then fails.
         self._is_started = False
         self._claim = threading.Lock()  # A start that Ctrl-C cut short is made again, and only one thread may serve.
@@ -116,7 +118,7 @@ class OwnThread:
     def _start(self) -> None:
         if self._is_started:
             return
-        serve = partial(_serve, self._claim, self._jobs, self._strand, self._loop)
+        serve = partial(_serve, self._claim, self._jobs, self._strand, self._loop, self._loop_modes)
         start_thread(threading.Thread(target=serve, name=f"farcall-{self._name}", daemon=True))
         self._is_started = True
 
@@ -151,7 +153,7 @@ class OwnThread:
             with contextlib.suppress(RuntimeError):
                 outer.call_soon_threadsafe(ended.set)
 
-        self.post(job := _Job(lambda: _run_to_its_end(self._loop.get_loop(), supervised()), wake))
+        self.post(job := _Job(lambda: self._run_to_its_end(supervised()), wake))
         while not job.outcome:
             try:
                 await ended.wait()
@@ -160,6 +162,15 @@ class OwnThread:
                     raise
                 tasks[0].get_loop().call_soon_threadsafe(tasks[0].cancel)
         return _result_of(outcome or job.outcome)
+
+    def _run_to_its_end(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        loop = self._loop.get_loop()
+        task = loop.create_task(coroutine)  # It begins in the caller's modes, and the loop runs in the default ones.
+        task.add_done_callback(lambda _: loop.stop())
+        with self._loop_modes:
+            while not task.done():
+                run_until_interrupted(loop)
+        task.result()
 
 
 def thread_of(instance: object) -> OwnThread:

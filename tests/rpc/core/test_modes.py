@@ -109,10 +109,11 @@ def look_in_a_batch(callers):
 
 @pytest.mark.farcall_ranks(1)
 def test_a_batch_does_not_get_the_modes_of_its_last_caller():
-    first = look_in_a_batch(0)
-    with torch.inference_mode():
-        look_in_a_batch(1)
-    assert first.wait() == DEFAULT
+    for name, mode in MODES.items():
+        first = look_in_a_batch(0)
+        with mode():
+            look_in_a_batch(1)
+        assert first.wait() == DEFAULT, name
 
 
 meeting = threading.Barrier(4)
