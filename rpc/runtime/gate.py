@@ -21,6 +21,7 @@ class Turn(Waitable, Stateful):
     """`begin` is called at least once when the turn comes, unless `refuse` is called in its place."""
 
     has_begun = False
+    has_left = False  # The gate's queue, which is then not searched for it again.
     user: Waitable | None = None  # What runs in this turn.
 
     def __init__(
@@ -69,10 +70,12 @@ class Gate:
         return turn.state != WAITING
 
     def remove(self, turn: Turn) -> None:
-        try:
-            self.turns.remove(turn)
-        except ValueError:
-            pass
+        if not turn.has_left:
+            try:
+                self.turns.remove(turn)
+                turn.has_left = True
+            except ValueError:
+                pass
         self._advance()
 
     def _advance(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import threading
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable
 from functools import partial
@@ -31,11 +30,11 @@ class Stream(Generic[T]):
 
     def __init__(self, made: RRef[Any], subject: RRef[Any] | int, prefetch: int) -> None:
         agent = current.agent()
-        self.lock = threading.RLock()
         self._desk, self._clock, self._caller, self._status = agent.desk, agent.clock, agent.caller, agent.status
         self._owner, self._me, self._prefetch = agent.handles.owner_peer(made), agent.uid, prefetch
         self._number, self._taken, self._is_over = agent.open_calls.new_id(), 0, False
-        inboxes = hooks.state(Inboxes)
+        self._inboxes = inboxes = hooks.state(Inboxes)
+        self._returned: hooks.Handover[Any] | None = None
         self._inbox = inbox = inboxes.by_number[self._number] = Inbox(f"an item from {self._owner.name!r}", Future())
         self._drop = weakref.finalize(self, inboxes.drop, self._number)
         self._drop.atexit = False
@@ -48,35 +47,58 @@ class Stream(Generic[T]):
     def _is_ready(self) -> bool:
         return self._taken in self._inbox.items or self._inbox.call.done()
 
-    @hooks.locked
     def _take(self, end: type[Exception]) -> list[T]:
-        """Nothing if another thread was quicker."""
+        """Nothing if the next item has yet to come, or if another thread was quicker.
+
+        Ctrl-C strikes, and threads switch, only at a call or a loop. There is none between the taking of the item
+        and the return from `__next__`, so an interrupted call takes nothing. Leaving a lock would be such a call.
+        """
         has_ended = self._inbox.call.done()  # Read first, since that comes after all the items.
+        items = self._inbox.items
+        place = self._taken
+        arrived = items.get(place)
         if self._is_over:
             raise end
-        items, place = self._inbox.items, self._taken
-        if place not in items:
-            return self._raise_ending(end) if has_ended else []
+        if arrived is None:
+            if has_ended and self._taken == place:
+                self._raise_ending(end)
+            return []
         if not has_ended:
-            allowance = generators.allow, (self._me, self._number, place + 1 + self._prefetch)
-            self._desk.post(self._owner.uid, Notify(pickle.dumps(allowance)))
-            if len(items) <= self._prefetch // 2 + 1:  # Else the next tick is soon enough.
-                self._clock.ring()
-        taken = [items[place].take()]
-        del items[place]  # No call from here on, so Ctrl-C leaves the stream as it was, or else one item further.
+            self._allow(place + 1 + self._prefetch)
+        taken = [arrived.take()]
+        if place not in items:
+            return []
+        del items[place]
         self._taken = place + 1
         return taken
 
+    def _allow(self, count: int) -> None:
+        """Let the generator make this many items in all. Twice does no harm."""
+        allowance = generators.allow, (self._me, self._number, count)
+        self._desk.post(self._owner.uid, Notify(pickle.dumps(allowance)))
+        if len(self._inbox.items) <= self._prefetch // 2 + 1:  # Else the next tick is soon enough.
+            self._clock.ring()
+
     def _raise_ending(self, end: type[Exception]) -> NoReturn:
-        self._is_over = True
-        self._drop()
+        """The stream counts as over only at the last moment, so that Ctrl-C loses neither an error nor a result."""
+        if (returned := self._inbox.items.get(generators.RETURN_VALUE)) is not None:
+            self._returned = returned
+        self._inboxes.drop(self._number)
+        try:
+            self._check_call()
+            raise end() if self._returned is None else end(self._returned.take())
+        except Exception:
+            self._is_over = True
+            self._returned = None
+            raise
+
+    def _check_call(self) -> None:
         try:
             self._inbox.call.value()
         except RpcError:
             if self._status.closed or self._inbox.is_cut_short:
                 raise ClosedError("This stream has ended, since this worker has shut down.") from None
             raise
-        raise end
 
     def __iter__(self) -> Self:
         return self

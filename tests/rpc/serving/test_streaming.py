@@ -1,14 +1,16 @@
 """`stream`."""
 
 import asyncio
+import contextlib
 import itertools
 import threading
 
 import pytest
 import torch
-from support import eventually, set_event, wait_event
+from support import at_every_point, ctrl_c, eventually, set_event, wait_event
 
 from farcall import rpc
+from farcall.rpc.serving import generators
 
 made = []
 
@@ -128,6 +130,118 @@ def test_odd_generators(farcall_job):
         next(rpc.stream(1, int))
     with pytest.raises(ValueError, match="prefetch"):
         rpc.stream(1, counting, prefetch=0)
+
+
+def returning(value, count=1):
+    yield from range(count)
+    return value
+
+
+def result_of(items):
+    def outer():
+        yield (yield from items)
+
+    return list(outer())[-1]
+
+
+@pytest.mark.parametrize("value", ["done", (1, 2), None, 0])
+def test_yield_from_gives_the_return_value(farcall_job, value):
+    assert result_of(rpc.stream(1, returning, (value,))) == value
+
+
+def test_the_return_value_is_given_once(farcall_job):
+    items = rpc.stream(1, returning, ("done",))
+    assert [result_of(items), result_of(items)] == ["done", None]
+
+
+def test_a_return_value_that_cannot_be_sent_raises(farcall_job):
+    with pytest.raises(rpc.SerializationError):
+        list(rpc.stream(1, lambda: returning(threading.Lock())))
+
+
+def returning_a_buffer():
+    buffer = torch.zeros(20_000)
+    kept.append(buffer)
+    set_event("returning")
+    return buffer
+    yield
+
+
+@rpc.serial
+class Buffers:
+    def make(self):
+        return returning_a_buffer()
+
+    def overwrite(self):
+        kept.pop().fill_(1)
+
+
+def test_the_return_value_is_taken_before_the_next_method(farcall_job):
+    buffers = rpc.remote(1, Buffers)
+    items = buffers.stream().make()
+    rpc.rpc_sync(1, wait_event, ("returning",))
+    buffers.rpc_sync().overwrite()
+    assert not result_of(items).any()
+
+
+@pytest.mark.parametrize("prefetch", [1, 8])
+def test_ctrl_c_at_any_point_loses_no_item(farcall_job, prefetch):
+    items = rpc.stream(1, itertools.count, prefetch=prefetch)
+    got = []
+
+    def read_one():
+        nonlocal got
+        for item in items:
+            got += [item]  # With no call, so that what is tested is the stream.
+            break
+
+    for _ in range(5):
+        at_every_point(read_one, ctrl_c)
+    read_one()
+    assert got == list(range(len(got)))
+
+
+def failing():
+    raise KeyError("at the end")
+    yield
+
+
+@pytest.mark.parametrize(("generator", "ending"), [(lambda: returning("done", 0), "done"), (failing, "at the end")])
+def test_ctrl_c_at_any_point_loses_no_ending(farcall_job, generator, ending):
+    items = rpc.stream(1, generator)
+    eventually(items._is_ready)
+    endings = []
+
+    def read_the_end():
+        nonlocal endings
+        try:
+            items.__next__()
+        except (StopIteration, KeyError) as error:
+            endings += [error]
+
+    at_every_point(read_the_end, ctrl_c)
+    assert ending in str(endings[0])
+
+
+def count_looks_at_streams():
+    """Each look at a stream goes through its request."""
+
+    def look(producer):
+        made.append(None)
+        return vars(producer)["request"]
+
+    def keep(producer, request):
+        vars(producer)["request"] = request
+
+    generators._Producer.request = property(look, keep)
+
+
+def test_closing_a_stream_does_not_look_at_the_others(farcall_job):
+    rpc.rpc_sync(1, count_looks_at_streams)
+    with contextlib.ExitStack() as stack:
+        for _ in range(200):
+            next(stack.enter_context(rpc.stream(1, waits_for_ever)))
+    assert rpc.rpc_sync(1, count_made) < 200 * 10
 
 
 @rpc.serial
