@@ -43,9 +43,8 @@ QUEUE_SEARCH_PER_CALL = 20e-6
 # Between searches for a cycle through a busy @serial object. A queued copy begins with a tick, and doubles up to this.
 CYCLE_SEARCH = 0.25
 # A wait whose object farcall cannot see is taken for a part of a cycle only once it has lasted this long.
-# A wrong guess fails a call, or else only takes a copy from a method that is blocked.
+# A wrong guess fails a call or a copy.
 UNSEEN_WAIT = 10.0
-UNSEEN_WAIT_FOR_COPY = 1.0
 
 # Between log lines that say what a start or a shutdown waits for.
 PROGRESS_REPORT = 10.0

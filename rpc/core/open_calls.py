@@ -312,7 +312,7 @@ def _load_at_once(call: Call, data: bytes | memoryview, parts: Sequence[Part]) -
 def _decode(call: Call, reply: Reply) -> Outcome:
     if not reply[1]:
         return _NO_RESULT
-    if modes.are_default():
+    if modes.make_ordinary_tensors():
         return _open(call, reply)
     with modes.Using():
         return _open(call, reply)
