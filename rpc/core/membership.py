@@ -62,6 +62,12 @@ class Membership:
         for uid, record in self._admission.members.items():
             if uid != self.me.uid:
                 self._add(uid, record)
+        # A call to a worker that was lost before this one joined must say so, and not that there is no such worker.
+        for uid, record in sorted(self._admission.former.items(), reverse=True):
+            if record.name not in self.addressed or record.rank not in self.addressed:
+                lost = self.peer_of(uid)
+                self.addressed.setdefault(record.name, lost)
+                self.addressed.setdefault(record.rank, lost)
 
     def _new_peer(self, uid: int, record: Record) -> Peer:
         return Peer(uid, record, self._admission.record, self.addressed, self._ask_for_definition)
