@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 Mode = Literal["rpc_sync", "rpc_async", "remote"]
@@ -15,6 +16,16 @@ _NOT_FORWARDED = frozenset([*dir(object), *(f"__{name}__" for name in _PROBED.sp
 class Target(Protocol):
     def _call_method(self, how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any) -> Any:
         """`option` is the timeout, or for a stream the prefetch."""
+
+
+def not_a_method_error(value: object, name: str, attribute: object) -> TypeError:
+    """For the owner to raise, when a call through a proxy names something that cannot be called."""
+    owner = type(value)
+    kind = "property" if isinstance(getattr(owner, name, None), property | cached_property) else "field"
+    return TypeError(
+        f"{owner.__name__}.{name} is a {kind} that holds a {type(attribute).__name__!r} object, and not a method, so "
+        f"it cannot be called. To read it through a proxy, write .rpc_sync().__getattr__({name!r})."
+    )
 
 
 class Proxy:

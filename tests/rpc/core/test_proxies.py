@@ -28,6 +28,34 @@ def test_calling_indexing_and_length(farcall_job, owner):
         table.rpc_sync()["a"]
 
 
+class Box:
+    def __init__(self):
+        self.width = 2
+
+    @property
+    def area(self):
+        return self.width**2
+
+    def broken(self):
+        return self.width()
+
+
+@pytest.mark.parametrize(("name", "kind"), [("width", "field"), ("area", "property")])
+def test_calling_what_is_no_method_says_how_to_read_it(farcall_job, name, kind):
+    with pytest.raises(TypeError, match=rf"Box.{name} is a {kind} .*__getattr__\('{name}'\)"):
+        getattr(rpc.remote(1, Box).rpc_sync(), name)()
+
+
+def test_fields_and_properties_can_be_read(farcall_job):
+    proxies = rpc.remote(1, Box).rpc_sync(), rpc.service("box", 1, Box).rpc_sync()
+    assert [proxy.__getattr__(name) for proxy in proxies for name in ("width", "area")] == [2, 4, 2, 4]
+
+
+def test_a_methods_own_type_error_is_left_alone(farcall_job):
+    with pytest.raises(TypeError, match="'int' object is not callable"):
+        rpc.remote(1, Box).rpc_sync().broken()
+
+
 @rpc.functions.async_execution
 def later(value):
     (future := torch.futures.Future()).set_result(value)
