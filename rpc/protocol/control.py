@@ -51,6 +51,8 @@ class PeerLost(NamedTuple):
 class NamesChanged(NamedTuple):
     """The directory has changed, or has granted a wish."""
 
+    services: list[notes.Entry]  # Those that were added, replaced or removed. The table says what became of each.
+
 
 class Deliver(NamedTuple):
     """A note that is for the agent, and not for this machine."""
@@ -205,7 +207,8 @@ class Control:
             self.directory.follow(self.coordinator)
         if self.directory.has_news:
             self.directory.has_news = False
-            self.instructions.append(NamesChanged())
+            self.instructions.append(NamesChanged(self.directory.changed))
+            self.directory.changed = []
         while self._postponed and not self._newcomers:
             sender, note = self._postponed.pop(0)
             if sender in self.live:

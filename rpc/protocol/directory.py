@@ -25,6 +25,7 @@ class Directory:
         self.version: Version = (0, 0)
         self.wishes: dict[int, Wish] = {}  # This worker's, until `entries` shows what became of them.
         self.has_news = False  # For the caller, who resets it.
+        self.changed: list[Entry] = []  # Likewise: each entry that was added, replaced or removed.
         self._numbers = itertools.count(1)
         self._coordinator = 0
         self._has_handed_over = False
@@ -110,13 +111,16 @@ class Directory:
 
     def _adopt(self, version: Version, entries: list[Entry]) -> None:
         """The version changes last, here and in `_apply`, since other threads read it first."""
+        self.changed += self.entries.values()
+        self.changed += entries
         self.entries = {entry.name: entry for entry in entries}
         self.version, self.has_news = version, True
 
     def _apply(self, change: notes.Change) -> None:
         if change.entry is None:
-            del self.entries[change.name]
+            self.changed.append(self.entries.pop(change.name))
         else:
+            self.changed.append(change.entry)
             self.entries[change.name] = change.entry
         self.version, self.has_news = change.version, True
 

@@ -128,7 +128,11 @@ class Entry(NamedTuple):
     worker: str
     life: int  # The uid of that worker's latest life to build the object.
     ref: int = 0  # The object there, once it is built.
-    failure: str = ""  # Why that life could not build it again.
+    # Why it could not be built again. While its worker is going to try once more, `life` is still an earlier one.
+    failure: str = ""
+    # When its first constructor began and ended. These order the services of one worker, through all its lives.
+    began: int = 0
+    ended: int = 0
 
     @property
     def is_new(self) -> bool:

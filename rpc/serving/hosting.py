@@ -1,34 +1,33 @@
-"""Builds the services of this worker, builds them again when it returns, and ends them."""
+"""Builds the services of this worker, follows the table of names, and ends them."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from farcall.rpc import hooks, streams, timing
-from farcall.rpc.codec import failures
 from farcall.rpc.core import current
 from farcall.rpc.core.bookkeeping import unlogged
 from farcall.rpc.core.ending import DRAINED
+from farcall.rpc.core.request import WANTED, current_request
 from farcall.rpc.core.slot import Slot
-from farcall.rpc.errors import RpcError
+from farcall.rpc.errors import RpcCancelledError, RpcError
 from farcall.rpc.observe import inspection
 from farcall.rpc.protocol.control import NamesChanged, PeerJoined, PeerLost
 from farcall.rpc.protocol.directory import CLAIM, RELEASE, UPDATE
 from farcall.rpc.protocol.notes import Entry, Version
 from farcall.rpc.protocol.states import NEEDS_TURN
+from farcall.rpc.runtime.futures import Future
 from farcall.rref.ledger import make_id
 
+from .functions import async_execution
 from .names import Names
+from .rebuilds import Rebuilds
 from .recipes import Recipe, Recipes, open_recipe
 from .steps import Backstage
-
-log = logging.getLogger("farcall")
-
-_LONGEST_FAILURE = 2000  # Characters. Every worker gets the text.
 
 
 def taken_error(entry: Entry) -> RpcError:
@@ -44,49 +43,57 @@ class Host:
     def __init__(self) -> None:
         agent = current.agent()
         self.lock = threading.RLock()
-        self._me, self._caller, self._callee, self._replier = agent.me, agent.caller, agent.callee, agent.replier
+        self._me, self._callee, self._replier = agent.me, agent.callee, agent.replier
         self._references, self._new_id, self._ending = agent.references, agent.open_calls.new_id, agent.ending
         self._names, self._recipes, self._stage = hooks.state(Names), hooks.state(Recipes), hooks.state(Backstage)
         self._refs: dict[int, int] = {}  # Of the objects here, by the id of their service.
-        self._rebuilt: set[int] = set()
-        self._asked_for: set[int] = set()  # The recipes, since the members last changed.
+        self._rebuilds = hooks.state(Rebuilds)
+        self._rebuilds.build = self._build_again
         self.is_expected_back = False  # If so, its services keep their names when it leaves an elastic job.
-        for kind in (NamesChanged, PeerJoined, PeerLost):
-            agent.desk.subscribe(kind, self._on_news)
+        agent.desk.subscribe(NamesChanged, self._on_names_changed)
+        agent.desk.subscribe(PeerJoined, self._on_members_changed)
+        agent.desk.subscribe(PeerLost, self._on_members_changed)
         agent.ending.at(DRAINED, self._end_all)
         inspection.inspector().sections["services"] = self._describe
 
-    def _on_news(self, news: object) -> None:
-        if type(news) is not NamesChanged:
-            self._asked_for.clear()
-        if type(news) is NamesChanged or self._names.directory.entries:
-            self._stage.soon(self._review)
+    def _on_names_changed(self, news: NamesChanged) -> None:
+        if news.services:
+            self._stage.soon(partial(self._review, news.services))
 
-    def _review(self) -> None:
-        """What it drops goes when it returns, so no destructor runs under the lock."""
-        version, entries = self._names.directory.version, self._names.all()
-        self._recipes.drop_all_but({entry.id for entry in entries}, version)
-        with contextlib.suppress(RpcError):  # It has closed.
-            self._follow_table()
+    def _on_members_changed(self, _: object) -> None:
+        self._stage.soon(self._review_all)
 
-    @hooks.locked
-    def _follow_table(self) -> list[Slot | None]:
-        hosted, entries = list(self._refs), self._names.all()  # In this order, since a name comes before its object.
-        for entry in [each for each in entries if not each.is_new and self._ending.moment < DRAINED]:
-            if entry.worker == self._me.name:
-                if entry.life < self._me.uid and entry.id not in self._rebuilt:
-                    self._rebuilt.add(entry.id)
-                    self._caller.start(self._me, _rebuild, (entry,), None, 0)
-            elif entry.id not in self._asked_for and self._recipes.get(entry.id) is None:
-                if self._me in self._recipes.keepers(entry):
-                    self._asked_for.add(entry.id)
-                    self._caller.start(self._me, _obtain, (entry.id, self._names.directory.version), None, 0)
-        return [self.end(service) for service in set(hosted) - {entry.id for entry in entries}]
+    def _review_all(self) -> None:
+        """This worker may now be one of those that keep a recipe."""
+        self._recipes.drop_closed()
+        self._review(self._names.all())
 
-    def create(self, name: str, recipe: Recipe, exist_ok: bool) -> tuple[Entry, Version]:
+    def _review(self, services: list[Entry]) -> None:
+        """Bring this worker in line with what the table now says of these services."""
+        if self._ending.moment < DRAINED:
+            self._rebuilds.review(services)
+        for service in services:
+            entry = self._names.latest(service)
+            if entry is None:
+                self._recipes.drop_if_closed(service.id)
+                self.end(service.id)
+            elif self._lacks_recipe_of(entry):
+                self._recipes.obtain_soon(entry)
+
+    def _lacks_recipe_of(self, entry: Entry) -> bool:
+        if entry.is_new or self._ending.moment >= DRAINED or self._recipes.get(entry.id) is not None:
+            return False
+        return self._me in self._recipes.keepers(entry)
+
+    def _stamp(self) -> int:
+        """A number that is greater than any that this worker has drawn before, in this life or an earlier one."""
+        return make_id(self._me.uid, self._new_id())
+
+    def create(self, claim: Entry, recipe: Recipe, exist_ok: bool) -> tuple[Entry, Version]:
         names = self._names
-        entry = Entry(name, make_id(self._me.uid, self._new_id()), self._me.name, self._me.uid)
-        while names.wish(CLAIM, entry) and (found := names.get(name)) != entry:
+        name = claim.name
+        while names.wish(CLAIM, claim) and (found := names.get(name)) != claim:
+            _check_wanted(name)
             if found is not None and not exist_ok:
                 raise taken_error(found)
             names.wait_until(f"service {name!r}", lambda: (now := names.get(name)) is None or not now.is_new)
@@ -94,33 +101,37 @@ class Host:
             if found is not None and not found.is_new:
                 return found, version
         try:
-            entry = self._build(entry, recipe, is_first_time=True)
-            self._recipes.share(entry, recipe, names.directory.version)
+            _check_wanted(name)  # The caller's word that it gave up may have come before the claim.
+            began = self._stamp()
+            entry = self._build(claim, recipe, is_first_time=True)
+            entry = entry._replace(began=began, ended=self._stamp())
+            if names.latest(entry) is not None:
+                self._recipes.share(entry, recipe, names.directory.version)
         except BaseException:
-            names.wish(RELEASE, entry)
+            names.wish(RELEASE, claim)
             raise
         names.wish(UPDATE, entry)
         return entry, names.directory.version
 
     def _build(self, entry: Entry, recipe: Recipe, is_first_time: bool) -> Entry:
         make, args, kwargs = open_recipe(entry.name, recipe, is_first_time)
-        (slot := Slot((f"service {entry.name!r}", 0))).fill(make(*args, **kwargs), None, streams.mark())
-        ref = self._refs[entry.id] = self._references.add_named(self._new_id(), slot)
-        self._stage.soon(self._review)  # It may have been closed meanwhile.
+        slot = Slot((f"service {entry.name!r}", 0))
+        slot.fill(make(*args, **kwargs), None, streams.mark())
+        ref = self._references.add_named(self._new_id(), slot)
+        self._refs[entry.id] = ref
+        if self._names.latest(entry) is None:  # It was closed meanwhile, or its caller gave up.
+            self.end(entry.id)
         return entry._replace(life=self._me.uid, ref=ref, failure="")
 
-    def rebuild(self, entry: Entry) -> None:
-        try:
-            if (recipe := self._recipes.obtain(entry.id, self._names.directory.version)) is None:
-                raise RpcError("Every worker that kept its class and arguments is lost.")
-            entry = self._build(entry, recipe, is_first_time=False)
-        except BaseException as error:
-            stored = failures.stored(error, self._replier.place)
-            log.error("Service %r could not be built again. %s", entry.name, failures.summary(stored))
-            entry = entry._replace(life=self._me.uid, ref=0, failure=failures.describe(error)[:_LONGEST_FAILURE])
-        self._names.wish(UPDATE, entry)
+    def _build_again(self, entry: Entry) -> Entry:
+        recipe = self._recipes.obtain(entry)
+        if recipe is None:
+            raise RpcError("Every worker that kept its class and arguments is lost.")
+        return self._build(entry, recipe, is_first_time=False)
 
+    @hooks.locked
     def end(self, service: int) -> Slot | None:
+        """The object goes when the caller drops the result, so its destructor does not run under the lock."""
         if (ref := self._refs.pop(service, None)) is None:
             return None
         slot = self._references.remove_named(ref)
@@ -150,23 +161,32 @@ class Host:
         if not agent.membership.peer_of(entry.life).gone:
             return "being built" if entry.is_new else f"failed: {entry.failure}" if entry.failure else "serving"
         if (latest := agent.membership.addressed.get(entry.worker)) is not None and not latest.gone:
-            return "being built again"
+            return f"being built again, after {entry.failure}" if entry.failure else "being built again"
         return "lost for good" if agent.returns.is_gone_for_good(entry.worker) else "waiting for its worker"
 
 
-@unlogged
-def create_service(name: str, recipe: Recipe, exist_ok: bool) -> tuple[Entry, Version]:
-    return hooks.state(Host).create(name, recipe, exist_ok)
-
-
-def _rebuild(entry: Entry) -> None:
-    with contextlib.suppress(RpcError):  # The job has ended.
-        hooks.state(Host).rebuild(entry)
+def _check_wanted(name: str) -> None:
+    request = current_request.get()
+    if request is not None and request.interest != WANTED:
+        raise RpcCancelledError(f"The making of service {name!r} was given up.")
 
 
 @hooks.bookkeeping
-def _obtain(service: int, version: Version) -> None:
-    hooks.state(Recipes).obtain(service, version)
+@async_execution
+def wait_for_rebuilds(name: str) -> Future[None]:
+    """Ends when the constructor of a new service with this name would not run beside that of an older one."""
+    return hooks.state(Rebuilds).turn_of_new(name)
+
+
+@unlogged
+def create_service(claim: Entry, recipe: Recipe, exist_ok: bool) -> tuple[Entry, Version]:
+    return hooks.state(Host).create(claim, recipe, exist_ok)
+
+
+def abandon_service(claim: Entry) -> None:
+    """The caller of `create_service` has stopped waiting. The object goes with its name, or as soon as it is built."""
+    with contextlib.suppress(RpcError):  # This worker has shut down.
+        hooks.state(Names).release_soon(claim)
 
 
 @hooks.bookkeeping

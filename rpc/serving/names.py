@@ -9,7 +9,7 @@ from farcall.rpc import timing
 from farcall.rpc.core import current
 from farcall.rpc.core.ending import GATHERED
 from farcall.rpc.errors import ClosedError
-from farcall.rpc.protocol.directory import LOOK
+from farcall.rpc.protocol.directory import LOOK, RELEASE
 from farcall.rpc.protocol.notes import Entry
 from farcall.rpc.protocol.termination import RELEASING
 from farcall.rpc.runtime.waits import Signal
@@ -25,6 +25,11 @@ class Names:
 
     def get(self, name: str) -> Entry | None:
         return self.directory.entries.get(name)
+
+    def latest(self, service: Entry) -> Entry | None:
+        """The table's entry for this very service, and not for another that has its name."""
+        entry = self.get(service.name)
+        return entry if entry is not None and entry.id == service.id else None
 
     def all(self) -> list[Entry]:
         return list(self.directory.entries.values())
@@ -50,6 +55,10 @@ class Names:
         self.check_open()
         number = self._desk.run(self._desk.control.wish, kind, entry)
         return self.wait_until("the table of names", lambda: number not in self.directory.wishes, deadline)
+
+    def release_soon(self, service: Entry) -> None:
+        """Free the service's name, without waiting. Later wishes of this worker take effect after this one."""
+        self._desk.tell(self._desk.control.wish, RELEASE, service)
 
     def catch_up(self, deadline: float = timing.NEVER) -> None:
         """What another worker has seen in its table is then in this one too."""

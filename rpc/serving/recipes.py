@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from farcall.rpc.protocol.notes import Entry, Version
 from farcall.rpc.runtime import waits
 
 from .completion import as_completed, wait
+from .names import Names
+from .steps import Backstage
 
 _OTHER_KEEPERS = 2
 
@@ -27,6 +30,12 @@ class Recipe(NamedTuple):
     creator: int
     # The names of the creator's `__main__` that the service's worker lacks, by version, for when the creator is gone.
     definitions: dict[int, definitions.Packed]
+
+
+class _Kept(NamedTuple):
+    recipe: Recipe
+    service: Entry
+    version: Version  # Of a table that has the service. This worker's own may be behind that.
 
 
 class _Recording:
@@ -61,51 +70,86 @@ class Recipes:
     def __init__(self) -> None:
         agent = current.agent()
         self._caller, self._membership = agent.caller, agent.membership
-        self._by_id: dict[int, tuple[Recipe, Version]] = {}  # With a version of the table that has the service.
+        self._names = hooks.state(Names)
+        self._stage = hooks.state(Backstage)
+        self._by_id: dict[int, _Kept] = {}
+        self.lock = threading.RLock()
+        self._wanted: dict[int, Entry] = {}  # The services whose recipes are yet to be fetched.
+        self._is_fetching = False
 
     def keepers(self, entry: Entry) -> list[Peer]:
         others = [each for each in list(self._membership.live.values()) if each.name != entry.worker and not each.gone]
         return sorted(others, key=lambda peer: peer.uid)[:_OTHER_KEEPERS]
 
     def get(self, service: int) -> Recipe | None:
-        return None if (kept := self._by_id.get(service)) is None else kept[0]
+        kept = self._by_id.get(service)
+        return None if kept is None else kept.recipe
 
-    def keep(self, service: int, recipe: Recipe, version: Version) -> None:
-        self._by_id[service] = recipe, version
+    def keep(self, service: Entry, recipe: Recipe, version: Version) -> None:
+        self._by_id[service.id] = _Kept(recipe, service, version)
+        self.drop_if_closed(service.id)
 
-    def share(self, entry: Entry, recipe: Recipe, version: Version) -> None:
-        self.keep(entry.id, recipe, version)
-        calls = [self._caller.start(peer, _keep, (entry.id, recipe, version)) for peer in self.keepers(entry)]
+    def share(self, service: Entry, recipe: Recipe, version: Version) -> None:
+        self.keep(service, recipe, version)
+        calls = [self._caller.start(peer, _keep, (service, recipe, version)) for peer in self.keepers(service)]
         wait(calls, len(calls), timing.SERVICE_HELPER)
 
-    def obtain(self, service: int, version: Version) -> Recipe | None:
+    def obtain(self, service: Entry) -> Recipe | None:
         """From whoever has it. All are asked at once, so that a stuck worker does not matter."""
-        if (recipe := self.get(service)) is not None:
+        recipe = self.get(service.id)
+        if recipe is not None:
             return recipe
         peers = [peer for peer in list(self._membership.live.values()) if not peer.is_self]
-        asked = {self._caller.start(peer, _has, (service,)): peer for peer in peers}
+        asked = {self._caller.start(peer, _has, (service.id,)): peer for peer in peers}
         try:
             for answer in as_completed(list(asked)):
                 with contextlib.suppress(RpcError):
-                    if answer.wait() and (recipe := self._caller.sync(asked[answer], _give, (service,))) is not None:
-                        self.keep(service, recipe, version)
-                        break
+                    if answer.wait():
+                        recipe = self._caller.sync(asked[answer], _give, (service.id,))
+                if recipe is not None:
+                    self.keep(service, recipe, self._names.directory.version)
+                    break
         finally:
             for answer in asked:
                 answer.cancel()
         return recipe
 
-    def drop_all_but(self, services: set[int], version: Version) -> None:
-        for service, (_, since) in list(self._by_id.items()):
-            if service not in services and since <= version:
-                self._by_id.pop(service, None)
+    @hooks.locked
+    def obtain_soon(self, service: Entry) -> None:
+        """One thread fetches them all in turn, since a thread for each could use up the pool."""
+        self._wanted[service.id] = service
+        if not self._is_fetching:
+            self._is_fetching = True
+            self._stage.soon(self._fetch_wanted)
+
+    def _fetch_wanted(self) -> None:
+        for service in iter(self._next_wanted, None):
+            with contextlib.suppress(RpcError):  # This worker has shut down.
+                if self._names.latest(service) is not None:
+                    self.obtain(service)
+
+    @hooks.locked
+    def _next_wanted(self) -> Entry | None:
+        self._is_fetching = bool(self._wanted)
+        return self._wanted.popitem()[1] if self._wanted else None
+
+    def drop_if_closed(self, service: int) -> None:
+        kept = self._by_id.get(service)
+        if kept is None or self._names.directory.version < kept.version:
+            return
+        if self._names.latest(kept.service) is None:
+            self._by_id.pop(service, None)
+
+    def drop_closed(self) -> None:
+        for service in list(self._by_id):
+            self.drop_if_closed(service)
 
     def close(self) -> None:
         self._by_id = {}
 
 
 @hooks.bookkeeping
-def _keep(service: int, recipe: Recipe, version: Version) -> None:
+def _keep(service: Entry, recipe: Recipe, version: Version) -> None:
     hooks.state(Recipes).keep(service, recipe, version)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from farcall.rpc.runtime.futures import Future
 from farcall.rref.handle import RRef
 from farcall.rref.proxy import Mode
 
+from . import rebuilds
 from .names import Names
 from .steps import Backstage, Timer, Waiter
 
@@ -68,24 +70,26 @@ class ServiceCalls:
         self.lock = threading.RLock()
         self._caller, self._membership, self._returns = agent.caller, agent.membership, agent.returns
         self._home, self._changed = agent.handles, agent.desk.changed
-        self.names, self._stage, self._timer = hooks.state(Names), hooks.state(Backstage), Timer(self._review)
+        self.names, self._stage, self._timer = hooks.state(Names), hooks.state(Backstage), Timer(self._review_all)
         # A call stays here until it has been sent, so that no later one to its service overtakes it.
-        self._postponed: deque[_Postponed] = deque()
-        self._in_line: dict[int, int] = {}  # How many of those each service has.
+        self._lines: dict[int, deque[_Postponed]] = {}  # By the service's id.
         self._arrivals: deque[_Postponed] = deque()  # The calling thread takes no lock.
-        for kind in (NamesChanged, PeerLost):
-            agent.desk.subscribe(kind, self._on_news)
+        agent.desk.subscribe(NamesChanged, self._on_names_changed)
+        agent.desk.subscribe(PeerLost, self._on_loss)
 
-    def _on_news(self, _: object) -> None:
-        if self._postponed:
-            self._stage.soon(self._review)
+    def _on_names_changed(self, news: NamesChanged) -> None:
+        if self._lines and news.services:
+            self._stage.soon(partial(self._review, [each.id for each in news.services]))
+
+    def _on_loss(self, _: PeerLost) -> None:
+        if self._lines:
+            self._stage.soon(self._review_all)
 
     def entry_of(self, service: Sighting) -> Entry | None:
         """None once it is closed."""
         if self.names.directory.version < service.version:
             return service.entry
-        entry = self.names.get(service.entry.name)
-        return entry if entry is not None and entry.id == service.entry.id else None
+        return self.names.latest(service.entry)
 
     def _route_to(self, service: Sighting) -> Route | None:
         """None while there is reason to wait."""
@@ -95,12 +99,31 @@ class ServiceCalls:
         if (peer := self._membership.live.get(entry.life)) is not None and not peer.gone:
             if not entry.failure:
                 return Route(peer, RRef.__new__(RRef)._bind(self._home, entry.ref, entry.life, None))
-            raise self._lost_error(entry, f"building it again failed ({entry.failure}). Close it, and make it anew")
+            raise self._lost_error(
+                entry, f"building it again failed ({entry.failure}). Make it anew with exist_ok=True"
+            )
         if self._returns.is_gone_for_good(entry.worker):
             raise self._lost_error(
-                entry, "that will not be restarted any more. Raise max_restarts, or close it and make it elsewhere"
+                entry,
+                "that will not be restarted any more. Raise max_restarts, or make it elsewhere with exist_ok=True",
             )
         return None
+
+    def is_lost_for_good(self, service: Sighting) -> bool:
+        """If its worker is away, this takes a moment, in which the launcher may say that it has given that up."""
+        entry = service.entry
+
+        def is_worker_absent() -> bool:
+            return entry.worker in self._returns.awaited()
+
+        self.names.wait_until(
+            f"the launcher of {entry.worker!r}", lambda: not is_worker_absent(), monotonic() + timing.LAUNCHERS_ANSWER
+        )
+        try:
+            self._route_to(service)
+        except (WorkerLostError, ClosedError):
+            return True
+        return False
 
     def _lost_error(self, entry: Entry, why: str) -> WorkerLostError:
         text = f"Service {entry.name!r} was lost with worker {entry.worker!r}, and {why}."
@@ -110,7 +133,7 @@ class ServiceCalls:
         is_behind_others = self._arrivals and any(
             each.service.entry.id == service.entry.id for each in self._arrivals.copy()
         )
-        return None if is_behind_others or service.entry.id in self._in_line else self._route_to(service)
+        return None if is_behind_others or service.entry.id in self._lines else self._route_to(service)
 
     def call(self, service: Sighting, mode: Mode, method: str, body: object, timeout: Any) -> Any:
         if (route := self._open_route_to(service)) is None:
@@ -132,63 +155,79 @@ class ServiceCalls:
         deadline, what = monotonic() + seconds if seconds else timing.NEVER, f"service {service.entry.name!r}"
         while (route := self._open_route_to(service)) is None:
             if (now := monotonic()) >= deadline:
-                raise _timeout_error(service, method, seconds)
+                raise self._timeout_error(service, method, seconds)
+            rebuilds.note_need(service.entry.name)
             self.names.wait_until(what, lambda: self._open_route_to(service), min(deadline, now + timing.ASK_LAUNCHER))
-        return route, _left_until(deadline)
+        return route, left_until(deadline)
 
     def _postpone(self, service: Sighting, method: str, body: object, seconds: float) -> Future[Any]:
         copy = self._stage.copy(self._stage.encode(body, f"the call of {method} on service {service.entry.name!r}"))
         self._arrivals.append(call := _Postponed(service, method, hooks.Handover(copy), seconds))
         self._stage.soon(self._admit_arrivals)
+        rebuilds.note_need(service.entry.name)
         return call.future
 
     @hooks.locked
     def _admit_arrivals(self) -> None:
         while self._arrivals:
             call = self._arrivals[0]
-            is_first = not self._in_line.get(call.service.entry.id)
-            self._in_line[call.service.entry.id] = self._in_line.get(call.service.entry.id, 0) + 1
-            self._postponed.append(self._arrivals.popleft())
-            self._timer.ring_by(monotonic() if is_first else call.deadline)
+            service = call.service.entry.id
+            line = self._lines.setdefault(service, deque())
+            line.append(self._arrivals.popleft())
+            self._timer.ring_by(min(call.deadline, monotonic() + timing.ASK_LAUNCHER))
+            if len(line) == 1:
+                self._review([service])
 
     @hooks.locked
-    def _review(self) -> None:
-        waiting: set[int] = set()
-        for _ in range(len(self._postponed)):
-            call = self._postponed[0]
-            if self._keeps_waiting(call, service := call.service.entry.id, waiting):
-                self._postponed.rotate(-1)
-                continue
-            self._postponed.popleft()
-            self._in_line[service] -= 1
-            if not self._in_line[service]:
-                del self._in_line[service]
-                self._changed.notify()
-        if self._postponed:
-            self._timer.ring_by(min(monotonic() + timing.ASK_LAUNCHER, *(each.deadline for each in self._postponed)))
+    def _review_all(self) -> None:
+        self._review(list(self._lines))
 
-    def _keeps_waiting(self, call: _Postponed, service: int, waiting: set[int]) -> bool:
+    @hooks.locked
+    def _review(self, services: list[int]) -> None:
+        for service in services:
+            line = self._lines.get(service)
+            if line is None:
+                continue
+            waiting: deque[_Postponed] = deque()
+            for call in line:
+                if self._keeps_waiting(call, is_first=not waiting):
+                    waiting.append(call)
+            if waiting:
+                self._lines[service] = waiting
+                self._timer.ring_by(min(monotonic() + timing.ASK_LAUNCHER, *(each.deadline for each in waiting)))
+            else:
+                del self._lines[service]
+                self._changed.notify()
+
+    def _keeps_waiting(self, call: _Postponed, is_first: bool) -> bool:
         try:
             if call.future.done() or call.body is None:
                 return False
             if call.deadline <= monotonic():
-                raise _timeout_error(call.service, call.method, call.seconds)
-            if service in waiting or (route := self._route_to(call.service)) is None:
-                waiting.add(service)
+                raise self._timeout_error(call.service, call.method, call.seconds)
+            route = self._route_to(call.service) if is_first else None
+            if route is None:
                 return True
-            call.follow(self.send(route, "rpc_async", call.method, call.body.take(), _left_until(call.deadline)))
+            call.follow(self.send(route, "rpc_async", call.method, call.body.take(), left_until(call.deadline)))
         except RpcError as error:
             call.fail(error)
         return False
 
+    def _timeout_error(self, service: Sighting, method: str, seconds: float) -> RpcTimeoutError:
+        entry = self.entry_of(service) or service.entry
+        worker = self._membership.addressed.get(entry.worker)
+        if worker is None or worker.gone:
+            advice = "Start that worker, or pass a larger `timeout`."
+        elif entry.failure:
+            advice = f"Its constructor failed ({entry.failure}), and is being tried again. Pass a larger `timeout`."
+        else:
+            advice = "That worker is back, and builds its services in order. `farcall status` shows how far it is."
+        return RpcTimeoutError(
+            f"RPC ran for more than set timeout ({seconds * 1000:g} ms): {method} was never sent, as service "
+            f"{entry.name!r} has not been built again since {entry.worker!r} was lost. {advice}"
+        )
 
-def _left_until(deadline: float) -> float:
+
+def left_until(deadline: float) -> float:
+    """As the timeout of a call, where 0 is no limit."""
     return 0 if deadline == timing.NEVER else max(deadline - monotonic(), 1e-6)
-
-
-def _timeout_error(service: Sighting, method: str, seconds: float) -> RpcTimeoutError:
-    name, worker = service.entry.name, service.entry.worker
-    return RpcTimeoutError(
-        f"RPC ran for more than set timeout ({seconds * 1000:g} ms): {method} was never sent, as service {name!r} has "
-        f"not been built again since {worker!r} was lost. Start that worker, or pass a larger `timeout`."
-    )

@@ -13,18 +13,23 @@ from farcall.rpc.constants import UNSET_RPC_TIMEOUT
 from farcall.rpc.core import current
 from farcall.rpc.core.caller import as_arguments
 from farcall.rpc.core.ending import GATHERED
+from farcall.rpc.core.peer import Peer
+from farcall.rpc.core.request import current_request
 from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError
 from farcall.rpc.options import Seconds
 from farcall.rpc.protocol.directory import RELEASE
+from farcall.rpc.protocol.notes import Entry
+from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.compiling import never_compiled
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import DEFAULT_PREFETCH
+from farcall.rref.ledger import make_id
 from farcall.rref.proxy import How, Proxy, SyncProxy
 
-from . import hosting, streaming
+from . import hosting, rebuilds, streaming
 from .names import Names
 from .recipes import Recipe
-from .service_calls import ServiceCalls, Sighting
+from .service_calls import ServiceCalls, Sighting, left_until
 from .steps import Backstage, deadline_after
 
 T = TypeVar("T")
@@ -139,29 +144,57 @@ def service(
     kwargs: Mapping[str, Any] | None = None,
     *,
     exist_ok: bool = False,
+    timeout: Seconds = UNSET_RPC_TIMEOUT,
 ) -> Service[T]:
     """Build `cls(*args, **kwargs)` on worker `to`, under a name, and again whenever that worker returns.
 
-    A name that is taken raises `RpcError`, or with `exist_ok` gives that service's handle.
+    A name that is taken raises `RpcError`, or with `exist_ok` gives that service's handle. If that service is lost for
+    good, `exist_ok` makes a new one in its place. After a timeout no service is left.
     """
     _check_name(name)
     if not callable(cls):
         raise TypeError(f"Write rpc.service(name, worker, cls, args), with a class or a function, not {cls!r}.")
     body = cls, () if args is None else as_arguments(args), dict(kwargs or {})
     agent, names = current.agent(), hooks.state(Names)
+    seconds = agent.caller.seconds(timeout)
     names.catch_up()
-    if (known := _sighting_of(names, name)) is not None:
+    known = _sighting_of(names, name)
+    if known is not None:
         if not exist_ok:
             raise hosting.taken_error(known.entry)
-        return Service(known)
+        if not hooks.state(ServiceCalls).is_lost_for_good(known):
+            return Service(known)
+    deadline = monotonic() + seconds if seconds else timing.NEVER
     host = agent.membership.find(to)
+    if host.gone:
+        raise host.lost_error(f"Service {name!r} cannot be made there.")
     parcel = Parcel.of(hooks.state(Backstage).encode(body, f"the arguments of service {name!r}", host.request_terms))
+    # The wish names the lost service's id, so of several workers that replace it none removes another's new one.
+    if known is not None and not names.wish(RELEASE, known.entry, deadline):
+        raise _no_coordinator_error(f"The lost service {name!r} is not replaced yet")
     try:
-        made = agent.caller.sync(host, hosting.create_service, (name, Recipe(parcel, agent.uid, {}), exist_ok))
+        return Service(_create(name, host, Recipe(parcel, agent.uid, {}), exist_ok, deadline))
     except RpcTimeoutError as error:
-        error.add_note(f"If the service is still being built, rpc.lookup({name!r}) waits for it.")
+        error.add_note(f"Service {name!r} was not made. If its constructor needs longer, pass a larger `timeout`.")
         raise
-    return Service(Sighting(*made))
+
+
+def _create(name: str, host: Peer, recipe: Recipe, exist_ok: bool, deadline: float) -> Sighting:
+    agent = current.agent()
+    # A rebuild may be waiting for `on_start` or for a called function, so those must not wait for it in turn.
+    if current_request.get() is None and not waits.local.strand.depth:
+        agent.caller.sync(host, hosting.wait_for_rebuilds, (name,), None, left_until(deadline))
+    claim = Entry(name, make_id(agent.uid, agent.open_calls.new_id()), host.name, host.uid)
+    try:
+        made = agent.caller.sync(host, hosting.create_service, (claim, recipe, exist_ok), None, left_until(deadline))
+    except BaseException:
+        # After a timeout or Ctrl-C the host may be at any point of its work. It undoes a claim that it has yet to make,
+        # and this worker one that is made, so that the name is free for a second try at once.
+        with contextlib.suppress(RpcError):
+            hooks.notify(host.info, hosting.abandon_service, claim)
+            hooks.state(Names).release_soon(claim)
+        raise
+    return Sighting(*made)
 
 
 def lookup(name: str, timeout: Seconds | None = None) -> Service[Any]:
@@ -169,6 +202,7 @@ def lookup(name: str, timeout: Seconds | None = None) -> Service[Any]:
     _check_name(name)
     deadline, names, ending = deadline_after(timeout), hooks.state(Names), current.agent().ending
     names.catch_up(deadline)
+    rebuilds.note_need(name)
 
     def is_in_vain() -> bool:
         return ending.moment >= GATHERED and names.get(name) is None

@@ -6,6 +6,7 @@ import copy
 import functools
 import gc
 import os
+import signal
 import sqlite3
 import threading
 import weakref
@@ -15,6 +16,7 @@ import torch
 from support import eventually, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.rpc.serving.names import Names
 from farcall.rpc.serving.own_threads import OwnThread
 
 
@@ -93,9 +95,9 @@ def test_of_many_claims_one_wins(farcall_job, exist_ok):
     assert len(set(owners) - {None}) == 1 and owners.count(None) == (0 if exist_ok else 3)
 
 
-def test_handles_follow_the_object_into_its_next_life(farcall_job, tmp_path):
+def test_handles_follow_the_object_into_its_next_life(farcall_job):
     opening = [torch.zeros(100_000)]
-    books = rpc.service("books", "worker1", Ledger, (opening, broken := tmp_path / "broken"))
+    books = rpc.service("books", "worker1", Ledger, (opening,))
     opening[0].fill_(1)
     first_pid = books.rpc_sync().add("forgotten")
     started = books.rpc_async().hang()
@@ -112,11 +114,51 @@ def test_handles_follow_the_object_into_its_next_life(farcall_job, tmp_path):
     farcall_job.restart("worker1")
     assert [int(each[0]) for each in books.rpc_sync().read()] == list(range(49))
     assert first_pid not in rpc.wait_all(postponed)
-    broken.touch()
-    lose(farcall_job, "worker1")
-    farcall_job.restart("worker1")
-    with pytest.raises(rpc.WorkerLostError, match="building it again failed.*no way"):
-        books.rpc_sync(timeout=0).read()
+
+
+def test_a_constructor_that_outlasts_the_timeout_frees_the_name_at_once(farcall_job):
+    with pytest.raises(rpc.RpcTimeoutError):
+        rpc.service("books", 1, wait_event, ("go on",), timeout=0.2)
+    try:
+        assert rpc.service("books", 1, Ledger, (["second"],)).rpc_sync().read() == ["second"]
+    finally:
+        rpc.rpc_sync(1, set_event, ("go on",))
+
+
+def slow_ledger():
+    wait_event("go on")
+    return Ledger()
+
+
+def give_up_on_slow_ledger():
+    def interrupt():
+        until_started(1, "go on")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    interrupter = threading.Thread(target=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        interrupter.start()
+        rpc.service("books", 1, slow_ledger)
+    interrupter.join()
+    rpc.rpc_sync(1, set_event, ("go on",))
+
+
+def test_an_object_whose_maker_gave_up_is_dropped(farcall_job):
+    give_up_on_slow_ledger()
+    rpc.rpc_sync(1, wait_event, ("freed",))
+    with pytest.raises(rpc.RpcTimeoutError):
+        rpc.lookup("books", timeout=0)
+
+
+def test_making_and_closing_a_service_does_not_look_at_the_others(farcall_job, monkeypatch):
+    looked_at = []
+    latest, every = Names.latest, Names.all
+    monkeypatch.setattr(Names, "latest", lambda names, entry: looked_at.append(entry) or latest(names, entry))
+    monkeypatch.setattr(Names, "all", lambda names: looked_at.extend(every(names)) or every(names))
+    services = [rpc.service(f"table{number}", number % 2, dict) for number in range(100)]
+    for each in services:
+        each.close()
+    assert len(looked_at) < 30 * len(services)
 
 
 def member(rank, url):

@@ -1,0 +1,182 @@
+"""What happens to services, and what a new life knows, when a worker returns."""
+
+import os
+import threading
+
+import pytest
+import torch
+from support import PATIENCE, eventually, set_event, wait_event
+
+from farcall import rpc
+
+built = []
+
+
+def lose(job, name):
+    job.kill(name)
+    eventually(lambda: name not in [each.name for each in rpc.workers()])
+
+
+def renew(job, name):
+    lose(job, name)
+    job.restart(name)
+
+
+def crash(name):
+    with pytest.raises(rpc.WorkerLostError):
+        rpc.rpc_sync(name, os._exit, (1,))
+
+
+class Seeded:
+    def __init__(self, faults=None):
+        """It fails once for each file in the folder `faults`."""
+        for fault in faults.iterdir() if faults else ():
+            fault.unlink()
+            raise FileNotFoundError("the volume is not there yet")
+        torch.manual_seed(len(built))
+        rpc.rpc_sync(0, int)  # Any other constructor that is running gets its chance to come between.
+        self.drawn = torch.rand(1).item(), len(built)
+        built.append(None)
+
+    def read(self):
+        return self.drawn
+
+
+def read_all(services):
+    return rpc.wait_all([each.rpc_async().read() for each in services])
+
+
+def add_faults(folder, count):
+    for number in range(count):
+        (folder / str(number)).touch()
+
+
+def test_services_are_rebuilt_in_their_order_in_every_life(farcall_job):
+    services = [rpc.service(name, "worker1", Seeded) for name in "qwertyuiop"]
+    lives = [read_all(services)]
+    for _ in range(2):
+        renew(farcall_job, "worker1")
+        lives.append(read_all(services))
+    assert lives[1:] == [lives[0]] * 2
+
+
+def test_a_failed_rebuild_is_tried_again_before_later_ones(farcall_job, tmp_path):
+    services = [rpc.service("first", "worker1", Seeded, (tmp_path,)), rpc.service("second", "worker1", Seeded)]
+    before = read_all(services)
+    add_faults(tmp_path, 1)
+    renew(farcall_job, "worker1")
+    assert read_all(services) == before
+
+
+def test_a_new_service_is_built_after_the_old_ones(farcall_job, tmp_path):
+    rpc.service("old", "worker1", Seeded, (tmp_path,))
+    add_faults(tmp_path, 1)
+    renew(farcall_job, "worker1")
+    assert rpc.service("new", "worker1", Seeded).rpc_sync().read()[1] == 1
+
+
+def test_closing_a_service_that_keeps_failing_lets_later_ones_go_on(farcall_job, tmp_path):
+    first = rpc.service("first", "worker1", Seeded, (tmp_path,))
+    second = rpc.service("second", "worker1", Seeded)
+    add_faults(tmp_path, 10)
+    renew(farcall_job, "worker1")
+    first.close()
+    assert second.rpc_sync().read()[1] == 0
+
+
+def test_a_service_fails_for_good_after_a_try_for_each_restart_that_is_left(tmp_path):
+    with rpc.start_workers(["a"], max_restarts=2):
+        service = rpc.service("seeded", "a", Seeded, (tmp_path,))
+        add_faults(tmp_path, 3)
+        crash("a")
+        with pytest.raises(rpc.WorkerLostError, match="building it again failed.*not there yet"):
+            service.rpc_sync().read()
+        assert len(list(tmp_path.iterdir())) == 1
+        assert rpc.service("seeded", "a", dict, exist_ok=True).rpc_sync().copy() == {}
+
+
+def replace_table(worker):
+    return rpc.service("table", worker, dict, exist_ok=True)
+
+
+def test_exist_ok_replaces_a_service_whose_worker_is_lost_for_good():
+    with rpc.start_workers(["a", "b"]):
+        rpc.service("table", "a", dict)
+        crash("a")
+        rpc.rpc_sync("b", eventually, (lambda: len(rpc.workers()) == 2,))
+        first, second = rpc.wait_all([rpc.rpc_async(each, replace_table, (each,)) for each in ("main", "b")])
+        assert first == second and first.rpc_sync().copy() == {}
+
+
+def test_exist_ok_keeps_a_service_whose_worker_may_return(farcall_job):
+    table = rpc.service("table", "worker1", dict)
+    lose(farcall_job, "worker1")
+    assert replace_table("worker0") == table
+
+
+class Client:
+    def __init__(self):
+        self.table = rpc.lookup("table").rpc_sync().copy()
+
+    def read(self):
+        return self.table
+
+
+@pytest.mark.parametrize("is_remade_first", [True, False])
+def test_a_service_that_a_constructor_asks_for_goes_first(farcall_job, is_remade_first):
+    table = rpc.service("table", "worker1", dict)
+    client = rpc.service("client", "worker1", Client)
+    table.close()
+    if not is_remade_first:
+        renew(farcall_job, "worker1")
+    rpc.service("table", "worker1", dict, ({"remade": True},))
+    if is_remade_first:
+        renew(farcall_job, "worker1")
+    assert client.rpc_sync().read() == {"remade": True}
+
+
+both_here = threading.Barrier(2, timeout=PATIENCE)
+
+
+def meet():
+    both_here.wait()
+    return {}
+
+
+def test_constructors_that_need_each_other_run_side_by_side_again(farcall_job):
+    services = rpc.wait_all([rpc.rpc_async(0, rpc.service, (name, 1, meet)) for name in "ab"])
+    renew(farcall_job, "worker1")
+    assert [each.rpc_sync().copy() for each in services] == [{}, {}]
+
+
+@pytest.mark.farcall(num_worker_threads=2, max_threads=2)
+def test_a_rebuild_that_is_refused_a_thread_is_not_dropped(farcall_job, tmp_path):
+    service = rpc.service("seeded", "worker1", Seeded, (tmp_path,))
+    add_faults(tmp_path, 1)
+    renew(farcall_job, "worker1")
+    blockers = [rpc.rpc_async(1, wait_event, ("go on",)) for _ in range(2)]
+    eventually(lambda: rpc.rpc_sync(1, count_refused_rebuilds), PATIENCE)
+    rpc.rpc_sync(1, unblock)
+    rpc.wait_all(blockers)
+    assert service.rpc_sync().read()[1] == 0
+
+
+@rpc.hooks.bookkeeping
+def count_refused_rebuilds():
+    tallies = rpc.api._get_current_rpc_agent().me.served
+    return sum(tally.errors for label, tally in list(tallies.items()) if b"rebuild" in label)
+
+
+@rpc.hooks.bookkeeping
+def unblock():
+    set_event("go on")
+
+
+@pytest.mark.parametrize("lost", ["worker2", 2])
+@pytest.mark.farcall(world_size=3)
+def test_a_new_life_knows_who_was_lost_before_it(farcall_job, lost):
+    lose(farcall_job, "worker2")
+    for _ in range(2):  # The first life to return records the loss, and the second only reads of it.
+        renew(farcall_job, "worker1")
+        with pytest.raises(rpc.WorkerLostError, match="'worker2' is lost"):
+            rpc.rpc_sync("worker1", rpc.rpc_sync, (lost, int))
