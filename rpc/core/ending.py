@@ -17,6 +17,10 @@ class Ending:
         """It runs on the thread that shuts down, and may wait. It never runs if the moment has passed."""
         self._actions[moment].append(action)
 
+    def first_at(self, moment: int, action: Callable[[], object]) -> None:
+        """Like `at`, but it runs before the actions that the moment has so far."""
+        self._actions[moment].insert(0, action)
+
     def reach(self, moment: int) -> None:
         while self.moment < moment:
             self.moment += 1

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import inspect
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 
-from farcall.rpc import api, hooks, timing
+from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
 from farcall.rpc.core.call import Call
 from farcall.rpc.core.hold import Hold
@@ -20,6 +22,7 @@ from farcall.rpc.runtime.runner import EndingForkedChild
 from farcall.rpc.serving.hosting import Host
 from farcall.rpc.supervision import child
 from farcall.rpc.supervision.child import Child, Task
+from farcall.rpc.supervision.exiting import Interruptible
 from farcall.rpc.supervision.pickling import dump_result
 
 Chore = Callable[[], object]
@@ -31,12 +34,19 @@ def _is_open_ended(subject: waits.Waitable) -> bool:
     return all(call.flags & frames.PROMPT and not call.is_value for call in calls)
 
 
+def _run_to_its_end(on_start: Chore) -> None:
+    returned = on_start()
+    if inspect.iscoroutine(returned):
+        asyncio.run(returned)
+
+
 class _SettingUp:
     """Calls wait for `on_start`, unless that turns out to be the worker's own work, which waits for the job."""
 
     def __init__(self, me: Child) -> None:
         self._me, self._strand, self.hold = me, waits.local.strand, Hold()
         self._has_returned = threading.Event()
+        self._main_thread = Interruptible()
         self._finisher = threading.Thread(target=self._shut_down_beside_it, name="farcall-finisher", daemon=True)
 
     def run(self, on_start: Chore) -> None:
@@ -44,8 +54,7 @@ class _SettingUp:
         hooks.call_later(timing.LOOK_AT_ON_START, lambda: self._watch(None, 0.0))
         try:
             with EndingForkedChild():
-                if inspect.iscoroutine(returned := on_start()):
-                    asyncio.run(returned)
+                self._main_thread.run(lambda: _run_to_its_end(on_start))
         except RpcError:
             if not self._me.has_word(0):  # Else the end of the job has ended its waits.
                 raise
@@ -70,9 +79,21 @@ class _SettingUp:
         hooks.call_later(timing.LOOK_AT_ON_START, lambda: self._watch(subject, waited))
 
     def _shut_down_beside_it(self) -> None:
-        api.shutdown()
-        if not self._has_returned.wait(timing.BLOCKED_ON_START):
-            self._me.tell(child.RETURNED, dump_result(None))
+        self._me.shut_down()
+        if self._has_returned.wait(timing.BLOCKED_ON_START):
+            return
+        self._main_thread.interrupt()
+        if self._main_thread.has_struck.wait(timing.BLOCKED_ON_START):
+            self._has_returned.wait(timing.SPAWN_EXIT)  # For its `finally` blocks.
+        if not self._has_returned.is_set():
+            self._exit_without_main_thread()
+
+    def _exit_without_main_thread(self) -> None:
+        self._me.tell(child.RETURNED, dump_result(None))
+        try:
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+        finally:
             os._exit(0)
 
     def release(self) -> None:

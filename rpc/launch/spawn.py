@@ -70,7 +70,7 @@ class _Ranks:
             raise self._cause(rank.error, supervisor)
         log.warning("%r failed, and the other ranks go on. %s", rank.name, failures.summary(rank.error))
         if rank.life is not None:
-            rank.life.channel.close()
+            rank.life.let_exit()
 
     def _cause(self, error: BaseException, supervisor: Supervisor) -> BaseException:
         """News of a death can arrive after the errors that it caused."""
@@ -119,7 +119,12 @@ def spawn(
         supervisor = Supervisor(workers, world_size, task, max_restarts, job.location, ranks.is_wanted_back)
         try:
             ranks.supervise(supervisor)
-            supervisor.wait_for_exits(timing.SPAWN_EXIT)
+        except Exception:
+            supervisor.terminate_the_busy()
+            supervisor.let_exit()
+            raise
+        else:
+            supervisor.let_exit()
         finally:
             supervisor.close(spare_subprocesses=True)
     return [each.result if each.error is None else each.error for each in workers]

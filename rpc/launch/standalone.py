@@ -95,6 +95,5 @@ def _run_worker(
             deadline = monotonic() + timing.SPAWN_EXIT
             while len(requests) < 2 and monotonic() < deadline and not supervisor.step():
                 pass
-        if worker.is_over and worker.error is None:
-            supervisor.wait_for_exits(timing.SPAWN_TERMINATE)
+        supervisor.let_exit(is_called_off=lambda: len(requests) >= 2)
     return None if requests or worker.error is None else failures.bare(worker.error)

@@ -30,7 +30,8 @@ from .serving_worker import serve
 
 log = logging.getLogger("farcall")
 
-_RUNNING, _FINISHING, _ENDED = range(3)
+# The program's orders. With _OVERDUE the workers that are still at work are ended, and with _ENDED all are.
+_RUNNING, _FINISHING, _OVERDUE, _ENDED = range(4)
 
 
 class _Crew:
@@ -54,15 +55,16 @@ class _Crew:
     def _run(self) -> None:
         supervisor, told = self._supervisor, False
         try:
-            while self._order != _ENDED and supervisor.running():
+            while self._order < _OVERDUE and supervisor.running():
                 if self._order == _FINISHING and not told:
                     told = True
                     self._finish()
                 for worker in supervisor.step():
                     self._on_end(worker)
                 self._changed.notify()
-            if self._order != _ENDED and self._failure is None:
-                supervisor.wait_for_exits(timing.SERVED_OUT)
+            if self._order != _ENDED:
+                supervisor.terminate_the_busy()
+                supervisor.let_exit(is_called_off=lambda: self._order == _ENDED)
         except BaseException as error:
             self._failure = self._failure or error
             if self._has_started:
@@ -86,7 +88,7 @@ class _Crew:
         if self._has_started:
             log.warning("%r is not started again. %s", worker.name, failures.summary(worker.error))
             if worker.life is not None:
-                worker.life.close()
+                worker.life.let_exit()
         elif self._failure is None or worker.has_died:
             self._failure = worker.error
 
@@ -119,6 +121,8 @@ class _Crew:
     def wait_for_exits(self) -> None:
         if self._order == _FINISHING:
             self._thread.join(timing.SPAWN_EXIT)
+            self._give(_OVERDUE)
+            self._thread.join()
 
     def end(self) -> None:
         if os.getpid() != self._pid:

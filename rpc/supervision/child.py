@@ -16,20 +16,25 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from farcall.backends.datapath import arena
-from farcall.rpc import api
+from farcall.rpc import api, timing
 from farcall.rpc.codec import failures, portable
 from farcall.rpc.codec.encoder import encoding_error
+from farcall.rpc.core import current
+from farcall.rpc.core.ending import DRAINED
 from farcall.rpc.core.hold import Hold
 from farcall.rpc.keys import Key
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.startup import backend_registry, lifecycle
 from farcall.rpc.startup.launch import Launch
 
+from .exiting import wait_for_threads
 from .pickling import dump_result, load_task
 
 # What it tells, in this order. DONE is of the program's function. The parent answers STARTED with the task, and has one
 # more word: that the process may shut down.
-STARTED, JOINED, READY, DONE, RETURNED, RAISED, EVICTED = range(7)
+STARTED, JOINED, READY, DONE, RETURNED, RAISED = range(6)
+# These can come at any point after JOINED. With the second, all calls are over, and the worker drops its values.
+EVICTED, CLEANING_UP = range(6, 8)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -84,11 +89,18 @@ class Child:
         api._join(post.name, backend_registry._find(task.backend), post.rank, post.world_size, task.options, launch)
         self.tell(JOINED)
 
+    def shut_down(self) -> None:
+        """For when the program has nothing more to do here, so that all that follows is cleaning up."""
+        agent = current.agent_or_none()
+        if agent is not None:
+            agent.ending.first_at(DRAINED, lambda: self.tell(CLEANING_UP))
+        api.shutdown()
+
     def run(self) -> bytes:
         self.tell(STARTED)
         task = load_task(self._channel.recv_bytes())
         result = task.work(self, task, *task.args)
-        api.shutdown()
+        self.shut_down()
         try:
             return dump_result(result)  # Only now, since calls served during shutdown may still change it.
         except Exception as error:
@@ -132,3 +144,6 @@ def main(channel: Connection, post: Post) -> None:
             while True:  # Leaving before the parent knows, and hangs up, would make the other ranks fail first.
                 channel.recv_bytes()
         api.shutdown(graceful=False)
+        wait_for_threads(post.name, timing.SPAWN_TERMINATE)  # The program is waiting to hear of the error.
+    else:
+        wait_for_threads(post.name, timing.SPAWN_EXIT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import pickle
@@ -20,6 +21,8 @@ from farcall.rpc.errors import SerializationError
 from . import child, cores, pickling
 from .child import Post
 from .pickling import PickledTask
+
+log = logging.getLogger("farcall")
 
 
 class _Pickled:
@@ -60,6 +63,8 @@ class Life:
         self.post, self._task = post, _Pickled(task)
         self.stage = -1  # How far it has come, up to DONE.
         self.has_reported = False  # Its result or its error.
+        self._is_cleaning_up = False
+        self._next_reminder = timing.NEVER
         self.began = monotonic()
         self.result: Any = None
         self.error: BaseException | None = None
@@ -79,11 +84,36 @@ class Life:
     def is_over(self) -> bool:
         return self.has_reported or bool(self.death)
 
+    @property
+    def is_exiting(self) -> bool:
+        """Whether its work is over, and it is running destructors or exit handlers, which must not be cut short."""
+        has_finished = (self.has_reported or self._is_cleaning_up) and not self.death
+        return has_finished and self._is_open and self._process.is_alive()
+
+    def let_exit(self) -> None:
+        """Call again and again. While it is exiting, this says now and then what the program is waiting for."""
+        if not self.is_exiting:
+            return
+        if self.has_reported:
+            self.channel.close()  # A process that has raised waits for this.
+        now = monotonic()
+        if now >= self._next_reminder:
+            log.warning(
+                "Waiting for %r to exit. Its threads, exit handlers or destructors are still running, in process %d.%s",
+                self.post.name,
+                self._process.pid,
+                "" if self.error is None else f" It has failed. {failures.summary(self.error)}",
+            )
+        if now >= self._next_reminder or self._next_reminder == timing.NEVER:
+            self._next_reminder = now + timing.PROGRESS_REPORT
+
     def tell(self, data: bytes = b"") -> None:
         with contextlib.suppress(OSError):  # Its death is found by listening.
             self.channel.send_bytes(data)
 
     def listen(self) -> None:
+        if self.is_over or not self._is_open:
+            return
         has_exited = not self._process.is_alive()  # Its children may keep the pipe open.
         try:
             while not self.is_over and self.channel.poll():
@@ -99,6 +129,9 @@ class Life:
         name = self.post.name
         if kind == child.EVICTED:
             self.kill(data)
+            return
+        if kind == child.CLEANING_UP:
+            self._is_cleaning_up = True
             return
         if kind <= child.DONE:
             self.stage = max(self.stage, kind)

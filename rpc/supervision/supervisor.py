@@ -110,11 +110,16 @@ class Supervisor:
         running = self.running()
         lives = [worker.life for worker in running if worker.life is not None]
         pauses = [worker.due - monotonic() for worker in running if worker.life is None]
-        if self._bell in wait([self._bell, *(life.channel for life in lives)], max(min([longest, *pauses]), 0)):
+        channels = [life.channel for life in lives if not life.is_over]
+        if len(channels) < len(lives):  # One is to be restarted once it has exited, and has nothing more to say.
+            longest = min(longest, timing.SPAWN_NEWS_OF_DEATH)
+        if self._bell in wait([self._bell, *channels], max(min([longest, *pauses]), 0)):
             self._bell.recv(4096)
         self._kill_the_lost(lives)
         for life in lives:
             life.listen()
+            if not life.is_over:
+                life.let_exit()
         for worker in running:
             self._time_start_up(worker)
             worker.furthest = max(worker.furthest, worker.stage)
@@ -162,7 +167,10 @@ class Supervisor:
         has_bad_script = life.exit_code > 0 and worker.furthest < child.STARTED
         has_restarts = worker.restarts < (self._max_restarts or 0)
         if has_restarts and not has_bad_script and self._is_wanted_back(worker):
-            self._plan_restart(worker, life)
+            if life.is_exiting:  # The next life may read the checkpoint that this one is writing.
+                life.let_exit()
+            else:
+                self._plan_restart(worker, life)
             return
         worker.result, worker.error, worker.has_died = life.result, life.error, bool(life.death)
         if life.death:
@@ -202,20 +210,39 @@ class Supervisor:
     def _lives(self) -> list[Life]:
         return [worker.life for worker in self.workers if worker.life is not None]
 
-    def wait_for_exits(self, seconds: float) -> None:
-        deadline = monotonic() + seconds
+    def terminate_the_busy(self) -> None:
+        """End the workers that are still at work. Those that are exiting are left to finish."""
+        for worker in self.running():
+            self.give_up(worker)
         for life in self._lives():
-            life.wait(deadline - monotonic())
+            life.listen()
+        busy = [life for life in self._lives() if not (life.is_over or life.is_exiting)]
+        for life in busy:
+            life.terminate()
+        _wait_for_exits(busy, timing.SPAWN_TERMINATE)
+        for life in busy:
+            life.kill("the job is over")
+
+    def let_exit(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        """Wait for the workers that are exiting, for as long as they take."""
+        while not is_called_off():
+            exiting = [life for life in self._lives() if life.is_exiting]
+            if not exiting:
+                return
+            for life in exiting:
+                life.listen()
+                life.let_exit()
+            exiting[0].wait(timing.SPAWN_NEWS_OF_DEATH)
 
     def close(self, spare_subprocesses: bool = False) -> None:
         """With `spare_subprocesses`, those of workers that have ended by themselves are left running."""
-        spared = [each.life for each in self.workers if spare_subprocesses and each.is_over and each.error is None]
+        spared = [life for life in self._lives() if spare_subprocesses and life.has_reported and life.error is None]
         try:
             for worker in self.running():
                 self.give_up(worker)
             for life in self._lives():
                 life.terminate()
-            self.wait_for_exits(timing.SPAWN_TERMINATE)
+            _wait_for_exits(self._lives(), timing.SPAWN_TERMINATE)
         finally:
             for life in self._lives():
                 life.close()
@@ -224,6 +251,12 @@ class Supervisor:
             self._warden.close()
             self._bell.close()
             self._rope.close()
+
+
+def _wait_for_exits(lives: list[Life], seconds: float) -> None:
+    deadline = monotonic() + seconds
+    for life in lives:
+        life.wait(deadline - monotonic())
 
 
 def _clear_away(life: Life) -> None:
