@@ -23,12 +23,13 @@ from .names import Names
 from .steps import Backstage
 
 _OTHER_KEEPERS = 2
+_Opened = tuple[Callable[..., Any], Any, Any]  # The class, the arguments and the keywords.
 
 
 class Recipe(NamedTuple):
     parcel: Parcel  # The class, the arguments and the keywords.
     creator: int
-    # The names of the creator's `__main__` that the service's worker lacks, by version, for when the creator is gone.
+    # By version, what the service's worker lacks of the creator's `__main__`, for when the creator cannot give it.
     definitions: dict[int, definitions.Packed]
 
 
@@ -50,19 +51,33 @@ class _Recording:
         return self._sender.fetch(name, version)
 
 
-def open_recipe(name: str, recipe: Recipe, is_first_time: bool) -> tuple[Callable[..., Any], Any, Any]:
+def open_recipe(name: str, recipe: Recipe, is_first_time: bool) -> _Opened:
     agent = current.agent()
     creator = agent.membership.peer_of(recipe.creator)
-    recorded = definitions.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on)
-    sender = _Recording(recorded if creator.gone and not is_first_time else creator.definitions)
+    if is_first_time:
+        sender = _Recording(creator.definitions)
+        opened = _open(name, recipe, sender)
+        for version in sender.versions:
+            wanted = definitions.Wanted(version, definitions.present_names(), {})
+            recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
+        return opened
+    # The creator's definitions come first, since they share their globals with all else that it sends.
+    if not creator.gone:
+        try:
+            return _open(name, recipe, creator.definitions)
+        except Exception:  # After many redefinitions it no longer has these versions.
+            if not recipe.definitions:
+                raise
+    return _open(name, recipe, definitions.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on))
+
+
+def _open(name: str, recipe: Recipe, sender: Sender) -> _Opened:
     try:
-        opened: tuple[Callable[..., Any], Any, Any] = recipe.parcel.open(sender)
+        opened: _Opened = recipe.parcel.open(sender)
     except Exception as cause:
-        what = f"the class or the arguments of service {name!r} on {agent.me.name!r}"
-        raise failures.caused(decoding_error(cause, what, len(recipe.parcel.data), agent.me.name), cause) from cause
-    for version in sender.versions if is_first_time else ():
-        wanted = definitions.Wanted(version, definitions.present_names(), {})
-        recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
+        me = current.agent().me.name
+        what = f"the class or the arguments of service {name!r} on {me!r}"
+        raise failures.caused(decoding_error(cause, what, len(recipe.parcel.data), me), cause) from cause
     return opened
 
 

@@ -1,6 +1,7 @@
 """What happens to services, and what a new life knows, when a worker returns."""
 
 import os
+import sys
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from support import PATIENCE, eventually, set_event, wait_event
 
 from farcall import rpc
+from farcall.rpc.codec import names
 
 built = []
 
@@ -133,6 +135,16 @@ def test_a_service_that_a_constructor_asks_for_goes_first(farcall_job, is_remade
     if is_remade_first:
         renew(farcall_job, "worker1")
     assert client.rpc_sync().read() == {"remade": True}
+
+
+def test_a_notebooks_class_is_rebuilt_after_its_creator_has_forgotten_it(farcall_job, monkeypatch):
+    notebook = sys.modules["__main__"]
+    monkeypatch.setattr(notebook, "Forgotten", None, raising=False)
+    exec("class Forgotten:\n def read(self): return 'first version'", vars(notebook))
+    service = rpc.service("forgotten", "worker1", notebook.Forgotten)
+    monkeypatch.setattr(names.definitions, "_by_version", {})
+    renew(farcall_job, "worker1")
+    assert service.rpc_sync().read() == "first version"
 
 
 both_here = threading.Barrier(2, timeout=PATIENCE)
