@@ -115,8 +115,6 @@ LONGEST_RESTART_PAUSE = 5.0
 HEALTHY_LIFE = 60.0
 # With unresponsive_timeout, a new life is killed if its imports take that, and this many times the first one's.
 SLOWER_START_UP = 5
-# For a worker of start_workers to exit after its shutdown. A thread that is no daemon would keep it for ever.
-SERVED_OUT = 3.0
 # An on_start that has waited this long for one thing is taken to wait for the program, which then goes on.
 BLOCKED_ON_START = 1.0
 LOOK_AT_ON_START = 0.25
@@ -126,6 +124,12 @@ CURRENT_NAMES = 1.0
 CURRENT_NAMES_IN_A_HURRY = 0.25
 # For a worker to keep a service's arguments, and for its own to end it. A stuck one is not waited for.
 SERVICE_HELPER = 5.0
+# Before a constructor that failed in a rebuild is tried again. It doubles, up to the longest pause of a restart.
+FIRST_REBUILD_PAUSE = 1.0
+# A constructor that is run again has this long to itself, before those start that first ran beside it.
+REBUILD_ALONE = 1.0
+# For the store to say whether a launcher has given up a worker that is away.
+LAUNCHERS_ANSWER = 2 * ASK_LAUNCHER
 
 # The owner of a queue or a Latest keeps the time of a wait. It has this much longer to answer, and then half as long
 # again to say what became of a put.
@@ -147,7 +151,7 @@ TRACE_DELIVERY = 0.5
 TRACE_ANSWER = 3.0
 
 # Launchers: between looks for a rank that died while its children keep its pipe open; for news of a death to catch up
-# with the errors that it caused; for a finished rank to exit; and for one to obey SIGTERM.
+# with the errors that it caused; for a finished worker's last calls, and for its threads; and for one to obey SIGTERM.
 SPAWN_POLL = 0.5
 SPAWN_NEWS_OF_DEATH = 0.1
 SPAWN_EXIT = 30.0

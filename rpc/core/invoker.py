@@ -21,6 +21,7 @@ from farcall.rpc.runtime import context, waits
 from farcall.rpc.runtime.event_loop import EventLoop
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.runner import end_forked_child
+from farcall.rref.proxy import not_a_method_error
 
 from .packer import unpack_baggage
 from .peer import Peer
@@ -76,6 +77,8 @@ class Invoker:
                     self._replier.succeed(request, slot.value)
                     return
                 function = _SPECIAL[function](slot.value) if function in _SPECIAL else getattr(slot.value, function)
+                if not callable(function):
+                    raise not_a_method_error(slot.value, request.name, function)
             result = function(*args, **kwargs) if kwargs else function(*args)
             del args, kwargs
             if type(result) is CoroutineType:
@@ -184,7 +187,12 @@ def _batch_getter_of(value: Any) -> Any:
     return getattr(value, "__getitems__", None) or (lambda keys: [value[key] for key in keys])
 
 
-_SPECIAL = {"__call__": _callable_of, "__getitems__": _batch_getter_of}
+def _attribute_getter_of(value: Any) -> Any:
+    """`proxy.__getattr__(name)` reads any field or property, whether or not the class defines that method."""
+    return partial(getattr, value)
+
+
+_SPECIAL = {"__call__": _callable_of, "__getitems__": _batch_getter_of, "__getattr__": _attribute_getter_of}
 
 
 def _attributes_of(function: Any) -> Container[str]:

@@ -27,6 +27,7 @@ from farcall.rpc.runtime.threads import start_thread
 from farcall.rpc.runtime.waits import Signal, Strand, local
 
 from . import serial_state
+from .destructors import post_awaited
 from .steps import check_may_wait
 
 log = logging.getLogger("farcall")
@@ -192,7 +193,7 @@ def finalize(instance: object, destructor: Callable[[], object]) -> None:
     if thread.is_current():
         destructor()
     else:
-        thread.post(partial(_guarded, destructor, type(instance).__name__))
+        post_awaited(thread.post, partial(_guarded, destructor, type(instance).__name__))
 
 
 def _guarded(destructor: Callable[[], object], class_name: str) -> None:
