@@ -18,7 +18,7 @@ import torch
 from farcall.backends.datapath.buffers import all_memory
 from farcall.rref.handle import RRef
 
-from . import library, lookup, modules, script, tensors
+from . import library, lookup, modules, pickling_thread, script, tensors
 from .cached import Cached
 from .pickling_thread import this_thread
 
@@ -43,6 +43,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         self.objects: list[object] = []  # All that it reaches, except builtin scalars and containers.
         self.definitions: list[Any] = []  # The functions and classes among those that have no importable name.
         self.releases: list[Callable[[], object]] = []
+        self._guard = pickling_thread.new_guard()
         outer = this_thread.encoder
         try:
             this_thread.encoder = self
@@ -72,6 +73,8 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is FunctionType or kind is Cached or issubclass(kind, type):
             return self._reduce_definition(value)
         self.objects.append(value)
+        if self._guard is not None:
+            self._guard(self, value)
         if issubclass(kind, torch.Tensor):
             self._read_tensor(value)
         elif issubclass(kind, torch.UntypedStorage):

@@ -21,7 +21,7 @@ from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
 
-from . import decoder, failures, lookup, names
+from . import decoder, failures, lookup, names, pickling_thread
 from .cached import Cached
 from .cargo import Load
 from .encoder import Encoder, Terms
@@ -65,6 +65,7 @@ class _DefinitionEncoder(Encoder):
     def __init__(self, wanted: Wanted, definition: names.Definition) -> None:
         super().__init__()
         self._wanted = wanted
+        self._guard = pickling_thread.new_guard()
         self._definition = definition
         self._present = set(wanted.present)
         self._held_objects = set(wanted.objects)
@@ -91,6 +92,9 @@ class _DefinitionEncoder(Encoder):
             if holder is not None and number in self._held_objects:
                 return _held_object, (number,)
             self.objects[number] = value
+        if self._guard is not None:
+            self._enter_user_code()  # So that the releases run.
+            self._guard(self, value)
         return super().reducer_override(value)
 
     def _reduce_main(self, value: Any) -> Reduced | None:

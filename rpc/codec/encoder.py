@@ -158,6 +158,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._file.seek(-1, io.SEEK_CUR)
         self._file.write(opcodes)
 
+    def _enter_user_code(self) -> None:
+        if not self._is_at_work:
+            self._outer, this_thread.encoder, self._is_at_work = this_thread.encoder, self, True
+
     def _leave_user_code(self) -> None:
         this_thread.encoder = self._outer
         for release in self.releases:
@@ -228,8 +232,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_definition(value)
         if (reduced := library.reduce(value)) is not NotImplemented:
             return reduced
-        if not self._is_at_work:
-            self._outer, this_thread.encoder, self._is_at_work = this_thread.encoder, self, True
+        self._enter_user_code()
         if issubclass(kind, SPECIAL):
             return self._reduce_special(value)
         return NotImplemented

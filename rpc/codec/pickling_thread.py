@@ -19,3 +19,14 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+
+# Is shown each value that a message reads, and holds off whatever would change it until the message's releases run.
+Guard = Callable[[Message, object], None]
+
+
+def _no_guard() -> Guard | None:
+    return None
+
+
+# For what is pickled outside a message's own encoder. The core replaces it once there are tensors to guard.
+new_guard: Callable[[], Guard | None] = _no_guard

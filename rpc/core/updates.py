@@ -15,10 +15,12 @@ from typing import TypeVar
 from torch import Tensor, cuda
 
 from farcall.rpc import streams
+from farcall.rpc.codec import pickling_thread
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.runtime.waits import Signal, local
+from farcall.rpc.timing import NEVER
 
-from .footprint import Footprint
+from .footprint import HOLDERS, Footprint
 
 T = TypeVar("T")
 Source = Callable[[], Iterable[Tensor]]
@@ -50,6 +52,18 @@ class Updates:
 
     def guard(self, source: Source) -> None:
         self.sources.append(weakref.WeakMethod(source, self.sources.remove))
+        pickling_thread.new_guard = self._new_guard
+
+    def _new_guard(self) -> pickling_thread.Guard | None:
+        """A notebook's globals are read apart from the message that uses them."""
+        reading = Reading(self, NEVER)
+
+        def guard(message: pickling_thread.Message, value: object) -> None:
+            if not reading.has_begun and issubclass(type(value), HOLDERS) and reading.is_guarded(value):
+                message.releases.append(reading.end)
+                reading.begin()
+
+        return guard if self.sources else None
 
     def footprint(self) -> Footprint:
         """Where the guarded tensors are now. `module.to()` and `parameter.data = ...` move them."""

@@ -1,6 +1,7 @@
 """A copy of parameters is from before or after a step on their owner, however it leaves."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,7 +98,18 @@ def streamed(value):
         return next(stream)
 
 
+def as_a_notebooks_global(model):
+    scope = vars(sys.modules["__main__"])
+    scope["notebook_model"] = model
+    exec("def read_weight():\n    return notebook_model['weight']", scope)
+    try:
+        return rpc.rpc_sync("worker1", scope["read_weight"])
+    finally:
+        del scope["notebook_model"], scope["read_weight"]
+
+
 WAYS = {
+    "notebook's global": as_a_notebooks_global,
     "to_here": lambda model: fetched(model["weight"]),
     "state_dict as a result": lambda model: fetched(model.state_dict())["weight"],
     "module as a result": lambda model: fetched(model)["weight"],
