@@ -251,8 +251,9 @@ class Future(torch.futures.Future[T], activities.Watched):
         if self._outcome is None:
             loop, enclosing = asyncio.get_running_loop(), activities.enclosing.get()
             stand_in = loop.create_future()
-            self._listen(partial(_finish_soon, loop, stand_in))
+            listener = partial(_finish_soon, loop, stand_in)
             try:
+                self._listen(listener)
                 for activity in enclosing:
                     activity.awaits[stand_in] = (self._signal, asyncio.current_task())
                 yield from stand_in
@@ -260,6 +261,7 @@ class Future(torch.futures.Future[T], activities.Watched):
                 self.cancel()
                 raise
             finally:
+                self._signal.listeners.pop(listener, None)
                 for activity in enclosing:
                     activity.awaits.pop(stand_in, None)
         return self.value()
@@ -302,13 +304,20 @@ def wait_all(futures: Iterable[Any]) -> list[Any]:
         if not pending:
             over._finish(None, None, None)
 
-    for future in (waited_for := list(pending.values())):
-        if isinstance(future, Future):
-            future._listen(partial(finished, future))
-        else:
-            future.add_done_callback(finished)
-    if waited_for:
-        over.wait()
+    waited_for = list(pending.values())
+    listeners = [(each, partial(finished, each)) for each in waited_for if isinstance(each, Future)]
+    try:
+        for future, listener in listeners:
+            future._listen(listener)
+        for future in waited_for:
+            if not isinstance(future, Future):
+                future.add_done_callback(finished)
+        if waited_for:
+            over.wait()
+    except BaseException:  # Some of the futures may stay open for long.
+        for future, listener in listeners:
+            future._signal.listeners.pop(listener, None)
+        raise
     return [future.wait() for future in futures]
 
 
