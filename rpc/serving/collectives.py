@@ -7,8 +7,9 @@ first. That member alone decides how a round ends, so it ends alike for all.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from farcall.rpc import hooks, timing
@@ -34,10 +35,19 @@ class _Count:
         self.start = start  # As in `Ticket`.
         self.is_whole_job = is_whole_job
         self.calls = 0
+        self.skipped = 0  # As in `Ticket`.
+        self.last_job_call: int | None = None  # The latest of this worker's calls for the default group that it had.
         self.first_round = start  # A newcomer learns it from the first answer.
 
     def ticket(self, place: int) -> Ticket:
-        return Ticket(self.lives, place, self.start, self.is_whole_job, self.lost)
+        return Ticket(self.lives, place, self.start, self.is_whole_job, self.lost, self.skipped)
+
+    def catch_up(self, job_call: int) -> None:
+        """An elastic job can come back to these members. Its rounds with other members in between count too."""
+        if self.last_job_call is not None and job_call > self.last_job_call + 1:
+            self.calls += job_call - self.last_job_call - 1
+            self.skipped = self.calls
+        self.last_job_call = job_call
 
     def next_round(self) -> int | None:
         return None if self.first_round is None else self.first_round + self.calls
@@ -49,6 +59,7 @@ class _Counts:
         self._by_names: dict[tuple[str, ...], _Count] = {}
         # In an elastic job the default group is one series of rounds, although its members change.
         self._whole_job: _Count | None = None
+        self._job_calls = itertools.count()
         agent = current.agent()
         former_names = (agent.membership.peer_of(uid).name for uid in agent.control.lost.copy())
         self._has_lived_before = agent.me.name in former_names
@@ -69,6 +80,7 @@ class _Counts:
                 count = _Count(lives, 0, is_whole_job)
             self._by_names[names] = count
         if is_whole_job:
+            count.catch_up(next(self._job_calls))
             self._whole_job = count
         return count
 
@@ -87,17 +99,27 @@ def _members(operation: str, workers: Iterable[Worker] | None) -> list[Peer]:
     return [by_name[name] for name in names]
 
 
-def _gather(operation: str, value: object, workers: Iterable[Worker] | None, timeout: Seconds) -> dict[str, Any]:
+def _gather(
+    operation: str,
+    contribute: Callable[[list[Peer]], tuple[str, object]],
+    workers: Iterable[Worker] | None,
+    timeout: Seconds,
+) -> dict[str, Any]:
+    """`contribute` gives what all members must agree on, and this one's value.
+
+    It runs once the call has its number, so that a call with a bad argument uses up a round as it does on the others.
+    """
     agent = current.agent()
     members = _members(operation, workers)
     host = members[0]
-    seconds = agent.caller.seconds(timeout)
     count = hooks.state(_Counts).of(members, workers is None and not agent.record.world_size)
     index = None
     try:
         # With no call between these two lines, neither another thread nor Ctrl-C comes between them.
         index = count.calls
         count.calls += 1
+        operation, value = contribute(members)
+        seconds = agent.caller.seconds(timeout)
         call_timeout = seconds + timing.MEETING_GRACE if seconds else 0
         arguments = (count.ticket(index), operation, value, seconds)
         outcome: rounds.Outcome = agent.caller.sync(host, rounds.arrive, arguments, None, call_timeout)
@@ -121,26 +143,31 @@ def _gather(operation: str, value: object, workers: Iterable[Worker] | None, tim
 
 def barrier(workers: Iterable[Worker] | None = None, timeout: Seconds = UNSET_RPC_TIMEOUT) -> None:
     """Wait until each of `workers`, by default all, has called this."""
-    _gather("barrier", None, workers, timeout)
+    _gather("barrier", lambda _: ("barrier", None), workers, timeout)
 
 
 def all_gather(
     obj: object, workers: Iterable[Worker] | None = None, timeout: Seconds = UNSET_RPC_TIMEOUT
 ) -> dict[str, Any]:
     """Each member's `obj` by its name, in order of rank."""
-    return _gather("all_gather", obj, workers, timeout)
+    return _gather("all_gather", lambda _: ("all_gather", obj), workers, timeout)
 
 
 def broadcast(
     obj: object, src: Worker = 0, workers: Iterable[Worker] | None = None, timeout: Seconds = UNSET_RPC_TIMEOUT
 ) -> Any:
     """The `obj` that member `src` passed."""
-    agent = current.agent()
-    source = agent.membership.find(src)
-    workers = workers if workers is None or isinstance(workers, str | int | WorkerInfo) else list(workers)
-    if isinstance(workers, list) and source.name not in {agent.membership.find(worker).name for worker in workers}:
-        raise ValueError(f"The source {source.name!r} is not among `workers`. Add it.")
-    return _gather(f"broadcast from {source.name}", obj if source.is_self else None, workers, timeout)[source.name]
+    find = current.agent().membership.find
+
+    def contribute(members: list[Peer]) -> tuple[str, object]:
+        source = find(src)
+        if source.name not in {member.name for member in members}:
+            raise ValueError(f"The source {source.name!r} is not among `workers`. Add it.")
+        return f"broadcast from {source.name}", (obj,) if source.is_self else ()
+
+    # Only the source's tuple has an item.
+    (value,) = itertools.chain.from_iterable(_gather("broadcast", contribute, workers, timeout).values())
+    return value
 
 
 def _all_gather(

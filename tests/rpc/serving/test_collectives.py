@@ -92,6 +92,17 @@ def test_a_round_that_is_interrupted_fails_on_the_others(farcall_job):
     check_next_round(2)
 
 
+@pytest.mark.parametrize("bad", [{"src": "nobody"}, {"timeout": "soon"}])
+def test_a_bad_argument_on_one_member_fails_its_round_on_the_others(farcall_job, bad):
+    waiting = rpc.rpc_async(1, rpc.broadcast, (None,))
+    eventually(waiting_count)
+    with pytest.raises((rpc.RpcError, TypeError, ValueError)):
+        rpc.broadcast("failed", **bad)
+    with pytest.raises(rpc.RpcTimeoutError):
+        waiting.wait()
+    check_next_round(2)
+
+
 def test_an_object_that_cannot_be_sent_fails_its_round_on_the_others(farcall_job):
     waiting = gather_on(1, "failed")
     eventually(waiting_count)
@@ -149,5 +160,23 @@ def test_a_round_that_a_loss_has_failed_does_not_meet_the_smaller_jobs_next(farc
     eventually(lambda: rpc.rpc_sync(1, rpc.get_world_size) == 2)
     next_round = gather_on(0, "next")
     with pytest.raises(rpc.WorkerLostError, match="worker2"):
+        gather_on(1, "failed").wait()
+    assert gather_on(1, "next").wait() == next_round.wait() == {"worker0": "next", "worker1": "next"}
+
+
+@pytest.mark.farcall(world_size=2, elastic=True)
+def test_rounds_do_not_mix_when_a_job_comes_back_to_its_former_members(farcall_job):
+    check_next_round(2)
+    farcall_job.add("worker2", 2)
+    eventually(lambda: rpc.get_world_size() == 3)
+    failed = gather_on(0, "failed")
+    eventually(waiting_count)
+    farcall_job.kill("worker2")
+    with pytest.raises(rpc.WorkerLostError):
+        failed.wait()
+    eventually(lambda: rpc.rpc_sync(1, rpc.get_world_size) == 2)
+    next_round = gather_on(0, "next")
+    eventually(waiting_count)
+    with pytest.raises(rpc.RpcError):
         gather_on(1, "failed").wait()
     assert gather_on(1, "next").wait() == next_round.wait() == {"worker0": "next", "worker1": "next"}
