@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
@@ -190,7 +191,7 @@ def run(instance: object, function: Callable[[], Any]) -> Any:
 def finalize(instance: object, destructor: Callable[[], object]) -> None:
     """A destructor can strike anywhere, so it must not wait."""
     thread = thread_of(instance)
-    if thread.is_current():
+    if sys.is_finalizing() or thread.is_current():  # No other thread runs while Python clears its modules.
         destructor()
     else:
         post_awaited(thread.post, partial(_guarded, destructor, type(instance).__name__))

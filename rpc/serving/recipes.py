@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
-from farcall.rpc.codec import definitions, failures
+from farcall.rpc.codec import definitions, failures, names
 from farcall.rpc.codec.decoder import Sender, decoding_error
 from farcall.rpc.codec.parcels import Parcel
 from farcall.rpc.core import current
@@ -61,14 +61,21 @@ def open_recipe(name: str, recipe: Recipe, is_first_time: bool) -> _Opened:
             wanted = definitions.Wanted(version, definitions.present_names(), {})
             recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
         return opened
-    # The creator's definitions come first, since they share their globals with all else that it sends.
+    # The creator's definitions come first, since they share their globals with all else that it sends. But once those
+    # globals have changed, they would build another service than the first time.
     if not creator.gone:
         try:
-            return _open(name, recipe, creator.definitions)
+            if not recipe.definitions or agent.caller.sync(creator, _are_current, (list(recipe.definitions),)):
+                return _open(name, recipe, creator.definitions)
         except Exception:  # After many redefinitions it no longer has these versions.
             if not recipe.definitions:
                 raise
     return _open(name, recipe, definitions.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on))
+
+
+@hooks.bookkeeping
+def _are_current(versions: list[int]) -> bool:
+    return all(names.definitions.at(version).watched().is_current() for version in versions)
 
 
 def _open(name: str, recipe: Recipe, sender: Sender) -> _Opened:
@@ -139,7 +146,7 @@ class Recipes:
 
     def _fetch_wanted(self) -> None:
         for service in iter(self._next_wanted, None):
-            with contextlib.suppress(RpcError):  # This worker has shut down.
+            with contextlib.suppress(Exception):  # A rebuild asks again, and the other recipes are still wanted.
                 if self._names.latest(service) is not None:
                     self.obtain(service)
 

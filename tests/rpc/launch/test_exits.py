@@ -7,6 +7,8 @@ import logging
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -92,6 +94,21 @@ def test_start_workers_waits(folder, set_up):
     with rpc.start_workers(["a"]):
         rpc.rpc_sync("a", set_up, (folder,))
     assert (folder / "saved").exists()
+
+
+def test_the_destructor_of_a_global_with_its_own_thread_runs_at_exit():
+    source = """
+from farcall import rpc
+
+@rpc.serial(own_thread=True)
+class Saver:
+    def __del__(self, print=print):
+        print("saved", flush=True)
+
+saver = Saver()
+"""
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=PATIENCE, check=True)
+    assert done.stdout == "saved\n"
 
 
 def never_return(folder):

@@ -147,6 +147,19 @@ def test_a_notebooks_class_is_rebuilt_after_its_creator_has_forgotten_it(farcall
     assert service.rpc_sync().read() == "first version"
 
 
+def test_a_notebooks_class_is_rebuilt_with_the_globals_that_it_first_had(farcall_job, monkeypatch):
+    notebook = sys.modules["__main__"]
+    monkeypatch.setattr(notebook, "Sized", None, raising=False)
+    monkeypatch.setattr(notebook, "layer_sizes", {"width": 1}, raising=False)
+    source = "class Sized:\n def __init__(self): self.width = layer_sizes['width']\n def read(self): return self.width"
+    exec(source, vars(notebook))
+    service = rpc.service("sized", "worker1", notebook.Sized)
+    notebook.layer_sizes["width"] = 2
+    assert rpc.remote("worker1", notebook.Sized).rpc_sync().read() == 2
+    renew(farcall_job, "worker1")
+    assert service.rpc_sync().read() == 1
+
+
 both_here = threading.Barrier(2, timeout=PATIENCE)
 
 
