@@ -16,14 +16,16 @@ from farcall.backends.locks import locked
 from . import streams
 from .codec import encoder, tensors
 from .codec.cargo import AlongAnyMap
+from .constants import UNSET_RPC_TIMEOUT
 from .core import current
-from .core.bookkeeping import bookkeeping
+from .core.bookkeeping import bookkeeping, prompt
 from .core.handles import Backward, Handles
 from .observe.outside import advertised_address, inspect_job
 from .options import RpcBackendOptions, Seconds, to_seconds
 from .protocol.notes import Notify
 from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, baggage
+from .runtime.waits import WaitedLock
 from .streams import on_default_streams
 from .timing import NEVER
 from .worker_info import WorkerInfo
@@ -35,6 +37,7 @@ __all__ = [
     "Baggage",
     "Handover",
     "Signal",
+    "WaitedLock",
     "advertised_address",
     "baggage",
     "before_waiting",
@@ -49,6 +52,7 @@ __all__ = [
     "on_default_streams",
     "on_rref_backward",
     "options",
+    "prompt",
     "state",
     "update_tensors",
     "watch_losses",
@@ -109,13 +113,13 @@ def guard_tensors(method: Callable[[], Iterable[Tensor]]) -> None:
     current.agent().packer.updates.guard(method)
 
 
-def update_tensors(change: Callable[[], T]) -> T:
+def update_tensors(change: Callable[[], T], timeout: Seconds = UNSET_RPC_TIMEOUT) -> T:
     """Call `change` while no other thread's message copies a guarded tensor, and no other update runs.
 
-    It waits for those no longer than the default RPC timeout. Kernels of `change` belong on the default streams.
+    It waits for those no longer than `timeout`, as a call does. Kernels of `change` belong on the default streams.
     """
     agent = current.agent()
-    seconds = agent.caller.default_timeout
+    seconds = agent.caller.seconds(timeout)
     return agent.packer.updates.update(change, time.monotonic() + seconds if seconds else NEVER)
 
 

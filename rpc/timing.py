@@ -32,6 +32,7 @@ STALL = 0.015
 # The same while the process computes, when its threads are probably working and not blocked.
 BUSY_STALL = 1.0
 # With one worker thread, how long a function may wait for anything but a call before other threads serve the queue.
+# Also how long those who fill a hard limit must be blocked on locks before a function goes on beyond it.
 HOME_STALL = 1.0
 # After the system has refused a thread, before another is asked for.
 RETRY_THREADS = 1.0

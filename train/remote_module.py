@@ -135,7 +135,7 @@ class RemoteModule(nn.Module):
         if not hooks.is_sending():
             raise RuntimeError(
                 "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC. "
-                "Save get_module_rref().rpc_sync().state_dict() instead."
+                "Save a parent module's state_dict() instead, or get_module_rref().rpc_sync().state_dict()."
             )
         return _rebuild, (type(self), self.module_rref, self.device, self.training)
 

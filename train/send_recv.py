@@ -52,6 +52,7 @@ class _Outboxes:
                 self._outboxes.pop(life, None)
 
 
+@hooks.prompt
 def _put(sender: Life, receiver: Life, label: tuple[Any, ...], item: Tensor | Gap) -> int:
     """Returns the sender's ceiling. The label comes as a plain tuple, which is quicker to send."""
     inboxes = hooks.state(Inboxes)

@@ -91,7 +91,8 @@ class Agent:
 
         replier = Replier(record.name, status, packer, references, backend, loopback, courier, executor, clock)
         self.replier = replier
-        invoker, lateness = Invoker(status, replier, self.event_loop), Lateness(self.caller)
+        invoker = Invoker(status, replier, self.event_loop, executor)
+        lateness = Lateness(self.caller)
         gpus = self._plan.devices if options.call_streams else ()
         self.callee = Callee(
             status, members.live, references, invoker, replier, lateness, executor, self.extensions, gpus

@@ -23,6 +23,12 @@ def bookkeeping(function: F) -> F:
     return function
 
 
+def prompt(function: F) -> F:
+    """Like `bookkeeping`, but calls carry their baggage. The caller must bound the memory that they take."""
+    vars(function)[names.FLAGS] = frames.PROMPT
+    return function
+
+
 def unlogged(function: F) -> F:
     """Like `bookkeeping`, for a function that runs the program's code, and so waits for a thread like any other."""
     vars(function)[names.FLAGS] = frames.INTERNAL

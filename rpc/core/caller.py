@@ -306,9 +306,9 @@ class Caller:
                 self._send_failed(call, frame[2], error)
             finally:
                 strand.waiting_on = outer
+                if type(strand) is Runner:
+                    strand.after_waiting()
             frame = reply = None
-            if type(strand) is Runner:
-                strand.after_waiting()
         if call.state is REPLIED:
             self._open.complete(call)
         outcome, call.outcome = call.outcome or self._wait_for_outcome(call), None

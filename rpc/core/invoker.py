@@ -15,10 +15,11 @@ import torch
 from farcall.rpc.codec import failures, names
 from farcall.rpc.codec.decoder import MEMOIZED, SELF_CONTAINED, Incoming, decoding_error
 from farcall.rpc.errors import RpcCancelledError, RpcError, RpcTimeoutError
-from farcall.rpc.protocol.frames import CARRIED, FETCH, METHOD, NAMED
+from farcall.rpc.protocol.frames import CARRIED, FETCH, METHOD, NAMED, PROMPT
 from farcall.rpc.protocol.states import AWAITING, DEFERRED
 from farcall.rpc.runtime import context, waits
 from farcall.rpc.runtime.event_loop import EventLoop
+from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.runner import end_forked_child
 from farcall.rref.proxy import not_a_method_error
@@ -37,7 +38,8 @@ class _UnknownNameError(Exception):
 
 
 class Invoker:
-    def __init__(self, status: Status, replier: Replier, event_loop: EventLoop) -> None:
+    def __init__(self, status: Status, replier: Replier, event_loop: EventLoop, executor: Executor) -> None:
+        self._executor = executor
         self._status, self._replier, self._event_loop, self._place = status, replier, event_loop, replier.place
 
     def invoke(self, request: Request) -> None:
@@ -149,7 +151,12 @@ class Invoker:
         turn = request.turn
         request.future = future._signal if isinstance(future, Future) else None
         request.move(DEFERRED)
-        future.add_done_callback(partial(self._resolved, request))
+        resolved = partial(self._resolved, request)
+        if request.flags & PROMPT and isinstance(future, Future) and not future.done():
+            # A callback would wait for a user thread, which this reply must not.
+            future._listen(partial(self._executor.submit, self._executor.urgent, resolved, future))
+        else:
+            future.add_done_callback(resolved)
         if turn is not None:  # Only now, so that the result of a finished future is taken within the turn.
             turn.end()
         self.stop_if_unwanted(request)

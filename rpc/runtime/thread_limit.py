@@ -5,6 +5,7 @@ A function gives up its place while it waits, and takes one again before it goes
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -15,16 +16,27 @@ from farcall.rpc import timing
 
 from .runner import Runner
 
+log = logging.getLogger("farcall")
+
 _BLOCKED_BELOW = 0.1  # The share of a core. A loop that sleeps and looks again uses less.
-_RUNNABLE = "0"
+_RUNNABLE = "R"
 
 
 def _sleeping_in(runner: Runner) -> str | None:
     """The kernel's function in which the thread sleeps, or None where the kernel does not say."""
+    task = Path(f"/proc/self/task/{runner.thread.native_id}")
     try:
-        return Path(f"/proc/self/task/{runner.thread.native_id}/wchan").read_text()
+        state = (task / "stat").read_text().rpartition(")")[2].split()[0]
+        function = (task / "wchan").read_text()
     except OSError:
         return None
+    if state == _RUNNABLE:
+        return _RUNNABLE
+    return None if function == "0" else function  # Some kernels say "0" of every thread.
+
+
+def _has_woken(runner: Runner) -> bool:
+    return runner.task is not None and runner.waiting_on is None and not runner.has_own_call_open()
 
 
 class Usage:
@@ -62,7 +74,7 @@ class ThreadLimit:
 
     def has_room(self) -> bool:
         """For a new function. Those that have begun go first, also those that have woken without a word."""
-        woken = sum(runner.task is not None and not runner.has_own_call_open() for runner in list(self._blocked))
+        woken = sum(map(_has_woken, list(self._blocked)))
         return not self._resuming and len(self._counted) + woken < self._size
 
     def begin(self, runner: Runner) -> bool:
@@ -127,7 +139,16 @@ class ThreadLimit:
         usage = Usage(holders)
         if len(holders) < self._size or alarm.sleep(timing.STALL) or self.set_aside_one_that_waits(usage):
             return False
-        return all(map(usage.waits_for_thread, holders))
+        if not all(map(usage.waits_for_thread, holders)) or alarm.sleep(timing.HOME_STALL):
+            return False
+        if not all(map(usage.waits_for_thread, holders)):
+            return False
+        log.warning(
+            "A function goes on beyond num_worker_threads=%d, since all that have the places are blocked on a lock or "
+            "an event, which it may be holding. Raise the limit, or hold no lock while waiting for a call.",
+            self._size,
+        )
+        return True
 
     def _wake_next(self) -> None:
         try:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic
 
 from farcall.backends.alarm import Alarm
-from farcall.backends.locks import this_thread
+from farcall.backends.locks import is_held_here, this_thread
 from farcall.rpc.timing import NEVER
 
 
@@ -171,6 +171,28 @@ def blocked_on(what: str) -> Iterator[None]:
     finally:
         strand.waiting_on = outer
         strand.after_waiting()
+
+
+class WaitedLock:
+    """A lock for `locked` whose holder may wait for calls. So a thread that waits for it counts as waiting."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            with blocked_on(self._what):
+                self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _is_owned(self) -> bool:
+        return is_held_here(self._lock)
 
 
 def reach(start: Iterable[Waitable], through: Callable[[Waitable], bool] = lambda _: True) -> Iterator[Waitable]:

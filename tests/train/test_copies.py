@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import echo, eventually, set_event, wait_event
+from support import echo, eventually, set_event, until_started, wait_event
 from torch import nn
 
 from farcall import rpc
@@ -50,6 +50,32 @@ def during_a_step(model, event, action, is_held_up=lambda: len(updates()._line) 
             set_event(event)
         stepping.result()
         return acting.result()
+
+
+class SlowToPickle:
+    def __reduce__(self):
+        wait_event("pickling")
+        return int, ()
+
+
+def send_slowly(parameter):
+    rpc.api._set_rpc_timeout(0.01)
+    return rpc.rpc_sync("worker0", len, ([parameter.local_value(), SlowToPickle()],), timeout=0)
+
+
+@pytest.mark.farcall(rpc_timeout=2)
+def test_a_decided_step_outlasts_a_slow_message_on_its_owner(farcall_job):
+    parameters = [rpc.remote(worker, nn.Parameter, (torch.ones(2),), timeout=0) for worker in ("worker0", "worker1")]
+    optimizer = rpc.rpc_sync("worker0", DistributedOptimizer, (torch.optim.SGD, parameters), {"lr": 1}, timeout=0)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [sum(each.to_here().sum() for each in parameters)])
+        sending = rpc.rpc_async("worker1", send_slowly, (parameters[1],), timeout=0)
+        until_started("worker1", "pickling")
+        with pytest.raises(rpc.RpcTimeoutError, match="will still step"):
+            optimizer.step(context_id)
+    rpc.rpc_sync("worker1", set_event, ("pickling",))
+    sending.wait()
+    eventually(lambda: [each.to_here().tolist() for each in parameters] == [[0, 0], [0, 0]])
 
 
 def as_argument(value):

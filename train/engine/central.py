@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ class Central:
     """It stays on the worker that built it, so that all copies of a `DistributedOptimizer` share one history."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.lock = threading.RLock()
+        self.lock = hooks.WaitedLock("another optimizer step")
         self._optimizer = optimizer
 
     @hooks.locked

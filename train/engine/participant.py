@@ -86,7 +86,7 @@ class Participant:
             return
         others = [name for name in ready.owners if name not in (self.me[0], change_id[0][0])]
         if any(_says_it_was_made(name, change_id) for name in others):
-            hooks.state(Stepping).change(ready.change)
+            hooks.state(Stepping).change_as_decided(ready.change)
 
     def close(self) -> None:
         self.ready.clear()
@@ -127,7 +127,7 @@ def commit_own(change_id: ChangeId) -> Any:
 @hooks.locked
 def _commit(stepping: Stepping, change_id: ChangeId) -> Any:
     ready = hooks.state(Participant).decide(change_id, is_made=True)
-    return None if ready is None else stepping.change(ready.change)
+    return None if ready is None else stepping.change_as_decided(ready.change)
 
 
 def call_off(change_id: ChangeId) -> None:
