@@ -38,6 +38,7 @@ def test_ctrl_c_while_torch_unpickles_a_response_costs_one_call(farcall_job, mon
             eventually(sent[0].done)
 
     rpc.rpc_sync(1, int)
+    eventually(lambda: not carrier()._outstanding)  # The patch would strike any other response too.
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(endpoint, "_invoke", invoke_and_wait)
         rpc.rpc_sync(1, int)

@@ -11,6 +11,15 @@ from farcall import rpc
 PRELUDE = "import collections, dataclasses, functools, numpy as np, torch\n"
 
 
+@pytest.fixture(autouse=True)
+def fresh_notebook():
+    scope = vars(sys.modules["__main__"])
+    before = set(scope)
+    yield
+    for name in set(scope) - before:
+        del scope[name]
+
+
 def run(source):
     scope = vars(sys.modules["__main__"])
     exec(PRELUDE + textwrap.dedent(source), scope)
