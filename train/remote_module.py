@@ -91,7 +91,7 @@ class RemoteModule(nn.Module):
             _refuse("named_modules")
         return iter(())
 
-    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
         """A parent passes `destination`. It gets a copy of the owner's state, under the keys of a local module."""
         if destination is None:
             _refuse("state_dict")
