@@ -117,6 +117,25 @@ def test_an_owner_that_stops_after_the_decision_steps_when_it_goes_on(farcall_jo
     eventually(lambda: values(weights) == [-1, -1])
 
 
+def refuse_one_commit():
+    commit = participant._commit
+
+    def refuse(*_):
+        participant._commit = commit
+        raise rpc.RpcError("No thread is free.")
+
+    participant._commit = refuse
+
+
+def test_an_owner_that_refused_the_decision_at_first_is_not_said_to_have_failed(farcall_job):
+    optimizer, weights = start()
+    rpc.rpc_sync("worker2", refuse_one_commit)
+    with pytest.raises(rpc.RpcError, match="No thread is free") as caught:
+        descend(optimizer, weights)
+    assert (caught.value.not_stepped, caught.value.unknown) == ([], ["worker2"])
+    eventually(lambda: values(weights) == [-1, -1])
+
+
 def descend_and_hang(optimizer, weights, told):
     def commit_some(change):
         for owner in told:

@@ -164,4 +164,6 @@ class Change:
         if not self._is_decided:
             return True
         error = self._errors.get(owner)
-        return error is not None and not isinstance(error, rpc.RpcTimeoutError | rpc.WorkerLostError)
+        # One of several owners may have refused the call before it began, and is then told again.
+        unsure = rpc.RpcError if len(self._shards) > 1 else (rpc.RpcTimeoutError, rpc.WorkerLostError)
+        return error is not None and not isinstance(error, unsure)
