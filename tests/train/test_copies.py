@@ -11,6 +11,7 @@ from torch import nn
 
 from farcall import rpc
 from farcall.train import DistributedOptimizer, RemoteModule, autograd, remote_recv, remote_send
+from farcall.train.engine import commits
 
 
 class Halting(torch.optim.SGD):
@@ -59,17 +60,27 @@ class SlowToPickle:
 
 
 def send_slowly(parameter):
-    rpc.api._set_rpc_timeout(0.01)
+    rpc._set_rpc_timeout(0.01)
     return rpc.rpc_sync("worker0", len, ([parameter.local_value(), SlowToPickle()],), timeout=0)
 
 
-@pytest.mark.farcall(rpc_timeout=2)
-def test_a_decided_step_outlasts_a_slow_message_on_its_owner(farcall_job):
-    parameters = [rpc.remote(worker, nn.Parameter, (torch.ones(2),), timeout=0) for worker in ("worker0", "worker1")]
-    optimizer = rpc.rpc_sync("worker0", DistributedOptimizer, (torch.optim.SGD, parameters), {"lr": 1}, timeout=0)
+def test_a_decided_step_outlasts_a_slow_message_on_its_owner(farcall_job, monkeypatch):
+    commit = commits.Change._commit
+    usual_timeout = rpc.get_rpc_timeout()
+
+    def commit_impatiently(change):
+        rpc._set_rpc_timeout(0.5)
+        try:
+            commit(change)
+        finally:
+            rpc._set_rpc_timeout(usual_timeout)
+
+    monkeypatch.setattr(commits.Change, "_commit", commit_impatiently)
+    parameters = [rpc.remote(worker, nn.Parameter, (torch.ones(2),)) for worker in ("worker0", "worker1")]
+    optimizer = DistributedOptimizer(torch.optim.SGD, parameters, lr=1)
     with autograd.context() as context_id:
         autograd.backward(context_id, [sum(each.to_here().sum() for each in parameters)])
-        sending = rpc.rpc_async("worker1", send_slowly, (parameters[1],), timeout=0)
+        sending = rpc.rpc_async("worker1", send_slowly, (parameters[1],))
         until_started("worker1", "pickling")
         with pytest.raises(rpc.RpcTimeoutError, match="will still step"):
             optimizer.step(context_id)
