@@ -91,10 +91,11 @@ class RemoteModule(nn.Module):
             _refuse("named_modules")
         return iter(())
 
-    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
+    def state_dict(*args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
         """A parent passes `destination`. It gets a copy of the owner's state, under the keys of a local module."""
         if destination is None:
-            _refuse("state_dict")
+            _refuse("state_dict")  # Whatever the arguments, as with the other refused methods.
+        self = args[0]
         with Carrying(None):
             values, metadata = rpc.rpc_sync(self.on, _state_of, (self.module_rref,))
         for key, value in values.items():
