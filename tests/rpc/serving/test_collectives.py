@@ -149,15 +149,20 @@ def test_a_restarted_member_joins_the_first_round_that_has_not_failed(farcall_jo
     assert [set(each.values()) for each in rpc.wait_all(next_round)] == [{"next"}] * 3
 
 
-@pytest.mark.farcall(world_size=3, elastic=True)
-def test_a_round_that_a_loss_has_failed_does_not_meet_the_smaller_jobs_next(farcall_job):
-    check_next_round(3)
+def lose_worker2_in_a_round(farcall_job):
+    """Only worker0 has called for that round."""
     failed = gather_on(0, "failed")
     eventually(waiting_count)
     farcall_job.kill("worker2")
     with pytest.raises(rpc.WorkerLostError):
         failed.wait()
     eventually(lambda: rpc.rpc_sync(1, rpc.get_world_size) == 2)
+
+
+@pytest.mark.farcall(world_size=3, elastic=True)
+def test_a_round_that_a_loss_has_failed_does_not_meet_the_smaller_jobs_next(farcall_job):
+    check_next_round(3)
+    lose_worker2_in_a_round(farcall_job)
     next_round = gather_on(0, "next")
     with pytest.raises(rpc.WorkerLostError, match="worker2"):
         gather_on(1, "failed").wait()
@@ -169,12 +174,7 @@ def test_rounds_do_not_mix_when_a_job_comes_back_to_its_former_members(farcall_j
     check_next_round(2)
     farcall_job.add("worker2", 2)
     eventually(lambda: rpc.get_world_size() == 3)
-    failed = gather_on(0, "failed")
-    eventually(waiting_count)
-    farcall_job.kill("worker2")
-    with pytest.raises(rpc.WorkerLostError):
-        failed.wait()
-    eventually(lambda: rpc.rpc_sync(1, rpc.get_world_size) == 2)
+    lose_worker2_in_a_round(farcall_job)
     next_round = gather_on(0, "next")
     eventually(waiting_count)
     with pytest.raises(rpc.RpcError):
