@@ -119,6 +119,7 @@ def test_an_odd_value_can_be_called_and_reported(farcall_job):
     assert (values[0].rpc_sync().get(), rpc.rpc_sync(1, Secretive())) == (1, 2)
     with pytest.raises(KeyError, match="missing"):
         values[1].rpc_sync().missing()
+    rpc.wait(values, count=len(values))
     assert sorted(each.type for each in rpc.rref_report()) == ["Falsy", "Secretive", "Settings"]
 
 
