@@ -8,7 +8,8 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Container
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,22 +25,24 @@ from .pickling_thread import this_thread
 
 
 def _set_aside(index: int) -> Any:
-    """Stands in a pickle for an object that was left out of it. `_Thawer` puts its own function in this one's place."""
+    """Stands in a pickle for an object that was left out of it. Unpickling a snapshot replaces this function."""
     raise NotImplementedError
 
 
 class Contents(cloudpickle.Pickler):  # type: ignore[misc]
     """What one value holds now. Classes, modules and references count by identity, and all else by content."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, copy_up_to: int = 0, unless_digest: bytes | None = None) -> None:
+        """It also takes a snapshot of a value of at most `copy_up_to` bytes, unless that has the given digest."""
         self._file = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(self._file, 5, self._buffers.append)
         self._hash = hashlib.sha256(usedforsecurity=False)
         self._aside: list[Any] = []
         self._insides: list[object] = []  # What the objects that were set aside hold, and is yet to be read.
-        self._can_be_copied = True
-        self._data_size = 0
+        self.size = 0  # Of its pickle, which leaves out tensors and arrays.
+        self.is_readable = True
+        self.snapshot: Snapshot | None = None
         self.objects: list[object] = []  # All that it reaches, except builtin scalars and containers.
         self.definitions: list[Any] = []  # The functions and classes among those that have no importable name.
         self.releases: list[Callable[[], object]] = []
@@ -47,24 +50,26 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         outer = this_thread.encoder
         try:
             this_thread.encoder = self
-            self._read(value)
+            self.digest = self._read(value)
+            if copy_up_to and self.digest != unless_digest:
+                self.snapshot = self._copy(copy_up_to)
         except Exception:  # What cannot be read counts as changed. If it cannot be sent either, that attempt says why.
-            self._hash.update(os.urandom(16))
-            self._can_be_copied = False
+            self.digest = os.urandom(16)
+            self.is_readable = False
         finally:
             this_thread.encoder = outer
             for release in self.releases:
                 release()
-        self._hash.update(self._file.getbuffer())
-        self.digest = self._hash.digest()
 
-    def _read(self, value: object) -> None:
+    def _read(self, value: object) -> bytes:
         self.dump(value)
-        self._data_size = self._file.tell()
+        self.size = self._file.tell()
         while self._insides:
             self.dump(self._insides.pop())
         for buffer in self._buffers:
             self._hash.update(buffer.raw())
+        self._hash.update(self._file.getbuffer())
+        return self._hash.digest()
 
     def reducer_override(self, value: Any) -> Any:
         if value is _set_aside:
@@ -83,8 +88,6 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
             self._hash.update(b"%d," % id(value))
             if issubclass(kind, torch.jit.ScriptModule):
                 self._insides.append(value.state_dict())
-            # A copy would keep a reference's value alive, and would miss a script module's weights.
-            self._can_be_copied &= not issubclass(kind, (RRef, torch.jit.ScriptModule))
         elif issubclass(kind, torch.nn.Module):
             return modules.reduce(value)
         else:
@@ -130,20 +133,18 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         start = dense.data_ptr() - 1
         self._hash.update(all_memory(dense)[start : start + dense.nbytes])
 
-    def snapshot(self, most_bytes: int) -> Snapshot | None:
+    def _copy(self, most_bytes: int) -> Snapshot | None:
         """None if the value is larger than that, or cannot be copied."""
-        if not self._can_be_copied or self.releases:  # What kept still for the reading may have moved since.
-            return None
         try:
-            size = self._data_size + sum(each.raw().nbytes for each in self._buffers) + sum(map(_size_of, self._aside))
+            size = self.size + sum(each.raw().nbytes for each in self._buffers) + sum(map(_size_of, self._aside))
             if size > most_bytes:
                 return None
             copies: dict[int, Any] = {}
             with torch.inference_mode(False):
-                aside = [_copy_of(each, copies) for each in self._aside]
+                aside = [_Kept(_weak_reference(each), _copy_of(each, copies)) for each in self._aside]
         except Exception:
             return None
-        data = bytes(self._file.getbuffer()[: self._data_size])
+        data = bytes(self._file.getbuffer()[: self.size])
         return Snapshot(data, [bytes(each.raw()) for each in self._buffers], aside, size)
 
 
@@ -160,16 +161,33 @@ def _inside_of(function: Any) -> object:
 
 
 def _size_of(value: object) -> int:
+    if isinstance(value, torch.jit.ScriptModule):
+        return sum(map(_size_of, value.state_dict().values()))
     if isinstance(value, torch.Tensor):
         return value.untyped_storage().nbytes() if tensors.has_own_memory(value) else value.numel() * value.itemsize
     return value.nbytes() if isinstance(value, torch.UntypedStorage) else 0
 
 
+def _weak_reference(value: object) -> weakref.ref[Any] | None:
+    return weakref.ref(value) if isinstance(value, torch.Tensor | RRef) else None
+
+
 def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
     """`copies` keeps tied tensors tied."""
+    if isinstance(value, RRef):  # A snapshot must not keep the reference's value alive.
+        return lookup.MISSING
     if type(value) is torch.Tensor and not vars(value):  # This leaves its gradient and its graph behind.
         return copy.deepcopy(value.detach(), copies).requires_grad_(value.requires_grad)
-    return copy.deepcopy(value, copies) if isinstance(value, torch.Tensor | torch.UntypedStorage) else value
+    if isinstance(value, torch.Tensor | torch.UntypedStorage | torch.jit.ScriptModule):
+        return copy.deepcopy(value, copies)
+    return value
+
+
+class _Kept(NamedTuple):
+    """An object that was set aside from a snapshot's pickle."""
+
+    original: weakref.ref[Any] | None  # For a tensor or a reference.
+    copy: Any  # MISSING for a reference.
 
 
 class Snapshot(NamedTuple):
@@ -177,17 +195,38 @@ class Snapshot(NamedTuple):
 
     data: bytes
     buffers: list[bytes]
-    aside: list[Any]
+    aside: list[_Kept]
     size: int
 
-    def value(self) -> Any:
-        return _Thawer(self).load()
+
+class Restorer:
+    """Gives the values of snapshots from one moment. What those shared then, they share again."""
+
+    def __init__(self, unchanged: Container[int]) -> None:
+        """`unchanged` has the ids of the objects that are still as they were at that moment."""
+        self._unchanged = unchanged
+        self._copies: dict[int, _Kept] = {}  # By the id of the weak reference, of which an object has only one.
+
+    def value_of(self, snapshot: Snapshot) -> Any:
+        """MISSING if it held a reference that is gone."""
+        aside = [self._restore(each) for each in snapshot.aside]
+        if any(each is lookup.MISSING for each in aside):
+            return lookup.MISSING
+        return _SnapshotUnpickler(snapshot, aside).load()
+
+    def _restore(self, kept: _Kept) -> Any:
+        if kept.original is None:
+            return kept.copy
+        original = kept.original()
+        if original is not None and (kept.copy is lookup.MISSING or id(original) in self._unchanged):
+            return original
+        return self._copies.setdefault(id(kept.original), kept).copy
 
 
-class _Thawer(pickle.Unpickler):
-    def __init__(self, snapshot: Snapshot) -> None:
+class _SnapshotUnpickler(pickle.Unpickler):
+    def __init__(self, snapshot: Snapshot, aside: list[Any]) -> None:
         super().__init__(io.BytesIO(snapshot.data), buffers=map(bytearray, snapshot.buffers))
-        self._aside = snapshot.aside
+        self._aside = aside
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

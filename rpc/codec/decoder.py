@@ -19,6 +19,7 @@ from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
 from . import cargo, code, failures, lookup, names, tensors
+from .shared_globals import Bindings, SharedGlobals
 
 # Naming a function in a pickle costs an import on each side, which is most of the time for a small tensor. So each
 # pickle begins by putting these, handed in as the first buffers, in its memo. The walker counts on the first two.
@@ -32,15 +33,16 @@ MAKE_ROOM = "Send it in pieces, or free some memory there."
 class Sender(Protocol):
     """Where the names of the sender's `__main__` come from, if this process lacks them."""
 
-    shared_globals: dict[str, Any]
+    shared_globals: SharedGlobals
 
-    def fetch(self, name: str, version: int) -> Any: ...
+    def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
+        """Adds the globals that the definition uses to `bindings`."""
 
 
 class Incoming:
     """What the rebuilders below need to know of the message that is being unpickled."""
 
-    __slots__ = ("adopt", "handles", "marks", "parts", "sender", "taker_is_unknown", "unloaded")
+    __slots__ = ("adopt", "bindings", "handles", "marks", "parts", "sender", "taker_is_unknown", "unloaded")
 
     def __init__(
         self,
@@ -48,8 +50,11 @@ class Incoming:
         parts: Sequence[Part],
         handles: Sequence[RRef[Any]],
         adopt: Callable[[int, torch.Tensor], torch.Tensor] | None,
+        bindings: Bindings | None = None,
     ) -> None:
+        """`bindings` gets the notebook globals that the message's functions and classes use."""
         self.sender, self.parts, self.handles, self.adopt = sender, parts, handles, adopt
+        self.bindings = {} if bindings is None else bindings
         self.unloaded: dict[int, torch.Tensor] = {}
         self.taker_is_unknown = False  # Whether the value is for some other thread, and so for any stream.
         self.marks: streams.Marks | None = None  # If the tensors were made on other streams than the current ones.
@@ -76,7 +81,19 @@ def handle(index: int) -> RRef[Any]:
 
 def from_main(name: str, version: int) -> Any:
     found = names.find(sys.modules[names.MAIN], name.split("."))
-    return _this_thread.message.sender.fetch(name, version) if found is names.MISSING else found
+    if found is not names.MISSING:
+        return found
+    message = _this_thread.message
+    return message.sender.fetch(name, version, message.bindings)
+
+
+def after_refreshing(classes: list[tuple[str, int]], body: object) -> object:
+    """Bring the globals of those notebook classes up to date that this process has fetched."""
+    message = _this_thread.message
+    for name, version in classes:
+        if name.partition(".")[0] in message.sender.shared_globals:
+            message.sender.fetch(name, version, message.bindings)
+    return body
 
 
 def reduce_main(value: object) -> tensors.Reduced | None:
@@ -86,11 +103,11 @@ def reduce_main(value: object) -> tensors.Reduced | None:
     return from_main, (name, names.definitions.of(name, value).version)
 
 
-def sender() -> Sender:
-    return _this_thread.message.sender
+def this_message() -> Incoming:
+    return _this_thread.message
 
 
-def globals_of_sender() -> dict[str, Any]:
+def globals_of_sender() -> SharedGlobals:
     return _this_thread.message.sender.shared_globals
 
 

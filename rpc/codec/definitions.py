@@ -17,6 +17,7 @@ import cloudpickle
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from farcall.backends.datapath.buffers import size_text
 from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
@@ -24,9 +25,11 @@ from farcall.rref.handle import RRef
 from . import decoder, failures, lookup, names, pickling_thread
 from .cached import Cached
 from .cargo import Load
-from .encoder import Encoder, Terms
+from .contents import Restorer
+from .encoder import Encoded, Encoder, Terms
+from .shared_globals import Bindings, SharedGlobals
 from .tensors import Reduced
-from .watching import main_globals, receivers
+from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, main_globals, receivers
 
 _NOT_NUMBERED = (type, FunctionType, Cached, CodeType, ModuleType, RRef)  # These have their own ways to stay one.
 
@@ -34,7 +37,8 @@ _NOT_NUMBERED = (type, FunctionType, Cached, CodeType, ModuleType, RRef)  # Thes
 class Wanted(NamedTuple):
     version: int
     present: list[str]  # The names that the receiver has in its own `__main__`.
-    stamps: dict[str, int]  # Of the globals that it has fetched already. See `watching`.
+    stamps: dict[str, int]  # Of the latest globals that it has fetched. See `watching`.
+    held_stamps: Collection[int] = ()  # Those, and the earlier ones that its calls still hold.
     objects: Collection[int] = ()  # The numbers of the objects that came with those, and that it still has.
 
 
@@ -42,11 +46,15 @@ class Packed(NamedTuple):
     data: bytes
     parts: list[bytearray | torch.Tensor]
     handles: Sequence[RRef[Any]]
-    stamps: dict[str, int]  # Of the globals in it.
+    stamps: dict[str, int]  # Of the globals that a call of the definition must see.
     own_stamp: int  # Of the definition, if that is itself a global. Otherwise 0.
 
 
-class _SharedGlobals:
+class _ChangedSinceCallError(Exception):
+    pass
+
+
+class _ReceiversGlobals:
     def __reduce__(self) -> Reduced:
         return decoder.globals_of_sender, ()
 
@@ -70,17 +78,17 @@ class _DefinitionEncoder(Encoder):
         self._present = set(wanted.present)
         self._held_objects = set(wanted.objects)
         self._scope = vars(sys.modules[names.MAIN])
-        self.globals_ref[id(self._scope)] = _SharedGlobals()
+        self.globals_ref[id(self._scope)] = _ReceiversGlobals()
         self._look_at = functools.cache(main_globals.look_at)
-        self._chosen: dict[str, Any] = {}
+        self._watch = definition.watched()
+        self._chosen: dict[str, tuple[int, Any] | None] = {}
         self.sent: list[object] = []
         self.objects: dict[int, object] = {}
-        self.stamps: dict[str, int] = {}
         self._in_held_globals: dict[int, str] = {}  # The name of a global that holds the object of this id.
         for name, stamp in wanted.stamps.items():
             seen = self._look_at(name)
-            if seen.stamp == stamp and seen.contents is not None:
-                self._in_held_globals |= dict.fromkeys(map(id, seen.contents.objects), name)
+            if seen.stamp == stamp:
+                self._in_held_globals |= dict.fromkeys(map(id, seen.objects), name)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -105,62 +113,104 @@ class _DefinitionEncoder(Encoder):
         if not isinstance(value, FunctionType) or value.__globals__ is not self._scope:
             return None
         make, args, state, _, _, set_state = cloudpickle.Pickler.reducer_override(self, value)
-        used = state[1]["__globals__"] = {}
+        state[1]["__globals__"] = {}
+        used = {}
         reached = []
         for each in lookup.globals_in(value.__code__):
-            chosen = self._choose(each)
-            if chosen is not names.MISSING:
-                used[each] = chosen
+            if each not in self._chosen:
+                self._chosen[each] = self._choose(each)
+            if self._chosen[each] is not None:
+                used[each] = self._chosen[each]
             else:  # The functions and classes in it go again, since a global that they use may have changed.
                 reached += self._look_at(each).definitions
-        return make, args, (set_state, state, reached), None, None, _set_function_state
+        return make, args, (set_state, state, used, reached), None, None, _set_function_state
 
-    def _choose(self, name: str) -> Any:
-        """The value to send for a global, as it was at the call. MISSING if the receiver has that, or a later one."""
-        if name in self._chosen:
-            return self._chosen[name]
+    def _choose(self, name: str) -> tuple[int, Any] | None:
+        """The stamp and the value of a global as it was at the call. None if the receiver needs no value."""
         now = self._look_at(name)
-        stamp = self._definition.watched().stamps.get(name, now.stamp)
-        value = names.MISSING
-        if self._wanted.stamps.get(name, 0) < stamp:
-            if stamp != now.stamp:
-                value = main_globals.as_it_was(stamp)
-            if value is names.MISSING and self._wanted.stamps.get(name) != now.stamp:
-                value = now.value
-                stamp = now.stamp
-        if value is not names.MISSING:
-            self.stamps[name] = stamp
-        self._chosen[name] = value
-        return value
+        stamp = self._watch.stamps.get(name, now.stamp)
+        if stamp in self._wanted.held_stamps:
+            return None
+        if name in self._watch.assigned and stamp < self._wanted.stamps.get(name, 0):
+            return None
+        if stamp == now.stamp or not now.is_readable:
+            return None if now.value is names.MISSING else (stamp, now.value)
+        if name in self._watch.undefined:
+            return None
+        snapshot = main_globals.snapshot_at(stamp)
+        value = names.MISSING if snapshot is None else self._restorer.value_of(snapshot)
+        if value is names.MISSING:
+            raise _ChangedSinceCallError(name)
+        return stamp, value
+
+    @functools.cached_property
+    def _restorer(self) -> Restorer:
+        unchanged: set[int] = set()
+        for name, stamp in self._watch.stamps.items():
+            now = self._look_at(name)
+            if now.stamp == stamp:
+                unchanged.update(map(id, now.objects))
+        return Restorer(unchanged)
+
+    def sent_globals(self) -> list[str]:
+        return sorted(name for name, chosen in self._chosen.items() if chosen is not None)
+
+    def has_read_a_changing_global(self) -> bool:
+        """The program goes on while this pickles, so it may have changed a global that no snapshot stood in for."""
+        for name in self.sent_globals():
+            before = self._look_at(name)
+            if before.stamp == self._watch.stamps.get(name) and main_globals.look_at(name).stamp != before.stamp:
+                return True
+        return False
 
 
-def _set_function_state(function: FunctionType, arrival: tuple[Callable[..., object], Any, list[Any]]) -> None:
-    set_state, state, _ = arrival
+def _set_function_state(function: FunctionType, arrival: tuple[Any, ...]) -> None:
+    set_state, state, used, _ = arrival
     set_state(function, state)
+    message = decoder.this_message()
+    for name, (stamp, value) in used.items():
+        message.bindings[name] = message.sender.shared_globals.bind(name, stamp, value)
 
 
 def _held_global(name: str) -> Any:
-    return decoder.globals_of_sender()[name]
+    return dict.__getitem__(decoder.globals_of_sender(), name)
 
 
 def _held_object(number: int) -> Any:
-    return cast("Fetched", decoder.sender()).objects[number]
+    return cast("Fetched", decoder.this_message().sender).objects[number]
 
 
 def pack(wanted: Wanted, terms: Terms) -> Packed:
     definition = names.definitions.at(wanted.version)
     receivers.note(wanted.present)
-    own_stamp = definition.watched().own_stamp
-    encoder = _DefinitionEncoder(wanted, definition)
+    watch = definition.watched()
+    # What the call assigns is shared with all other calls, or it would not see what it has assigned.
+    stamps = {name: stamp for name, stamp in watch.stamps.items() if name not in watch.assigned}
+    # A global that changes meanwhile comes from its snapshot the next time, so this ends.
+    while True:
+        encoder = _DefinitionEncoder(wanted, definition)
+        data, parts, _, handles, _ = _encode(encoder, definition, terms)
+        packed = Packed(data, list(map(_sendable, parts)), handles, stamps, watch.own_stamp)
+        if not encoder.has_read_a_changing_global():
+            return packed
+
+
+def _encode(encoder: _DefinitionEncoder, definition: names.Definition, terms: Terms) -> Encoded:
     try:
         # The last two fill while the value is pickled, and are pickled after it.
-        data, parts, _, handles, _ = encoder.encode((definition.value, encoder.sent, encoder.objects), terms)
+        return encoder.encode((definition.value, encoder.sent, encoder.objects), terms)
+    except _ChangedSinceCallError as error:
+        raise SerializationError(
+            f"The global {error.args[0]!r} of {terms.sender!r} changed after the call of {definition.name} was made, "
+            f"and before {terms.receiver!r} had fetched it. Its earlier value was not kept: the limits for that are "
+            f"{size_text(LARGEST_SNAPSHOT)} for one global and {size_text(SNAPSHOT_BYTES)} in all, and an RRef that "
+            "the program has dropped is gone. Pass the value as an argument, or wait for the call before you change it."
+        ) from None
     except Exception as error:
         raise SerializationError(
             f"{terms.receiver!r} has no {definition.name} in its __main__, and {terms.sender!r} cannot send it with "
-            f"its globals {sorted(encoder.stamps)} ({failures.text_of(error)}). Define it in a module that both import."
+            f"its globals {encoder.sent_globals()} ({failures.text_of(error)}). Define it in a module that both import."
         ) from None
-    return Packed(data, list(map(_sendable, parts)), handles, encoder.stamps, own_stamp)
 
 
 def _sendable(part: Any) -> bytearray | torch.Tensor:
@@ -172,43 +222,69 @@ def present_names() -> list[str]:
     return [each for each in list(vars(sys.modules[names.MAIN])) if not each.startswith("__")]
 
 
+class _Version(NamedTuple):
+    number: int
+    value: Any
+    bindings: Bindings
+
+
 class Fetched:
     """What this process has fetched from one sender."""
 
     def __init__(self, ask: Callable[[Wanted], Packed], waiting: Callable[[str], AbstractContextManager[None]]) -> None:
-        self._ask, self._waiting = ask, waiting
-        self.shared_globals: dict[str, Any] = {"__name__": names.MAIN}
-        self.lock = threading.RLock()  # Or a second fetch could overwrite a global that the first has put to use.
+        self._ask = ask
+        self._waiting = waiting
+        self.shared_globals = SharedGlobals()
+        self.lock = threading.RLock()  # One fetch at a time, since each says what the ones before it have brought.
         self.objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._stamps: dict[str, int] = {}
-        self._by_name: dict[str, tuple[int, Any]] = {}
+        self._by_name: dict[str, _Version] = {}
 
-    def fetch(self, name: str, version: int) -> Any:
-        if (known := self._by_name.get(name)) is not None and known[0] == version:
-            return known[1]
-        with self._waiting(f"the definition of {name}"):
-            return self._fetch_once(name, version)
+    def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
+        known = self._by_name.get(name)
+        if known is None or known.number != version:
+            with self._waiting(f"the definition of {name}"):
+                known = self._fetch_once(name, version)
+        bindings.update(known.bindings)
+        return known.value
 
     @locked
-    def _fetch_once(self, name: str, version: int) -> Any:
-        if (known := self._by_name.get(name)) is None or known[0] != version:
-            held = dict(self.objects)  # So that none goes before the answer has come.
-            packed = self._ask(Wanted(version, present_names(), self._stamps, list(held)))
-            known = self._by_name[name] = (version, self._unpack(name, packed))
-        return known[1]
+    def load(self, name: str, version: int, packed: Packed, bindings: Bindings) -> Any:
+        """Like `fetch`, with an answer that was stored earlier."""
+        loaded = self._unpack(name, version, packed)
+        bindings.update(loaded.bindings)
+        return loaded.value
 
-    def _unpack(self, name: str, packed: Packed) -> Any:
+    @locked
+    def _fetch_once(self, name: str, version: int) -> _Version:
+        known = self._by_name.get(name)
+        if known is not None and known.number == version:
+            return known
+        # These are held here, so that none goes before the answer has come.
+        objects = dict(self.objects)
+        bindings = dict(self.shared_globals.by_stamp)
+        stamps = {each: binding.stamp for each, binding in self.shared_globals.latest.items()}
+        packed = self._ask(Wanted(version, present_names(), stamps, set(bindings), list(objects)))
+        return self._unpack(name, version, packed)
+
+    def _unpack(self, name: str, version: int, packed: Packed) -> _Version:
+        scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
-        value, sent, objects = decoder.Incoming(self, parts, packed.handles, None).decode(packed.data)
+        incoming = decoder.Incoming(self, parts, packed.handles, None)
+        value, sent, objects = incoming.decode(packed.data)
         lookup.fetched.update(sent)
         for number, each in objects.items():
             with contextlib.suppress(TypeError):  # It may arrive as a type that allows no weak reference.
                 self.objects[number] = each
-        self._stamps |= packed.stamps
-        held_stamp = self._stamps.get(name, 0)
-        if packed.own_stamp > held_stamp:
-            self.shared_globals[name] = value
-            self._stamps[name] = packed.own_stamp
-        elif packed.own_stamp and packed.own_stamp == held_stamp:  # It keeps its cache, closure and attributes.
-            return self.shared_globals.get(name, value)
-        return value
+        if packed.own_stamp:  # If it was here already, it keeps its cache, closure and attributes.
+            own = scope.bind(name, packed.own_stamp, value)
+            value = scope.get(name, value) if own.replaced_value is names.MISSING else own.replaced_value
+        found = {each: scope.by_stamp.get(stamp) for each, stamp in packed.stamps.items()}
+        fetched = _Version(version, value, {each: binding for each, binding in found.items() if binding is not None})
+        self._by_name[name] = fetched
+        # A replaced value may be large, and must go with the last call that reads it.
+        self._by_name = {each: kept for each, kept in self._by_name.items() if _has_only_latest(kept.bindings)}
+        return fetched
+
+
+def _has_only_latest(bindings: Bindings) -> bool:
+    return all(each.replaced_value is names.MISSING for each in bindings.values())

@@ -344,6 +344,15 @@ class _Call:
         return self._reduced
 
 
+def method_body(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """What a call of a method carries. The class is unknown here, so it may be any notebook class with that method."""
+    if names.definitions.classes:
+        classes = names.definitions.of_classes_with(method)
+        if classes:
+            return _Call(decoder.after_refreshing, classes, (args, kwargs))
+    return (args, kwargs) if args or kwargs else None
+
+
 def apart(data: bytes) -> memoryview:
     """A large pickle as a part, without a copy."""
     start = np.frombuffer(data, np.uint8).ctypes.data - 1

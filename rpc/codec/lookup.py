@@ -13,7 +13,8 @@ from typing import Any
 MAIN = "__main__"
 MAIN_MODULES = (MAIN, "__mp_main__")  # multiprocessing runs the script under the second name.
 MISSING: Any = object()
-_USE_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL")
+ASSIGN_A_GLOBAL = ("STORE_GLOBAL", "DELETE_GLOBAL")
+_USE_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", *ASSIGN_A_GLOBAL)
 
 # Definitions that came from other workers. They go back by name, or the receiver's own would be overwritten.
 fetched: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -51,12 +52,12 @@ def text_attribute(value: object, name: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def globals_in(code: CodeType) -> tuple[str, ...]:
+def globals_in(code: CodeType, operations: tuple[str, ...] = _USE_A_GLOBAL) -> tuple[str, ...]:
     """The globals that a function uses, with those of the functions inside it."""
-    found = [step.argval for step in dis.get_instructions(code) if step.opname in _USE_A_GLOBAL]
+    found = [step.argval for step in dis.get_instructions(code) if step.opname in operations]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            found += globals_in(constant)
+            found += globals_in(constant, operations)
     return tuple(dict.fromkeys(found))
 
 

@@ -11,7 +11,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -22,10 +22,11 @@ from .lookup import MAIN_MODULES as MAIN_MODULES
 from .lookup import MISSING as MISSING
 from .lookup import find as find
 from .lookup import importable as importable
-from .lookup import text_attribute
+from .lookup import main_name, text_attribute
 from .watching import Watch
 
 FLAGS = "_farcall_flags"  # An attribute of a function: the frame flags that its calls get.
+_METHODS = ".*"  # Added to the name of a class, it stands for what its instances use once they are built.
 _KEPT_VERSIONS = 1024
 _LONGEST_NAME = 1000
 
@@ -76,7 +77,8 @@ class Definition:
 
     def watched(self) -> Watch:
         if self.watch is None:
-            self.watch = Watch(self.name, self.value)
+            self.watch = Watch(self.name, self.value, with_constructor=not self.name.endswith(_METHODS))
+            definitions.note_classes(self.watch.classes)
         return self.watch
 
 
@@ -99,6 +101,23 @@ class Definitions:
         self.lock = threading.RLock()
         self._latest: dict[str, Definition] = {}
         self._by_version: dict[int, Definition] = {}
+        self.classes: dict[str, type] = {}  # The watched ones, by name. Other workers may have instances of them.
+
+    def note_classes(self, classes: Iterable[type]) -> None:
+        for cls in classes:
+            name = main_name(cls)
+            if name is not None:
+                self.classes[name] = cls
+
+    def of_classes_with(self, method: str) -> list[tuple[str, int]]:
+        """The names and versions that a call of this method may need."""
+        found = []
+        for name, cls in self.classes.copy().items():
+            if any(method in vars(base) for base in cls.__mro__):
+                definition = self.of(name + _METHODS, cls)
+                definition.watched()
+                found.append((definition.name, definition.version))
+        return found
 
     def of(self, name: str, value: object) -> Definition:
         known = self._latest.get(name)

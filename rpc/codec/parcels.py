@@ -14,6 +14,7 @@ from farcall.rref.handle import RRef
 from .cargo import Load
 from .decoder import Incoming, Sender
 from .encoder import Encoded
+from .shared_globals import Bindings
 
 
 class Parcel(NamedTuple):
@@ -29,11 +30,10 @@ class Parcel(NamedTuple):
         on_host = [part if isinstance(part, memoryview) else part.cpu() for part in _own_parts(parts)]
         return cls(data, list(map(np.asarray, on_host)), handles)
 
-    def open(self, sender: Sender) -> Any:
+    def open(self, sender: Sender, bindings: Bindings | None = None) -> Any:
         """Each opening gives a value of its own."""
-        return Incoming(sender, private_copies([part.data for part in self.parts]), self.handles, None).decode(
-            self.data
-        )
+        parts = private_copies([part.data for part in self.parts])
+        return Incoming(sender, parts, self.handles, None, bindings).decode(self.data)
 
 
 def _own_parts(parts: Sequence[Any]) -> list[Part]:

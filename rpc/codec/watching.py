@@ -9,7 +9,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,12 +19,14 @@ from . import local_classes, lookup
 from .contents import Contents, Snapshot
 
 SNAPSHOT_BYTES = 64 << 20
+LARGEST_SNAPSHOT = SNAPSHOT_BYTES // 2
+_SMALL_VALUE = 64 << 10
 _SNAPSHOT_OVERHEAD = 1024  # So that the number of tiny ones has a limit too.
 _UNCHANGING = frozenset({type(None), bool, int, float, complex, str, bytes, ModuleType})
 
 
 class _Binding(NamedTuple):
-    value: Callable[[], object]  # A weak reference, where the type allows one.
+    is_value: Callable[[object], bool]
     digest: bytes
     stamp: int
 
@@ -35,6 +37,14 @@ class Seen(NamedTuple):
     value: Any  # MISSING if there is none of that name.
     stamp: int
     contents: Contents | None  # None for a value that cannot change.
+
+    @property
+    def is_readable(self) -> bool:
+        return self.contents is None or self.contents.is_readable
+
+    @property
+    def objects(self) -> list[object]:
+        return [] if self.contents is None else self.contents.objects
 
     @property
     def definitions(self) -> list[Any]:
@@ -53,21 +63,30 @@ class _Globals:
 
     def look_at(self, name: str) -> Seen:
         value = vars(sys.modules[lookup.MAIN]).get(name, lookup.MISSING)
-        contents = None if value is lookup.MISSING or type(value) in _UNCHANGING else Contents(value)
-        digest = b"" if contents is None else contents.digest
         known = self._bindings.get(name)
-        if known is not None and known.digest == digest and known.value() is value:
+        known_digest = known.digest if known is not None and known.is_value(value) else None
+        if value is lookup.MISSING or type(value) in _UNCHANGING:
+            contents = None
+            digest = b""
+        else:
+            contents = Contents(value, copy_up_to=LARGEST_SNAPSHOT, unless_digest=known_digest)
+            digest = contents.digest
+        if known is not None and digest == known_digest:
             return Seen(value, known.stamp, contents)
-        snapshot = None if value is lookup.MISSING else (contents or Contents(value)).snapshot(SNAPSHOT_BYTES // 2)
-        return Seen(value, self._renew(name, value, digest, snapshot), contents)
+        snapshot = None
+        if value is not lookup.MISSING:
+            snapshot = (contents or Contents(value, copy_up_to=LARGEST_SNAPSHOT)).snapshot
+        return Seen(value, self._renew(name, value, digest, contents, snapshot), contents)
 
     @locked
-    def _renew(self, name: str, value: object, digest: bytes, snapshot: Snapshot | None) -> int:
+    def _renew(
+        self, name: str, value: object, digest: bytes, contents: Contents | None, snapshot: Snapshot | None
+    ) -> int:
         known = self._bindings.get(name)
-        if known is not None and known.digest == digest and known.value() is value:  # Another thread was first.
+        if known is not None and known.digest == digest and known.is_value(value):  # Another thread was first.
             return known.stamp
         stamp = next(self._stamps)
-        self._bindings[name] = _Binding(_reference_to(value), digest, stamp)
+        self._bindings[name] = _Binding(_recognizer_of(value, contents), digest, stamp)
         if snapshot is not None:
             self._snapshots[stamp] = snapshot
             self._snapshot_bytes += snapshot.size + _SNAPSHOT_OVERHEAD
@@ -76,17 +95,19 @@ class _Globals:
             self._snapshot_bytes -= oldest.size + _SNAPSHOT_OVERHEAD
         return stamp
 
-    def as_it_was(self, stamp: int) -> Any:
-        """MISSING if no copy was kept."""
-        snapshot = self._snapshots.get(stamp)
-        return lookup.MISSING if snapshot is None else snapshot.value()
+    def snapshot_at(self, stamp: int) -> Snapshot | None:
+        return self._snapshots.get(stamp)
 
 
-def _reference_to(value: object) -> Callable[[], object]:
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+def _recognizer_of(value: object, contents: Contents | None) -> Callable[[object], bool]:
+    """Tells this object from an equal one, and does not keep what the program has dropped from being freed."""
+    if type(value).__weakrefoffset__:
+        reference = weakref.ref(value)
+        return lambda other: reference() is other
+    if contents is None or (not contents.objects and contents.size < _SMALL_VALUE):
+        return lambda other: other is value
+    address = id(value)  # An object that gets this address later passes only if its contents are the same too.
+    return lambda other: id(other) == address
 
 
 class _Receivers:
@@ -108,8 +129,11 @@ receivers = _Receivers()
 class Watch:
     """The state of all that one function or class uses, directly or through others."""
 
-    def __init__(self, name: str, definition: object) -> None:
+    def __init__(self, name: str, definition: object, with_constructor: bool) -> None:
         self.stamps: dict[str, int] = {}
+        self.assigned: set[str] = set()  # The globals that its code assigns or deletes.
+        self.undefined: set[str] = set()  # The names that it uses and that are no globals, such as builtins.
+        self._with_constructor = with_constructor
         self._versions: dict[type, local_classes.Version] = {}
         self._skipped: set[str] = set()
         scope = vars(sys.modules[lookup.MAIN])
@@ -127,8 +151,13 @@ class Watch:
             elif isinstance(each, type):
                 pending += self._add_class(each)
             elif type(each) is FunctionType and each.__globals__ is scope:
+                self.assigned.update(lookup.globals_in(each.__code__, lookup.ASSIGN_A_GLOBAL))
                 for used in lookup.globals_in(each.__code__):
                     pending += self._add_global(used)
+
+    @property
+    def classes(self) -> Iterable[type]:
+        return self._versions.keys()
 
     def _add_global(self, name: str) -> list[Any]:
         """Like `_add_class`, it returns the functions and classes that this leads to."""
@@ -136,12 +165,17 @@ class Watch:
             return []
         seen = main_globals.look_at(name)
         self.stamps[name] = seen.stamp
+        if seen.value is lookup.MISSING:
+            self.undefined.add(name)
         return list(seen.definitions)
 
     def _add_class(self, cls: type) -> list[Any]:
         self._versions[cls] = local_classes.version_of(cls)
+        attributes = vars(cls).copy()
+        if not self._with_constructor:
+            attributes.pop("__init__", None)
         # One by one, since some of the attributes that Python gives a class cannot be pickled.
-        held = (type(cls), *cls.__bases__, *vars(cls).copy().values())
+        held = (type(cls), *cls.__bases__, *attributes.values())
         return [each for value in held for each in Contents(value).definitions]
 
     def is_current(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from farcall.rpc import streams
-from farcall.rpc.codec import failures
+from farcall.rpc.codec import encoder, failures
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.protocol import frames
 from farcall.rpc.runtime.compiling import never_compiled
@@ -94,7 +94,7 @@ class Handles:
     def call_method(
         self, handle: RRef[Any], mode: Mode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float
     ) -> Any:
-        body = (args, kwargs) if args or kwargs else None
+        body = encoder.method_body(name, args, kwargs)
         return self.call(handle, mode, frames.METHOD, 0, b":" + name.encode(), body, timeout)
 
     @never_compiled

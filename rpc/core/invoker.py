@@ -7,12 +7,12 @@ from collections.abc import Container, Coroutine
 from functools import partial
 from pickle import loads
 from time import monotonic
-from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
+from types import AsyncGeneratorType, BuiltinFunctionType, CoroutineType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 import torch
 
-from farcall.rpc.codec import failures, names
+from farcall.rpc.codec import failures, names, shared_globals
 from farcall.rpc.codec.decoder import MEMOIZED, SELF_CONTAINED, Incoming, decoding_error
 from farcall.rpc.errors import RpcCancelledError, RpcError, RpcTimeoutError
 from farcall.rpc.protocol.frames import CARRIED, FETCH, METHOD, NAMED, PROMPT
@@ -48,13 +48,15 @@ class Invoker:
             self._replier.fail(request, slot.error)
             return
         function, args, kwargs = names.MISSING, (), None
+        bindings: shared_globals.Bindings | None = None
         try:
             if request.kind == NAMED:
                 function = names.resolve(request.label)
             elif request.kind == METHOD:
                 function = request.label[1:].decode()
             if function is names.MISSING or request.arrival or (request.data and request.data[-1] != SELF_CONTAINED):
-                function, args, kwargs = self._open(request, function)
+                bindings = {}
+                function, args, kwargs = self._open(request, function, bindings)
                 if request.interest or monotonic() > request.deadline:  # That may have waited for an import.
                     self.turn_down(request)
                     return
@@ -71,6 +73,7 @@ class Invoker:
             return
         if request.times is not None:
             request.times.append(monotonic())
+        token = shared_globals.of_call.set(bindings) if bindings else None
         try:
             if slot is not None:
                 if slot.marks is not None:
@@ -83,6 +86,8 @@ class Invoker:
                     raise not_a_method_error(slot.value, request.name, function)
             result = function(*args, **kwargs) if kwargs else function(*args)
             del args, kwargs
+            if bindings and request.creates is not None and type(result) in (GeneratorType, AsyncGeneratorType):
+                request.creates.bindings = bindings
             if type(result) is CoroutineType:
                 self._await(request, result)
             elif ASYNC_MARK in (function.__dict__ if type(function) is FunctionType else _attributes_of(function)):
@@ -93,6 +98,9 @@ class Invoker:
                 self._replier.succeed(request, result)
         except BaseException as error:
             self._raised(request, error)
+        finally:
+            if token is not None:
+                shared_globals.of_call.reset(token)
 
     def turn_down(self, request: Request) -> None:
         kind = RpcTimeoutError if monotonic() > request.deadline else RpcCancelledError
@@ -109,25 +117,27 @@ class Invoker:
             end_forked_child(error)
         self._replier.raised(request, error)
 
-    def _open(self, request: Request, function: Any) -> tuple[Any, Any, Any]:
-        """The function, or a method's name, and the arguments."""
+    def _open(self, request: Request, function: Any, bindings: shared_globals.Bindings) -> tuple[Any, Any, Any]:
+        """The function, or a method's name, and the arguments. The notebook globals that they use go in `bindings`."""
         kind, data, peer = request.kind, request.data, request.peer
         adopt = None
         if request.arrival is not None:
             request.baggage, adopt = unpack_baggage(request.arrival, peer)
             context.baggage.set(request.baggage)
         if kind == NAMED and function is names.MISSING:
-            function = self._find_missing(peer, *names.parse(request.label))
+            function = self._find_missing(peer, *names.parse(request.label), bindings)
         if not data:
             return function, (), None
-        incoming = Incoming(peer.definitions, request.parts, request.handles, adopt)
+        incoming = Incoming(peer.definitions, request.parts, request.handles, adopt, bindings)
         request.data, request.parts, request.handles = b"", (), ()
         body = incoming.decode(data)
         return body if kind == CARRIED else (function, *body)
 
-    def _find_missing(self, peer: Peer, module: str, path: tuple[str, ...], version: int) -> Any:
+    def _find_missing(
+        self, peer: Peer, module: str, path: tuple[str, ...], version: int, bindings: shared_globals.Bindings
+    ) -> Any:
         if module == names.MAIN:
-            return peer.definitions.fetch(".".join(path), version)
+            return peer.definitions.fetch(".".join(path), version, bindings)
         if not module:
             if (function := names.registered.get(path[0])) is None:
                 raise _UnknownNameError(

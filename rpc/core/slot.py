@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from farcall.rpc.codec.shared_globals import Bindings
 from farcall.rpc.protocol.frames import Origin
 from farcall.rpc.runtime.waits import Signal
 from farcall.rpc.streams import Marks
@@ -20,7 +21,9 @@ _flags_of, _DEFINED_IN_PYTHON = vars(type)["__flags__"].__get__, 1 << 9
 class Slot(Signal):
     """Local handles hold it directly, so Python's collector frees cycles within one worker. It is filled once."""
 
-    __slots__ = ("__weakref__", "admitter", "born", "error", "is_filled", "marks", "orders", "origin", "value")
+    __slots__ = (
+        "__weakref__", "admitter", "bindings", "born", "error", "is_filled", "marks", "orders", "origin", "value",
+    )  # fmt: skip
     is_value = True
 
     def __init__(self, origin: Origin) -> None:
@@ -31,6 +34,7 @@ class Slot(Signal):
         self.error: BaseException | None = None
         self.marks: Marks | None = None
         self.admitter: Callable[[], Any] | None = None
+        self.bindings: Bindings | None = None  # Of the notebook's globals, for a generator, whose code runs later.
         self.orders: Any = None  # The admitter's.
 
     def describe(self) -> str:

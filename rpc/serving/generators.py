@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from farcall.rpc import hooks, streams
-from farcall.rpc.codec import failures
+from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.core import current
 from farcall.rpc.core.bookkeeping import unlogged
 from farcall.rpc.core.ending import GATHERED
@@ -361,6 +361,7 @@ def produce(made: RRef[Any], subject: RRef[Any] | int, number: int, prefetch: in
         try:
             if not isinstance(iterable := made.local_value(), AsyncIterable | Iterable):
                 raise TypeError(f"A stream needs a generator, but got {type(iterable).__name__}. Use `yield`.")
+            shared_globals.of_call.set(made._slot.bindings)
             kind: Any = _AsyncProducer if isinstance(iterable, AsyncIterable) else _PlainProducer
             hooks.state(_Producers).start(kind(iterable, request, number, prefetch, slot and slot.value, ended))
         except BaseException as error:

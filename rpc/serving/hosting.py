@@ -26,7 +26,7 @@ from farcall.rref.ledger import make_id
 from .functions import async_execution
 from .names import Names
 from .rebuilds import Rebuilds
-from .recipes import Recipe, Recipes, open_recipe
+from .recipes import Recipe, Recipes, build
 from .steps import Backstage
 
 
@@ -114,9 +114,9 @@ class Host:
         return entry, names.directory.version
 
     def _build(self, entry: Entry, recipe: Recipe, is_first_time: bool) -> Entry:
-        make, args, kwargs = open_recipe(entry.name, recipe, is_first_time)
+        value = build(entry.name, recipe, is_first_time)
         slot = Slot((f"service {entry.name!r}", 0))
-        slot.fill(make(*args, **kwargs), None, streams.mark())
+        slot.fill(value, None, streams.mark())
         ref = self._references.add_named(self._new_id(), slot)
         self._refs[entry.id] = ref
         if self._names.latest(entry) is None:  # It was closed meanwhile, or its caller gave up.

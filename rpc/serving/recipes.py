@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
-from farcall.rpc.codec import definitions, failures, names
+from farcall.rpc.codec import definitions, failures, names, shared_globals
 from farcall.rpc.codec.decoder import Sender, decoding_error
 from farcall.rpc.codec.parcels import Parcel
+from farcall.rpc.codec.shared_globals import Bindings
 from farcall.rpc.core import current
 from farcall.rpc.core.bookkeeping import serve_definition
 from farcall.rpc.core.peer import Peer
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.notes import Entry, Version
-from farcall.rpc.runtime import waits
 
 from .completion import as_completed, wait
 from .names import Names
@@ -46,31 +46,54 @@ class _Recording:
         self._sender, self.shared_globals = sender, sender.shared_globals
         self.versions: set[int] = set()
 
-    def fetch(self, name: str, version: int) -> Any:
+    def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
         self.versions.add(version)
-        return self._sender.fetch(name, version)
+        return self._sender.fetch(name, version, bindings)
 
 
-def open_recipe(name: str, recipe: Recipe, is_first_time: bool) -> _Opened:
+class _Replaying:
+    """Gives the definitions that were stored with a recipe. They share their globals with the creator's others."""
+
+    def __init__(self, creator: definitions.Fetched, recipe: Recipe) -> None:
+        self._creator = creator
+        self._recipe = recipe
+        self.shared_globals = creator.shared_globals
+
+    def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
+        return self._creator.load(name, version, self._recipe.definitions[version], bindings)
+
+
+def build(name: str, recipe: Recipe, is_first_time: bool) -> object:
+    """A constructor from a notebook sees the globals as they were when the service was made."""
+    bindings: Bindings = {}
+    make, args, kwargs = _open_recipe(name, recipe, is_first_time, bindings)
+    token = shared_globals.of_call.set(bindings)
+    try:
+        return make(*args, **kwargs)
+    finally:
+        shared_globals.of_call.reset(token)
+
+
+def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindings) -> _Opened:
     agent = current.agent()
     creator = agent.membership.peer_of(recipe.creator)
     if is_first_time:
         sender = _Recording(creator.definitions)
-        opened = _open(name, recipe, sender)
+        opened = _open(name, recipe, sender, bindings)
         for version in sender.versions:
             wanted = definitions.Wanted(version, definitions.present_names(), {})
             recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
         return opened
-    # The creator's definitions come first, since they share their globals with all else that it sends. But once those
-    # globals have changed, they would build another service than the first time.
+    # The creator comes first, since it leaves out what is here already. But once a class has changed there, it would
+    # build another service than the first time.
     if not creator.gone:
         try:
             if not recipe.definitions or agent.caller.sync(creator, _are_current, (list(recipe.definitions),)):
-                return _open(name, recipe, creator.definitions)
+                return _open(name, recipe, creator.definitions, bindings)
         except Exception:  # After many redefinitions it no longer has these versions.
             if not recipe.definitions:
                 raise
-    return _open(name, recipe, definitions.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on))
+    return _open(name, recipe, _Replaying(creator.definitions, recipe), bindings)
 
 
 @hooks.bookkeeping
@@ -78,9 +101,9 @@ def _are_current(versions: list[int]) -> bool:
     return all(names.definitions.at(version).watched().is_current() for version in versions)
 
 
-def _open(name: str, recipe: Recipe, sender: Sender) -> _Opened:
+def _open(name: str, recipe: Recipe, sender: Sender, bindings: Bindings) -> _Opened:
     try:
-        opened: _Opened = recipe.parcel.open(sender)
+        opened: _Opened = recipe.parcel.open(sender, bindings)
     except Exception as cause:
         me = current.agent().me.name
         what = f"the class or the arguments of service {name!r} on {me!r}"

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
+from farcall.rpc.codec import encoder
 from farcall.rpc.core import current
 from farcall.rpc.core.peer import Peer
 from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError, WorkerLostError
@@ -144,7 +145,7 @@ class ServiceCalls:
         return self.send(route, mode, method, body, timeout)
 
     def send(self, route: Route, mode: Mode, method: str, body: Any, timeout: Any) -> Any:
-        body = body if any(body) else None
+        body = encoder.method_body(method, *body)
         return self._caller.make(
             mode, route.peer, frames.METHOD, 0, b":" + method.encode(), body, timeout, route.target
         )

@@ -1,12 +1,17 @@
 """A function from a notebook sees the globals as they are at the call, and keeps its own state on the worker."""
 
+import gc
 import sys
 import textwrap
+import threading
+import weakref
 
 import pytest
-from support import set_event, until_started, wait_event
+from support import eventually, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.rpc.codec.encoder import Encoder
+from farcall.rpc.codec.pickling_thread import this_thread
 
 PRELUDE = "import collections, dataclasses, functools, numpy as np, torch\n"
 
@@ -139,6 +144,14 @@ def test_a_global_with_farcalls_own_objects_counts_as_unchanged(farcall_job):
     call("grow")  # The worker's copy holds the references until it is replaced.
 
 
+def test_a_global_that_the_notebook_has_dropped_is_freed(farcall_job):
+    scope = run("batches = [torch.zeros(1)]\ndef count(): return len(batches)")
+    batch = weakref.ref(scope["batches"][0])
+    call("count")
+    run("del batches")
+    assert eventually(lambda: gc.collect() is not None and batch() is None)
+
+
 def test_a_changed_optimizer_still_steps_the_workers_model(farcall_job):
     run("""
         model = torch.nn.Linear(1, 1)
@@ -171,17 +184,22 @@ def apply(_, function):
     return function()
 
 
+def late_call(function, change):
+    """The result of a call whose function is fetched only after `change` has run."""
+    future = rpc.rpc_async(1, apply, (Delay(), function))
+    until_started(1, "go on")
+    run(change)
+    rpc.rpc_sync(1, set_event, ("go on",))
+    return future.wait()
+
+
 @pytest.mark.parametrize("change", ["config['lr'] = 2; scale.mul_(2); grid += 1", "config = scale = None; del grid"])
 def test_a_change_after_the_call_is_not_seen(farcall_job, change):
     scope = run("""
         config, scale, grid = {"lr": 1}, torch.ones(1), np.ones(1)
         def read(): return config["lr"], scale.item(), grid.item()
     """)
-    future = rpc.rpc_async(1, apply, (Delay(), scope["read"]))
-    until_started(1, "go on")
-    run(change)
-    rpc.rpc_sync(1, set_event, ("go on",))
-    assert future.wait() == (1, 1, 1)
+    assert late_call(scope["read"], change) == (1, 1, 1)
 
 
 def test_a_late_call_does_not_bring_an_old_value_back(farcall_job):
@@ -193,3 +211,163 @@ def test_a_late_call_does_not_bring_an_old_value_back(farcall_job):
     rpc.rpc_sync(1, set_event, ("go on",))
     future.wait()
     assert call("read") == 2
+
+
+def read_after_pause(scope):
+    """Defines `slow`, which waits on the worker and then reads the global `config`."""
+    scope["wait_event"] = wait_event
+    run("def slow(event): wait_event(event); return config['lr']")
+    return scope["slow"]
+
+
+def test_overlapping_calls_each_see_their_own_globals(farcall_job):
+    scope = run("config = {}")
+    slow = read_after_pause(scope)
+    futures = []
+    for rate in range(4):
+        scope["config"]["lr"] = rate
+        futures.append(rpc.rpc_async(1, slow, (f"rate {rate}",)))
+    for rate in range(4):
+        until_started(1, f"rate {rate}")
+    for rate in range(4):
+        rpc.rpc_sync(1, set_event, (f"rate {rate}",))
+    assert rpc.wait_all(futures) == [0, 1, 2, 3]
+
+
+def test_overlapping_calls_share_the_globals_that_did_not_change(farcall_job):
+    scope = run("config, log = {}, []\ndef note(): log.append(config['lr']); return sorted(log)")
+    futures = []
+    for rate in range(20):
+        scope["config"]["lr"] = rate
+        futures.append(rpc.rpc_async(1, scope["note"]))
+    rpc.wait_all(futures)
+    assert call("note") == [*range(20), 19]
+
+
+def test_a_call_sees_what_it_assigns_to_a_global_that_was_replaced(farcall_job):
+    scope = run("""
+        rate = 1
+        def assign():
+            global rate
+            wait_event("go on")
+            rate = 5
+            return rate
+        def read(): return rate
+    """)
+    scope["wait_event"] = wait_event
+    future = rpc.rpc_async(1, scope["assign"])
+    until_started(1, "go on")
+    run("rate = 2")
+    call("read")
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert future.wait() == 5
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_stream_keeps_the_globals_of_its_call(farcall_job, kind):
+    scope = run(f"rate = 1\n{kind} rates():\n  while True: yield rate\ndef read(): return rate")
+    with rpc.stream(1, scope["rates"], prefetch=1) as rates:
+        next(rates)
+        run("rate = 2")
+        call("read")
+        assert [next(rates) for _ in range(4)] == [1, 1, 1, 1]
+
+
+def test_a_replaced_global_goes_with_the_last_call_that_reads_it(farcall_job):
+    scope = run("""
+        import weakref
+        seen, config = [], {"lr": torch.zeros(1)}
+        def watch(): seen.append(weakref.ref(config["lr"]))
+        def is_freed(): return config and seen[0]() is None
+    """)
+    call("watch")
+    future = rpc.rpc_async(1, read_after_pause(scope), ("go on",))
+    until_started(1, "go on")
+    run("config['lr'] = 1")
+    assert not call("is_freed")
+    rpc.rpc_sync(1, set_event, ("go on",))
+    future.wait()
+    assert eventually(lambda: call("is_freed"))
+
+
+@pytest.mark.parametrize("make", ["rpc.remote(1, Actor)", "rpc.remote(1, factory)", "rpc.service('actor', 1, Actor)"])
+def test_a_method_sees_the_globals_as_they_are_at_its_call(farcall_job, make):
+    scope = run(f"""
+        from farcall import rpc
+        config = {{"lr": 1}}
+        def scale(x): return x
+        class Actor:
+            def __init__(self): self.first = config["lr"]
+            def read(self): return self.first, scale(config["lr"])
+        def factory(): return Actor()
+        actor = {make}
+        config["lr"] = 2
+        def scale(x): return 10 * x
+    """)
+    assert scope.pop("actor").rpc_sync().read() == (1, 20)
+
+
+def test_a_method_does_not_send_what_only_the_constructor_uses(farcall_job):
+    scope = run("data = 1\nclass Actor:\n  def __init__(self): self.data = data\n  def read(self): return self.data")
+    actor = rpc.remote(1, scope["Actor"])
+    actor.rpc_sync().read()
+    scope["data"] = threading.Lock()
+    assert actor.rpc_sync().read() == 1
+
+
+def test_a_change_after_the_call_is_not_seen_in_globals_that_hold_farcalls_objects(farcall_job):
+    scope = run("""
+        from farcall import rpc
+        @rpc.serial
+        class Store: pass
+        store, config = Store(), {"lr": 1, "server": rpc.RRef(7)}
+        store.size = 1
+        def read(): return config["lr"], config.pop("server").to_here(), store.size
+    """)
+    assert late_call(scope["read"], "config['lr'] = store.size = 2") == (1, 7, 1)
+
+
+@pytest.mark.parametrize("change", ["model.bias.data += 5", "optimizer.param_groups[0]['lr'] = 9"])
+def test_an_optimizer_steps_its_model_when_either_changes_after_the_call(farcall_job, change):
+    scope = run("""
+        model = torch.nn.Linear(1, 1)
+        model.bias.data.zero_()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        def step():
+            model.bias.grad = -torch.ones(1)
+            optimizer.step()
+            return model.bias.item()
+    """)
+    assert late_call(scope["step"], change) == 1
+
+
+def test_a_call_fails_if_a_global_that_is_too_large_to_keep_has_changed(farcall_job):
+    scope = run("data = torch.zeros(10_000_000)\ndef read(): return data[0].item()")
+    with pytest.raises(rpc.SerializationError, match=r"'data' of 'worker0' changed after the call.*as an argument"):
+        late_call(scope["read"], "data[0] = 1")
+
+
+class Meddler:
+    """Changes a global of the notebook as it is pickled for a receiver, as the program's own thread might."""
+
+    def __reduce__(self):
+        if isinstance(this_thread.encoder, Encoder):
+            vars(sys.modules["__main__"])["config"]["lr"] = 2
+        return int, ()
+
+
+def test_a_change_while_the_globals_are_sent_is_not_seen(farcall_job):
+    scope = run("config = {'lr': 1}\ndef read(): return meddler + config['lr']")
+    scope["meddler"] = Meddler()
+    assert rpc.rpc_async(1, scope["read"]).wait() == 1
+
+
+def test_torch_can_compile_a_function_that_reads_globals(farcall_job):
+    run("""
+        scale = 2
+        def double(x): return x * scale + len(x)
+        def compiled(): return torch.compile(double, backend="eager", fullgraph=True)(torch.ones(1)).item()
+    """)
+    assert call("compiled") == 3
+    run("scale = 4")
+    assert call("compiled") == 5

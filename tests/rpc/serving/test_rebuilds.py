@@ -160,6 +160,17 @@ def test_a_notebooks_class_is_rebuilt_with_the_globals_that_it_first_had(farcall
     assert service.rpc_sync().read() == 1
 
 
+def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_job, monkeypatch):
+    notebook = sys.modules["__main__"]
+    monkeypatch.setattr(notebook, "Tuned", None, raising=False)
+    monkeypatch.setattr(notebook, "tuning", {"lr": 1}, raising=False)
+    exec("class Tuned:\n def read(self): return tuning['lr']", vars(notebook))
+    service = rpc.service("tuned", "worker1", notebook.Tuned)
+    notebook.tuning["lr"] = 2
+    renew(farcall_job, "worker1")
+    assert service.rpc_sync().read() == 2
+
+
 both_here = threading.Barrier(2, timeout=PATIENCE)
 
 

@@ -1,0 +1,82 @@
+"""The receiver's copy of a notebook's globals, which all functions and classes from that notebook share.
+
+Calls overlap, so a global may be replaced while a call that was made before the change is still queued or running.
+Each call therefore holds the bindings that it was made with, and reads a replaced global from those.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from contextvars import ContextVar
+from typing import Any
+
+from farcall.backends.locks import locked
+
+from .lookup import MAIN, MISSING
+
+
+class Binding:
+    """One state of one global. A later state has a higher stamp."""
+
+    __slots__ = ("__weakref__", "replaced_value", "scope", "stamp")
+
+    def __init__(self, scope: SharedGlobals, stamp: int) -> None:
+        self.scope = scope
+        self.stamp = stamp
+        self.replaced_value: Any = MISSING  # While the binding is the latest, its value is in the scope itself.
+
+
+Bindings = dict[str, Binding]
+of_call: ContextVar[Bindings | None] = ContextVar("farcall_bindings", default=None)
+
+
+class SharedGlobals(dict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__(__name__=MAIN)
+        self.lock = threading.RLock()
+        self.latest: Bindings = {}
+        self.by_stamp: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
+        self._replaced: set[weakref.ref[Binding]] = set()
+
+    def bind(self, name: str, stamp: int, value: object) -> Binding:
+        """Take in a state that has arrived. It replaces an earlier one, and never a later one."""
+        binding = self.by_stamp.get(stamp)
+        if binding is not None:
+            return binding
+        binding = Binding(self, stamp)
+        self.by_stamp[stamp] = binding
+        latest = self.latest.get(name)
+        if latest is not None and latest.stamp > stamp:
+            self._keep_replaced(binding, value)
+            return binding
+        if latest is not None:
+            self._keep_replaced(latest, self.get(name, MISSING))
+        self[name] = value
+        self.latest[name] = binding
+        return binding
+
+    @locked
+    def _keep_replaced(self, binding: Binding, value: object) -> None:
+        binding.replaced_value = value
+        self._replaced.add(weakref.ref(binding, self._forget_replaced))
+        self.__class__ = _GlobalsByCall
+
+    @locked
+    def _forget_replaced(self, reference: weakref.ref[Binding]) -> None:
+        self._replaced.discard(reference)
+        if not self._replaced:
+            self.__class__ = SharedGlobals
+
+
+class _GlobalsByCall(SharedGlobals):
+    """Python reads each global and builtin through `__getitem__`, so a scope has this class only while it must."""
+
+    def __getitem__(self, name: str) -> Any:
+        # `bind` keeps the old value before it stores the new one, so reading in the opposite order misses no change.
+        latest_value = dict.__getitem__(self, name)
+        bindings = of_call.get()
+        binding = bindings.get(name) if bindings else None
+        if binding is None or binding.scope is not self or binding.replaced_value is MISSING:
+            return latest_value
+        return binding.replaced_value
