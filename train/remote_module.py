@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
@@ -10,6 +12,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from farcall import rpc
 from farcall.rpc import hooks
@@ -19,6 +22,10 @@ from .engine.stepping import Stepping
 
 # torch hands a child only its own entry of a state dict's metadata, so the entries of its submodules go inside that.
 _NESTED_METADATA = "remote_metadata"
+
+_State = tuple[dict[str, Any], dict[str, Any]]  # The entries of a state dict, and its metadata.
+# For each state dict that is being filled: the states of the modules that its parent has yet to come to.
+_fetched_ahead: Any = WeakIdKeyDictionary()
 
 
 class RemoteModule(nn.Module):
@@ -96,8 +103,7 @@ class RemoteModule(nn.Module):
         if destination is None:
             _refuse("state_dict")  # Whatever the arguments, as with the other refused methods.
         self = args[0]
-        with Carrying(None):
-            values, metadata = rpc.rpc_sync(self.on, _state_of, (self.module_rref,))
+        values, metadata = _state_for(destination, self)
         for key, value in values.items():
             destination[prefix + key] = value
         if hasattr(destination, "_metadata"):
@@ -139,6 +145,42 @@ class RemoteModule(nn.Module):
                 "Save a parent module's state_dict() instead, or get_module_rref().rpc_sync().state_dict()."
             )
         return _rebuild, (type(self), self.module_rref, self.device, self.training)
+
+
+def _state_for(destination: dict[str, Any], module: RemoteModule) -> _State:
+    """The modules of one owner are fetched in one call, so that no step comes between them."""
+    can_keep = isinstance(destination, OrderedDict)  # torch makes one. A plain dict allows no weak reference.
+    waiting: dict[RemoteModule, list[_State]] = _fetched_ahead.setdefault(destination, {}) if can_keep else {}
+    if module not in waiting:
+        root = _root_that_fills(destination)
+        together = [each for each in _remote_modules_in(root) if each.on == module.on]
+        if not can_keep or module not in together:
+            together = [module]
+        with Carrying(None):
+            states = rpc.rpc_sync(module.on, _states_of, ([each.module_rref for each in together],))
+        for each, state in zip(together, states, strict=True):
+            waiting.setdefault(each, []).append(state)
+    state = waiting[module].pop()
+    if not waiting[module]:
+        del waiting[module]
+    return state
+
+
+def _remote_modules_in(module: nn.Module | None) -> list[RemoteModule]:
+    """One that is a child twice is listed twice."""
+    if isinstance(module, RemoteModule):
+        return [module]
+    children = [] if module is None else module._modules.values()
+    return [each for child in children for each in _remote_modules_in(child)]
+
+
+def _root_that_fills(destination: object) -> nn.Module | None:
+    """torch tells a child neither who its parent is nor when that has finished, so only the stack can say."""
+    root = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is nn.Module.state_dict.__code__ and frame.f_locals["destination"] is destination:
+            root = frame.f_locals["self"]
+    return root
 
 
 def _refuse(name: str) -> NoReturn:
@@ -205,17 +247,21 @@ def _parameters(module_rref: rpc.RRef[nn.Module], recurse: bool) -> list[rpc.RRe
     return [rpc.RRef(parameter) for parameter in module_rref.local_value().parameters(recurse)]
 
 
-@hooks.on_default_streams
-@hooks.locked
-def _copy_of_state(stepping: Stepping, module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state from between two steps, and its metadata. On the CPU, so that it needs no device map."""
+def _copy_of_state(module: nn.Module) -> _State:
+    """On the CPU, so that it needs no device map."""
     state = module.state_dict()
     values = tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), dict(state))
     return values, dict(getattr(state, "_metadata", {}))
 
 
-def _state_of(module_rref: rpc.RRef[nn.Module]) -> tuple[dict[str, Any], dict[str, Any]]:
-    return _copy_of_state(hooks.state(Stepping), module_rref.local_value())
+@hooks.on_default_streams
+@hooks.locked
+def _copy_between_steps(stepping: Stepping, modules: list[nn.Module]) -> list[_State]:
+    return [_copy_of_state(module) for module in modules]
+
+
+def _states_of(module_rrefs: list[rpc.RRef[nn.Module]]) -> list[_State]:
+    return _copy_between_steps(hooks.state(Stepping), [each.local_value() for each in module_rrefs])
 
 
 def _load(

@@ -182,6 +182,21 @@ def test_a_parent_s_state_dict_waits_for_a_step_that_is_under_way(farcall_job, r
     assert state["0.weight"].unique().tolist() == [1]
 
 
+def test_no_step_comes_between_two_remote_modules_of_one_owner(farcall_job):
+    first, second = (RemoteModule("worker1", model_of, (4,)) for _ in range(2))
+    optimizer = DistributedOptimizer(torch.optim.SGD, first.remote_parameters() + second.remote_parameters(), lr=1)
+
+    def add_one(context_id):
+        weights = [each.get_module_rref().rpc_sync()["weight"] for each in (first, second)]
+        autograd.backward(context_id, [-sum(weights).sum()])
+
+    between = nn.Identity()
+    between.register_state_dict_pre_hook(lambda *_: optimizer.step(add_one))
+    state = nn.Sequential(first, between, nn.Sequential(second), first).state_dict()
+    assert [each.unique().tolist() for each in state.values()] == [[0], [0], [0]]
+    assert nn.Sequential(second).state_dict()["0.weight"].unique().tolist() == [1]
+
+
 def test_a_message_without_parameters_does_not_wait(farcall_job, request):
     other = torch.ones(1 << 18)
     assert torch.equal(during_a_step(model_of(4), request.node.name, lambda: fetched(other), lambda: False), other)
