@@ -11,7 +11,7 @@ from support import eventually, owned_count, suspend
 
 from farcall import rpc
 from farcall.rpc import hooks, timing
-from farcall.rpc.serving import kv, kv_copies
+from farcall.rpc.serving import kv, kv_copies, kv_keeper, kv_replica
 from farcall.rpc.serving.kv_home import Home
 from farcall.rpc.serving.kv_keeper import Keeper
 from farcall.tools.testing import die
@@ -248,3 +248,33 @@ def test_the_copies_let_go_of_a_popped_reference(farcall_job):
     kv.set("key", rpc.RRef(1))
     kv.pop("key")
     eventually(lambda: owned_count() == 0)
+
+
+class PicklesOnlyOnItsWayIn:
+    def __reduce__(self):
+        if rpc.get_rank() == 0:
+            raise TypeError("not from here")
+        return PicklesOnlyOnItsWayIn, ()
+
+
+def set_uncopyable():
+    kv.set("uncopyable", PicklesOnlyOnItsWayIn())
+
+
+def test_a_value_that_cannot_be_copied_is_reported_and_holds_up_no_other(farcall_job, caplog):
+    rpc.rpc_sync(1, set_uncopyable)
+    kv.set("other", 1)
+    assert "The value of the kv key 'uncopyable' cannot be copied" in caplog.text
+    assert rpc.rpc_sync(1, kept_keys) == {"uncopyable", "other"}
+
+
+def drop_table():
+    hooks.state(Keeper).replica.apply([], kv_replica.NO_COPY, is_whole=True)
+
+
+def test_a_worker_that_has_dropped_its_table_does_not_give_it_as_empty(farcall_job):
+    kv.set("key", 1)
+    version = hooks.state(Keeper).replica.version
+    rpc.rpc_sync(1, drop_table)
+    with pytest.raises(rpc.RpcError, match="are no longer on 'worker1'"):
+        rpc.rpc_sync(1, kv_keeper._give_batch, (version, 0))
