@@ -37,7 +37,9 @@ class RRef(Generic[T]):
     References to one value are equal. Attributes that a program sets stay on that one object, as in torch.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_claim", "_creation", "_home", "_id", "_lifeline", "_owner", "_slot")
+    __slots__ = (
+        "__dict__", "__weakref__", "_claim", "_creation", "_home", "_id", "_lifeline", "_methods", "_owner", "_slot",
+    )  # fmt: skip
     _current_home: ClassVar[Callable[[], Home]]
 
     _home: Home
@@ -47,12 +49,14 @@ class RRef(Generic[T]):
     _claim: Any  # Elsewhere: what the ledger counts for this handle, until `_lifeline` is freed.
     _lifeline: object
     _creation: Any  # The state of the `remote` call, on the worker that made it.
+    _methods: Any  # Likewise, the code from a notebook that the value may use.
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
         RRef._current_home().adopt(self, value)
 
     def _bind(self, home: Home, ref: int, owner: int, slot: Any) -> Self:
         self._id, self._owner, self._slot, self._creation, self._home = ref, owner, slot, None, home
+        self._methods = None
         return self
 
     def is_owner(self) -> bool:

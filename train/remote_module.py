@@ -153,7 +153,7 @@ def _state_for(destination: dict[str, Any], module: RemoteModule) -> _State:
     waiting: dict[RemoteModule, list[_State]] = _fetched_ahead.setdefault(destination, {}) if can_keep else {}
     if module not in waiting:
         root = _root_that_fills(destination)
-        together = [each for each in _remote_modules_in(root) if each.on == module.on]
+        together = [each for each in _fetched_with(module, root) if each.on == module.on]
         if not can_keep or module not in together:
             together = [module]
         with Carrying(None):
@@ -166,12 +166,13 @@ def _state_for(destination: dict[str, Any], module: RemoteModule) -> _State:
     return state
 
 
-def _remote_modules_in(module: nn.Module | None) -> list[RemoteModule]:
-    """One that is a child twice is listed twice."""
-    if isinstance(module, RemoteModule):
-        return [module]
-    children = [] if module is None else module._modules.values()
-    return [each for child in children for each in _remote_modules_in(child)]
+def _fetched_with(first: RemoteModule, module: nn.Module | None) -> list[RemoteModule]:
+    """The remote modules in this one. One that is a child twice is listed twice."""
+    if module is None or isinstance(module, RemoteModule):
+        return [] if module is None else [module]
+    found = [each for child in module._modules.values() for each in _fetched_with(first, child)]
+    has_own_steps = module._state_dict_pre_hooks or type(module).state_dict is not nn.Module.state_dict
+    return [] if has_own_steps and first not in found else found  # Those steps may change its children first.
 
 
 def _root_that_fills(destination: object) -> nn.Module | None:

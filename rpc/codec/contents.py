@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import io
 import os
 import pickle
 import sys
-import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import torch
@@ -19,14 +17,10 @@ import torch
 from farcall.backends.datapath.buffers import all_memory
 from farcall.rref.handle import RRef
 
-from . import library, lookup, modules, pickling_thread, script, tensors
+from . import library, lookup, modules, pickling_thread, script, snapshots, tensors
 from .cached import Cached
 from .pickling_thread import this_thread
-
-
-def _set_aside(index: int) -> Any:
-    """Stands in a pickle for an object that was left out of it. Unpickling a snapshot replaces this function."""
-    raise NotImplementedError
+from .snapshots import Snapshot, set_aside
 
 
 class Contents(cloudpickle.Pickler):  # type: ignore[misc]
@@ -41,6 +35,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         self._aside: list[Any] = []
         self._insides: list[object] = []  # What the objects that were set aside hold, and is yet to be read.
         self.size = 0  # Of its pickle, which leaves out tensors and arrays.
+        self._own_object_count = 0  # Of those in that pickle.
         self.is_readable = True
         self.snapshot: Snapshot | None = None
         self.objects: list[object] = []  # All that it reaches, except builtin scalars and containers.
@@ -64,6 +59,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
     def _read(self, value: object) -> bytes:
         self.dump(value)
         self.size = self._file.tell()
+        self._own_object_count = len(self.objects)
         while self._insides:
             self.dump(self._insides.pop())
         for buffer in self._buffers:
@@ -72,7 +68,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         return self._hash.digest()
 
     def reducer_override(self, value: Any) -> Any:
-        if value is _set_aside:
+        if value is set_aside:
             return NotImplemented
         kind = type(value)
         if kind is FunctionType or kind is Cached or issubclass(kind, type):
@@ -96,7 +92,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _put_aside(self, value: object) -> tensors.Reduced:
         self._aside.append(value)
-        return _set_aside, (len(self._aside) - 1,)
+        return set_aside, (len(self._aside) - 1,)
 
     def _reduce_definition(self, value: Any) -> tensors.Reduced:
         if lookup.is_imported(value):
@@ -136,15 +132,21 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
     def _copy(self, most_bytes: int) -> Snapshot | None:
         """None if the value is larger than that, or cannot be copied."""
         try:
-            size = self.size + sum(each.raw().nbytes for each in self._buffers) + sum(map(_size_of, self._aside))
+            size = self.size + sum(each.raw().nbytes for each in self._buffers)
+            size += sum(map(snapshots.size_of, self._aside))
             if size > most_bytes:
                 return None
             copies: dict[int, Any] = {}
             with torch.inference_mode(False):
-                aside = [_Kept(_weak_reference(each), _copy_of(each, copies)) for each in self._aside]
+                aside = [snapshots.copy_of(each, copies) for each in self._aside]
         except Exception:
             return None
-        data = bytes(self._file.getbuffer()[: self.size])
+        numbered = {snapshots.number_of(each): each for each in self.objects[: self._own_object_count]}
+        numbered.pop(None, None)
+        start = self._file.tell()
+        self.dump(numbered)  # The objects are in the pickler's memo, so this only refers to them.
+        written = self._file.getbuffer()
+        data = bytes(written[: self.size]) + bytes(written[start:])
         return Snapshot(data, [bytes(each.raw()) for each in self._buffers], aside, size)
 
 
@@ -155,79 +157,7 @@ def _inside_of(function: Any) -> object:
     code = function.__code__
     used = {}
     if function.__globals__ is not vars(sys.modules[lookup.MAIN]):
-        used = {name: function.__globals__.get(name) for name in lookup.globals_in(code)}
+        scope = function.__globals__
+        used = {name: scope[name] for name in lookup.globals_in(code) if name in scope}
     defaults = (function.__defaults__, function.__kwdefaults__)
     return id(code), hash(code), defaults, function.__closure__, vars(function), used
-
-
-def _size_of(value: object) -> int:
-    if isinstance(value, torch.jit.ScriptModule):
-        return sum(map(_size_of, value.state_dict().values()))
-    if isinstance(value, torch.Tensor):
-        return value.untyped_storage().nbytes() if tensors.has_own_memory(value) else value.numel() * value.itemsize
-    return value.nbytes() if isinstance(value, torch.UntypedStorage) else 0
-
-
-def _weak_reference(value: object) -> weakref.ref[Any] | None:
-    return weakref.ref(value) if isinstance(value, torch.Tensor | RRef) else None
-
-
-def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
-    """`copies` keeps tied tensors tied."""
-    if isinstance(value, RRef):  # A snapshot must not keep the reference's value alive.
-        return lookup.MISSING
-    if type(value) is torch.Tensor and not vars(value):  # This leaves its gradient and its graph behind.
-        return copy.deepcopy(value.detach(), copies).requires_grad_(value.requires_grad)
-    if isinstance(value, torch.Tensor | torch.UntypedStorage | torch.jit.ScriptModule):
-        return copy.deepcopy(value, copies)
-    return value
-
-
-class _Kept(NamedTuple):
-    """An object that was set aside from a snapshot's pickle."""
-
-    original: weakref.ref[Any] | None  # For a tensor or a reference.
-    copy: Any  # MISSING for a reference.
-
-
-class Snapshot(NamedTuple):
-    """A value as it was. It is kept pickled, so that no copy's destructor runs unless the copy was needed."""
-
-    data: bytes
-    buffers: list[bytes]
-    aside: list[_Kept]
-    size: int
-
-
-class Restorer:
-    """Gives the values of snapshots from one moment. What those shared then, they share again."""
-
-    def __init__(self, unchanged: Container[int]) -> None:
-        """`unchanged` has the ids of the objects that are still as they were at that moment."""
-        self._unchanged = unchanged
-        self._copies: dict[int, _Kept] = {}  # By the id of the weak reference, of which an object has only one.
-
-    def value_of(self, snapshot: Snapshot) -> Any:
-        """MISSING if it held a reference that is gone."""
-        aside = [self._restore(each) for each in snapshot.aside]
-        if any(each is lookup.MISSING for each in aside):
-            return lookup.MISSING
-        return _SnapshotUnpickler(snapshot, aside).load()
-
-    def _restore(self, kept: _Kept) -> Any:
-        if kept.original is None:
-            return kept.copy
-        original = kept.original()
-        if original is not None and (kept.copy is lookup.MISSING or id(original) in self._unchanged):
-            return original
-        return self._copies.setdefault(id(kept.original), kept).copy
-
-
-class _SnapshotUnpickler(pickle.Unpickler):
-    def __init__(self, snapshot: Snapshot, aside: list[Any]) -> None:
-        super().__init__(io.BytesIO(snapshot.data), buffers=map(bytearray, snapshot.buffers))
-        self._aside = aside
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return self._aside.__getitem__ if found is _set_aside else found

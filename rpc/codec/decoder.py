@@ -87,12 +87,9 @@ def from_main(name: str, version: int) -> Any:
     return message.sender.fetch(name, version, message.bindings)
 
 
-def after_refreshing(classes: list[tuple[str, int]], body: object) -> object:
-    """Bring the globals of those notebook classes up to date that this process has fetched."""
+def after_fetching(name: str, version: int, body: object) -> object:
     message = _this_thread.message
-    for name, version in classes:
-        if name.partition(".")[0] in message.sender.shared_globals:
-            message.sender.fetch(name, version, message.bindings)
+    message.sender.fetch(name, version, message.bindings)
     return body
 
 

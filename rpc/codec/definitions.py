@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple, cast
 
 import cloudpickle
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from farcall.backends.datapath.buffers import size_text
 from farcall.backends.locks import locked
@@ -23,15 +21,12 @@ from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
 
 from . import decoder, failures, lookup, names, pickling_thread
-from .cached import Cached
 from .cargo import Load
-from .contents import Restorer
 from .encoder import Encoded, Encoder, Terms
 from .shared_globals import Bindings, SharedGlobals
+from .snapshots import number_of
 from .tensors import Reduced
-from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, main_globals, receivers
-
-_NOT_NUMBERED = (type, FunctionType, Cached, CodeType, ModuleType, RRef)  # These have their own ways to stay one.
+from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, GlobalState, Methods, main_globals, receivers
 
 
 class Wanted(NamedTuple):
@@ -59,10 +54,6 @@ class _ReceiversGlobals:
         return decoder.globals_of_sender, ()
 
 
-_numbers = itertools.count(1)
-_number_of: Any = WeakIdKeyDictionary()
-
-
 class _DefinitionEncoder(Encoder):
     """On the receiver, all that one sender has sent this way share one set of globals.
 
@@ -76,30 +67,43 @@ class _DefinitionEncoder(Encoder):
         self._guard = pickling_thread.new_guard()
         self._definition = definition
         self._present = set(wanted.present)
-        self._held_objects = set(wanted.objects)
         self._scope = vars(sys.modules[names.MAIN])
         self.globals_ref[id(self._scope)] = _ReceiversGlobals()
         self._look_at = functools.cache(main_globals.look_at)
         self._watch = definition.watched()
-        self._chosen: dict[str, tuple[int, Any] | None] = {}
+        self._values: dict[str, Any] = {}  # The globals that are sent.
+        self._numbers_of_copies: dict[int, int] = {}  # For the objects in snapshots, by their ids.
+        self._copies: list[object] = []  # Held, so that no other object gets one of those ids.
         self.sent: list[object] = []
         self.objects: dict[int, object] = {}
-        self._in_held_globals: dict[int, str] = {}  # The name of a global that holds the object of this id.
-        for name, stamp in wanted.stamps.items():
-            seen = self._look_at(name)
-            if seen.stamp == stamp:
-                self._in_held_globals |= dict.fromkeys(map(id, seen.objects), name)
+        held = self._held_globals()
+        self._held_objects = {number for state in held.values() for number in state.numbers} & set(wanted.objects)
+        self._held_sentinels = {id(self._scope[name]): name for name in held if type(self._scope.get(name)) is object}
+
+    def _held_globals(self) -> dict[str, GlobalState]:
+        """Those that the receiver has as the call saw them. Unrelated ones are left out, since each look is a hash."""
+        used_objects = {number for state in self._watch.states.values() for number in state.numbers}
+        held = {}
+        for name, stamp in self._wanted.stamps.items():
+            may_matter = type(self._scope.get(name)) is object or not main_globals.last_numbers(name).isdisjoint(
+                used_objects
+            )
+            if (name in self._watch.states or may_matter) and self._state_of(name).stamp == stamp:
+                held[name] = self._state_of(name)
+        return held
+
+    def _state_of(self, name: str) -> GlobalState:
+        """As it was at the call, if the definition was known to use it."""
+        return self._watch.states.get(name) or self._look_at(name)[1]
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        holder = self._in_held_globals.get(id(value))
-        if kind is object and holder is not None and self._scope.get(holder) is value:  # A sentinel.
-            return _held_global, (holder,)
-        if kind.__weakrefoffset__ and not issubclass(kind, _NOT_NUMBERED):
-            number = _number_of.setdefault(value, next(_numbers))
-            if holder is not None and number in self._held_objects:
-                return _held_object, (number,)
-            self.objects[number] = value
+        if id(value) in self._held_sentinels:
+            return _held_global, (self._held_sentinels[id(value)],)
+        number = self._numbers_of_copies.get(id(value)) or number_of(value)
+        if number in self._held_objects:
+            return _held_object, (number,)
+        if number is not None and self.objects.setdefault(number, value) is not value:  # It is in two snapshots.
+            return _same, (self.objects[number],)
         if self._guard is not None:
             self._enter_user_code()  # So that the releases run.
             self._guard(self, value)
@@ -112,56 +116,58 @@ class _DefinitionEncoder(Encoder):
         self.sent.append(value)
         if not isinstance(value, FunctionType) or value.__globals__ is not self._scope:
             return None
-        make, args, state, _, _, set_state = cloudpickle.Pickler.reducer_override(self, value)
-        state[1]["__globals__"] = {}
+        make, args, function_state, _, _, set_state = cloudpickle.Pickler.reducer_override(self, value)
+        function_state[1]["__globals__"] = {}
         used = {}
         reached = []
         for each in lookup.globals_in(value.__code__):
-            if each not in self._chosen:
-                self._chosen[each] = self._choose(each)
-            if self._chosen[each] is not None:
-                used[each] = self._chosen[each]
+            if type(self._definition.value) is Methods and each not in self._watch.states:
+                continue  # Only a constructor uses it.
+            state = self._state_of(each)
+            if self._is_wanted(each, state):
+                used[each] = (state.stamp, self._value_of(each, state))
             else:  # The functions and classes in it go again, since a global that they use may have changed.
-                reached += self._look_at(each).definitions
-        return make, args, (set_state, state, used, reached), None, None, _set_function_state
+                reached += state.definitions
+        return make, args, (set_state, function_state, used, reached), None, None, _set_function_state
 
-    def _choose(self, name: str) -> tuple[int, Any] | None:
-        """The stamp and the value of a global as it was at the call. None if the receiver needs no value."""
-        now = self._look_at(name)
-        stamp = self._watch.stamps.get(name, now.stamp)
-        if stamp in self._wanted.held_stamps:
-            return None
-        if name in self._watch.assigned and stamp < self._wanted.stamps.get(name, 0):
-            return None
-        if stamp == now.stamp or not now.is_readable:
-            return None if now.value is names.MISSING else (stamp, now.value)
-        if name in self._watch.undefined:
-            return None
-        snapshot = main_globals.snapshot_at(stamp)
-        value = names.MISSING if snapshot is None else self._restorer.value_of(snapshot)
+    def _is_wanted(self, name: str, state: GlobalState) -> bool:
+        if not state.is_defined or state.stamp in self._wanted.held_stamps:
+            return False
+        is_outdated = state.stamp < self._wanted.stamps.get(name, 0)
+        return not (is_outdated and name in self._watch.assigned)  # All calls share the latest of such a global.
+
+    def _value_of(self, name: str, state: GlobalState) -> Any:
+        if name not in self._values:
+            value, present_state = self._look_at(name)
+            # An unreadable value always counts as changed. The attempt to send it says what is wrong with it.
+            if present_state.stamp != state.stamp and present_state.is_readable:
+                value = self._restore(name, state)
+            self._values[name] = value
+        return self._values[name]
+
+    def _restore(self, name: str, state: GlobalState) -> Any:
+        snapshot = main_globals.snapshot_at(state.stamp)
+        value, copies = (names.MISSING, {}) if snapshot is None else snapshot.restore()
         if value is names.MISSING:
             raise _ChangedSinceCallError(name)
-        return stamp, value
-
-    @functools.cached_property
-    def _restorer(self) -> Restorer:
-        unchanged: set[int] = set()
-        for name, stamp in self._watch.stamps.items():
-            now = self._look_at(name)
-            if now.stamp == stamp:
-                unchanged.update(map(id, now.objects))
-        return Restorer(unchanged)
+        self._copies += copies.values()
+        self._numbers_of_copies |= {id(each): number for number, each in copies.items()}
+        return value
 
     def sent_globals(self) -> list[str]:
-        return sorted(name for name, chosen in self._chosen.items() if chosen is not None)
+        return sorted(self._values)
 
     def has_read_a_changing_global(self) -> bool:
         """The program goes on while this pickles, so it may have changed a global that no snapshot stood in for."""
-        for name in self.sent_globals():
-            before = self._look_at(name)
-            if before.stamp == self._watch.stamps.get(name) and main_globals.look_at(name).stamp != before.stamp:
+        for name in self._values.keys() & self._watch.states.keys():
+            stamp = self._watch.states[name].stamp
+            if self._look_at(name)[1].stamp == stamp and main_globals.look_at(name)[1].stamp != stamp:
                 return True
         return False
+
+
+def _same(value: object) -> object:
+    return value
 
 
 def _set_function_state(function: FunctionType, arrival: tuple[Any, ...]) -> None:
@@ -185,7 +191,7 @@ def pack(wanted: Wanted, terms: Terms) -> Packed:
     receivers.note(wanted.present)
     watch = definition.watched()
     # What the call assigns is shared with all other calls, or it would not see what it has assigned.
-    stamps = {name: stamp for name, stamp in watch.stamps.items() if name not in watch.assigned}
+    stamps = {name: state.stamp for name, state in watch.states.items() if name not in watch.assigned}
     # A global that changes meanwhile comes from its snapshot the next time, so this ends.
     while True:
         encoder = _DefinitionEncoder(wanted, definition)
@@ -201,14 +207,14 @@ def _encode(encoder: _DefinitionEncoder, definition: names.Definition, terms: Te
         return encoder.encode((definition.value, encoder.sent, encoder.objects), terms)
     except _ChangedSinceCallError as error:
         raise SerializationError(
-            f"The global {error.args[0]!r} of {terms.sender!r} changed after the call of {definition.name} was made, "
+            f"The global {error.args[0]!r} of {terms.sender!r} changed after the call of {definition.title} was made, "
             f"and before {terms.receiver!r} had fetched it. Its earlier value was not kept: the limits for that are "
             f"{size_text(LARGEST_SNAPSHOT)} for one global and {size_text(SNAPSHOT_BYTES)} in all, and an RRef that "
             "the program has dropped is gone. Pass the value as an argument, or wait for the call before you change it."
         ) from None
     except Exception as error:
         raise SerializationError(
-            f"{terms.receiver!r} has no {definition.name} in its __main__, and {terms.sender!r} cannot send it with "
+            f"{terms.receiver!r} has no {definition.title} in its __main__, and {terms.sender!r} cannot send it with "
             f"its globals {encoder.sent_globals()} ({failures.text_of(error)}). Define it in a module that both import."
         ) from None
 
@@ -248,13 +254,6 @@ class Fetched:
         return known.value
 
     @locked
-    def load(self, name: str, version: int, packed: Packed, bindings: Bindings) -> Any:
-        """Like `fetch`, with an answer that was stored earlier."""
-        loaded = self._unpack(name, version, packed)
-        bindings.update(loaded.bindings)
-        return loaded.value
-
-    @locked
     def _fetch_once(self, name: str, version: int) -> _Version:
         known = self._by_name.get(name)
         if known is not None and known.number == version:
@@ -272,9 +271,11 @@ class Fetched:
         incoming = decoder.Incoming(self, parts, packed.handles, None)
         value, sent, objects = incoming.decode(packed.data)
         lookup.fetched.update(sent)
+        is_latest = _has_only_latest(incoming.bindings)
         for number, each in objects.items():
-            with contextlib.suppress(TypeError):  # It may arrive as a type that allows no weak reference.
-                self.objects[number] = each
+            if is_latest or number not in self.objects:
+                with contextlib.suppress(TypeError):  # It may arrive as a type that allows no weak reference.
+                    self.objects[number] = each
         if packed.own_stamp:  # If it was here already, it keeps its cache, closure and attributes.
             own = scope.bind(name, packed.own_stamp, value)
             value = scope.get(name, value) if own.replaced_value is names.MISSING else own.replaced_value

@@ -344,13 +344,17 @@ class _Call:
         return self._reduced
 
 
-def method_body(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    """What a call of a method carries. The class is unknown here, so it may be any notebook class with that method."""
-    if names.definitions.classes:
-        classes = names.definitions.of_classes_with(method)
-        if classes:
-            return _Call(decoder.after_refreshing, classes, (args, kwargs))
-    return (args, kwargs) if args or kwargs else None
+class WithMethods:
+    """A method's arguments. On arrival they bring up to date the notebook globals that the object may use."""
+
+    def __init__(self, body: object, methods: names.Definition) -> None:
+        self._body = body
+        self._methods = names.definitions.of(methods.name, methods.value)
+
+    def __reduce__(self) -> Reduced:
+        if names.this_thread.named is not None:
+            names.this_thread.named.append(self._methods)
+        return decoder.after_fetching, (self._methods.name, self._methods.version, self._body)
 
 
 def apart(data: bytes) -> memoryview:

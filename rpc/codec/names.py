@@ -6,27 +6,31 @@ the definition and must know when to fetch it again. A name given to `register` 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 from farcall.backends.locks import locked
+from farcall.rpc.errors import SerializationError
 
 from .lookup import MAIN as MAIN
 from .lookup import MAIN_MODULES as MAIN_MODULES
 from .lookup import MISSING as MISSING
 from .lookup import find as find
 from .lookup import importable as importable
-from .lookup import main_name, text_attribute
-from .watching import Watch
+from .lookup import text_attribute
+from .watching import Methods, Watch
 
 FLAGS = "_farcall_flags"  # An attribute of a function: the frame flags that its calls get.
-_METHODS = ".*"  # Added to the name of a class, it stands for what its instances use once they are built.
+_METHODS = "/methods/"
 _KEPT_VERSIONS = 1024
 _LONGEST_NAME = 1000
 
@@ -66,20 +70,55 @@ def resolve(label: bytes) -> Any:
 
 
 class Definition:
-    """One version of a `__main__` name that this process sent."""
+    """One version of a `__main__` name that this process sent, or of the `Methods` of an object."""
 
-    __slots__ = ("name", "value", "version", "watch")
+    __slots__ = ("__weakref__", "name", "value", "version", "watch")
 
     def __init__(self, name: str, value: object, version: int) -> None:
-        self.name, self.value, self.version = name, value, version
+        self.name = name
+        self.value = value
+        self.version = version
         # None while the receivers are taken to have their own. Watching it would only slow their calls.
         self.watch: Watch | None = None
 
+    @property
+    def title(self) -> str:
+        return self.name.partition(_METHODS)[0]
+
     def watched(self) -> Watch:
         if self.watch is None:
-            self.watch = Watch(self.name, self.value, with_constructor=not self.name.endswith(_METHODS))
-            definitions.note_classes(self.watch.classes)
+            self.watch = Watch(self.name, self.value)
         return self.watch
+
+
+class _ThisThread(threading.local):
+    named: list[Definition] | None = None  # While a message is made: the watched definitions that it names.
+
+
+this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[Definition]]:
+    outer = this_thread.named
+    try:
+        this_thread.named = []
+        yield this_thread.named
+    finally:
+        this_thread.named = outer
+
+
+def methods_in(named: Sequence[Definition], called: object) -> Definition | None:
+    """What an object may use later, if a call of this function that named these definitions has made it."""
+    reached = {key: each for definition in named for key, each in definition.watched().reached.items()}
+    if not isinstance(called, type):
+        reached.pop(id(called), None)
+    if not reached:
+        return None
+    titles = ", ".join(sorted({each.title for each in named}))
+    # Objects that were made alike share the name, so that a receiver fetches once for them all.
+    name = f"{titles}{_METHODS}{hash(frozenset(reached))}"
+    return definitions.latest(name) or definitions.of(name, Methods(reached.values()))
 
 
 def _is_only_here(name: str, value: Any) -> bool:
@@ -95,49 +134,47 @@ _versions = itertools.count(1)
 
 
 class Definitions:
-    """The latest version of each name, and some earlier ones for the calls that are still on their way."""
+    """The latest version of each name, those that open calls hold, and some others for messages on their way."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._latest: dict[str, Definition] = {}
-        self._by_version: dict[int, Definition] = {}
-        self.classes: dict[str, type] = {}  # The watched ones, by name. Other workers may have instances of them.
-
-    def note_classes(self, classes: Iterable[type]) -> None:
-        for cls in classes:
-            name = main_name(cls)
-            if name is not None:
-                self.classes[name] = cls
-
-    def of_classes_with(self, method: str) -> list[tuple[str, int]]:
-        """The names and versions that a call of this method may need."""
-        found = []
-        for name, cls in self.classes.copy().items():
-            if any(method in vars(base) for base in cls.__mro__):
-                definition = self.of(name + _METHODS, cls)
-                definition.watched()
-                found.append((definition.name, definition.version))
-        return found
+        self._recent: deque[Definition] = deque(maxlen=_KEPT_VERSIONS)
+        self._by_version: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
 
     def of(self, name: str, value: object) -> Definition:
-        known = self._latest.get(name)
-        if known is not None and known.value is value and (known.watch is None or known.watch.is_current()):
-            return known
-        definition = Definition(name, value, next(_versions))
-        if (known is not None and known.watch is not None) or _is_only_here(name, value):
-            definition.watched()
-        return self._add(definition)
-
-    @locked
-    def _add(self, definition: Definition) -> Definition:
-        self._latest[definition.name] = self._by_version[definition.version] = definition
-        if len(self._by_version) > len(self._latest) + _KEPT_VERSIONS:
-            outdated = (each for each in list(self._by_version.values()) if self._latest[each.name] is not each)
-            del self._by_version[next(outdated).version]
+        definition = self._latest.get(name)
+        was_watched = definition is not None and definition.watch is not None
+        if (
+            definition is None
+            or definition.value is not value
+            or (was_watched and not definition.watched().is_current())
+        ):
+            definition = Definition(name, value, next(_versions))
+            if was_watched or type(value) is Methods or _is_only_here(name, value):
+                definition.watched()
+            self._add(definition)
+        if definition.watch is not None and this_thread.named is not None:
+            this_thread.named.append(definition)
         return definition
 
+    def latest(self, name: str) -> Definition | None:
+        return self._latest.get(name)
+
+    @locked
+    def _add(self, definition: Definition) -> None:
+        self._latest[definition.name] = definition
+        self._by_version[definition.version] = definition
+        self._recent.append(definition)
+
     def at(self, version: int) -> Definition:
-        return self._by_version[version]
+        definition = self._by_version.get(version)
+        if definition is None:
+            raise SerializationError(
+                f"It names a function or class of __main__ whose globals have changed over {_KEPT_VERSIONS} times "
+                "since it was sent. Pass what changes as an argument."
+            )
+        return definition
 
 
 definitions = Definitions()
@@ -172,6 +209,13 @@ def label_of(function: Any) -> tuple[bytes, int] | None:
     if known.in_main:
         return b"%s:%d" % (known.named[0], definitions.of(known.name, function).version), known.named[1]
     return known.named
+
+
+def watched_in(label: bytes) -> list[Definition]:
+    """The definition that a label names, if it is watched."""
+    version = parse(label)[2]
+    definition = definitions.at(version) if version else None
+    return [] if definition is None or definition.watch is None else [definition]
 
 
 def registered_label(name: str) -> bytes:

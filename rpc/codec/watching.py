@@ -1,7 +1,4 @@
-"""Notices when something that a function or class of `__main__` uses has changed, so that it is fetched again.
-
-Each state of a global has a *stamp*. A later state has a higher one.
-"""
+"""Notices when something that a function or class of `__main__` uses has changed, so that it is fetched again."""
 
 from __future__ import annotations
 
@@ -9,46 +6,35 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from farcall.backends.locks import locked
 
 from . import local_classes, lookup
-from .contents import Contents, Snapshot
+from .contents import Contents
+from .snapshots import Snapshot, number_of
 
 SNAPSHOT_BYTES = 64 << 20
 LARGEST_SNAPSHOT = SNAPSHOT_BYTES // 2
-_SMALL_VALUE = 64 << 10
 _SNAPSHOT_OVERHEAD = 1024  # So that the number of tiny ones has a limit too.
+_SMALL_VALUE = 64 << 10
 _UNCHANGING = frozenset({type(None), bool, int, float, complex, str, bytes, ModuleType})
 
 
-class _Binding(NamedTuple):
+class GlobalState(NamedTuple):
+    """One state of one global. It keeps none of the program's data alive."""
+
+    stamp: int  # A later state has a higher one.
     is_value: Callable[[object], bool]
     digest: bytes
-    stamp: int
-
-
-class Seen(NamedTuple):
-    """A global as it is now."""
-
-    value: Any  # MISSING if there is none of that name.
-    stamp: int
-    contents: Contents | None  # None for a value that cannot change.
-
-    @property
-    def is_readable(self) -> bool:
-        return self.contents is None or self.contents.is_readable
-
-    @property
-    def objects(self) -> list[object]:
-        return [] if self.contents is None else self.contents.objects
-
-    @property
-    def definitions(self) -> list[Any]:
-        return [] if self.contents is None else self.contents.definitions
+    is_defined: bool
+    is_readable: bool
+    can_be_copied: bool
+    numbers: frozenset[int]  # Of the objects in it.
+    definitions: list[Any]  # The functions and classes in it.
 
 
 class _Globals:
@@ -57,54 +43,66 @@ class _Globals:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._stamps = itertools.count(1)
-        self._bindings: dict[str, _Binding] = {}
-        self._snapshots: dict[int, Snapshot] = {}
+        self._states: dict[str, GlobalState] = {}
+        self._snapshots: OrderedDict[int, Snapshot] = OrderedDict()  # By stamp, the least recently used first.
         self._snapshot_bytes = 0
 
-    def look_at(self, name: str) -> Seen:
+    def look_at(self, name: str) -> tuple[Any, GlobalState]:
+        """A global's present value, or MISSING, and its state."""
         value = vars(sys.modules[lookup.MAIN]).get(name, lookup.MISSING)
-        known = self._bindings.get(name)
-        known_digest = known.digest if known is not None and known.is_value(value) else None
-        if value is lookup.MISSING or type(value) in _UNCHANGING:
-            contents = None
-            digest = b""
-        else:
-            contents = Contents(value, copy_up_to=LARGEST_SNAPSHOT, unless_digest=known_digest)
-            digest = contents.digest
-        if known is not None and digest == known_digest:
-            return Seen(value, known.stamp, contents)
-        snapshot = None
-        if value is not lookup.MISSING:
-            snapshot = (contents or Contents(value, copy_up_to=LARGEST_SNAPSHOT)).snapshot
-        return Seen(value, self._renew(name, value, digest, contents, snapshot), contents)
+        known = self._states.get(name)
+        if known is not None and not known.is_value(value):
+            known = None
+        needs_no_copy = known is not None and (self.snapshot_at(known.stamp) is not None or not known.can_be_copied)
+        if known is not None and needs_no_copy and (value is lookup.MISSING or type(value) in _UNCHANGING):
+            return value, known
+        known_digest = known.digest if known is not None and needs_no_copy else None
+        contents = Contents(value, copy_up_to=LARGEST_SNAPSHOT, unless_digest=known_digest)
+        if known is not None and contents.digest == known_digest:
+            return value, known
+        return value, self._record(name, value, contents)
 
     @locked
-    def _renew(
-        self, name: str, value: object, digest: bytes, contents: Contents | None, snapshot: Snapshot | None
-    ) -> int:
-        known = self._bindings.get(name)
-        if known is not None and known.digest == digest and known.is_value(value):  # Another thread was first.
-            return known.stamp
-        stamp = next(self._stamps)
-        self._bindings[name] = _Binding(_recognizer_of(value, contents), digest, stamp)
-        if snapshot is not None:
-            self._snapshots[stamp] = snapshot
-            self._snapshot_bytes += snapshot.size + _SNAPSHOT_OVERHEAD
-        while self._snapshots and self._snapshot_bytes > SNAPSHOT_BYTES:
-            oldest = self._snapshots.pop(next(iter(self._snapshots)))
+    def _record(self, name: str, value: object, contents: Contents) -> GlobalState:
+        state = self._states.get(name)
+        if state is None or state.digest != contents.digest or not state.is_value(value):
+            state = GlobalState(
+                stamp=next(self._stamps),
+                is_value=_recognizer_of(value, contents),
+                digest=contents.digest,
+                is_defined=value is not lookup.MISSING,
+                is_readable=contents.is_readable,
+                can_be_copied=contents.snapshot is not None,
+                numbers=frozenset(filter(None, map(number_of, contents.objects))),
+                definitions=contents.definitions,
+            )
+            self._states[name] = state
+        if contents.snapshot is not None and state.stamp not in self._snapshots:
+            self._snapshots[state.stamp] = contents.snapshot
+            self._snapshot_bytes += contents.snapshot.size + _SNAPSHOT_OVERHEAD
+        while self._snapshot_bytes > SNAPSHOT_BYTES:
+            _, oldest = self._snapshots.popitem(last=False)
             self._snapshot_bytes -= oldest.size + _SNAPSHOT_OVERHEAD
-        return stamp
+        return state
 
+    def last_numbers(self, name: str) -> frozenset[int]:
+        """Of the objects that a global held when it was last looked at."""
+        state = self._states.get(name)
+        return frozenset() if state is None else state.numbers
+
+    @locked
     def snapshot_at(self, stamp: int) -> Snapshot | None:
+        if stamp in self._snapshots:
+            self._snapshots.move_to_end(stamp)
         return self._snapshots.get(stamp)
 
 
-def _recognizer_of(value: object, contents: Contents | None) -> Callable[[object], bool]:
+def _recognizer_of(value: object, contents: Contents) -> Callable[[object], bool]:
     """Tells this object from an equal one, and does not keep what the program has dropped from being freed."""
     if type(value).__weakrefoffset__:
         reference = weakref.ref(value)
-        return lambda other: reference() is other
-    if contents is None or (not contents.objects and contents.size < _SMALL_VALUE):
+        return lambda other: other is not None and reference() is other
+    if value is lookup.MISSING or type(value) in _UNCHANGING or (not contents.objects and contents.size < _SMALL_VALUE):
         return lambda other: other is value
     address = id(value)  # An object that gets this address later passes only if its contents are the same too.
     return lambda other: id(other) == address
@@ -126,61 +124,73 @@ main_globals = _Globals()
 receivers = _Receivers()
 
 
+class Methods(tuple[Any, ...]):
+    """The classes and functions that an object on another worker may use once it is built."""
+
+
 class Watch:
     """The state of all that one function or class uses, directly or through others."""
 
-    def __init__(self, name: str, definition: object, with_constructor: bool) -> None:
-        self.stamps: dict[str, int] = {}
+    def __init__(self, name: str, definition: object) -> None:
+        self.states: dict[str, GlobalState] = {}
         self.assigned: set[str] = set()  # The globals that its code assigns or deletes.
-        self.undefined: set[str] = set()  # The names that it uses and that are no globals, such as builtins.
-        self._with_constructor = with_constructor
+        self.reached: dict[int, Any] = {}  # The functions and classes, by their ids.
+        self.own_stamp = 0  # Unless it is itself a global.
+        self._definition = definition
+        self._own_digest: bytes | None = None
         self._versions: dict[type, local_classes.Version] = {}
         self._skipped: set[str] = set()
         scope = vars(sys.modules[lookup.MAIN])
-        pending = self._add_global(name) if scope.get(name) is definition else Contents(definition).definitions
-        self.own_stamp = self.stamps.get(name, 0)  # 0 unless it is itself a global.
-        met: dict[int, object] = {}
+        if scope.get(name) is definition:
+            pending = self._add_global(name)
+            self.own_stamp = self.states[name].stamp
+        elif type(definition) is Methods:
+            pending = list(definition)
+        else:  # As when a worker passes on a function that it has fetched.
+            contents = Contents(definition)
+            self._own_digest = contents.digest
+            pending = contents.definitions
         while pending:
             each = pending.pop()
-            if id(each) in met:
-                continue
-            met[id(each)] = each
-            top_name = (lookup.main_name(each) or "").partition(".")[0]
-            if each is not definition and top_name in (receivers.all_have or ()):
-                self._skipped.add(top_name)
-            elif isinstance(each, type):
-                pending += self._add_class(each)
-            elif type(each) is FunctionType and each.__globals__ is scope:
-                self.assigned.update(lookup.globals_in(each.__code__, lookup.ASSIGN_A_GLOBAL))
-                for used in lookup.globals_in(each.__code__):
-                    pending += self._add_global(used)
+            if id(each) not in self.reached:
+                pending += self._add_definition(each, scope)
 
-    @property
-    def classes(self) -> Iterable[type]:
-        return self._versions.keys()
+    def _add_definition(self, definition: Any, scope: dict[str, Any]) -> list[Any]:
+        """Like the other `_add` methods, it returns the functions and classes that this leads to."""
+        self.reached[id(definition)] = definition
+        top_name = (lookup.main_name(definition) or "").partition(".")[0]
+        if definition is not self._definition and top_name in (receivers.all_have or ()):
+            self._skipped.add(top_name)
+            return []
+        if isinstance(definition, type):
+            return self._add_class(definition)
+        if type(definition) is not FunctionType or definition.__globals__ is not scope:
+            return []
+        if type(self._definition) is Methods and definition.__name__ == "__init__":
+            return []  # A constructor often reads large data, which each call of a method would have to hash.
+        self.assigned.update(lookup.globals_in(definition.__code__, lookup.ASSIGN_A_GLOBAL))
+        return [each for name in lookup.globals_in(definition.__code__) for each in self._add_global(name)]
 
     def _add_global(self, name: str) -> list[Any]:
-        """Like `_add_class`, it returns the functions and classes that this leads to."""
-        if name in self.stamps:
+        if name in self.states:
             return []
-        seen = main_globals.look_at(name)
-        self.stamps[name] = seen.stamp
-        if seen.value is lookup.MISSING:
-            self.undefined.add(name)
-        return list(seen.definitions)
+        _, self.states[name] = main_globals.look_at(name)
+        return list(self.states[name].definitions)
 
     def _add_class(self, cls: type) -> list[Any]:
         self._versions[cls] = local_classes.version_of(cls)
-        attributes = vars(cls).copy()
-        if not self._with_constructor:
-            attributes.pop("__init__", None)
         # One by one, since some of the attributes that Python gives a class cannot be pickled.
-        held = (type(cls), *cls.__bases__, *attributes.values())
+        held = (type(cls), *cls.__bases__, *vars(cls).copy().values())
         return [each for value in held for each in Contents(value).definitions]
+
+    def are_classes_current(self) -> bool:
+        return all(local_classes.version_of(cls) == known for cls, known in self._versions.items())
 
     def is_current(self) -> bool:
         if not self._skipped.issubset(receivers.all_have or ()):
             return False
-        if any(main_globals.look_at(name).stamp != stamp for name, stamp in self.stamps.items()):
+        if self._own_digest is not None and Contents(self._definition).digest != self._own_digest:
             return False
-        return all(local_classes.version_of(cls) == known for cls, known in self._versions.items())
+        if any(main_globals.look_at(name)[1].stamp != state.stamp for name, state in self.states.items()):
+            return False
+        return self.are_classes_current()

@@ -67,9 +67,9 @@ class Call(Source, Stateful):
     """Its outcome goes to `future` or `creation`, or else stays in `outcome` for the thread that waits."""
 
     __slots__ = (
-        "after", "creation", "deadline", "encoded_at", "flags", "future", "id", "interrupted", "kind", "label", "mode",
-        "outcome", "owner", "parent", "peer", "reply", "signal", "size", "started", "strand", "tally", "target",
-        "timeout", "window",
+        "after", "creation", "deadline", "definitions", "encoded_at", "flags", "future", "id", "interrupted", "kind",
+        "label", "mode", "outcome", "owner", "parent", "peer", "reply", "signal", "size", "started", "strand", "tally",
+        "target", "timeout", "window",
     )  # fmt: skip
     is_call = True
 
@@ -96,6 +96,7 @@ class Call(Source, Stateful):
         self.timeout, self.deadline = timeout, now + timeout if timeout else NEVER
         self.interrupted: Waitable | None = None  # The call that its thread was making, if a handler makes this one.
         self.encoded_at = 0.0  # Only while someone observes.
+        self.definitions: list[names.Definition] = []  # From a notebook. The callee may yet have to fetch them.
         self.future: Future[Any] | None = None
         self.creation: Creation | None = None
         self.window: Window[Call] | None = None

@@ -99,14 +99,13 @@ class Caller:
             kwargs = dict(kwargs)
         body: Any = (args, kwargs) if args or kwargs else None
         if named := names.label_of(function):
-            return self.make(mode, peer, frames.NAMED, named[1], named[0], body, timeout)
+            return self.make(mode, peer, frames.NAMED, named[1], named[0], body, timeout, None, function)
         if issubclass(type(function), str):
             return self.make(mode, peer, frames.NAMED, 0, names.registered_label(function), body, timeout)
         if not callable(function):
             raise TypeError(f"function should be callable, or a name given to rpc.register, not {function!r}.")
-        return self.make(
-            mode, peer, frames.CARRIED, 0, names.carried_label(function), (function, args, kwargs), timeout
-        )
+        label = names.carried_label(function)
+        return self.make(mode, peer, frames.CARRIED, 0, label, (function, args, kwargs), timeout)
 
     @never_compiled
     def make(
@@ -119,6 +118,7 @@ class Caller:
         body: object,
         timeout: Any,
         target: RRef[Any] | None = None,
+        function: object = None,
     ) -> Any:
         if self._status.closed:
             raise RpcError(self._status.closed)
@@ -135,7 +135,10 @@ class Caller:
         carry_out = self._send_and_wait if mode == "rpc_sync" else self._send
         strand = call.strand
         call.interrupted = outer = strand.making
+        outer_named = names.this_thread.named
+        named = call.definitions = names.watched_in(label)
         try:
+            names.this_thread.named = named
             strand.making = call
             if profiler._is_profiler_enabled:
                 with profiler.record_function(f"{mode}#{call.name}({self._me.name} -> {peer.name})"):
@@ -147,6 +150,9 @@ class Caller:
             raise
         finally:
             strand.making, call.interrupted = outer, None
+            names.this_thread.named = outer_named
+        if named and mode == "remote":
+            returned._methods = names.methods_in(named, function)
         if error is None:
             return returned
         try:

@@ -94,7 +94,9 @@ class Handles:
     def call_method(
         self, handle: RRef[Any], mode: Mode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float
     ) -> Any:
-        body = encoder.method_body(name, args, kwargs)
+        body: object = (args, kwargs) if args or kwargs else None
+        if handle._methods is not None:
+            body = encoder.WithMethods((args, kwargs), handle._methods)
         return self.call(handle, mode, frames.METHOD, 0, b":" + name.encode(), body, timeout)
 
     @never_compiled

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Container, Coroutine
+from collections.abc import AsyncIterator, Container, Coroutine, Iterator
 from functools import partial
 from pickle import loads
 from time import monotonic
-from types import AsyncGeneratorType, BuiltinFunctionType, CoroutineType, FunctionType, GeneratorType, MethodType
+from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ class Invoker:
                     raise not_a_method_error(slot.value, request.name, function)
             result = function(*args, **kwargs) if kwargs else function(*args)
             del args, kwargs
-            if bindings and request.creates is not None and type(result) in (GeneratorType, AsyncGeneratorType):
+            if bindings and request.creates is not None and issubclass(type(result), Iterator | AsyncIterator):
                 request.creates.bindings = bindings
             if type(result) is CoroutineType:
                 self._await(request, result)

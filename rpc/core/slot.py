@@ -34,7 +34,7 @@ class Slot(Signal):
         self.error: BaseException | None = None
         self.marks: Marks | None = None
         self.admitter: Callable[[], Any] | None = None
-        self.bindings: Bindings | None = None  # Of the notebook's globals, for a generator, whose code runs later.
+        self.bindings: Bindings | None = None  # Of the notebook's globals, for an iterator, whose code runs later.
         self.orders: Any = None  # The admitter's.
 
     def describe(self) -> str:

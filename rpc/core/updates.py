@@ -7,9 +7,10 @@ twice does no harm. So it needs no lock, and Ctrl-C can strike anywhere.
 
 from __future__ import annotations
 
-import threading
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import TypeVar
 
 from torch import Tensor, cuda
@@ -17,12 +18,14 @@ from torch import Tensor, cuda
 from farcall.rpc import streams
 from farcall.rpc.codec import pickling_thread
 from farcall.rpc.errors import RpcError, RpcTimeoutError
-from farcall.rpc.runtime.waits import Signal, local
+from farcall.rpc.runtime.activities import OnThread
+from farcall.rpc.runtime.waits import Signal, Waitable, local
 from farcall.rpc.timing import NEVER
 
 from .footprint import HOLDERS, Footprint
 
 T = TypeVar("T")
+_WHAT = "an optimizer step, or a copy of its parameters"
 Source = Callable[[], Iterable[Tensor]]
 
 
@@ -30,14 +33,23 @@ class UpdateTimeoutError(Exception):
     """A message's time ran out while it waited for an update."""
 
 
-class _Ticket:
+class _Ticket(Waitable):
     """A place in the line."""
 
-    __slots__ = ("is_update", "thread")
+    __slots__ = ("_line", "is_update", "strand")
 
-    def __init__(self, is_update: bool) -> None:
+    def __init__(self, line: dict[_Ticket, None], is_update: bool) -> None:
+        self._line = line
         self.is_update = is_update
-        self.thread = threading.get_ident()
+        self.strand = local.strand
+
+    def describe(self) -> str:
+        return _WHAT
+
+    def blockers(self, guess: bool) -> Iterable[Waitable]:
+        """A message may be waiting to copy a `@serial` object whose method waits for this ticket."""
+        ahead = itertools.takewhile(lambda other: other is not self, self._line.copy())
+        return [OnThread(other.strand, monotonic()) for other in ahead if other.is_update or self.is_update]
 
 
 class Updates:
@@ -47,7 +59,7 @@ class Updates:
         # Methods that list the guarded tensors. While it is empty, messages take no notice of this class.
         self.sources: list[weakref.WeakMethod[Source]] = []
         self._line: dict[_Ticket, None] = {}
-        self._moved = Signal("an optimizer step, or a copy of its parameters")
+        self._moved = Signal(_WHAT)
         self._footprint = Footprint([])
 
     def guard(self, source: Source) -> None:
@@ -78,7 +90,7 @@ class Updates:
         return footprint
 
     def update(self, change: Callable[[], T], deadline: float) -> T:
-        ticket = _Ticket(is_update=True)
+        ticket = _Ticket(self._line, is_update=True)
         try:
             if not self.wait_for_turn(ticket, deadline):
                 raise RpcTimeoutError(
@@ -109,7 +121,7 @@ class Updates:
         for other in self._line.copy():
             if other is ticket:
                 break
-            if other.thread != ticket.thread:
+            if other.strand is not ticket.strand:
                 if other.is_update or ticket.is_update:
                     return False
             elif other.is_update or not ticket.is_update:
@@ -124,7 +136,7 @@ class Updates:
                 "Cannot wait for an optimizer step here: a __del__ method or a signal handler has interrupted "
                 "farcall's own work. Send the parameters from ordinary code."
             )
-        return self._moved.wait_until(lambda: self.try_turn(ticket), deadline)
+        return self._moved.wait_until(lambda: self.try_turn(ticket), deadline, on=ticket)
 
     def leave(self, ticket: _Ticket) -> None:
         self._line.pop(ticket, None)
@@ -140,7 +152,7 @@ class Reading:
     def __init__(self, updates: Updates, deadline: float) -> None:
         self._updates = updates
         self._deadline = deadline
-        self._ticket = _Ticket(is_update=False)
+        self._ticket = _Ticket(updates._line, is_update=False)
         self._footprint: Footprint | None = None
         self._streams: list[cuda.Stream] = []
         self.has_begun = False

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from farcall.rpc import streams
-from farcall.rpc.codec import failures
+from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.errors import RpcError
 from farcall.rpc.streams import Marks
 
@@ -47,13 +47,14 @@ class Source(Waitable):
 class _Callback(Waitable):
     """It runs once, by whoever claims it. Until then it is an errand of the task that added it."""
 
-    __slots__ = ("baggage", "child", "errands", "function", "is_claimed")
+    __slots__ = ("baggage", "bindings", "child", "errands", "function", "is_claimed")
 
     def __init__(self, function: Callable[[Any], object], child: Future[Any] | None) -> None:
         if not callable(function):
             raise TypeError(f"A callback must be callable, not {function!r}.")
         self.function, self.child = function, child
         self.baggage, self.is_claimed = context.baggage.get(), False
+        self.bindings = shared_globals.of_call.get()
         self.errands = strand.errands if (strand := local.strand).is_in_task() else {}
 
 
@@ -215,6 +216,7 @@ class Future(torch.futures.Future[T], activities.Watched):
         """On a pool, the callbacks of `then`'s futures are queued too, so that no chain overflows the stack."""
         callbacks, pool = work
         interrupted, outer = False, context.baggage.get()
+        outer_bindings = shared_globals.of_call.get()
         for callback in callbacks.copy():
             if callback.is_claimed:  # No call from here to the claim, so no other thread comes between.
                 continue
@@ -222,6 +224,7 @@ class Future(torch.futures.Future[T], activities.Watched):
             try:
                 callback.is_claimed = True
                 context.baggage.set(callback.baggage)
+                shared_globals.of_call.set(callback.bindings)
                 if child is not None:
                     child._signal.causes = (activities.OnThread(local.strand, monotonic()),)
                 if self._outcome is not None and (marks := self._outcome[2]) is not None:
@@ -242,6 +245,7 @@ class Future(torch.futures.Future[T], activities.Watched):
                     child._finish(None, stored, pool)
             finally:
                 context.baggage.set(outer)
+                shared_globals.of_call.set(outer_bindings)
                 callback.errands.pop(callback, None)
         callbacks.clear()  # One that was added meanwhile is run by whoever added it.
         if interrupted and local.strand.is_interruptible:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, streams
-from farcall.rpc.codec import failures
+from farcall.rpc.codec import failures, shared_globals
+from farcall.rpc.codec.shared_globals import Binding
 from farcall.rpc.core import current
 from farcall.rpc.core.invoker import ASYNC_MARK
 from farcall.rpc.core.request import DISMISSED, Request, current_request
@@ -25,7 +26,7 @@ from farcall.rpc.timing import NEVER
 
 from .serial_objects import REBATCH
 
-Key = tuple[int, context.Baggage | None]
+Key = tuple[int, context.Baggage | None, frozenset[Binding]]
 Guard = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -42,6 +43,7 @@ class _Row(NamedTuple):
 class _Batch:
     def __init__(self, host: _Host, instance: tuple[Any, ...]) -> None:
         self.host, self.instance, self.baggage = host, instance, context.baggage.get()
+        self.bindings = shared_globals.of_call.get()
         self.rows: list[_Row] = []
         self.timer: Scheduled | None = None
 
@@ -109,7 +111,13 @@ class _Batcher:
             bound.apply_defaults()
             args = bound.args
         # Calls from two autograd contexts cannot share a graph, so they cannot share a batch.
-        key = (id(args[0]) if self._bound else 0, context.baggage.get())
+        # Nor can calls that see different globals of a notebook, unless keeping them apart would never fill a batch.
+        bindings = shared_globals.of_call.get() if self._max_wait != NEVER else None
+        key = (
+            id(args[0]) if self._bound else 0,
+            context.baggage.get(),
+            frozenset(bindings.values() if bindings else ()),
+        )
         row = _Row(args[self._bound :], Future(), current_request.get(), streams.mark())
         row.future._signal.what = f"a batch of {self._function.__qualname__}"
         batch, size = self._join(hooks.state(_new_host), key, args[: self._bound], row)
@@ -154,6 +162,7 @@ class _Batcher:
         futures = [row.future for row in rows]
         columns = map(list, zip(*(row.arguments for row in rows), strict=True))
         baggage = context.baggage.set(batch.baggage)
+        bindings = shared_globals.of_call.set(batch.bindings)
         turns = gate.held.set(() if self._is_async else gate.held.get())  # A coroutine outlives the last caller's turn.
         try:
             for row in rows:
@@ -168,6 +177,7 @@ class _Batcher:
             _fail(futures, error)
         finally:
             context.baggage.reset(baggage)
+            shared_globals.of_call.reset(bindings)
             gate.held.reset(turns)
 
     def _share(self, futures: list[Future[Any]], results: Any) -> None:

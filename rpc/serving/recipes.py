@@ -17,6 +17,7 @@ from farcall.rpc.core.bookkeeping import serve_definition
 from farcall.rpc.core.peer import Peer
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.notes import Entry, Version
+from farcall.rpc.runtime import waits
 
 from .completion import as_completed, wait
 from .names import Names
@@ -51,18 +52,6 @@ class _Recording:
         return self._sender.fetch(name, version, bindings)
 
 
-class _Replaying:
-    """Gives the definitions that were stored with a recipe. They share their globals with the creator's others."""
-
-    def __init__(self, creator: definitions.Fetched, recipe: Recipe) -> None:
-        self._creator = creator
-        self._recipe = recipe
-        self.shared_globals = creator.shared_globals
-
-    def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
-        return self._creator.load(name, version, self._recipe.definitions[version], bindings)
-
-
 def build(name: str, recipe: Recipe, is_first_time: bool) -> object:
     """A constructor from a notebook sees the globals as they were when the service was made."""
     bindings: Bindings = {}
@@ -84,21 +73,22 @@ def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindi
             wanted = definitions.Wanted(version, definitions.present_names(), {})
             recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
         return opened
-    # The creator comes first, since it leaves out what is here already. But once a class has changed there, it would
-    # build another service than the first time.
+    # The creator's definitions come first, since they share their globals with all else that it sends. But once a class
+    # has changed there, they would build another service than the first time.
     if not creator.gone:
         try:
             if not recipe.definitions or agent.caller.sync(creator, _are_current, (list(recipe.definitions),)):
                 return _open(name, recipe, creator.definitions, bindings)
-        except Exception:  # After many redefinitions it no longer has these versions.
+        except Exception:  # After many changes it no longer has these versions.
             if not recipe.definitions:
                 raise
-    return _open(name, recipe, _Replaying(creator.definitions, recipe), bindings)
+    stored = definitions.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on)
+    return _open(name, recipe, stored, bindings)
 
 
 @hooks.bookkeeping
 def _are_current(versions: list[int]) -> bool:
-    return all(names.definitions.at(version).watched().is_current() for version in versions)
+    return all(names.definitions.at(version).watched().are_classes_current() for version in versions)
 
 
 def _open(name: str, recipe: Recipe, sender: Sender, bindings: Bindings) -> _Opened:

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
-from farcall.rpc.codec import encoder
+from farcall.rpc.codec import encoder, names
 from farcall.rpc.core import current
 from farcall.rpc.core.peer import Peer
 from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError, WorkerLostError
@@ -74,6 +74,7 @@ class ServiceCalls:
         self.names, self._stage, self._timer = hooks.state(Names), hooks.state(Backstage), Timer(self._review_all)
         # A call stays here until it has been sent, so that no later one to its service overtakes it.
         self._lines: dict[int, deque[_Postponed]] = {}  # By the service's id.
+        self.methods: dict[int, names.Definition] = {}  # For the services that were made here from a notebook's code.
         self._arrivals: deque[_Postponed] = deque()  # The calling thread takes no lock.
         agent.desk.subscribe(NamesChanged, self._on_names_changed)
         agent.desk.subscribe(PeerLost, self._on_loss)
@@ -142,10 +143,15 @@ class ServiceCalls:
             if mode == "rpc_async" and context.baggage.get() is None:
                 return self._postpone(service, method, body, self._caller.seconds(timeout))
             route, timeout = self.wait_for_route(service, method, timeout)
-        return self.send(route, mode, method, body, timeout)
+        return self.send(route, mode, method, self.body_for(service, body), timeout)
+
+    def body_for(self, service: Sighting, arguments: Any) -> object:
+        methods = self.methods.get(service.entry.id)
+        if methods is not None:
+            return encoder.WithMethods(arguments, methods)
+        return arguments if any(arguments) else None
 
     def send(self, route: Route, mode: Mode, method: str, body: Any, timeout: Any) -> Any:
-        body = encoder.method_body(method, *body)
         return self._caller.make(
             mode, route.peer, frames.METHOD, 0, b":" + method.encode(), body, timeout, route.target
         )
@@ -163,7 +169,8 @@ class ServiceCalls:
 
     def _postpone(self, service: Sighting, method: str, body: object, seconds: float) -> Future[Any]:
         copy = self._stage.copy(self._stage.encode(body, f"the call of {method} on service {service.entry.name!r}"))
-        self._arrivals.append(call := _Postponed(service, method, hooks.Handover(copy), seconds))
+        call = _Postponed(service, method, hooks.Handover(self.body_for(service, copy)), seconds)
+        self._arrivals.append(call)
         self._stage.soon(self._admit_arrivals)
         rebuilds.note_need(service.entry.name)
         return call.future

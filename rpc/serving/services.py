@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from farcall.rpc import hooks, timing
+from farcall.rpc.codec import names as code_names
 from farcall.rpc.codec.parcels import Parcel
 from farcall.rpc.constants import UNSET_RPC_TIMEOUT
 from farcall.rpc.core import current
@@ -55,7 +56,8 @@ class Service(Generic[T]):
         if how != "stream":
             return self._calls.call(self._sighting, how, name, (args, kwargs), option)
         route = self._calls.wait_for_route(self._sighting, name, UNSET_RPC_TIMEOUT)[0]
-        return streaming.Stream(self._calls.send(route, "remote", name, (args, kwargs), 0), route.target._id, option)
+        body = self._calls.body_for(self._sighting, (args, kwargs))
+        return streaming.Stream(self._calls.send(route, "remote", name, body, 0), route.target._id, option)
 
     def rpc_sync(self, timeout: Seconds = UNSET_RPC_TIMEOUT) -> Any:
         """A proxy whose methods run on the object, and return their result."""
@@ -77,6 +79,7 @@ class Service(Generic[T]):
         """End the service and free its name. Later calls raise `ClosedError`."""
         with contextlib.suppress(ClosedError):
             self._calls.names.check_open()
+            self._calls.methods.pop(self._sighting.entry.id, None)
             if (entry := self._calls.entry_of(self._sighting)) is None:
                 return
             agent = current.agent()
@@ -168,15 +171,21 @@ def service(
     host = agent.membership.find(to)
     if host.gone:
         raise host.lost_error(f"Service {name!r} cannot be made there.")
-    parcel = Parcel.of(hooks.state(Backstage).encode(body, f"the arguments of service {name!r}", host.request_terms))
+    with code_names.noting() as named:
+        encoded = hooks.state(Backstage).encode(body, f"the arguments of service {name!r}", host.request_terms)
+    parcel = Parcel.of(encoded)
     # The wish names the lost service's id, so of several workers that replace it none removes another's new one.
     if known is not None and not names.wish(RELEASE, known.entry, deadline):
         raise _no_coordinator_error(f"The lost service {name!r} is not replaced yet")
     try:
-        return Service(_create(name, host, Recipe(parcel, agent.uid, {}), exist_ok, deadline))
+        made = _create(name, host, Recipe(parcel, agent.uid, {}), exist_ok, deadline)
     except RpcTimeoutError as error:
         error.add_note(f"Service {name!r} was not made. If its constructor needs longer, pass a larger `timeout`.")
         raise
+    methods = code_names.methods_in(named, cls)
+    if methods is not None:
+        hooks.state(ServiceCalls).methods[made.entry.id] = methods
+    return Service(made)
 
 
 def _create(name: str, host: Peer, recipe: Recipe, exist_ok: bool, deadline: float) -> Sighting:

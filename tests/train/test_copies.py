@@ -10,6 +10,7 @@ from support import echo, eventually, set_event, until_started, wait_event
 from torch import nn
 
 from farcall import rpc
+from farcall.rpc.serving.serial_state import gate_of
 from farcall.train import DistributedOptimizer, RemoteModule, autograd, remote_recv, remote_send
 from farcall.train.engine import commits
 
@@ -195,6 +196,37 @@ def test_no_step_comes_between_two_remote_modules_of_one_owner(farcall_job):
     state = nn.Sequential(first, between, nn.Sequential(second), first).state_dict()
     assert [each.unique().tolist() for each in state.values()] == [[0], [0], [0]]
     assert nn.Sequential(second).state_dict()["0.weight"].unique().tolist() == [1]
+
+
+def fill(module_rref, value):
+    module_rref.local_value()["weight"].data.fill_(value)
+
+
+def test_a_remote_module_is_fetched_after_the_hooks_of_its_parents(farcall_job):
+    first, second = (RemoteModule("worker1", model_of, (4,)) for _ in range(2))
+    block = nn.Sequential(second)
+    block.register_state_dict_pre_hook(lambda *_: rpc.rpc_sync(1, fill, (second.get_module_rref(), 5)))
+    assert nn.Sequential(first, block).state_dict()["1.0.weight"].unique().tolist() == [5]
+
+
+@rpc.serial
+class Trainer:
+    def run(self, optimizer, model, is_copy_waiting):
+        set_event("in the method")
+        eventually(is_copy_waiting)
+        step(optimizer, model)
+
+
+def test_a_message_with_parameters_and_the_serial_object_that_steps_them_does_not_hang(farcall_job):
+    model = model_of(4)
+    trainer = Trainer()
+    optimizer = DistributedOptimizer(torch.optim.SGD, [rpc.RRef(model["weight"])], lr=1)
+    with ThreadPoolExecutor(1) as pool:
+        stepping = pool.submit(trainer.run, optimizer, model, lambda: len(gate_of(trainer).turns) > 1)
+        wait_event("in the method")
+        weight, _ = rpc.rpc_sync(1, echo, ((model["weight"], trainer),))
+        stepping.result()
+    assert weight.unique().tolist() == [0]
 
 
 def test_a_message_without_parameters_does_not_wait(farcall_job, request):

@@ -1,5 +1,6 @@
 """A function from a notebook sees the globals as they are at the call, and keeps its own state on the worker."""
 
+import collections
 import gc
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import pytest
 from support import eventually, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.rpc.codec import names, watching
 from farcall.rpc.codec.encoder import Encoder
 from farcall.rpc.codec.pickling_thread import this_thread
 
@@ -371,3 +373,90 @@ def test_torch_can_compile_a_function_that_reads_globals(farcall_job):
     assert call("compiled") == 3
     run("scale = 4")
     assert call("compiled") == 5
+
+
+def test_an_object_sees_the_globals_of_the_classes_that_it_holds(farcall_job):
+    scope = run("""
+        from farcall.train import RemoteModule
+        scale = 1
+        class Inner(torch.nn.Module):
+            def forward(self, x): return x * scale
+        class Outer(torch.nn.Module):
+            def __init__(self): super().__init__(); self.inner = Inner()
+            def forward(self, x): return self.inner(x)
+        model = RemoteModule("worker1", Outer)
+        scale = 2
+    """)
+    assert scope.pop("model")(1) == 2
+
+
+def test_a_method_of_another_object_pays_no_heed_to_a_notebooks_class(farcall_job):
+    scope = run("data = 1\nclass Actor:\n  def copy(self): return data")
+    rpc.remote(1, scope["Actor"]).rpc_sync().copy()
+    scope["data"] = threading.Lock()
+    assert rpc.remote(1, dict).rpc_sync().copy() == {}
+
+
+@pytest.mark.farcall(world_size=3)
+def test_a_function_that_a_worker_passes_on_has_the_globals_of_the_call(farcall_job):
+    scope = run("from farcall import rpc\ndef read(): return rate\ndef ask(): return rpc.rpc_sync(2, read)")
+    for scope["rate"] in range(3):
+        assert call("ask") == scope["rate"]
+
+
+def test_a_callback_sees_the_globals_of_its_call(farcall_job):
+    scope = run("""
+        from farcall import rpc
+        rate = 1
+        def read(): return rate
+        def later(): return rpc.rpc_async(1, wait_event, ("go on",)).then(lambda _: rate).wait()
+    """)
+    scope["wait_event"] = wait_event
+    future = rpc.rpc_async(1, scope["later"])
+    until_started(1, "go on")
+    run("rate = 2")
+    call("read")
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert future.wait() == 1
+
+
+def test_calls_with_different_globals_are_not_batched_together(farcall_job):
+    scope = run("from farcall import rpc\n@rpc.batched(4, 0.05)\ndef scaled(xs): return [x * rate for x in xs]")
+    futures = [rpc.rpc_async(1, scope["scaled"], (1,)) for scope["rate"] in range(4)]
+    assert rpc.wait_all(futures) == [0, 1, 2, 3]
+
+
+def test_a_sweep_may_be_longer_than_the_versions_that_are_kept(farcall_job, monkeypatch):
+    monkeypatch.setattr(names.definitions, "_recent", collections.deque(maxlen=1))
+    scope = run("def read(): return rate")
+    futures = [rpc.rpc_async(1, apply, (Delay(), scope["read"])) for scope["rate"] in range(4)]
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert rpc.wait_all(futures) == [0, 1, 2, 3]
+
+
+def test_a_late_fetch_keeps_what_two_globals_share(farcall_job):
+    scope = run("""
+        class Stats: count = 0
+        stats = Stats()
+        config = {"lr": 0, "stats": stats}
+        def bump(): config["stats"].count += 1; return stats.count
+    """)
+    call("bump")
+    run("config['lr'] = 1")
+    assert late_call(scope["bump"], "config['lr'] = 2; stats.count = 50") == 2
+
+
+def test_a_late_fetch_follows_the_helpers_of_its_call(farcall_job):
+    scope = run("rate = 1\ndef helper(): return rate\ndef read(): return helper()")
+    call("read")
+    run("rate = 2")
+    assert late_call(scope["read"], "def helper(): return -1") == 2
+
+
+def test_a_snapshot_that_was_pushed_out_is_taken_again(farcall_job, monkeypatch):
+    monkeypatch.setattr(watching, "SNAPSHOT_BYTES", 10_000)
+    scope = run("seed = [1]\ndef read(): return seed[0]\ndef other(): return step")
+    rpc.rpc_sync(0, scope["read"])
+    for scope["step"] in range(20):
+        call("other")
+    assert late_call(scope["read"], "seed[0] = 2") == 1

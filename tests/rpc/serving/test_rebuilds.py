@@ -142,7 +142,7 @@ def test_a_notebooks_class_is_rebuilt_after_its_creator_has_forgotten_it(farcall
     monkeypatch.setattr(notebook, "Forgotten", None, raising=False)
     exec("class Forgotten:\n def read(self): return 'first version'", vars(notebook))
     service = rpc.service("forgotten", "worker1", notebook.Forgotten)
-    monkeypatch.setattr(names.definitions, "_by_version", {})
+    monkeypatch.setattr(names, "definitions", names.Definitions())
     renew(farcall_job, "worker1")
     assert service.rpc_sync().read() == "first version"
 
@@ -169,6 +169,30 @@ def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_jo
     notebook.tuning["lr"] = 2
     renew(farcall_job, "worker1")
     assert service.rpc_sync().read() == 2
+
+
+SHARING = """
+import torch
+shared_model, width = torch.nn.Linear(1, 1), [1]
+shared_optimizer = torch.optim.SGD(shared_model.parameters(), lr=1)
+class Reader:
+    def __init__(self): self.model = shared_model
+class Learner:
+    def __init__(self): self.model, self.optimizer, self.width = shared_model, shared_optimizer, width[0]
+    def steps_its_model(self): return self.optimizer.param_groups[0]["params"][0] is self.model.weight
+"""
+
+
+def test_rebuilt_services_share_what_the_notebooks_globals_share(farcall_job, monkeypatch):
+    notebook = sys.modules["__main__"]
+    for name in ("torch", "shared_model", "width", "shared_optimizer", "Reader", "Learner"):
+        monkeypatch.setattr(notebook, name, None, raising=False)
+    exec(SHARING, vars(notebook))
+    rpc.service("reader", "worker1", notebook.Reader)
+    learner = rpc.service("learner", "worker1", notebook.Learner)
+    notebook.width[0] = 2
+    renew(farcall_job, "worker1")
+    assert learner.rpc_sync().steps_its_model()
 
 
 both_here = threading.Barrier(2, timeout=PATIENCE)
