@@ -7,6 +7,8 @@ SLOWER ?= 1
 STANDIN_VENV ?= .venv-standin
 ECOSYSTEM_VENV ?= .venv-ecosystem
 COMPILED := backends/datapath/compiled
+# The source of the modules that mypyc compiles.
+CORE := $(shell sed -n 's/^    "\([a-z_.]*\)",$$/\1/p' package/_compiled/__init__.py | tr . / | sed 's/$$/.py/')
 UNINSTALLED := build/uninstalled/farcall
 TYPED := build/typed/farcall
 SANITIZED := build/sanitized/farcall
@@ -19,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-pure test-sanitized fuzz-compiled test-carrier test-pythons lint bench ecosystem
 .PHONY: gpu gpu-tests gpu-example gpu-bench gpu-standin
 
-$(READY): pyproject.toml constraints.txt $(wildcard $(COMPILED)/*.[ch])
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard $(COMPILED)/*.[ch]) $(CORE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -31,16 +33,17 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q --numprocesses auto
 
-# The Python path is the reference for the compiled one.
+# The Python path is the reference for the compiled one. Only there can a tracer or a signal strike at each line.
 test-pure: $(READY)
 	FARCALL_PURE_PYTHON=1 $(BIN)/pytest -q --numprocesses auto tests/rpc/codec tests/backends/test_contract.py \
-		tests/backends/test_encryption.py
+		tests/backends/test_encryption.py tests/backends/test_interrupts.py tests/rpc/runtime \
+		tests/rpc/core/test_interruptions.py tests/rpc/core/test_calls.py tests/rpc/core/test_references.py
 
 # A copy of the package in $(1), laid out as it installs.
 define lay_out
 rm -rf $(1) && mkdir -p $(1)
 cp -r package/. backends rref rpc train tools $(1)
-rm -f $(1)/$(COMPILED)/*.so
+rm -rf $(1)/$(COMPILED)/*.so $(1)/_compiled/build_*
 endef
 
 # Builds the extension of the copy $(1), for the Python $(2), with the command $(3).
@@ -56,7 +59,7 @@ endef
 test-sanitized: $(READY)
 	$(call build_sanitized,gcc,address$(COMMA)undefined)
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(IN_SANITIZED) \
-		$(BIN)/pytest -q tests/rpc/codec tests/backends/test_mail.py tests/backends/test_encryption.py \
+		$(BIN)/pytest -q tests/rpc/codec tests/backends/test_mailboxes.py tests/backends/test_encryption.py \
 		tests/rpc/core/test_fast_path.py
 
 # Only clang can tell the fuzzer what an input has covered.

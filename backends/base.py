@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
 
 # Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.
@@ -84,7 +84,8 @@ class Backend(ABC):
     """Delivers each frame once, in no promised order, or reports the peer lost.
 
     The sending methods never block and may be called from any thread; a frame for a lost peer is dropped. `more=True`
-    lets the backend hold a frame back to merge it with the next, and obliges the sender to `flush` soon.
+    lets the backend hold a frame back to merge it with the next, until `flush`. That comes within a tick, and before
+    each `poll`. No signal's handler runs inside a backend's method.
 
     Bytes 2 to 9 of a request's head are its *tag*. No two of a worker's unanswered requests share one, and the reply's
     head repeats it.
@@ -120,8 +121,8 @@ class Backend(ABC):
         """Send a small frame that has no reply."""
 
     @abstractmethod
-    def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> bool | None:
-        """Send a frame to which the peer will `reply` once. It may return True to say that nothing was held back."""
+    def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        """Send a frame to which the peer will `reply` once."""
 
     def exchange(self, peer: int, head: bytes, parts: Sequence[Part], deadline: float) -> Frame | None:
         """Send a request for a thread that has nothing to do but wait, until `deadline` on the monotonic clock.
@@ -132,13 +133,12 @@ class Backend(ABC):
         self.request(peer, head, parts, False)
         return None
 
-    def expect(self, peer: int, head: bytes, replies: list[Frame], stop: bytearray) -> bool:
-        """Look on this thread, for a moment or until `stop[0]` is set, for the reply to the request with this head.
+    def poll_for_reply(self, peer: int, head: bytes, is_over: bytearray) -> Frame | None:
+        """Look on this thread, for a moment or until `is_over[0]` is set, for the reply to the request with this head.
 
-        A reply with no parts may go to `replies` in place of `on_frame`, in one step that Ctrl-C cannot cut.
-        Returns False if the backend has no way to look.
+        A reply that is returned does not go to `on_frame`.
         """
-        return False
+        return None
 
     @abstractmethod
     def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import socket
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from . import timing
@@ -15,25 +14,25 @@ from .datapath.buffers import BufferPool
 from .datapath.outbox import NoRoomError
 from .datapath.shared import SharedMemory
 from .datapath.sockets import Sockets
-from .datapath.wire import PREFIX
-from .net.handshake import LANE
-from .net.mesh import Link, Mesh
+from .net.handshake import SYNC
+from .net.mesh import Link
 from .net.noise import Ciphers
 from .net.poller import Poller
+from .net.spinner import Spinner
 from .routing import CARRIED, INLINE, NEVER, SHARED, gpu_of, pick
 from .tensorpipe import carrier
 from .tensorpipe.bindings import Response
 from .tensorpipe.carrier import BATCHED, Carrier
 from .tensorpipe.choice import Choice, carried_devices
 
-Write = Callable[[list[bytes]], Any]
-
 
 class DirectBackend(Backend):
-    copies_parts = carries_against_maps = True
+    copies_parts = True
+    carries_against_maps = True
 
     def __init__(self, settings: Settings, choice: Choice | None = None) -> None:
-        self._settings, self._choice = settings, choice
+        self._settings = settings
+        self._choice = choice
         self.carrier: Carrier | None = None
         self.spare_descriptors = 0
         self._carried_from: dict[int, float] = {}
@@ -41,25 +40,26 @@ class DirectBackend(Backend):
         self._pool = BufferPool(self._trim_later)
         self.shared = SharedMemory(self._pool)
         self._poller = Poller()
-        self._sockets = sockets = Sockets(settings, self._poller, self._pool, self.shared, self._trim_later)
+        self._spinner = Spinner()
         try:
-            self._mesh = Mesh(
-                settings, self._poller, self, sockets.new_channel, self._on_lost, self._release, self._on_denied
+            self._sockets = Sockets(
+                settings, self._poller, self._pool, self.shared, self, self._release, self._trim_later
             )
         except OSError:
             self._poller.close()
             raise
-        sockets.mesh, self._links = self._mesh, self._mesh.links
+        self._mesh = self._sockets.mesh
+        self._links = self._mesh.links
         self.contact = dataclasses.replace(self._mesh.contact, carrier=choice.traffic if choice else "")
 
     def start(self, identity: Identity, receiver: Receiver) -> None:
-        self._identity, self._sockets.receiver = identity, receiver
+        self._identity = identity
         if self._choice is not None and self._choice.is_needed(identity, self._settings.trusts_network):
             me = dataclasses.replace(identity, devices=carried_devices(identity))
             self.carrier = Carrier(self._settings, self._choice, me, receiver, self._mesh, self._poller, self._pool)
             self.carries_devices = bool(me.devices)
             self.spare_descriptors = carrier.DESCRIPTORS_A_PAIR
-        self._mesh.start(identity)
+        self._sockets.start(identity, receiver)
 
     def add_peer(self, peer: int, name: str, contact: Contact, reverse_map: DeviceMap) -> None:
         self._mesh.add(peer, contact)
@@ -75,15 +75,9 @@ class DirectBackend(Backend):
     def drop_peer(self, peer: int) -> None:
         self._mesh.drop(peer)
 
-    def _on_lost(self, peer: int, reason: str) -> None:
-        self._sockets.receiver.on_lost(peer, reason)
-
-    def _on_denied(self, reason: str) -> None:
-        self._sockets.receiver.on_denied(reason)
-
     def _release(self, peer: int) -> None:
         self._carried_from.pop(peer, None)
-        self._sockets.mail.release(peer)
+        self._sockets.mailboxes.release(peer)
         self.shared.release(peer)
         if self.carrier is not None:
             self.carrier.release(peer)
@@ -110,84 +104,90 @@ class DirectBackend(Backend):
 
     def _connect_mailbox(self, peer: int) -> None:
         if memory := self.shared.mailbox_memory(peer):
-            self._sockets.mail.connect(peer, *memory)
+            self._sockets.mailboxes.connect(peer, *memory)
 
-    # Sending. Frames with no parts are the most common by far, and take no detour.
+    # Sending.
 
     def post(self, peer: int, head: bytes) -> None:
-        if link := self._links.get(peer):
-            self._sockets.write(link, [wire.bare(head)])
+        link = self._links.get(peer)
+        if link is not None:
+            self._sockets.write(link, wire.bare(head), False)
 
-    def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> bool:
-        if link := self._links.get(peer):
-            if not (parts or peer in self._carried_from):
-                return self._sockets.write(link, [PREFIX.pack(len(head), 0) + head], more)
-            carried_from = self._carried_from.get(peer, NEVER)
-            if carried_from or parts or not (self.carrier and self.carrier.add_to_batch(peer, head, more)):
-                self._send(link, head, parts, partial(self._sockets.write, link), carried_from)
-        return True
+    def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        link = self._links.get(peer)
+        if link is None:
+            return
+        carried_from = self._carried_from.get(peer, NEVER)
+        if not (carried_from or parts) and self.carrier is not None and self.carrier.add_to_batch(peer, head, more):
+            return
+        frame = self._route(link, head, parts, carried_from)
+        if frame is not None:
+            self._sockets.write(link, frame, more and not parts)
 
     def exchange(self, peer: int, head: bytes, parts: Sequence[Part], deadline: float) -> Frame | None:
-        if (link := self._links.get(peer)) is None:
+        link = self._links.get(peer)
+        if link is None:
             return None
-        if parts or peer in self._carried_from:
-            converse = partial(self._sockets.converse, link, deadline)
-            return self._send(link, head, parts, converse, self._carried_from.get(peer, NEVER), deadline)[1]
-        return self._sockets.converse(link, deadline, [PREFIX.pack(len(head), 0) + head])
+        frame = self._route(link, head, parts, self._carried_from.get(peer, NEVER), deadline)
+        return None if frame is None else self._sockets.round_trip(link, frame, deadline)
 
-    def expect(self, peer: int, head: bytes, replies: list[Frame], stop: bytearray) -> bool:
-        return peer not in self._carried_from and self._sockets.mail.expect(peer, wire.bare(head), replies, stop)
+    def poll_for_reply(self, peer: int, head: bytes, is_over: bytearray) -> Frame | None:
+        if peer in self._sockets.mailboxes.by_peer and peer not in self._carried_from:
+            return self._sockets.poll_for_reply(peer, head, is_over)
+        self._spinner.spin(lambda _: is_over[0])  # The polling thread reads the reply, and this one stays awake for it.
+        return None
 
     def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
-        if route is None and not parts and (link := self._links.get(peer)):
-            self._sockets.answer(link, [PREFIX.pack(len(head), 0) + head], more)
-            return
-        if self.carrier is not None and (type(route) is Response or route is BATCHED):
-            if type(route) is Response:
-                self.carrier.respond(peer, route, head, parts)
-            elif parts or not self.carrier.add_to_batch(peer, head, more):
+        if self.carrier is not None and type(route) is Response:
+            self.carrier.respond(peer, route, head, parts)
+        elif self.carrier is not None and route is BATCHED:
+            if parts or not self.carrier.add_to_batch(peer, head, more):
                 self.carrier.send(peer, head, parts, is_reply=True)
-            return
-        is_awaited_there = route is not None and (route.role == LANE or peer == OBSERVER)
-        if is_awaited_there and not parts:
-            route.write([PREFIX.pack(len(head), 0) + head])
-        elif (link := self._links.get(peer)) and not parts:
-            self._sockets.answer(link, [PREFIX.pack(len(head), 0) + head], more)
-        elif link:
-            write = route.write if is_awaited_there else partial(self._sockets.answer, link)
-            # The request did not need the carrier, so only its parts can make the reply need it.
-            was_written, _ = self._send(link, head, parts, write, self._carried_from.get(peer) or NEVER, is_reply=True)
-            if is_awaited_there and not was_written:
-                route.write([wire.bare(b"")])
-            elif not was_written:
-                self._sockets.turn_away(link, head)
+        elif peer == OBSERVER:
+            route.write(wire.bare(head))
+        else:
+            self._reply_directly(peer, route, head, parts, more)
 
-    def _send(
+    def _reply_directly(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
+        link = self._links.get(peer)
+        if link is None:
+            return
+        # The request did not need the carrier, so only its parts can make the reply need it.
+        frame = self._route(link, head, parts, self._carried_from.get(peer) or NEVER, is_reply=True)
+        if route is not None and route.role == SYNC:
+            route.write(wire.bare(b"") if frame is None else frame)
+        elif frame is None:
+            self._sockets.turn_away(link, head)
+        else:
+            self._sockets.answer(link, frame, more and not parts)
+
+    def _route(
         self,
         link: Link,
         head: bytes,
         parts: Any,
-        write: Write,
         carried_from: float,
         deadline: float | None = None,
         is_reply: bool = False,
-    ) -> tuple[bool, Frame | None]:
-        """Returns whether the frame went through `write`, which is for small frames, and what that returned."""
+    ) -> bytes | None:
+        """Returns a small frame for the caller to send, or None if the frame has left by a route for large ones."""
+        if not parts and carried_from:
+            return wire.bare(head)
         outbox = self.shared.outboxes.get(link.peer)
         route = CARRIED if self.carries_devices and gpu_of(parts) else pick(parts, carried_from, outbox is not None)
         if route is SHARED and outbox is not None:
             self._trim_later()
             try:
-                return True, outbox.send(head, parts, write)
+                return outbox.frame_of(head, parts)
             except NoRoomError:
                 route = pick(parts, carried_from, False)
         if route is INLINE:
-            return True, write([wire.with_table(head, list(map(len, parts)), (), parts) if parts else wire.bare(head)])
+            return wire.with_table(head, list(map(len, parts)), (), parts)
         if route is CARRIED and self.carrier is not None:
             self.carrier.send(link.peer, head, parts, is_reply)
         else:
-            self._sockets.stream(link, head, parts, deadline)
-        return False, None
+            self._sockets.send_bulk(link, head, parts, deadline)
+        return None
 
     def flush(self) -> None:
         self._sockets.flush()
@@ -226,7 +226,7 @@ class DirectBackend(Backend):
     def disown(self) -> None:
         self._mesh.disown()
         self._poller.close()
-        self._sockets.mail.disown()
+        self._sockets.mailboxes.disown()
         self.shared.disown()
         if self.carrier is not None:
             self.carrier.disown()

@@ -24,9 +24,11 @@ READ_AFTER_SHORTAGE = 0.01
 # Buffers and shared memory stay warm across the pauses of a training step, and are returned after a longer one.
 IDLE_MEMORY = 2.0
 
-# Closing must be prompt. It gives the last small frames, a lane's borrower and the carrier's responses this long.
+# A thread that waits for a lock notices Ctrl-C within this time.
+INTERRUPT_DELAY = 0.05
+
+# Closing must be prompt. It gives the last small frames, and the carrier's responses, this long.
 LAST_WRITES = 0.25
-LANE_BORROWER = 0.1
 LAST_RESPONSES = 1.0
 
 # The longest that fault injection holds a frame back: several ticks, so that notes and calls overtake each other.

@@ -10,7 +10,7 @@ from .api import _is_current_rpc_agent_set as _is_current_rpc_agent_set
 from .api import _rref_context_get_debug_info as _rref_context_get_debug_info
 from .api import _set_rpc_timeout as _set_rpc_timeout
 from .api import get_rpc_timeout, get_worker_info, init_rpc, is_available, remote, rpc_async, rpc_sync, shutdown
-from .core.request import CurrentCall
+from .core.calls.current_call import CurrentCall
 from .errors import (
     ClosedError,
     RpcCancelledError,
@@ -49,13 +49,13 @@ from .options import (
 )
 from .runtime.futures import Future, wait_all
 from .serving.batching import batched
-from .serving.collectives import all_gather, barrier, broadcast
+from .serving.collective.collectives import all_gather, barrier, broadcast
 from .serving.completion import as_completed, wait
-from .serving.latest import Latest
-from .serving.queues import Queue
-from .serving.serial_objects import serial
-from .serving.services import Service, lookup, service
-from .serving.streaming import Stream, stream
+from .serving.named.services import Service, lookup, service
+from .serving.publishing.latest import Latest
+from .serving.queueing.queues import Queue
+from .serving.serial.serial_objects import serial
+from .serving.streams.streaming import Stream, stream
 from .startup.backend_registry import BackendType
 from .worker_info import WorkerInfo
 

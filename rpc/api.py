@@ -17,16 +17,17 @@ from .calling import Worker, _thread_local_var, _wait_all, remote, rpc_async, rp
 from .constants import UNSET_RPC_TIMEOUT
 from .core import current
 from .core.agent import Agent
+from .core.calls.request import current_request
 from .core.handles import Handles
-from .core.request import current_request
 from .core.status import NOT_INITIALIZED
 from .errors import RpcError
 from .observe import inspection
 from .options import RpcBackendOptions, Seconds, to_seconds
-from .runtime import runner, waits
+from .runtime import exits, pool_thread, waits
 from .runtime.futures import Future
-from .serving import hosting, streaming
-from .serving.collectives import _all_gather, _barrier, _wait_all_workers
+from .serving.collective.collectives import _all_gather, _barrier, _wait_all_workers
+from .serving.named import hosting
+from .serving.streams import streaming
 from .startup import backend_registry, lifecycle
 from .startup.backend_registry import BackendType
 from .startup.launch import Launch
@@ -88,7 +89,7 @@ def _join(
     try:
         _session = session = lifecycle.enter(name, kind, rank, world_size, options, launch)
         current.installed, current.absence = session.agent, NOT_INITIALIZED
-        session.agent.receiver.on_question = inspection.inspector().answer
+        session.agent.dispatcher.on_question = inspection.inspector().answer
         session.agent.extensions.get(hosting.Host)
         session.start()
     except BaseException:
@@ -111,9 +112,9 @@ def shutdown(
     if not graceful:
         _close()
         return
-    if current_request.get() is not None or isinstance(waits.local.strand, runner.Runner):
+    if current_request.get() is not None or isinstance(waits.this_thread(), pool_thread.PoolThread):
         raise RpcError("A graceful shutdown in a handler or callback would wait for itself. Call it on another thread.")
-    if not waits.local.strand.may_wait():  # A signal handler has interrupted work that the shutdown needs.
+    if not waits.this_thread().may_wait():  # A signal handler has interrupted work that the shutdown needs.
         threading.Thread(target=shutdown, args=(True, timeout), kwargs={"check_leaks": check_leaks}).start()
         return
     if not _finishing.acquire(False):
@@ -136,7 +137,7 @@ def shutdown(
 @atexit.register
 def _at_exit() -> None:
     _close()
-    runner.stop_stragglers()
+    exits.stop_stragglers()
 
 
 def _close() -> None:

@@ -11,30 +11,33 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from farcall.backends.interrupts import Allowed, Deferred
 from farcall.backends.locks import locked
 
 from . import streams
 from .codec import encoder, tensors
-from .codec.cargo import AlongAnyMap
+from .codec.device_buffers import AlongAnyMap
 from .constants import UNSET_RPC_TIMEOUT
 from .core import current
-from .core.bookkeeping import bookkeeping, prompt
+from .core.calls.bookkeeping import bookkeeping, prompt
 from .core.handles import Backward, Handles
 from .observe.outside import advertised_address, inspect_job
 from .options import RpcBackendOptions, Seconds, to_seconds
 from .protocol.notes import Notify
 from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, baggage
-from .runtime.waits import WaitedLock
+from .runtime.waited_lock import WaitedLock
 from .streams import on_default_streams
 from .timing import NEVER
 from .worker_info import WorkerInfo
 
 __all__ = [
     "Adopt",
+    "Allowed",
     "AlongAnyMap",
     "Arrival",
     "Baggage",
+    "Deferred",
     "Handover",
     "Signal",
     "WaitedLock",
@@ -77,7 +80,7 @@ class Signal:
     """A way to wait that frees the thread's place, obeys Ctrl-C, and shows in `farcall stacks` as a wait on `what`."""
 
     def __init__(self, what: str) -> None:
-        self._signal = waits.Signal(what)
+        self._notifier = waits.Notifier(what)
 
     def wait_until(self, condition: Callable[[], object], timeout: Seconds | None = None) -> bool:
         """Call `condition` now and after each `notify`, until it is true. Returns False if the time ran out.
@@ -85,11 +88,11 @@ class Signal:
         A `timeout` of None or 0 means no limit.
         """
         seconds = to_seconds(timeout or 0, "timeout")
-        return self._signal.wait_until(condition, time.monotonic() + seconds if seconds else NEVER)
+        return self._notifier.wait_until(condition, time.monotonic() + seconds if seconds else NEVER)
 
     def notify(self) -> None:
         """Call it after each change to what a condition reads. It never blocks."""
-        self._signal.notify()
+        self._notifier.notify()
 
 
 class Handover(Generic[T]):
@@ -125,7 +128,7 @@ def update_tensors(change: Callable[[], T], timeout: Seconds = UNSET_RPC_TIMEOUT
 
 def before_waiting() -> None:
     """Call before a wait that other calls may have to end, and that does not go through a `Signal`."""
-    waits.local.strand.before_waiting()
+    waits.this_thread().before_waiting()
 
 
 def notify(to: str | int | WorkerInfo, function: Callable[..., object], *args: object) -> None:
@@ -134,7 +137,7 @@ def notify(to: str | int | WorkerInfo, function: Callable[..., object], *args: o
     The note is retried until it arrives or the worker is lost, and shutdown waits for it. Calls may overtake it.
     """
     agent = current.agent()
-    agent.desk.post(agent.membership.find(to).uid, Notify(pickle.dumps((function, args))))
+    agent.control_plane.post(agent.membership.find(to).uid, Notify(pickle.dumps((function, args))))
 
 
 def call_later(seconds: Seconds, function: Callable[[], object]) -> None:
@@ -149,7 +152,7 @@ def call_later(seconds: Seconds, function: Callable[[], object]) -> None:
             log.exception("A function given to hooks.call_later failed.")
 
     delay = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-    agent.clock.later(delay, lambda: pool.submit(pool.urgent, run, None))
+    agent.timer.later(delay, lambda: pool.submit(pool.urgent, run, None))
 
 
 def incarnation(worker: str | int | WorkerInfo | None = None) -> int | None:

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 from . import hooks
 from .codec import names
 from .core import current
-from .core.request import CurrentCall, current_request
+from .core.calls.current_call import CurrentCall
+from .core.calls.request import current_request
 from .errors import RpcTimeoutError, WorkerLostError
 from .observe import inspection
 from .observe.values import RRefInfo
 from .options import Seconds, to_seconds
-from .runtime.waits import Signal
+from .runtime.waits import Notifier
 from .timing import NEVER
 from .worker_info import WorkerInfo, check_name
 
@@ -58,7 +59,7 @@ def wait_for_worker(name: str, timeout: Seconds | None = None) -> WorkerInfo:
     """Wait until a live worker has this name. A `timeout` of None or 0 means no limit."""
     check_name(name)
     agent, seconds = current.agent(), to_seconds(timeout or 0, "timeout")
-    deadline, waiting = time.monotonic() + seconds if seconds else NEVER, Signal(f"worker {name!r} to join")
+    deadline, waiting = time.monotonic() + seconds if seconds else NEVER, Notifier(f"worker {name!r} to join")
 
     def find() -> WorkerInfo | None:
         peer = agent.membership.addressed.get(name)
@@ -66,7 +67,7 @@ def wait_for_worker(name: str, timeout: Seconds | None = None) -> WorkerInfo:
 
     while (info := find()) is None:
         agent.status.check_open()
-        if not agent.desk.changed.wait_until(lambda: find() or agent.status.closed, deadline, on=waiting):
+        if not agent.control_plane.changed.wait_until(lambda: find() or agent.status.closed, deadline, on=waiting):
             live = ", ".join(repr(info.name) for info in agent.get_worker_infos()[:32])
             raise RpcTimeoutError(f"No worker {name!r} joined in {seconds:g} s. Start it; the live ones are {live}.")
     return info

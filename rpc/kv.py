@@ -1,5 +1,5 @@
 """Values shared across the job, by key."""
 
-from .serving.kv import get, pop, set
+from .serving.key_value.kv import get, pop, set
 
 __all__ = ["get", "pop", "set"]

@@ -11,21 +11,18 @@ QUIET_BEFORE_SLEEP = 4 * TICK
 
 # Calls that follow each other this closely come from a loop, and are held back and merged into one write.
 BURST_GAP = 50e-6
-# Looking for overdue calls takes about a twentieth of this for each open call. Pausing as long keeps that cost small.
-DEADLINE_SCAN_PER_CALL = 2e-6
 # Before a reply that could not be sent is tried again.
 RESEND_REPLY = 0.01
 
-# A quick function is over before another thread could be roused to poll in its place. A brief one is worth that only
-# while calls compete, which they are taken to do for a while after each sign of it.
+# A quick function is over before another thread could be woken to poll in its place. For one that takes up to a tick,
+# waking a thread pays only while calls compete, which they are taken to do for a while after each sign of it.
 QUICK_FUNCTION = 250e-6
-BRIEF_FUNCTION = TICK
 COMPETITION = 0.1
 # A runner that was expected back at once is replaced after this long: in a task, or when it has yet to wake.
 OVERDUE_IN_TASK = 0.002
 OVERDUE_WAKING = 0.2
 # An idle runner ends, so that a burst of blocked calls does not leave its threads behind.
-IDLE_RUNNER = 5.0
+IDLE_THREAD = 5.0
 
 # Queued calls have stalled when none finishes for this long, which is more than the scheduler and the GIL explain.
 STALL = 0.015
@@ -33,13 +30,11 @@ STALL = 0.015
 BUSY_STALL = 1.0
 # With one worker thread, how long a function may wait for anything but a call before other threads serve the queue.
 # Also how long those who fill a hard limit must be blocked on locks before a function goes on beyond it.
-HOME_STALL = 1.0
+PINNED_STALL = 1.0
 # After the system has refused a thread, before another is asked for.
 RETRY_THREADS = 1.0
 # How long all of `max_threads` must be stuck before queued calls are refused.
 EXHAUSTED = 1.0
-# Between searches of the queue for the calls that stuck threads may wait for, for each call in it.
-QUEUE_SEARCH_PER_CALL = 20e-6
 
 # Between searches for a cycle through a busy @serial object. A queued copy begins with a tick, and doubles up to this.
 CYCLE_SEARCH = 0.25
@@ -76,12 +71,12 @@ LEAVING_FUTURES = 60.0
 LEAVING_FAREWELLS = 3.0
 # Closing must be prompt: the time for running functions, idle runners and cancelled coroutines to end.
 CLOSING_FUNCTIONS = 0.2
-CLOSING_RUNNERS = 5.0
+CLOSING_THREADS = 5.0
 CLOSING_COROUTINES = 0.5
 # At exit, for functions that are inside one of torch's operators.
 EXITING_FUNCTIONS = 5.0
 
-# The courier looks at a GPU's events this many times in the time that it has waited so far. So it adds at most that
+# The CUDA sender looks at a GPU's events this many times in the time that it has waited so far. So it adds at most that
 # share to a wait, and never more than the longest pause.
 GPU_LOOKS = 16
 LONGEST_GPU_PAUSE = 0.001
@@ -157,3 +152,8 @@ SPAWN_POLL = 0.5
 SPAWN_NEWS_OF_DEATH = 0.1
 SPAWN_EXIT = 30.0
 SPAWN_TERMINATE = 2.0
+
+
+def next_scan(began: float, ended: float) -> float:
+    """When a search through all calls may be repeated, so that such searches take a twentieth of the time at most."""
+    return began + 20 * (ended - began)

@@ -54,6 +54,11 @@ class RRef(Generic[T]):
     def __init__(self, value: T, type_hint: Any = None) -> None:
         RRef._current_home().adopt(self, value)
 
+    @classmethod
+    def _unbound(cls) -> Self:
+        """A handle that the caller must `_bind` next."""
+        return cls.__new__(cls)
+
     def _bind(self, home: Home, ref: int, owner: int, slot: Any) -> Self:
         self._id, self._owner, self._slot, self._creation, self._home = ref, owner, slot, None, home
         self._methods = None

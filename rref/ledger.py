@@ -3,8 +3,6 @@
 The owner lists the workers that hold a value. A sender pins a reference until the owner knows of the receiver. Notes
 go through a `Mailbox`, so those of one pair arrive once and in order; frames that carry references may overtake them.
 
-A message is named by its call's id: as it is for the request, and negated for the reply.
-
 A lost worker's shares and the pins for it stay until a sweep ends, since it may have passed the reference on.
 """
 
@@ -13,10 +11,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Set
 from typing import NamedTuple
 
-from .notes import Abort, Drop, Fence, Fenced, Held, Hold, LedgerNote, Recall, Unpin
+from .notes import Abort, Drop, Fence, Fenced, Held, Hold, LedgerNote, Unpin
 
 ID_BITS = 44
-_REMEMBERED_RECALLS = 1 << 16
 
 
 def make_id(creator: int, number: int) -> int:
@@ -38,7 +35,6 @@ class Ticket(NamedTuple):
 class Pin(NamedTuple):
     ref: int
     to: int
-    message: int
 
 
 class Owned:
@@ -75,7 +71,6 @@ class Ledger:
         self.owned: dict[int, Owned] = {}
         self.held: dict[int, Share] = {}
         self.pins: dict[int, Pin] = {}
-        self.recalled: dict[tuple[int, int], None] = {}  # The senders and messages to refuse, oldest first.
         self._asking: set[int] = set()
         self._sweep = 0
         self._swept: set[int] = set()
@@ -119,7 +114,7 @@ class Ledger:
     def expect_briefly(self, ref: int) -> None:
         self._free_if_unused(ref, self.expect(ref))
 
-    def send(self, ticket: Ticket, to: int, message: int) -> None:
+    def send(self, ticket: Ticket, to: int) -> None:
         """Pin a reference that this worker has a handle to, under a number that it has not used before."""
         ref, owner, pin = ticket
         if owner == self._me:
@@ -130,27 +125,9 @@ class Ledger:
             share.pins += 1
         else:  # Its owner is lost.
             return
-        self.pins[pin] = Pin(ref, to, message)
+        self.pins[pin] = Pin(ref, to)
         if to in self._lost:
             self.unpin(pin)
-
-    def recall(self, to: int, message: int) -> None:
-        """Nobody knows whether this request has left, or whether its reply was read and then dropped."""
-        self._post(to, Recall(message, self._pins_of(to, message)))
-
-    def _pins_of(self, to: int, message: int) -> list[int]:
-        return [pin for pin, pinned in self.pins.items() if pinned.message == message and pinned.to == to]
-
-    def _on_recall(self, sender: int, note: Recall) -> None:
-        self.recalled[sender, note.message] = None
-        if len(self.recalled) > _REMEMBERED_RECALLS:
-            del self.recalled[next(iter(self.recalled))]
-        needed = {waiting for ref in self._asking for waiting in self.held[ref].senders}
-        for pin in note.pins:
-            if (sender, pin) not in needed:
-                self._thank(sender, pin)
-        if note.message > 0 and self._pins_of(sender, -note.message):
-            self.recall(sender, -note.message)
 
     def unpin(self, pin: int) -> None:
         """Also for a frame that was never sent."""
@@ -228,8 +205,6 @@ class Ledger:
             case Abort():
                 self.created(note.ref)
                 self.failed.append((note.ref, note.text))
-            case Recall():
-                self._on_recall(sender, note)
             case Fence():
                 self._fences[sender] = (note.sweep, note.lost, None)
                 self.answer_fences()
@@ -271,7 +246,6 @@ class Ledger:
     def lose(self, peer: int) -> None:
         """From now on the caller refuses this worker's frames and notes."""
         self._fences.pop(peer, None)
-        self.recalled = {key: None for key in self.recalled if key[0] != peer}
         for ref, share in [entry for entry in self.held.items() if entry[1].owner == peer]:
             del self.held[ref]
             self._stop_asking(ref, share)

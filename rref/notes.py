@@ -37,13 +37,6 @@ class Abort(NamedTuple):
     text: str
 
 
-class Recall(NamedTuple):
-    """Sender to receiver: this message may be lost. Refuse it if it is still to come, and undo its pins."""
-
-    message: int
-    pins: list[int]
-
-
 class Fence(NamedTuple):
     """Anyone to all: answer once you refuse these workers and your `Hold`s are answered."""
 
@@ -55,4 +48,4 @@ class Fenced(NamedTuple):
     sweep: int
 
 
-LedgerNote = Hold | Held | Unpin | Drop | Abort | Recall | Fence | Fenced
+LedgerNote = Hold | Held | Unpin | Drop | Abort | Fence | Fenced

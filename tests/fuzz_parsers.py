@@ -60,7 +60,7 @@ def parse_stream(data, chunk, room=1 << 12):
             raise NoMemoryError(sum(sizes))
         return [memoryview(bytearray(size)) for size in sizes]
 
-    reader, frames, source = wire.StreamReader(LIMITS, allocate), [], io.BytesIO(data)
+    reader, frames, source = wire.BulkReader(LIMITS, allocate), [], io.BytesIO(data)
     try:
         while count := source.readinto(next(filter(len, reader.targets()))[:chunk]):
             if frame := reader.filled(count):
@@ -199,7 +199,7 @@ def check_compiled(data):
     small = [each - 128 for each in data[:6]]
     large = [*struct.unpack("<4q", data[-32:].ljust(32, b"\0"))]
     memory = [mmap.mmap(-1, compiled.extension.MAILBOX_BYTES) for _ in range(2)]
-    for each in memory:  # The two counters, the ring, and each pigeonhole's header.
+    for each in memory:  # The two counters, the ring, and each reply slot's header.
         for start, piece in zip(
             (0, 128, 256, *range(256 + (128 << 10), len(each), 40 << 10)), (0, 8, 16, 1, 2, 3, 4), strict=True
         ):
@@ -207,7 +207,7 @@ def check_compiled(data):
     box, frame = compiled.extension.Mailbox(*memory), wire.bare(data)
     with contextlib.suppress(ProtocolError):
         assert sum(len(head) + len(rest) for head, rest in box.take()) <= 128 << 10
-    box.post([frame]), box.answer([frame]), box.turn_away(frame), box.converse([frame], [], 0.0, 0.0, 0.0), box.shut()
+    box.post(frame), box.answer(frame), box.turn_away(frame), box.round_trip(frame, 0.0, 0.0, 0.0, ()), box.shut()
     for numbers in (small, large):
         starts, sizes = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
         with contextlib.suppress(ValueError):

@@ -110,12 +110,12 @@ class Worker:
             self.count += 1
             self.wish(CLAIM, Entry(name, make_id(self.uid, self.count), f"worker{self.uid}", self.uid))
 
-    def tickets(self, to, message):
+    def tickets(self, to):
         rng = self.world.rng
         chosen = rng.sample(self.handles, min(len(self.handles), rng.choice((0, 1, 1, 2))))
         tickets = [Ticket(ref, owner, next(self.pins)) for ref, owner in chosen]
         for ticket in tickets:
-            self.ledger.send(ticket, to, message)
+            self.ledger.send(ticket, to)
         return tickets
 
     def call(self, kind):
@@ -127,7 +127,7 @@ class Worker:
             ref, to = kept[0] if kept else (None, None)
         if to is None:
             return
-        tickets = [] if kind == "fetch" else self.tickets(to, number)
+        tickets = [] if kind == "fetch" else self.tickets(to)
         if kind == "create":
             ref = make_id(self.uid, number)
             self.ledger.begin_creation(ref, to)
@@ -140,26 +140,7 @@ class Worker:
                 self.ledger.end_creation(ref)
             return
         self.calls[number] = (to, ref if kind == "create" else None, kept)
-        if world.rng.random() > world.fault_rate / 3:
-            self.send(to, kind, number, ref, tickets)
-        else:  # Ctrl-C came before it left.
-            self.abandon(number)
-
-    def abandon(self, number):
-        to, ref, _ = self.calls.pop(number)
-        self.world.events["interrupt"] += 1
-        self.world.abandoned |= {(self.uid, to, number), (to, self.uid, -number)}
-        self.ledger.recall(to, number)
-        self.ledger.abort_creation(ref, "interrupted")
-        self.ledger.end_creation(ref)
-
-    def interrupt(self):
-        """Ctrl-C comes after a call has left, perhaps when its reply has just been read."""
-        for number, (to, _, _) in list(self.calls.items())[-1:]:
-            if self.world.rng.random() < 0.5:
-                network = self.world.network
-                network[:] = [each for each in network if (*each[:3], *each[3][:1]) != (to, self.uid, "reply", number)]
-            self.abandon(number)
+        self.send(to, kind, number, ref, tickets)
 
     def make_own(self):
         self.count += 1
@@ -186,8 +167,6 @@ class Worker:
             self.early.append((sender, kind, payload))
         elif sender in self.control.live:
             number, ref, tickets = payload
-            if (sender, -number if kind == "reply" else number) in self.ledger.recalled:
-                return
             for ticket in tickets:
                 self.ledger.receive(ticket, sender)
                 self.handles.append(ticket[:2])
@@ -210,7 +189,7 @@ class Worker:
                 self.call("call")  # Nested work that nobody waits for.
             sender, number = self.handlers.pop()
             if sender in self.control.live:
-                self.send(sender, "reply", number, None, self.tickets(sender, -number))
+                self.send(sender, "reply", number, None, self.tickets(sender))
         for fetch in self.ready_fetches():
             self.fetches.remove(fetch)
             self.send(fetch[0], "reply", fetch[1], None, [])
@@ -261,7 +240,7 @@ class World:
         self.workers = {uid: Worker(self, uid, founders - {uid}, ()) for uid in sorted(founders)}
         self.registered, self.replaced = set(founders), set()
         self.network, self.links = [], set()
-        self.destroyed, self.finished, self.abandoned = set(), set(), set()
+        self.destroyed, self.finished = set(), set()
         self.events = Counter()
         self.services = {}  # Each entry that was granted, with the workers that were alive while it was asked for.
         self.closing = set()  # The ids that some worker has asked to release.
@@ -381,8 +360,6 @@ class World:
             worker = self.rng.choice(active)
             action = self.rng.choice(("create", "call", "call", "call", "fetch", "own", "drop", "drop", "drop", "late"))
             others = {"own": worker.make_own, "drop": worker.drop, "late": worker.time_out_a_creation}
-            if self.rng.random() < self.fault_rate / 2:
-                worker.interrupt()
             if self.rng.random() < 0.15:
                 worker.change_names()
             others.get(action, lambda: worker.call(action))()
@@ -402,8 +379,7 @@ class World:
         held = {ref for worker in serving for ref, owner in worker.handles if owner in members}
         for sender, to, kind, payload in self.network:
             if kind not in ("batch", "closed", "dismissal") and sender in members and to in members:
-                if (sender, to, -payload[0] if kind == "reply" else payload[0]) not in self.abandoned:
-                    held |= {ticket.ref for ticket in payload[2] if ticket.owner in members}
+                held |= {ticket.ref for ticket in payload[2] if ticket.owner in members}
         promise(held.isdisjoint(self.destroyed), "a value was freed while held or on its way")
 
     def settle(self):

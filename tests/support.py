@@ -39,8 +39,8 @@ def echo(value=None):
 
 def round_trip(value):
     """Through the codec alone."""
-    data, parts, *_ = encoder.copied(encoder.Encoder().encode(value, _TERMS))
-    return decoder.Incoming(None, parts, (), None).decode(data)
+    encoded = encoder.Encoder().encode(value, _TERMS).copied()
+    return decoder.Incoming(None, encoded.parts, (), None).decode(encoded.data)
 
 
 def set_event(name):
@@ -128,25 +128,36 @@ def listening_ports():
 
 
 def at_every_point(action, handler):
-    """Repeat the action, with the handler at a later point each time, until it no longer gets there."""
-    for point in itertools.count():
-        remaining = [point]
+    """Repeat the action, with a signal at a later point each time, until it no longer gets there.
 
-        def hook(frame, event, _, remaining=remaining):
-            if event in ("call", "c_return") and not frame.f_code.co_filename.endswith("spinner.py"):
-                remaining[0] -= 1
-                if remaining[0] < 0:
-                    sys.setprofile(None)
-                    handler()
+    Python runs a signal's handler as a function begins and as a C function returns, which is where a profile hook is
+    called too. Compiled code has few such points, so these tests prove most when they run on the source.
+    """
+    before = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    try:
+        return next(point for point in itertools.count() if not _is_struck_at(point, action))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
-        with contextlib.suppress(KeyboardInterrupt):
-            sys.setprofile(hook)
-            try:
-                action()
-            finally:
+
+def _is_struck_at(point, action):
+    remaining = point
+
+    def hook(frame, event, _):
+        nonlocal remaining
+        if event in ("call", "c_return") and not frame.f_code.co_filename.endswith("spinner.py"):
+            remaining -= 1
+            if remaining < 0:
                 sys.setprofile(None)
-        if remaining[0] >= 0:
-            return point
+                signal.raise_signal(signal.SIGUSR1)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(hook)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
+    return remaining < 0
 
 
 def ctrl_c():

@@ -17,8 +17,8 @@ import mmap
 import operator
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, starmap
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from . import compiled
 from .buffers import LARGE_PART
@@ -104,42 +104,42 @@ def starts_of(sizes: Sequence[int], offsets: Sequence[int]) -> list[int]:
     return [next(own) if size >= LARGE_PART else (end := end + size) - size for size in sizes]
 
 
-def _mapping_over(mapping: mmap.mmap, fd: int, offset: int, flags: int) -> Iterator[int]:
+def _mapping_over(mapping: mmap.mmap, fd: int, offset: int, flags: int) -> int:
     address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
     protection = mmap.PROT_READ | mmap.PROT_WRITE
-    return starmap(_libc.mmap, [(address, len(mapping), protection, flags | _MAP_FIXED, fd, offset)])
+    return int(_libc.mmap(address, len(mapping), protection, flags | _MAP_FIXED, fd, offset))
 
 
 def map_shared(fd: int, offset: int = 0, size: int = 0) -> mmap.mmap:
     """A block, or else the whole arena. `mmap.mmap(fd, ...)` would keep a descriptor for each."""
     mapping = mmap.mmap(-1, size or ARENA_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    _checked(next(_mapping_over(mapping, fd, offset, mmap.MAP_SHARED | (_MAP_POPULATE if size else 0))))
+    _checked(_mapping_over(mapping, fd, offset, mmap.MAP_SHARED | (_MAP_POPULATE if size else 0)))
     return mapping
 
 
 def map_private(fd: int, offset: int, size: int) -> mmap.mmap:
     """Copy-on-write: a page is the file's own until it is written here."""
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    _checked(next(_mapping_over(mapping, fd, offset, mmap.MAP_PRIVATE | _MAP_NORESERVE)))
+    _checked(_mapping_over(mapping, fd, offset, mmap.MAP_PRIVATE | _MAP_NORESERVE))
     return mapping
 
 
-def making_private(mapping: mmap.mmap, fd: int, offset: int) -> Iterator[int]:
-    """Its one step, which runs no bytecode, turns a block's mapping into a copy at the same address, or yields FAILED.
+def make_private(mapping: mmap.mmap, fd: int, offset: int) -> bool:
+    """Turn a block's mapping into a copy at the same address. Returns False if there is no memory for that.
 
     Other threads may read and write the block meanwhile. Populating a private mapping copies each page as a write
     would, and a hole punched in the file spares such pages.
     """
-    return _mapping_over(mapping, fd, offset, mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_POPULATE)
+    return _mapping_over(mapping, fd, offset, mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_POPULATE) != FAILED
 
 
 @functools.cache
 def can_make_private() -> bool:
     """Sandboxes that imitate Linux need not copy the pages."""
     with open(create(), "r+b", buffering=0) as file, map_shared(file.fileno(), 0, GRANULE) as mapping:
-        _checked(next(making_private(mapping, file.fileno(), 0)))
+        is_private = make_private(mapping, file.fileno(), 0)
         file.write(b"\1")
-        return not mapping[0]
+        return is_private and not mapping[0]
 
 
 def reserve(whole: mmap.mmap, fd: int, offset: int, size: int) -> None:

@@ -4,10 +4,6 @@
 
 A record's number is its nonce, so one that is changed, dropped, repeated or reordered fails its tag. The second size
 adds no security. It shows a damaged size at once, where the reader would otherwise wait for bytes that never come.
-
-Ctrl-C can strike in `send` and `recv`. As in `connection.py`, `list.extend(map())` stores what a
-system call returns, and the state moves on in assignments with no call between them. The next call goes on from there.
-Each makes those assignments itself, since Python may also run a signal handler as a helper returns.
 """
 
 from __future__ import annotations
@@ -72,9 +68,9 @@ class EncryptedSocket:
         # The handshake has used number 0 in each direction.
         self._send_number = 1
         self._receive_number = 1
-        # The record that is being sent, and what each system call has taken of it.
+        # The record that is being sent, and how much of it has left.
         self._record: Bytes = b""
-        self._sent: list[int] = []
+        self._sent = 0
         # For `recv`: what it has read and not yet decrypted.
         self._chunks: list[bytes] = []
         # For `recvmsg_into`: the record that is being read, and plaintext that did not fit the targets.
@@ -86,16 +82,16 @@ class EncryptedSocket:
     def _send_any(self, data: Bytes | Sequence[Bytes]) -> int:
         """Write the record that was begun, or else one from the start of `data`. Returns the size of its plaintext."""
         if self._record:
-            unsent: Bytes = memoryview(self._record)[sum(self._sent) :]
+            unsent: Bytes = memoryview(self._record)[self._sent :]
         else:
             try:
                 unsent = self._encrypt([data] if isinstance(data, bytes | memoryview) else data)
             except MemoryError:  # Nothing has changed, and the program may yet free some.
                 raise BlockingIOError from None
-            self._sent = []
+            self._sent = 0
             self._record = unsent
-        self._sent.extend(map(self._sock.send, (unsent,)))
-        if self._sent[-1] < len(unsent):
+        self._sent += self._sock.send(unsent)
+        if self._sent < len(self._record):
             raise BlockingIOError
         count = len(self._record) - _OVERHEAD_BYTES
         self._send_number += 1
@@ -113,7 +109,7 @@ class EncryptedSocket:
     def _recv_any(self, size: int) -> bytes:
         """The plaintext of at least one record, which may be longer than `size`, or nothing if the peer has closed."""
         if not self._chunks:
-            self._chunks.extend(map(self._sock.recv, (size,)))
+            self._chunks.append(self._sock.recv(size))
         self._read_first_record()
         try:
             plaintext, count, rest = self._decrypt_whole_records(b"".join(self._chunks))
@@ -138,7 +134,7 @@ class EncryptedSocket:
             missing = needed - sum(map(len, chunks))
             if missing <= 0:
                 return
-            chunks.extend(map(self._sock.recv, (missing,)))
+            chunks.append(self._sock.recv(missing))
 
     def _decrypt_whole_records(self, data: bytes) -> tuple[bytes, int, list[bytes]]:
         """Their plaintext, their number, and the chunks that are left."""

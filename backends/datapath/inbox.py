@@ -12,14 +12,13 @@ import mmap
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 
+from farcall.backends.interrupts import Deferred
 from farcall.backends.locks import critical
 from farcall.backends.net.errors import ProtocolError
 
@@ -55,16 +54,11 @@ class Inbox:
         _open_inboxes.add(self)
         self._memory[0] = 1
 
-    def take(self, sizes: Sequence[int], blocks: Sequence[int], source: list[Any]) -> list[memoryview] | None:
-        """A frame's parts, or None if the sender is gone. Whatever is raised, each block goes back once.
-
-        `source` holds the frame for whoever takes over after Ctrl-C. This empties it as it takes that duty on.
-        """
+    def take(self, sizes: Sequence[int], blocks: Sequence[int]) -> list[memoryview] | None:
+        """A frame's parts, or None if the sender is gone. Whatever is raised, each block goes back once."""
         memory, (starts, own) = self._memory, locate(sizes, blocks)
         marks = [block // GRANULE for block in blocks]
-        clear_marks = map(arena.store_release, repeat(memory), marks, repeat(0))
         stayed: dict[int, memoryview] = {}
-        del source[:]
         try:
             if own and (wanted := _that_may_stay(own, starts, sizes, blocks)):
                 self._let_stay(wanted, marks, stayed)
@@ -74,7 +68,8 @@ class Inbox:
                 starts, sizes = ([each[at] for at in range(len(each)) if at not in stayed] for each in (starts, sizes))
             parts = self._pool.gather(memory, starts, sizes) if sizes else []
         finally:
-            deque(clear_marks, 0)
+            for mark in marks:
+                arena.store_release(memory, mark, 0)
         for index, view in stayed.items():
             parts.insert(index, view)
         return None if self._fd < 0 else parts  # Closing empties the arena, perhaps under the copy.
@@ -106,23 +101,18 @@ class Inbox:
 
     @critical
     def make_private(self, is_leaving: bool) -> None:
-        """Ctrl-C may strike anywhere. A block is made private once only, since twice would undo the writes between."""
-        for offset, (lent, known, give_back) in list(self._leases.items()):
-            if (array := lent()) is None or (mapping := known()) is None:
-                del self._leases[offset]
+        """A block is made private once only, since a second time would undo the writes in between."""
+        while self._leases:
+            offset, (lent, known, give_back) = self._leases.popitem()
+            array = lent()
+            mapping = known()
+            if array is None or mapping is None:
                 continue
             self._warm.pop(offset, None)
-            step = arena.making_private(mapping, self._fd, offset)
-            outcome: list[int] = []
-            del self._leases[offset]
-            try:
-                outcome += step
-            finally:
-                if outcome != [arena.FAILED]:
-                    give_back(array)
-            if outcome == [arena.FAILED]:
+            if not arena.make_private(mapping, self._fd, offset):
                 self._strand(len(mapping))
                 continue
+            give_back(array)
             _made_private.append(known)
             if is_leaving:  # At once, so that the copies take little more memory than the blocks did.
                 arena.punch(self._mapping, offset, len(mapping))
@@ -182,13 +172,9 @@ _made_private: list[weakref.ref[mmap.mmap]] = []
 
 
 def _make_all_private() -> None:
-    """Python forks whatever a hook raises, so this must finish first."""
-    try:
+    with Deferred():
         for inbox in list(_open_inboxes):
             inbox.make_private(False)
-    except BaseException:
-        _make_all_private()
-        raise
 
 
 # The later hook runs first.

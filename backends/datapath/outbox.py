@@ -5,18 +5,15 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from farcall.backends import timing
-from farcall.backends.locks import critical, is_held_here
+from farcall.backends.locks import critical
 
 from . import arena, wire
 from .arena import ARENA_BYTES, FIRST_BLOCK, GRANULE, MAY_STAY
 from .buffers import LARGE_PART, has_room_for, scatter, size_class
-
-T = TypeVar("T")
 
 PROCESS_BYTES = 1 << 30
 _KEPT_SHARE = 3 / 4  # Of each limit. The rest is for blocks that come straight back, so kept tensors never fill it.
@@ -68,22 +65,17 @@ class Outbox:
     def is_accepted(self) -> bool:
         return bool(self._memory[0])
 
-    def send(self, head: bytes, parts: Sequence[memoryview], write: Callable[[list[bytes]], T]) -> T:
-        """Copy the parts in, and have their frame written. `write` empties the list in the step that sends it."""
-        if is_held_here(self.lock):  # A destructor or a signal handler has interrupted `_lend`.
-            raise NoRoomError
+    def frame_of(self, head: bytes, parts: Sequence[memoryview]) -> bytes:
+        """Copy the parts in, and return the small frame that points to them. That frame must then be sent."""
         sizes = list(map(len, parts))
         lent: list[_Block] = []
-        unwritten = None
         try:
             self._lend(arena.block_sizes(sizes), lent)
             scatter(self._memory, arena.starts_of(sizes, [each.offset for each in lent]), parts)
-            unwritten = [wire.with_table(head, sizes, [each.offset + MAY_STAY * each.may_stay for each in lent])]
-            return write(unwritten)
+            return wire.with_table(head, sizes, [each.offset + MAY_STAY * each.may_stay for each in lent])
         except BaseException:
-            if unwritten is None or unwritten:  # The receiver will never hear of these blocks.
-                for block in lent:
-                    self._memory[block.offset // GRANULE] = 0
+            for block in lent:
+                self._memory[block.offset // GRANULE] = 0
             raise
 
     @critical
@@ -105,7 +97,7 @@ class Outbox:
             if not block.may_stay and exact >= LARGE_PART and self._has_room_to_keep(size):
                 block.may_stay, self.keepable = True, self.keepable + size
             block.last_used = now
-            lent += (block,)  # No call from here to the mark, so Ctrl-C finds both done or neither.
+            lent.append(block)
             memory[block.offset // GRANULE] = 1
 
     def _has_room_to_keep(self, size: int) -> bool:
@@ -128,9 +120,9 @@ class Outbox:
             arena.reserve(self._mapping, self.fd, offset, size)
         except OSError:
             raise NoRoomError from None
-        block, alike = _Block(offset, size), self._by_size.setdefault(size, [])
+        block = _Block(offset, size)
+        self._by_size.setdefault(size, []).append(block)
         self.used += size
-        alike += (block,)
         return block
 
     def _find_room(self, size: int) -> int | None:

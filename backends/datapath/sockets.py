@@ -1,172 +1,199 @@
-"""Sends frames over a link's mailbox and connections, and opens those that arrive."""
+"""Sends frames over a peer's mailbox and connections, and opens those that arrive."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Final
 
-from farcall.backends.base import Frame, Receiver, Settings
+from farcall.backends import interrupts, timing
+from farcall.backends.base import Frame, Identity, Receiver, Settings
+from farcall.backends.interrupts import CriticalSection
 from farcall.backends.net.errors import ProtocolError, unreadable
-from farcall.backends.net.handshake import LANE, MAIN, STREAM
+from farcall.backends.net.greeter import Offers
+from farcall.backends.net.handshake import BULK, MAIN, SYNC
 from farcall.backends.net.mesh import Channel, Link, Mesh
 from farcall.backends.net.poller import Poller
-from farcall.backends.timing import DISPLACED
+from farcall.backends.net.spinner import Spinner
 
 from . import wire
 from .buffers import BufferPool, NoMemoryError
+from .bulk_connection import BulkConnection
 from .connection import Connection
-from .lane import Lane
-from .mail import Mail
+from .mailboxes import Mailboxes
 from .shared import SharedMemory
-from .stream import Stream
-from .wire import Splitter, Streamed, Unopened
+from .sync_connection import SyncConnection
+from .wire import BulkFrame, RawFrame, Splitter
 
-LANES_A_PEER = 4
-_MAX_HELD_BACK = 128
-_HELD_BACK_BELOW = 8 << 10
+SYNC_CONNECTIONS_A_PEER: Final = 4
 
 
 class Sockets:
-    mesh: Mesh  # It is built on `new_channel`, and is set afterwards, as is the receiver.
-    receiver: Receiver
-
     def __init__(
-        self, limits: Settings, poller: Poller, pool: BufferPool, shared: SharedMemory, on_use: Callable[[], None]
+        self,
+        settings: Settings,
+        poller: Poller,
+        pool: BufferPool,
+        shared: SharedMemory,
+        offers: Offers,
+        on_released: Callable[[int], None],
+        on_shared_read: Callable[[], None],
     ) -> None:
-        """`on_use` is told when shared memory has been read."""
-        self._limits, self._poller, self._pool, self._shared, self._on_use = limits, poller, pool, shared, on_use
-        self._held_back: set[Connection] = set()
-        poller.rings = self.mail = Mail(poller, self._deliver, self._on_unreadable)
-        self._boxes = self.mail.boxes
+        self._settings = settings
+        self._poller = poller
+        self._pool = pool
+        self._shared = shared
+        self._on_shared_read = on_shared_read
+        self._held_back: dict[Connection, None] = {}
+        self._spinner = Spinner()  # For the threads that wait at reply slots.
+        self.mailboxes = Mailboxes(self._deliver_from_ring, self._on_unreadable)
+        poller.watch_rings(self.mailboxes)
+        self.mesh = Mesh(settings, poller, offers, self._new_channel, self._on_lost, on_released, self._on_denied)
 
-    def new_channel(self, link: Link, role: str, is_dialled: bool, on_broken: Callable[[str], None]) -> Channel:
-        if role == STREAM:
-            return Stream(self._limits, self._poller, self._pool, partial(self._deliver_streamed, link.peer), on_broken)
-        connection = (role, self._poller, Splitter(self._limits), partial(self._deliver_read, link.peer), on_broken)
-        return Lane(link.idle_lanes, *connection) if role == LANE and is_dialled else Connection(*connection)
+    def start(self, identity: Identity, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self.mesh.start(identity)
 
-    def write(self, link: Link, unsent: list[bytes], more: bool = False) -> bool:
-        """Takes one frame, and empties its list in the step that sends it. Returns False if it is held back."""
-        if (box := self._boxes.get(link.peer)) is not None and box.post(unsent):
-            return True
-        connection = link.by_role.get(MAIN) or self.mesh.connection(link, MAIN)
-        if box is not None and box.is_diverted and not connection.held_back and box.is_awake():
-            connection.end_diversion_if_read(box)
-            if box.post(unsent):
-                return True
-        if more := more and len(unsent[0]) < _HELD_BACK_BELOW and len(connection.held_back) < _MAX_HELD_BACK:
-            connection.held_back += unsent
-            del unsent[:]
-            self._held_back.add(connection)
-        else:
-            connection.write(unsent)
-        if box is not None:
-            box.is_diverted = True
-        return not more
+    def _new_channel(self, link: Link, role: str, is_dialled: bool, on_broken: Callable[[str], None]) -> Channel:
+        if role == BULK:
+            deliver_bulk = partial(self._deliver_bulk, link.peer)
+            return BulkConnection(self._settings, self._poller, self._pool, deliver_bulk, on_broken)
+        deliver = partial(self._deliver_from_socket, link.peer)
+        if role == SYNC and is_dialled:
+            return SyncConnection(link.idle_connections, self._poller, Splitter(self._settings), deliver, on_broken)
+        return Connection(role, self._poller, Splitter(self._settings), deliver, on_broken)
 
-    def answer(self, link: Link, unsent: list[bytes], more: bool = False) -> None:
-        """Like `write`, for a reply."""
-        if (box := self._boxes.get(link.peer)) is None or not box.answer(unsent):
-            self.write(link, unsent, more)
+    def _on_lost(self, peer: int, reason: str) -> None:
+        self._receiver.on_lost(peer, reason)
 
-    def turn_away(self, link: Link, head: bytes) -> None:
-        """The reply with this head takes another route, so nobody must wait for it at a pigeonhole."""
-        if (box := self._boxes.get(link.peer)) is not None:
-            box.turn_away(wire.bare(head))
-
-    def flush(self) -> None:
-        for connection in list(self._held_back) if self._held_back else ():
-            try:
-                self._held_back.discard(connection)
-                connection.write([])
-            except BaseException:
-                self._held_back.add(connection)
-                self._poller.wake()
-                raise
-
-    def stream(self, link: Link, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
-        self.mesh.connection(link, STREAM).send(head, parts, deadline)
-
-    def converse(self, link: Link, deadline: float, unsent: list[bytes]) -> Frame | None:
-        """Send a request, and return the reply if this thread can read it in time: at a pigeonhole, or on a lane."""
-        if (box := self._boxes.get(link.peer)) is not None:
-            unread: list[Any] = []
-            try:
-                spinner = self.mail.spinner
-                has_missed = box.converse(unsent, unread, spinner.allowance, DISPLACED, deadline)
-                if (has_missed or spinner.is_wary) and not unsent:
-                    spinner.note(has_missed)
-                if unread:
-                    head, rest = unread[0]
-                    if not rest:
-                        return head, ()
-                    parts = self._open(link.peer, head, rest, None, unread)
-                    return None if parts is None else (head, parts)
-            except BaseException as error:
-                if type(error) is not ProtocolError:
-                    self.mail.hand_over(link.peer, unread)
-                    raise
-                self._on_unreadable(link.peer, error)
-        return self._converse_on_lane(link, deadline, unsent) if unsent else None
-
-    def _converse_on_lane(self, link: Link, deadline: float, unsent: list[bytes]) -> Frame | None:
-        borrowed: list[Lane] = []  # Filled in one step, so that Ctrl-C cannot lose the lane.
-        try:
-            try:
-                borrowed.extend(map(list.pop, (link.idle_lanes,)))
-            except IndexError:
-                pass
-            if not borrowed:
-                self.mesh.connection(link, MAIN)
-                self.mesh.dial_another(link, LANE, LANES_A_PEER)
-                self.write(link, unsent)
-            elif reply := borrowed[0].converse(unsent, deadline):
-                head, rest = reply
-                parts = self._open(link.peer, head, rest, None, borrowed[0].unread) if rest else ()
-                link.idle_lanes += borrowed
-                del borrowed[0]
-                return (head, parts) if head and parts is not None else None
-        except ProtocolError as error:
-            self._on_unreadable(link.peer, error)
-        finally:
-            if borrowed:
-                borrowed[0].hand_back()
-        return None
+    def _on_denied(self, reason: str) -> None:
+        self._receiver.on_denied(reason)
 
     def _on_unreadable(self, peer: int, error: Exception) -> None:
         self.mesh.report(peer, unreadable(error))
 
-    def _deliver_read(self, peer: int, connection: Connection, frames: list[Unopened]) -> None:
-        self.mail.heard_from(peer)
-        self._deliver(peer, connection, frames)
-        if type(connection) is Lane:
-            connection.park()
+    # Sending.
 
-    def _deliver(self, peer: int, route: Connection | None, frames: list[Unopened]) -> None:
-        for head, rest in frames:
-            parts = self._open(peer, head, rest, route, []) if rest else ()
-            if head and parts is not None:  # An empty head only frees a lane.
-                self.receiver.on_frame(peer, head, parts, route)
+    def write(self, link: Link, frame: bytes, more: bool) -> None:
+        """Send a small frame. If it is held back, the polling thread is woken, and flushes before it polls again."""
+        if self._write_or_hold_back(link, frame, more):
+            self._poller.wake()
 
-    def _open(self, peer: int, head: bytes, rest: bytes, route: object, source: list[Any]) -> list[memoryview] | None:
-        """A frame's parts, or None if it is not to be delivered. `source` is emptied; see `Inbox.take`."""
-        sizes, blocks, inline = wire.read_table(rest, self._limits)
+    def _write_or_hold_back(self, link: Link, frame: bytes, more: bool) -> bool:
+        """Returns whether this is the first frame that is held back since the last flush."""
+        box = self.mailboxes.by_peer.get(link.peer)
+        if box is not None and box.post(frame):
+            return False
+        connection: Connection = link.by_role.get(MAIN) or self.mesh.connection(link, MAIN)
+        with CriticalSection(connection.lock):
+            if box is not None:
+                # Frames must not overtake each other, so the ring is used again only once the socket is empty.
+                box.is_diverted = not (box.is_awake() and connection.has_peer_read_all())
+                if box.post(frame):
+                    return False
+                box.is_diverted = True
+            if not connection.write(frame, more) or connection in self._held_back:
+                return False
+            self._held_back[connection] = None
+            return True
+
+    def answer(self, link: Link, frame: bytes, more: bool) -> None:
+        """Like `write`, for a reply. A thread that holds a reply back flushes it itself."""
+        box = self.mailboxes.by_peer.get(link.peer)
+        if box is None or not box.answer(frame):
+            self._write_or_hold_back(link, frame, more)
+
+    def turn_away(self, link: Link, head: bytes) -> None:
+        """The reply with this head takes another route, so nobody must wait for it at a reply slot."""
+        box = self.mailboxes.by_peer.get(link.peer)
+        if box is not None:
+            box.turn_away(wire.bare(head))
+
+    def flush(self) -> None:
+        if self._held_back:
+            for connection in self._held_back.copy():
+                with CriticalSection(connection.lock):
+                    self._held_back.pop(connection, None)
+                    connection.flush()
+
+    def send_bulk(self, link: Link, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
+        self.mesh.connection(link, BULK).send(head, parts, deadline)
+
+    def round_trip(self, link: Link, request: bytes, deadline: float) -> Frame | None:
+        """Send a small request, and return its reply if this thread can read that in time."""
         try:
-            if not blocks:
-                del source[:]
-                return self._pool.copies(wire.split(inline, sizes))
-            if (inbox := self._shared.inboxes.get(peer)) is None:
-                raise ProtocolError("a frame points to shared memory that was never offered")
-            self._on_use()
-            return inbox.take(sizes, blocks, source)
-        except NoMemoryError:
-            self._poller.soon(partial(self.receiver.on_no_memory, peer, head, sum(sizes), route))
+            reply = self._send_and_read(link, request, deadline)
+            return None if reply is None else self._opened(link.peer, reply[0], reply[1], None)
+        except (ProtocolError, MemoryError) as error:
+            self._on_unreadable(link.peer, error)
             return None
 
-    def _deliver_streamed(self, peer: int, stream: Stream, frame: Streamed) -> None:
+    def _send_and_read(self, link: Link, request: bytes, deadline: float) -> RawFrame | None:
+        box = self.mailboxes.by_peer.get(link.peer)
+        if box is not None:
+            signals = interrupts.of_this_thread().pending
+            answer = box.round_trip(request, self._spinner.allowance, timing.DISPLACED, deadline, signals)
+            if answer is not None:
+                reply, has_missed = answer
+                self._spinner.note(has_missed)
+                return reply
+        try:
+            connection: SyncConnection = link.idle_connections.pop()
+        except IndexError:
+            self.mesh.connection(link, MAIN)
+            self.mesh.dial_another(link, SYNC, SYNC_CONNECTIONS_A_PEER)
+            self.write(link, request, False)
+            return None
+        return connection.round_trip(request, deadline)
+
+    def poll_for_reply(self, peer: int, head: bytes, is_over: bytearray) -> Frame | None:
+        """Spin at a reply slot, for a reply with no parts to the request with this head."""
+        box = self.mailboxes.by_peer[peer]
+        reply = None
+        has_missed = False
+        if self._spinner.allowance:
+            reply, has_missed = box.poll_for_reply(wire.bare(head), self._spinner.allowance, timing.DISPLACED, is_over)
+        self._spinner.note(has_missed)
+        return None if reply is None else (reply[0], ())
+
+    # Receiving.
+
+    def _deliver_from_ring(self, peer: int, frames: list[RawFrame]) -> None:
+        self._deliver(peer, None, frames)
+
+    def _deliver_from_socket(self, peer: int, connection: Connection, frames: list[RawFrame]) -> None:
+        self.mailboxes.heard_from(peer)
+        self._deliver(peer, connection, frames)
+        if isinstance(connection, SyncConnection):
+            connection.become_idle()
+
+    def _deliver(self, peer: int, route: Connection | None, frames: list[RawFrame]) -> None:
+        for head, rest in frames:
+            frame = self._opened(peer, head, rest, route)
+            if frame is not None:
+                self._receiver.on_frame(peer, head, frame[1], route)
+
+    def _opened(self, peer: int, head: bytes, rest: bytes, route: Connection | None) -> Frame | None:
+        """None if the frame is not to be delivered. One with an empty head only frees a sync connection."""
+        if not rest:
+            return (head, ()) if head else None
+        table = wire.read_table(rest, self._settings)
+        try:
+            if not table.blocks:
+                return head, self._pool.copies(wire.split(table.inline, table.sizes))
+            inbox = self._shared.inboxes.get(peer)
+            if inbox is None:
+                raise ProtocolError("a frame points to shared memory that was never offered")
+            self._on_shared_read()
+            parts = inbox.take(table.sizes, table.blocks)
+        except NoMemoryError:
+            self._poller.soon(partial(self._receiver.on_no_memory, peer, head, sum(table.sizes), route))
+            return None
+        return None if parts is None else (head, parts)
+
+    def _deliver_bulk(self, peer: int, connection: BulkConnection, frame: BulkFrame) -> None:
         head, parts = frame
         if isinstance(parts, NoMemoryError):
-            self.receiver.on_no_memory(peer, head, parts.size, stream)
+            self._receiver.on_no_memory(peer, head, parts.size, connection)
         else:
-            self.receiver.on_frame(peer, head, parts, stream)
+            self._receiver.on_frame(peer, head, parts, connection)

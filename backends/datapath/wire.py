@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from farcall.backends.base import Settings
 from farcall.backends.net.errors import ProtocolError
@@ -24,11 +24,14 @@ from .buffers import NoMemoryError
 MAX_HEAD_BYTES = 64 << 20
 MAX_INLINE_BYTES = 1 << 20
 MAX_VECTORS = 512  # Below every platform's IOV_MAX.
-PREFIX = _COUNTS = struct.Struct("<II")
-VOID, WHOLE = b"\0", b"\1"
+PREFIX: Final = struct.Struct("<II")
+PREFIX_BYTES: Final = 8
+_COUNTS: Final = struct.Struct("<II")
+VOID: Final = b"\0"
+WHOLE: Final = b"\1"
 _SKIPPED_AT_ONCE = 1 << 18
 
-Unopened = tuple[bytes, bytes]  # The head and the rest.
+RawFrame = tuple[bytes, bytes]  # The head and the rest.
 Allocate = Callable[[Sequence[int]], list[memoryview]]
 
 
@@ -63,8 +66,12 @@ def read_table(rest: bytes, limits: Settings) -> Table:
 def split(joined: memoryview, sizes: Sequence[int]) -> list[memoryview]:
     if sum(sizes) != len(joined):
         raise ProtocolError(f"parts of {sum(sizes)} bytes came in {len(joined)}")
-    end = 0
-    return [joined[end : (end := end + size)] for size in sizes]
+    parts = []
+    start = 0
+    for size in sizes:
+        parts.append(joined[start : start + size])
+        start += size
+    return parts
 
 
 def read_prefix(data: bytes | memoryview, at: int, limits: Settings) -> tuple[int, int]:
@@ -82,46 +89,45 @@ class Splitter:
         self.partial = bytearray()
         self._needed = 0
 
-    def feed(self, data: bytes) -> list[Unopened]:
-        frames: list[Unopened] = []
+    def feed(self, data: bytes) -> list[RawFrame]:
+        frames: list[RawFrame] = []
         if self.partial:
             self.partial += data
             if len(self.partial) < self._needed:
                 return frames
             data = bytes(self.partial)
             self.partial.clear()
-        at, needed = 0, PREFIX.size
-        while len(data) - at >= PREFIX.size:
-            head_size, rest_size = read_prefix(data, at, self._limits)
-            middle = at + PREFIX.size + head_size
-            if (end := middle + rest_size) > len(data):
-                needed = end - at
+        start = 0
+        self._needed = PREFIX_BYTES
+        while len(data) - start >= PREFIX_BYTES:
+            head_size, rest_size = read_prefix(data, start, self._limits)
+            middle = start + PREFIX_BYTES + head_size
+            end = middle + rest_size
+            if end > len(data):
+                self._needed = end - start
                 break
             frames.append((data[middle - head_size : middle], data[middle:end]))
-            at = end
-        self.partial += memoryview(data)[at:]
-        self._needed = needed
+            start = end
+        if start < len(data):
+            self.partial += memoryview(data)[start:]
         return frames
 
 
-Streamed = tuple[bytes, list[memoryview] | NoMemoryError]
+BulkFrame = tuple[bytes, list[memoryview] | NoMemoryError]
 
 
-class StreamReader:
+class BulkReader:
     """Reads nothing ahead, so that parts go straight into their own memory. Read into `targets`, and call `filled`."""
 
     def __init__(self, limits: Settings, allocate: Allocate) -> None:
         self._limits, self._allocate = limits, allocate
-        self._begin_frame()
-
-    def _begin_frame(self) -> None:
-        self._steps = _read_streamed(self._limits, self._allocate)
+        self._steps = _read_bulk_frame(limits, allocate)
         self._unfilled = next(self._steps)  # Last first.
 
     def targets(self) -> list[memoryview]:
         return self._unfilled[: -MAX_VECTORS - 1 : -1]
 
-    def filled(self, count: int) -> Streamed | None:
+    def filled(self, count: int) -> BulkFrame | None:
         """Returns the frame that this completes, unless it is void."""
         while True:
             unfilled = self._unfilled
@@ -133,17 +139,22 @@ class StreamReader:
             try:
                 self._unfilled = next(self._steps)[::-1]
             except StopIteration as end:
-                self._begin_frame()
-                frame: Streamed | None = end.value
+                self._steps = _read_bulk_frame(self._limits, self._allocate)
+                self._unfilled = next(self._steps)
+                frame: BulkFrame | None = end.value
                 return frame
 
 
-def _read_streamed(limits: Settings, allocate: Allocate) -> Generator[list[memoryview], None, Streamed | None]:
+def _read_bulk_frame(limits: Settings, allocate: Allocate) -> Generator[list[memoryview], None, BulkFrame | None]:
     """Yields the buffers that are to be filled next."""
-    yield [prefix := memoryview(bytearray(PREFIX.size))]
-    yield (pieces := [memoryview(bytearray(size)) for size in read_prefix(prefix, 0, limits)])
-    head, rest = map(bytes, pieces)
-    table, ending = read_table(rest, limits), memoryview(bytearray(1))
+    prefix = memoryview(bytearray(PREFIX_BYTES))
+    yield [prefix]
+    head_size, rest_size = read_prefix(prefix, 0, limits)
+    head = memoryview(bytearray(head_size))
+    rest = memoryview(bytearray(rest_size))
+    yield [head, rest]
+    table = read_table(bytes(rest), limits)
+    ending = memoryview(bytearray(1))
     if table.blocks or table.inline:
         raise ProtocolError("a frame on a stream has its parts elsewhere")
     parts: list[memoryview] | NoMemoryError
@@ -158,4 +169,4 @@ def _read_streamed(limits: Settings, allocate: Allocate) -> Generator[list[memor
         yield [ending]
     else:
         yield [*parts, ending]
-    return (head, parts) if ending == WHOLE else None
+    return (bytes(head), parts) if bytes(ending) == WHOLE else None

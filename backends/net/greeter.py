@@ -16,7 +16,7 @@ from farcall.backends.base import Contact, Identity, Settings
 
 from . import handshake, network
 from .errors import DeniedError, ProtocolError, RefusedError
-from .handshake import LANE, WATCH, Answer, Dialling, Hello, Listening
+from .handshake import SYNC, WATCH, Answer, Dialling, Hello, Listening
 from .noise import Ciphers
 from .poller import READ, WRITE, Poller, Socket
 
@@ -194,9 +194,9 @@ class Greeter:
                 self._poller.later(timing.REDIAL_STEP * attempt, again)
             elif code in _SHORTAGES or (
                 code in _DOUBTS
-                and (role == LANE or attempt * timing.REDIAL_AFTER_SHORTAGE < self._settings.silence_timeout)
+                and (role == SYNC or attempt * timing.REDIAL_AFTER_SHORTAGE < self._settings.silence_timeout)
             ):
-                if attempt == 1 and role != LANE:
+                if attempt == 1 and role != SYNC:
                     log.warning("Cannot open a connection just now (%s); trying again.", reason)
                 self._poller.later(timing.REDIAL_AFTER_SHORTAGE, again)
             elif isinstance(error, OSError) and address_index + 1 < len(addresses):

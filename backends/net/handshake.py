@@ -23,7 +23,7 @@ from farcall.backends.base import PROTOCOL_VERSION
 from . import noise
 from .errors import DeniedError, ProtocolError, RefusedError
 
-WATCH, MAIN, STREAM, LANE, PROBE = ROLES = ("watch", "main", "stream", "lane", "probe")
+WATCH, MAIN, BULK, SYNC, PROBE = ROLES = ("watch", "main", "bulk", "sync", "probe")
 MAX_MESSAGE_BYTES = 4096
 KEYS_DIFFER = b""
 _PREFIX = struct.Struct("<4sH")

@@ -45,7 +45,7 @@ class Link:
         self.by_role: dict[str, Any] = {}  # The one that is written to.
         self.dialled: list[Channel] = []
         self.accepted: list[Channel] = []
-        self.idle_lanes: list[Any] = []
+        self.idle_connections: list[Any] = []
         self.ending = False
 
     def channels(self) -> list[Channel]:
@@ -173,8 +173,7 @@ class Mesh:
             return
         link.ending = True
         # What the peer sent before it went may still lie in its ring, or in its other connections.
-        if self._poller.rings is not None:
-            self._poller.rings.collect()
+        self._poller.rings.collect()
         for channel in link.channels():
             channel.read_the_rest()
         if self.drop(link.peer):
@@ -197,7 +196,7 @@ class Mesh:
     def _release(self, link: Link) -> None:
         for channel in link.channels():
             channel.close()
-        for table in (link.dialled, link.accepted, link.by_role, link.idle_lanes):
+        for table in (link.dialled, link.accepted, link.by_role, link.idle_connections):
             table.clear()
         self._on_released(link.peer)
 

@@ -9,12 +9,13 @@ import select
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Collection
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Final, Protocol
 
 from .spinner import Spinner
 
-READ, WRITE = select.POLLIN, select.POLLOUT
+READ: Final = select.POLLIN
+WRITE: Final = select.POLLOUT
 
 
 class Socket(Protocol):
@@ -24,19 +25,31 @@ class Socket(Protocol):
     def close(self) -> None: ...
 
 
-class Rings(Protocol):
-    """Where frames can arrive with no descriptor becoming readable, and so only while the polling thread is awake."""
+class Rings:
+    """Where frames can arrive with no descriptor becoming readable, and so only while the polling thread is awake.
 
-    @property
-    def open(self) -> Collection[object]: ...
-    def wait(self, fd: int, spinner: Spinner | None) -> bool: ...
-    def collect(self) -> bool: ...
-    def shut(self) -> bool: ...
+    This base class stands for having none.
+    """
+
+    def is_any_open(self) -> bool:
+        return False
+
+    def wait(self, fd: int, spinner: Spinner | None) -> bool:
+        """Spin until a ring has a frame or the descriptor is readable. Returns whether it is readable."""
+        return False
+
+    def collect(self) -> bool:
+        """Deliver what is in the rings. Returns whether there was anything."""
+        return False
+
+    def shut(self) -> bool:
+        """Returns True if a frame came first, and the polling thread must not sleep."""
+        return False
 
 
 class Poller:
     def __init__(self) -> None:
-        self.rings: Rings | None = None
+        self.rings = Rings()
         has_epoll = hasattr(select, "epoll")
         self._selector: Any = select.epoll() if has_epoll else select.poll()
         self._units_a_second = 1 if has_epoll else 1000
@@ -53,8 +66,14 @@ class Poller:
 
     def watch(self, sock: Socket, events: int, handler: Callable[[int], None]) -> None:
         fd = sock.fileno()
-        (self._selector.modify if fd in self._handlers else self._selector.register)(fd, events)
+        if fd in self._handlers:
+            self._selector.modify(fd, events)
+        else:
+            self._selector.register(fd, events)
         self._handlers[fd] = handler
+
+    def watch_rings(self, rings: Rings) -> None:
+        self.rings = rings
 
     def forget(self, sock: Socket) -> None:
         if self._handlers.pop(sock.fileno(), None) is not None:
@@ -76,25 +95,33 @@ class Poller:
             self._wake_reader.recv(4096)
 
     def poll(self, expect_more: bool) -> None:
-        may_spin, rings, ready, has_mail = expect_more or self._expecting, self.rings, None, False
-        if rings is not None and rings.open:
-            if rings.wait(self._selector.fileno(), self._spinner if may_spin else None):
+        may_spin = expect_more or self._expecting
+        ready: list[tuple[int, int]] | None = None
+        has_mail = False
+        if self.rings.is_any_open():
+            if self.rings.wait(self._selector.fileno(), self._spinner if may_spin else None):
                 ready = self._selector.poll(0)
             # Before the sockets are read, since what lies in a ring was sent earlier.
-            has_mail = rings.collect() or (not ready and rings.shut())
+            has_mail = self.rings.collect() or (not ready and self.rings.shut())
         elif may_spin:
             ready = self._spinner.spin(self._selector.poll)
         self._expecting = expect_more and (has_mail or bool(ready))  # Once more, since this may only be bookkeeping.
         if not (ready or has_mail):
-            wait = max(self._timers[0][0] - time.monotonic(), 0) * self._units_a_second if self._timers else -1
-            ready = self._selector.poll(0 if self._soon else wait)
-        for fd, events in ready or ():
-            if handler := self._handlers.get(fd):
+            ready = self._selector.poll(self._longest_sleep())
+        for fd, events in ready or []:
+            handler = self._handlers.get(fd)
+            if handler is not None:
                 handler(events)
         if self._soon:
             self.run_actions()
         while self._timers and self._timers[0][0] <= time.monotonic():
             heapq.heappop(self._timers)[2]()
+
+    def _longest_sleep(self) -> float:
+        """In the selector's unit, where -1 is no limit."""
+        if self._soon:
+            return 0.0
+        return max(self._timers[0][0] - time.monotonic(), 0.0) * self._units_a_second if self._timers else -1.0
 
     def run_actions(self) -> None:
         while self._soon:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from time import monotonic
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from farcall.backends import cgroups, timing
-from farcall.backends.timing import DISPLACED
 
 T = TypeVar("T")
 
 SPIN = timing.SPIN if cgroups.cpu_quota() is None else timing.SPIN_UNDER_QUOTA
 _MAX_SKIPS = 256
-_yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12.8.
+_yield_core: Final = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12.8.
 
 
 class Spinner:
@@ -22,38 +21,38 @@ class Spinner:
     machines pay almost nothing. Threads may share one: a lost update only changes when it next spins.
     """
 
-    __slots__ = ("_penalty", "_skips", "allowance", "is_wary")
-
     def __init__(self) -> None:
-        self._skips = self._penalty = 0
+        self._skips = 0
+        self._penalty = 0
         self.allowance = SPIN  # How long the next wait may spin.
-        self.is_wary = False  # Until it is, only a miss needs to be noted.
 
     def note(self, has_missed: bool) -> None:
         """A wait is over. It missed if it spun in vain, or mostly in another thread's way."""
         if self._skips > 0:
             self._skips -= 1
         elif has_missed:
-            self._skips, self._penalty = self._penalty, min(2 * self._penalty + 1, _MAX_SKIPS)
+            self._skips = self._penalty
+            self._penalty = min(2 * self._penalty + 1, _MAX_SKIPS)
         else:
             self._penalty >>= 1
-        self.allowance, self.is_wary = 0.0 if self._skips else SPIN, bool(self._skips or self._penalty)
+        self.allowance = 0.0 if self._skips > 0 else SPIN
 
     def spin(self, look: Callable[[int], T]) -> T | None:
         """The first true result of `look(0)`, if there is one in time."""
         if not self.allowance:
             self.note(False)
             return None
-        began = last = monotonic()
+        began = monotonic()
+        last = began
         displaced = 0.0
         while True:
             _yield_core()
-            found, now = look(0), monotonic()
-            if now - last > DISPLACED:
+            found = look(0)
+            now = monotonic()
+            if now - last > timing.DISPLACED:
                 displaced += now - last
             has_missed = displaced > (now - began) / 2 or (not found and now - began > SPIN)
-            if has_missed or (found and self.is_wary):
-                self.note(has_missed)
             if has_missed or found:
+                self.note(has_missed)
                 return found
             last = now

@@ -6,12 +6,9 @@ import ctypes
 import itertools
 import os
 import pickle
-import re
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import starmap
-from operator import call, methodcaller
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,15 +36,7 @@ class PipeError(Exception):
     """TensorPipe has failed, as opposed to the program around it."""
 
 
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.is_kept = False
-        self.left_over: list[Callable[[], None]] = []
-        self.is_main = threading.get_ident() == threading.main_thread().ident
-        self.run: Any = self.left_over.append if self.is_main else call
-
-
-_thread = _ThisThread()
+_this_thread = threading.local()
 
 
 def available() -> bool:
@@ -79,15 +68,12 @@ def _receive(message: object) -> Any:
 
 def _keep_thread_state() -> None:
     """Python builds and tears down a thread state each time a C++ thread enters it, unless it is entered twice."""
-    if not _thread.is_kept:
-        _thread.is_kept = True
+    if not hasattr(_this_thread, "is_kept"):
+        _this_thread.is_kept = True
         ctypes.pythonapi.PyGILState_Ensure()
 
 
-def _finish(sent: list[Any], on_response: Callable[[Any], None]) -> None:
-    if not sent:  # It was handed over twice, after Ctrl-C.
-        return
-    done = sent.pop()
+def _finish(on_response: Callable[[Any], None], done: Any) -> None:
     _keep_thread_state()
     # A callback inherits the sender's modes, which must not leak into received tensors.
     if torch.is_inference_mode_enabled():
@@ -95,18 +81,6 @@ def _finish(sent: list[Any], on_response: Callable[[Any], None]) -> None:
             on_response(done)
     else:
         on_response(done)
-
-
-def _raised_in_python(done: Any) -> BaseException | None:
-    """torch unpickles a very quick response on the sending thread, and keeps only the text of what is raised there."""
-    try:
-        done.value()
-    except RuntimeError as error:
-        if found := re.match(r"(\w+): (.*?)\n\nAt:\n", str(error), re.DOTALL):
-            if found[1] == "SystemExit":
-                return SystemExit(int(found[2]) if found[2].isdigit() else 1)
-            return KeyboardInterrupt() if found[1] == "KeyboardInterrupt" else RuntimeError(f"{found[1]}: {found[2]}")
-    return None
 
 
 class Endpoint:
@@ -119,13 +93,10 @@ class Endpoint:
         transports: list[str],
         channels: list[str],
         handler: Handler,
-        soon: Callable[[Callable[[], None]], None],
     ) -> None:
-        """`soon` has another thread do something."""
         global _handler, _devices, _autograd_started
         from torch.distributed.rpc import internal
 
-        self._soon = soon
         self._internal: Any = internal
         if _rpc._is_current_rpc_agent_set():
             raise RuntimeError(
@@ -184,39 +155,19 @@ class Endpoint:
                 self._agent._update_group_membership(member, self._devices, self._reverse_maps, False)
 
     def send(self, member: Any, message: object, has_tensors: bool, on_response: Callable[[Any], None]) -> None:
-        """`on_response` gets a finished future, once and never on the main thread, unless Ctrl-C takes the response.
-
-        torch would turn a Ctrl-C in there into a failure of the pipe. It calls back at once if the future is done, so
-        the callback runs no bytecode, and leaves the rest to the `run` of whichever thread it finds itself on.
-        """
+        """`on_response` gets a finished future. If the response is very quick, that happens on this thread."""
         task = self._internal.PythonUDF(_receive, (message,), {})
         payload, tensors = self._internal.serialize(task) if has_tensors else (pickle.dumps(task), [])
-        _thread.is_kept = True  # It is Python's own.
-        sent: list[Any] = []
-        callback = partial(next, map(methodcaller("run", partial(_finish, sent, on_response)), (_thread,)))
-        try:
-            self._invoke(sent, (member, payload, tensors))
-            if _thread.is_main and sent[0].done() and (interruption := _raised_in_python(sent[0])):
-                sent.clear()
-                raise interruption
-            sent[0].add_done_callback(callback)
-        except BaseException:
-            for future in sent:
-                future.add_done_callback(callback)
-            raise
-        finally:
-            while _thread.left_over:
-                self._soon(_thread.left_over[0])
-                del _thread.left_over[0]
+        _this_thread.is_kept = True  # It is Python's own.
+        self._invoke(member, payload, tensors).add_done_callback(partial(_finish, on_response))
 
     @critical
-    def _invoke(self, sent: list[Any], message: tuple[Any, ...]) -> None:
+    def _invoke(self, member: Any, payload: bytes, tensors: list[torch.Tensor]) -> Any:
         if self._closed:
             raise PipeError("TensorPipe has shut down")
-        # Timeout 0, since a timeout in the carrier would throw away the late response.
-        invocation = starmap(_rpc._invoke_rpc_python_udf, [(*message, 0.0, True)])
         try:
-            sent += invocation
+            # Timeout 0, since a timeout in the carrier would throw away the late response.
+            return _rpc._invoke_rpc_python_udf(member, payload, tensors, 0.0, True)
         except RuntimeError as error:
             if type(error) is RuntimeError:
                 raise PipeError(*error.args) from None

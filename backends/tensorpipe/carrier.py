@@ -60,7 +60,7 @@ class _Pipe:
         self.name = self.address = ""  # From the peer's record and from its handshake, in either order.
         self.forward_map: DeviceMap = {}
         self.reverse_map: DeviceMap = {}
-        self.lock = threading.RLock()  # Guards `member` and `waiting`.
+        self.lock = threading.RLock()  # Guards `member`, `waiting` and `credit`.
         self.member: Any = None
         self.waiting: list[tuple[int, object, Answered]] = []
         self.unanswered: dict[Response, bool] = {}  # Whichever thread pops one answers it.
@@ -74,9 +74,16 @@ class _Pipe:
         """A frame takes the map of its own direction, unless only the other has its GPU."""
         return gpu is not None and (gpu in self.reverse_map if is_reply else gpu not in self.forward_map)
 
+    @critical
     def take_credit(self, size: int) -> bool:
-        had, self.credit = self.credit, self.credit - size if self.credit >= size else self.credit  # In one step.
-        return had >= size
+        if self.credit < size:
+            return False
+        self.credit -= size
+        return True
+
+    @critical
+    def add_credit(self, size: int) -> None:
+        self.credit += size
 
     @critical
     def keep_until_enrolled(self, message: tuple[int, object, Answered]) -> bool:
@@ -111,7 +118,7 @@ class Carrier:
         host = settings.bind_host or network.outward_address()
         owners = [name for name, addresses in interfaces().items() if host in addresses]
         interface = owners[0] if owners else "lo" if host is None or network.is_loopback(host) else None
-        self.endpoint = Endpoint(me, interface, choice.transports(), choice.channels(me), self._on_message, poller.soon)
+        self.endpoint = Endpoint(me, interface, choice.transports(), choice.channels(me), self._on_message)
         self.address = self.endpoint.address
         if host and not network.is_loopback(host) and network.is_loopback(urlparse(self.address).hostname or ""):
             self.endpoint.close()
@@ -173,14 +180,10 @@ class Carrier:
         pipe = self._pipes.get(peer)
         if pipe is None or not (more or pipe.batch) or len(head) >= _BATCHED_BELOW:
             return False
-        try:
-            pipe.batch.append(head)
-            if not pipe.is_batch_due:
-                pipe.is_batch_due = True
-                self._poller.soon(partial(self._send_batches, pipe))
-        except BaseException:
+        pipe.batch.append(head)
+        if not pipe.is_batch_due:
+            pipe.is_batch_due = True
             self._poller.soon(partial(self._send_batches, pipe))
-            raise
         return True
 
     def _send_batches(self, pipe: _Pipe) -> None:
@@ -209,7 +212,7 @@ class Carrier:
     ) -> None:
         def on_answer(granted: int | None) -> None:
             if granted:
-                pipe.credit += granted - packed.size
+                pipe.add_credit(granted - packed.size)
             send(packed if granted else Packed(head, size=packed.size, is_refused=True))
 
         if not parts:

@@ -17,10 +17,10 @@ from functools import partial
 from typing import Any
 
 from farcall.backends import timing
-from farcall.backends.alarm import Alarm
 from farcall.backends.base import Backend, Contact, DeviceMap, Frame, Identity, Part, Receiver, SendError
 from farcall.backends.datapath.buffers import private_copies
 from farcall.backends.locks import critical
+from farcall.backends.wakeup import Wakeup
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class FaultyBackend(Backend):
         self._failures: Counter[object] = Counter()
         self.lock = threading.RLock()  # Guards `_random` and `_failures`.
         self._delayed: deque[_Delayed | None] = deque()  # None stops the thread.
-        self._alarm = Alarm()
+        self._alarm = Wakeup()
         self._order = itertools.count()
         self._sender = threading.Thread(target=self._send_when_due, name="farcall-faults", daemon=True)
         self._sender.start()
@@ -83,7 +83,7 @@ class FaultyBackend(Backend):
 
     def _hand_over(self, delayed: _Delayed | None) -> None:
         self._delayed.append(delayed)
-        self._alarm.ring()
+        self._alarm.wake()
 
     def _send_when_due(self) -> None:
         held: list[_Delayed] = []
@@ -120,8 +120,8 @@ class FaultyBackend(Backend):
             later(parts)
         return None
 
-    def expect(self, peer: int, head: bytes, replies: list[Frame], stop: bytearray) -> bool:
-        return self._inner.expect(peer, head, replies, stop)
+    def poll_for_reply(self, peer: int, head: bytes, is_over: bytearray) -> Frame | None:
+        return self._inner.poll_for_reply(peer, head, is_over)
 
     def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
         def send(through: Any, kept: Sequence[Part]) -> None:

@@ -14,7 +14,9 @@ from typing import Any
 import cloudpickle
 import torch
 
+from farcall.backends import interrupts
 from farcall.backends.datapath.buffers import all_memory
+from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rref.handle import RRef
 
 from . import library, lookup, modules, pickling_thread, script, snapshots, tensors
@@ -43,18 +45,22 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         self.releases: list[Callable[[], object]] = []
         self._guard = pickling_thread.new_guard()
         outer = this_thread.encoder
-        try:
+        with Deferred():
             this_thread.encoder = self
-            self.digest = self._read(value)
-            if copy_up_to and self.digest != unless_digest:
-                self.snapshot = self._copy(copy_up_to)
-        except Exception:  # What cannot be read counts as changed. If it cannot be sent either, that attempt says why.
-            self.digest = os.urandom(16)
-            self.is_readable = False
-        finally:
-            this_thread.encoder = outer
-            for release in self.releases:
-                release()
+            try:
+                with Allowed():
+                    self.digest = self._read(value)
+                    if copy_up_to and self.digest != unless_digest:
+                        self.snapshot = self._copy(copy_up_to)
+            except Exception as error:
+                # What cannot be read counts as changed. If it cannot be sent either, that attempt says why.
+                interrupts.pass_on(error)
+                self.digest = os.urandom(16)
+                self.is_readable = False
+            finally:
+                this_thread.encoder = outer
+                for release in self.releases:
+                    release()
 
     def _read(self, value: object) -> bytes:
         self.dump(value)

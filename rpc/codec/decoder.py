@@ -18,7 +18,7 @@ from farcall.rpc import streams
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import cargo, code, failures, lookup, names, tensors
+from . import code, device_buffers, failures, lookup, names, tensors, versions
 from .shared_globals import Bindings, SharedGlobals
 
 # Naming a function in a pickle costs an import on each side, which is most of the time for a small tensor. So each
@@ -97,7 +97,7 @@ def reduce_main(value: object) -> tensors.Reduced | None:
     """For a function or class whose module is `__main__`, if it has a name there."""
     if (name := lookup.main_name(value)) is None:
         return None
-    return from_main, (name, names.definitions.of(name, value).version)
+    return from_main, (name, versions.definitions.of(name, value).version)
 
 
 def this_message() -> Incoming:
@@ -123,7 +123,7 @@ def retyped(data: torch.Tensor, is_parameter: bool, index: int | None) -> torch.
     return data if (adopt := _this_thread.message.adopt) is None else adopt(index, data)
 
 
-def unloading(manifest: cargo.Manifest, is_plain: bool) -> bytes:
+def unloading(manifest: device_buffers.Manifest, is_plain: bool) -> bytes:
     """Opcodes to go before the pickle of a message whose last parts are loads. They leave stack and memo alone.
 
     `is_plain` says that no code of the program's will see the tensors while they are unpickled.
@@ -137,12 +137,12 @@ def _unload(data: bytes) -> None:
     incoming, (manifest, is_plain) = _this_thread.message, pickle.loads(data)
     loads = incoming.parts[-len(manifest) :]
     if not (is_plain and incoming.taker_is_unknown):
-        incoming.unloaded = cargo.unload(manifest, loads)
+        incoming.unloaded = device_buffers.unload(manifest, loads)
         return
     # Whichever stream takes them should not have to wait for the default one.
     gpus = [torch.device(target) for target, _ in manifest if target != "cpu"]
     with streams.Using([streams.for_transfers(gpu).arrivals for gpu in gpus]):
-        incoming.unloaded, incoming.marks = cargo.unload(manifest, loads), streams.mark()
+        incoming.unloaded, incoming.marks = device_buffers.unload(manifest, loads), streams.mark()
     if incoming.marks is not None:
         incoming.marks.follow(None)
 
@@ -170,7 +170,7 @@ class Stranded:
 
     def __init__(self, error: BaseException, worker: str) -> None:
         other = RpcError, f"its GPU tensors could not be moved on {worker!r} ({failures.describe(error)})."
-        self._trouble = cargo.trouble(error, worker) or other
+        self._trouble = device_buffers.trouble(error, worker) or other
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _fail_stranded, self._trouble
@@ -192,7 +192,7 @@ def decoding_error(error: BaseException, what: str, size: int, receiver: str) ->
     """`what` names the value, the function and the worker that runs it."""
     if issubclass(kind := type(error), _StrandedError):
         return kind.kind(f"Cannot deliver {what}: {error}")
-    if trouble := cargo.trouble(error, receiver):
+    if trouble := device_buffers.trouble(error, receiver):
         return trouble[0](f"Cannot deliver {what}: {trouble[1]}")
     if type(error) is MemoryError:
         return RpcError(f"Cannot deliver {what}: {str(error) or NoMemoryError(size)}. {MAKE_ROOM}")

@@ -20,9 +20,10 @@ from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
 
-from . import decoder, failures, lookup, names, pickling_thread
-from .cargo import Load
-from .encoder import Encoded, Encoder, Terms
+from . import decoder, failures, lookup, names, pickling_thread, versions
+from .device_buffers import DeviceBuffer
+from .encoder import Encoder, Terms
+from .message import Encoded
 from .shared_globals import Bindings, SharedGlobals
 from .snapshots import number_of
 from .tensors import Reduced
@@ -61,7 +62,7 @@ class _DefinitionEncoder(Encoder):
     holds a model's parameters, it gets the receiver's copies of them.
     """
 
-    def __init__(self, wanted: Wanted, definition: names.Definition) -> None:
+    def __init__(self, wanted: Wanted, definition: versions.Definition) -> None:
         super().__init__()
         self._wanted = wanted
         self._guard = pickling_thread.new_guard()
@@ -187,7 +188,7 @@ def _held_object(number: int) -> Any:
 
 
 def pack(wanted: Wanted, terms: Terms) -> Packed:
-    definition = names.definitions.at(wanted.version)
+    definition = versions.definitions.at(wanted.version)
     receivers.note(wanted.present)
     watch = definition.watched()
     # What the call assigns is shared with all other calls, or it would not see what it has assigned.
@@ -195,13 +196,13 @@ def pack(wanted: Wanted, terms: Terms) -> Packed:
     # A global that changes meanwhile comes from its snapshot the next time, so this ends.
     while True:
         encoder = _DefinitionEncoder(wanted, definition)
-        data, parts, _, handles, _ = _encode(encoder, definition, terms)
-        packed = Packed(data, list(map(_sendable, parts)), handles, stamps, watch.own_stamp)
+        encoded = _encode(encoder, definition, terms)
+        packed = Packed(encoded.data, list(map(_sendable, encoded.parts)), encoded.handles, stamps, watch.own_stamp)
         if not encoder.has_read_a_changing_global():
             return packed
 
 
-def _encode(encoder: _DefinitionEncoder, definition: names.Definition, terms: Terms) -> Encoded:
+def _encode(encoder: _DefinitionEncoder, definition: versions.Definition, terms: Terms) -> Encoded:
     try:
         # The last two fill while the value is pickled, and are pickled after it.
         return encoder.encode((definition.value, encoder.sent, encoder.objects), terms)
@@ -221,7 +222,7 @@ def _encode(encoder: _DefinitionEncoder, definition: names.Definition, terms: Te
 
 def _sendable(part: Any) -> bytearray | torch.Tensor:
     """A load goes as a tensor, which takes the same device map as those in it."""
-    return part.finished() if type(part) is Load else bytearray(part)
+    return part.finished() if type(part) is DeviceBuffer else bytearray(part)
 
 
 def present_names() -> list[str]:

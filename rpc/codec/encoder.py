@@ -5,7 +5,7 @@ from __future__ import annotations
 import copyreg
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NoReturn
@@ -14,19 +14,33 @@ import cloudpickle
 import numpy as np
 import torch
 
-from farcall.backends.base import DeviceMap, Part
-from farcall.backends.datapath.buffers import NoMemoryError, all_memory, private_copies, size_of
+from farcall.backends.base import DeviceMap
+from farcall.backends.datapath.buffers import NoMemoryError, all_memory, size_of
+from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rpc.devices import CPU, reverse
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import cargo, decoder, failures, library, local_classes, modules, names, script, tensors, ties, wrappers
+from . import (
+    decoder,
+    device_buffers,
+    failures,
+    library,
+    local_classes,
+    modules,
+    names,
+    script,
+    tensors,
+    ties,
+    versions,
+    wrappers,
+)
 from .cached import Cached
+from .message import Encoded, only_pickle
 from .pickling_thread import Message
 from .pickling_thread import this_thread as this_thread
 from .tensors import Reduced
 
-PICKLE_APART_FROM = 36 << 10  # A head below this fits a pigeonhole of the mailbox.
 _PROLOGUE_BYTES = len(decoder.PROLOGUE)
 _FIRST_MEMO = {id(each): (index, each) for index, each in enumerate(decoder.MEMOIZED)}
 _STRIDED, _TENSOR = torch.strided, torch.Tensor
@@ -36,13 +50,6 @@ _dump = pickle.Pickler.dump  # cloudpickle's own hides a RecursionError.
 
 class LimitError(RpcError):
     pass
-
-
-# The pickle, the parts, the bytes of both, the references, and the tensors that require grad. Among the parts there may
-# be loads, which the courier must make parts of before a backend sees them.
-Encoded = tuple[bytes, Sequence[Part], int, Sequence[RRef[Any]], Sequence[torch.Tensor]]
-
-NOTHING: Encoded = (b"", (), 0, (), ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +107,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._made_temporaries = False  # Whether the memo may hold the last reference to such an object.
         self._handles: list[RRef[Any]] = []
         self._differentiable: list[torch.Tensor] = []
-        self._cargo: cargo.Cargo | None = None
+        self._cargo: device_buffers.DeviceBufferBuilder | None = None
         self._takes_any_map = False
         self._ties = ties.Ties()
         # The addresses of the tensors that must arrive resizable, and of those among them that were pickled too early.
@@ -111,31 +118,34 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def encode(self, value: object, terms: Terms, in_context: bool = False) -> Encoded:
         """`in_context` says that gradients are to flow back. After an exception the encoder must not be used again."""
-        self._terms, self._in_context = terms, in_context
-        try:
-            _dump(self, value)
-            if self._resizable_too_late:
-                self._append_resizing()
-            if self._ties.inner:
-                self._append_nestings()
-            file = self._file
-            data = file.getvalue()
-            file.truncate(file.seek(_PROLOGUE_BYTES))
-            # The collector reads a memo even while it is emptied, so no destructor may run or free the GIL then.
-            temporaries = self.memo.copy() if self._made_temporaries else None
-            self.memo = _FIRST_MEMO
-            del temporaries
-            size = len(data)
-            if not (self._used or self._buffers) and size <= terms.max_message_bytes:
-                return data, (), size, (), ()
-            encoded = copied(self._collect(data, terms)) if self.releases else self._collect(data, terms)
-            if self._is_at_work:
-                self._leave_user_code()
-        except BaseException:  # Unlike a `finally`, this also sees a Ctrl-C that strikes while it leaves.
-            if self._is_at_work:
-                self._leave_user_code()
-            raise
-        return encoded
+        self._terms = terms
+        self._in_context = in_context
+        with Deferred():
+            try:
+                with Allowed():
+                    data = self._pickle(value)
+                if not (self._used or self._buffers) and len(data) <= terms.max_message_bytes:
+                    return only_pickle(data)
+                encoded = self._collect(data, terms)
+                return encoded.copied() if self.releases else encoded
+            finally:
+                if self._is_at_work:
+                    self._leave_user_code()
+
+    def _pickle(self, value: object) -> bytes:
+        _dump(self, value)
+        if self._resizable_too_late:
+            self._append_resizing()
+        if self._ties.inner:
+            self._append_nestings()
+        data = self._file.getvalue()
+        self._file.seek(_PROLOGUE_BYTES)
+        self._file.truncate()
+        # The collector reads a memo even while it is emptied, so no destructor may run or free the GIL then.
+        temporaries = self.memo.copy() if self._made_temporaries else None
+        self.memo = _FIRST_MEMO
+        del temporaries
+        return data
 
     def _append_nestings(self) -> None:
         with torch._C.DisableTorchFunctionSubclass():
@@ -160,7 +170,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _enter_user_code(self) -> None:
         if not self._is_at_work:
-            self._outer, this_thread.encoder, self._is_at_work = this_thread.encoder, self, True
+            with Deferred():
+                self._outer = this_thread.encoder
+                this_thread.encoder = self
+                self._is_at_work = True
 
     def _leave_user_code(self) -> None:
         this_thread.encoder = self._outer
@@ -178,7 +191,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if size > terms.max_message_bytes or len(parts) > terms.max_tensors:
             self._bytes = size
             self._refuse()
-        encoded = (data, parts, size, self._handles, self._differentiable)
+        encoded = Encoded(data, parts, size, self._handles, self._differentiable)
         self._reset()
         return encoded
 
@@ -258,7 +271,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, RRef):
             self._handles.append(value)
             return decoder.handle, (len(self._handles) - 1,)
-        if isinstance(value, cargo.AlongAnyMap):
+        if isinstance(value, device_buffers.AlongAnyMap):
             self._takes_any_map = True
             return NotImplemented
         if isinstance(value, torch._C.Future):
@@ -329,8 +342,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if source == target == CPU:
             return tensors.reduce_dense(tensor, tensor.nbytes, self._parts)
         if not tensor.nbytes:
-            return cargo.empty, (tensors.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), str(target))
-        self._cargo = self._cargo or cargo.Cargo()
+            return device_buffers.empty, (tensors.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), str(target))
+        self._cargo = self._cargo or device_buffers.DeviceBufferBuilder()
         return decoder.unloaded, (self._cargo.add(tensor, target),)
 
 
@@ -347,13 +360,12 @@ class _Call:
 class WithMethods:
     """A method's arguments. On arrival they bring up to date the notebook globals that the object may use."""
 
-    def __init__(self, body: object, methods: names.Definition) -> None:
+    def __init__(self, body: object, methods: versions.Definition) -> None:
         self._body = body
-        self._methods = names.definitions.of(methods.name, methods.value)
+        self._methods = versions.definitions.of(methods.name, methods.value)
 
     def __reduce__(self) -> Reduced:
-        if names.this_thread.named is not None:
-            names.this_thread.named.append(self._methods)
+        versions.definitions.mention(self._methods)
         return decoder.after_fetching, (self._methods.name, self._methods.version, self._body)
 
 
@@ -363,20 +375,22 @@ def apart(data: bytes) -> memoryview:
     return all_memory(data)[start : start + len(data)]
 
 
-def copied(encoded: Encoded) -> Encoded:
-    """The same message, in memory of its own."""
-    data, parts, *rest = encoded
-    return data, private_copies(parts), *rest  # type: ignore[return-value]
-
-
 _REBUILDERS = {tensors.typed, tensors._array, decoder.handle, decoder.from_main, decoder.adopted, decoder.unloaded}
 _REBUILDERS |= {tensors.expanded, modules.resizable}
-SPECIAL = (torch.Tensor, RRef, cargo.AlongAnyMap, torch._C.Future, torch.nn.Module, torch.UntypedStorage, *script.KINDS)
+SPECIAL = (
+    torch.Tensor,
+    RRef,
+    device_buffers.AlongAnyMap,
+    torch._C.Future,
+    torch.nn.Module,
+    torch.UntypedStorage,
+    *script.KINDS,
+)
 
 
 def encoding_error(error: BaseException, what: str, sender: str) -> Exception:
     """`what` names the value, the function and the worker that runs it."""
-    if trouble := cargo.trouble(error, sender):
+    if trouble := device_buffers.trouble(error, sender):
         return trouble[0](f"Cannot send {what}: {trouble[1]}")
     if type(error) is NoMemoryError:
         return RpcError(f"Cannot send {what}: {error}. {decoder.MAKE_ROOM}")

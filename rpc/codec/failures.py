@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import copyreg
-import threading
 import traceback
 from collections.abc import Iterator
 from types import MethodDescriptorType
 from typing import Any, NoReturn
+
+from farcall.backends import interrupts
 
 _SUMMARY_ENDS = 6000  # Characters. With both ends, a summary fits any head.
 LONGEST_CHAIN = 64  # A loop that retries inside `except` makes one without end.
@@ -28,11 +29,11 @@ _attributes_of = vars(BaseException)["__dict__"].__get__
 
 @contextlib.contextmanager
 def whatever_it_raises() -> Iterator[None]:
-    """Less a KeyboardInterrupt that may be a real one."""
+    """Swallows all but what a signal's handler has raised."""
     try:
         yield
     except BaseException as error:
-        if type(error) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
+        if interrupts.is_interruption(error):
             raise
 
 

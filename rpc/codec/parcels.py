@@ -11,9 +11,9 @@ from farcall.backends.base import Part
 from farcall.backends.datapath.buffers import private_copies
 from farcall.rref.handle import RRef
 
-from .cargo import Load
 from .decoder import Incoming, Sender
-from .encoder import Encoded
+from .device_buffers import DeviceBuffer
+from .message import Encoded
 from .shared_globals import Bindings
 
 
@@ -26,9 +26,8 @@ class Parcel(NamedTuple):
 
     @classmethod
     def of(cls, encoded: Encoded) -> Parcel:
-        data, parts, _, handles, _ = encoded
-        on_host = [part if isinstance(part, memoryview) else part.cpu() for part in _own_parts(parts)]
-        return cls(data, list(map(np.asarray, on_host)), handles)
+        on_host = [part if isinstance(part, memoryview) else part.cpu() for part in _own_parts(encoded.parts)]
+        return cls(encoded.data, list(map(np.asarray, on_host)), encoded.handles)
 
     def open(self, sender: Sender, bindings: Bindings | None = None) -> Any:
         """Each opening gives a value of its own."""
@@ -37,10 +36,9 @@ class Parcel(NamedTuple):
 
 
 def _own_parts(parts: Sequence[Any]) -> list[Part]:
-    return private_copies([part.finished() if type(part) is Load else part for part in parts])
+    return private_copies([part.finished() if type(part) is DeviceBuffer else part for part in parts])
 
 
 def copy_of(encoded: Encoded, sender: Sender) -> Any:
     """What a message would be on arrival, if this worker had sent it to itself."""
-    data, parts, _, handles, _ = encoded
-    return Incoming(sender, _own_parts(parts), handles, None).decode(data)
+    return Incoming(sender, _own_parts(encoded.parts), encoded.handles, None).decode(encoded.data)

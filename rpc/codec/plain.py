@@ -25,7 +25,8 @@ from farcall.rref.handle import RRef
 
 from . import code, decoder, library, names, tensors
 from .cached import Cached
-from .encoder import SPECIAL, Encoded, Terms
+from .encoder import SPECIAL, Terms
+from .message import Encoded
 
 # Up to this many bytes of a message's tensors go into the pickle, and so through the mailbox with no block to lend.
 _INLINE_A_MESSAGE = 32 << 10
@@ -130,6 +131,10 @@ def encode(value: object, terms: Terms) -> Encoded | None:
     """None if the value is not plain or is over a limit, or if there is no walker."""
     if terms.maps_the_cpu or _TENSOR in _registered or _ARRAY in _registered:
         return None
-    return _walk(
+    fields = _walk(
         _reduce, _PROLOGUE, _MEMO_SIZE, _SMALL, _INLINE_A_MESSAGE, value, terms.max_message_bytes, terms.max_tensors
     )
+    if fields is None:
+        return None
+    data, parts, size, handles, differentiable = fields
+    return Encoded(data, parts, size, handles, differentiable)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 import torch
 
@@ -13,33 +14,36 @@ from farcall.rpc.errors import RpcError
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.protocol.control import Control
 from farcall.rpc.protocol.rendezvous import Admission
-from farcall.rpc.runtime.clock import Clock
 from farcall.rpc.runtime.event_loop import EventLoop
 from farcall.rpc.runtime.executor import Executor
-from farcall.rpc.runtime.futures import finishes_a_future
+from farcall.rpc.runtime.futures import Future, finishes_a_future
+from farcall.rpc.runtime.outcome import Outcome
+from farcall.rpc.runtime.pool_thread import Task
+from farcall.rpc.runtime.timer_thread import TimerThread
 from farcall.rpc.worker_info import WorkerInfo
 
-from .bookkeeping import serve_definition
-from .callee import Callee
-from .caller import Caller
-from .courier import Courier
-from .desk import Desk
-from .ending import Ending
-from .evictions import Evictions
+from .calls.bookkeeping import serve_definition
+from .calls.call_table import CallTable
+from .calls.callee import Callee
+from .calls.caller import Caller
+from .calls.deadline_check import DeadlineCheck
+from .calls.dispatcher import Dispatcher
+from .calls.invoker import Invoker
+from .calls.outgoing import Outgoing
+from .calls.packer import Packer
+from .calls.replier import Replier
+from .calls.startup_queue import StartupQueue
+from .calls.transports import Transports
+from .cluster.control_plane import ControlPlane
+from .cluster.evictions import Evictions
+from .cluster.membership import Membership
+from .cluster.peer import Peer
+from .cluster.restarts import PendingRestarts
 from .extensions import Extensions
 from .handles import Handles
-from .invoker import Invoker
-from .lateness import Lateness
-from .loopback import Loopback
-from .membership import Membership
-from .open_calls import OpenCalls
-from .packer import Packer
-from .peer import Peer
-from .receiver import Receiver
-from .references import References
-from .replier import Replier
-from .returns import Returns
+from .shutdown_phases import ShutdownPhases
 from .status import NOT_INITIALIZED, Status
+from .values.references import References
 
 
 class _ThisThread(threading.local):
@@ -54,57 +58,105 @@ def _maps_to(name: str, admission: Admission) -> dict[str, DeviceMap]:
 
 
 class Agent:
-    def __init__(self, backend: Backend, admission: Admission, options: RpcBackendOptions) -> None:
-        self.backend, self.admission = backend, admission
+    def __init__(
+        self,
+        backend: Backend,
+        admission: Admission,
+        options: RpcBackendOptions,
+        startup_queue: StartupQueue | None = None,
+    ) -> None:
+        self.backend = backend
+        self.admission = admission
         self.options = options
-        self.uid, self.record = uid, record = admission.uid, admission.record
-        self._plan = devices.plan(record.declared(), _maps_to(record.name, admission))
+        self.uid = admission.uid
+        self.record = admission.record
+        self._plan = devices.plan(self.record.declared(), _maps_to(self.record.name, admission))
+        self.status = Status()
+        self.extensions = Extensions()
+        self.shutdown_phases = ShutdownPhases()
+        self._build_runtime()
+        self._build_cluster()
+        self._build_call_path(startup_queue)
 
-        self.status = status = Status()
-        self.extensions, self.ending = Extensions(), Ending()
-        self.clock = clock = Clock()
+    def _build_runtime(self) -> None:
+        self.timer = TimerThread()
         self.event_loop = EventLoop()
-        self.executor = executor = Executor(
-            backend,
-            clock,
-            options.num_worker_threads,
-            options.max_threads,
+        self.executor = Executor(
+            self.backend,
+            self.timer,
+            self.options.num_worker_threads,
+            self.options.max_threads,
             self._adopt_thread,
-            options._limits_threads(),
+            self._refuse,
+            self.options._limits_threads(),
         )
-        loopback = Loopback(executor)
-        self._courier = courier = Courier(record.name, backend, clock)
 
-        incarnations = {known: each.incarnation for known, each in (admission.members | admission.former).items()}
-        self.control = Control(uid, set(admission.members) - {uid}, admission.former, incarnations)
-        self.desk = desk = Desk(self.control, status, clock, backend.post)
-        self.membership = members = Membership(admission, backend, desk, executor, self._ask_for_definition)
-        self.me = members.me
-        self.evictions = Evictions(desk, members, backend, clock)
-        self.returns = Returns(admission, desk, members)
-        self.references = references = References(desk, clock, executor, members.peer_of)
-        self.packer = packer = Packer(backend.copies_parts, references.check_sendable)
+    def _build_cluster(self) -> None:
+        admission = self.admission
+        incarnations = {uid: each.incarnation for uid, each in (admission.members | admission.former).items()}
+        self.control = Control(self.uid, set(admission.members) - {self.uid}, admission.former, incarnations)
+        plane = ControlPlane(self.control, self.status, self.timer, self.backend.post)
+        self.control_plane = plane
+        self.membership = Membership(admission, self.backend, plane, self.executor, self._ask_for_definition)
+        self.me = self.membership.me
+        self.evictions = Evictions(plane, self.membership, self.backend, self.timer)
+        self.restarts = PendingRestarts(admission, plane, self.membership)
+        self.references = References(plane, self.membership, self.executor, self.timer, self._home)
 
-        self.open_calls = calls = OpenCalls(references, desk, executor, clock)
-        self.caller = Caller(options, status, members, calls, packer, references, backend, loopback, courier, executor)
-        self.handles = Handles(status, desk, members, references, self.caller, calls.new_id, executor)
-
-        replier = Replier(record.name, status, packer, references, backend, loopback, courier, executor, clock)
-        self.replier = replier
-        invoker = Invoker(status, replier, self.event_loop, executor)
-        lateness = Lateness(self.caller)
-        gpus = self._plan.devices if options.call_streams else ()
+    def _build_call_path(self, startup_queue: StartupQueue | None) -> None:
+        name = self.record.name
+        status = self.status
+        backend = self.backend
+        executor = self.executor
+        timer = self.timer
+        plane = self.control_plane
+        members = self.membership
+        references = self.references
+        self.packer = Packer(backend.copies_parts, references)
+        transports = Transports(name, backend, executor, timer, self._deliver_here, self._start_call)
+        self._transports = transports
+        self.replier = Replier(name, status, self.packer, references, transports, backend, executor, timer)
         self.callee = Callee(
-            status, members.live, references, invoker, replier, lateness, executor, self.extensions, gpus
+            status,
+            members.live,
+            references,
+            Invoker(status, self.replier, self.event_loop, executor),
+            self.replier,
+            DeadlineCheck(self._start_call),
+            executor,
+            self.extensions,
+            self._plan.devices if self.options.call_streams else (),
+            startup_queue,
         )
-        self.receiver = Receiver(status, desk, members, self.evictions, calls, self.callee, loopback, executor, clock)
+        table = CallTable(self.options.window_bytes, references, plane, executor, timer)
+        self.call_table = table
+        self.dispatcher = Dispatcher(status, plane, members, self.evictions, table, self.callee, executor, timer)
+        timeout = self.options.rpc_timeout
+        self.caller = Caller(
+            timeout, status, members, table, self.packer, references, transports, self.dispatcher, backend, timer
+        )
+        self.handles = Handles(status, plane, members, references, self.caller, table.new_id, executor)
 
-    def _adopt_thread(self) -> None:
-        this_thread.agent = self
+    # Some parts need one that is built after them. They are given these methods, which are all the cycles there are.
+
+    def _home(self) -> Handles:
+        return self.handles
+
+    def _refuse(self, task: Task) -> bool:
+        return self.callee.refuse(task)
+
+    def _deliver_here(self, message: Outgoing) -> None:
+        self.dispatcher.on_frame(self.uid, message.head, message.parts, None)
+
+    def _start_call(self, to: Peer, function: object, args: object, kwargs: object, timeout: float) -> Future[Any]:
+        return self.caller.start(to, function, args, kwargs, timeout)
 
     def _ask_for_definition(self, peer: Peer, wanted: Wanted) -> Packed:
         packed: Packed = self.caller.sync(peer, serve_definition, (wanted,))
         return packed
+
+    def _adopt_thread(self) -> None:
+        this_thread.agent = self
 
     # torch's agent has these, and programs call them.
 
@@ -133,10 +185,10 @@ class Agent:
             is_elastic=not self.record.world_size,
             incarnation=self.record.incarnation,
         )
-        self.backend.start(identity, self.receiver)
-        self.desk.run(self._greet)
+        self.backend.start(identity, self.dispatcher)
+        self.control_plane.run(self._greet)
         self.executor.start()
-        self.clock.start()
+        self.timer.start()
 
     def _greet(self) -> None:
         self.membership.introduce()
@@ -149,28 +201,29 @@ class Agent:
     def close(self) -> None:
         """Local and prompt. Functions that are running are left to run."""
         self.status.closed = reason = NOT_INITIALIZED
-        self.desk.changed.notify()
-        self.clock.stop()
-        self._courier.close()
-        self.replier.send_receipts()
-        self.desk.send_notes()
+        self.control_plane.changed.notify()
+        self.timer.stop()
+        self._transports.cuda_sender.close()
+        self.replier.send_acknowledgements()
+        self.control_plane.send_messages()
         self.executor.stop()
         self.backend.close()
-        self.open_calls.fail_all(list(self.membership.live.values()), reason)
+        self.call_table.fail_all(list(self.membership.live.values()), reason)
         self.callee.close()
         self.references.close(reason)
         self.event_loop.close()
         self.extensions.close()
         self.executor.join()
-        for action, argument in self.executor.abandon_queued():
-            if finishes_a_future(action):
-                action(argument)
+        for task in self.executor.abandon_queued():
+            if finishes_a_future(task.action):
+                task.action(task.argument)
 
     def disown(self, reason: str) -> None:
         """In a forked child, where the agent's threads are gone and its locks may be held."""
         self.status.closed, self.status.is_forked_child, self.executor.is_stopped = reason, True, True
-        self.desk.disown()
+        self.control_plane.disown()
         self.backend.disown()
-        for call in self.open_calls.awaited():
+        for call in self.call_table.awaited():
             if (future := call.future) is not None and not future.done():
-                future._outcome, future._source = (None, RpcError(reason), None), None
+                future._outcome = Outcome(None, RpcError(reason))
+                future._source = None

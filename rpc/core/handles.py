@@ -20,14 +20,14 @@ from farcall.rref.handle import UNSET_TIMEOUT, RRef
 from farcall.rref.ledger import make_id
 from farcall.rref.proxy import Mode, Proxy
 
-from .bookkeeping import unlogged
-from .caller import Caller, program_line
-from .desk import Desk
-from .membership import Membership
-from .peer import Peer
-from .references import RELEASED, References
-from .slot import Slot
+from .calls.bookkeeping import unlogged
+from .calls.caller import Caller, program_line
+from .cluster.control_plane import ControlPlane
+from .cluster.membership import Membership
+from .cluster.peer import Peer
 from .status import Status
+from .values.references import RELEASED, References
+from .values.slot import Slot
 
 Backward = Callable[[RRef[Any], int, bool], None]
 never_compiled(Proxy.__getattribute__)
@@ -40,29 +40,33 @@ class Handles:
     def __init__(
         self,
         status: Status,
-        desk: Desk,
+        control_plane: ControlPlane,
         membership: Membership,
         references: References,
         caller: Caller,
         new_id: Callable[[], int],
         executor: Executor,
     ) -> None:
-        self._status, self._desk, self._membership, self._references = status, desk, membership, references
+        self._status, self._control_plane, self._membership, self._references = (
+            status,
+            control_plane,
+            membership,
+            references,
+        )
         self._caller, self._new_id, self._executor = caller, new_id, executor
-        references.home = self
 
     @never_compiled
     def adopt(self, handle: RRef[Any], value: object) -> None:
         me = self._membership.me.uid
-        slot = self._references.new_slot(ref := make_id(me, self._new_id()), program_line(2))
+        slot = self._references.new_slot(ref := make_id(me, self._new_id()), program_line())
         slot.fill(value, None, streams.mark())
         handle._bind(self, ref, me, slot)
 
     def owner_peer(self, handle: RRef[Any]) -> Peer:
         """A reference to a joiner's value can arrive just before the joiner's greeting."""
         live, owner = self._membership.live, handle._owner
-        if not self._desk.changed.wait_until(
-            lambda: owner in live or owner in self._desk.control.lost or self._status.closed,
+        if not self._control_plane.changed.wait_until(
+            lambda: owner in live or owner in self._control_plane.control.lost or self._status.closed,
             _deadline(self._caller.default_timeout),
         ):
             raise RpcTimeoutError("RPC ran for more than set timeout: this RRef's owner is still joining the job.")
@@ -80,6 +84,7 @@ class Handles:
         future: Future[None] = handle._creation.future()
         return future
 
+    @never_compiled
     def call(
         self, handle: RRef[Any], mode: Mode, kind: int, flags: int, label: bytes, body: object, timeout: float
     ) -> Any:
@@ -88,7 +93,7 @@ class Handles:
             self._references.enter_slot(handle._id, handle._slot)
         elif handle._claim.is_released and not (owner.lost or self._status.closed):
             raise RpcError(f"Cannot call {label[1:].decode()} on {owner.name!r}: {RELEASED}")
-        return self._caller.make(mode, owner, kind, flags, label, body, timeout, handle)
+        return self._caller.call_value(mode, owner, handle, kind, flags, label, body, timeout)
 
     @never_compiled
     def call_method(
@@ -133,7 +138,7 @@ class Handles:
         if (slot := handle._slot) is None:
             return self.call(handle, "rpc_async", frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, UNSET_TIMEOUT)
         future: Future[Any] = Future()
-        future._signal.causes = (slot,)
+        future._notifier.causes = (slot,)
         slot.when_filled(lambda: future._finish(slot.value, slot.error, self._executor, slot.marks))
         return future
 

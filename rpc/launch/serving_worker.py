@@ -13,13 +13,13 @@ from collections.abc import Callable
 
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
-from farcall.rpc.core.call import Call
-from farcall.rpc.core.hold import Hold
+from farcall.rpc.core.calls.call import Call
+from farcall.rpc.core.calls.startup_queue import StartupQueue
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol import frames
 from farcall.rpc.runtime import waits
-from farcall.rpc.runtime.runner import EndingForkedChild
-from farcall.rpc.serving.hosting import Host
+from farcall.rpc.runtime.exits import EndingForkedChild
+from farcall.rpc.serving.named.hosting import Host
 from farcall.rpc.supervision import child
 from farcall.rpc.supervision.child import Child, Task
 from farcall.rpc.supervision.exiting import Interruptible
@@ -31,7 +31,7 @@ Chore = Callable[[], object]
 def _is_open_ended(subject: waits.Waitable) -> bool:
     """Whether it is a wait for what some program may do one day, as opposed to one for a function to return."""
     calls = [each for each in waits.reach([subject]) if isinstance(each, Call)]
-    return all(call.flags & frames.PROMPT and not call.is_value for call in calls)
+    return all(call.flags & frames.PROMPT and not call.is_value() for call in calls)
 
 
 def _run_to_its_end(on_start: Chore) -> None:
@@ -44,7 +44,7 @@ class _SettingUp:
     """Calls wait for `on_start`, unless that turns out to be the worker's own work, which waits for the job."""
 
     def __init__(self, me: Child) -> None:
-        self._me, self._strand, self.hold = me, waits.local.strand, Hold()
+        self._me, self._strand, self.hold = me, waits.this_thread(), StartupQueue()
         self._has_returned = threading.Event()
         self._main_thread = Interruptible()
         self._finisher = threading.Thread(target=self._shut_down_beside_it, name="farcall-finisher", daemon=True)
@@ -99,8 +99,6 @@ class _SettingUp:
     def release(self) -> None:
         self._strand.depth = 0
         self.hold.release()
-        if (agent := current.agent_or_none()) is not None:
-            agent.callee.held = None
         self._me.tell(child.READY)
 
 

@@ -13,7 +13,7 @@ from farcall.rpc import timing
 from farcall.rpc.codec import failures
 from farcall.rpc.errors import RpcError, WorkerLostError
 from farcall.rpc.options import RpcBackendOptions
-from farcall.rpc.runtime.runner import EndingForkedChild
+from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.startup import store
 from farcall.rpc.startup.backend_registry import BackendType
 from farcall.rpc.supervision import child

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
-from farcall.backends.alarm import Alarm
+from farcall.backends.wakeup import Wakeup
 from farcall.rpc import keys, timing
 from farcall.rpc.codec import failures
 from farcall.rpc.errors import RpcError
@@ -47,9 +47,9 @@ def _default_key() -> keys.Key:
 
 
 def _run_store(host: str, port: int, announce: Callable[[str], None]) -> None:
-    alarm = Alarm()
+    alarm = Wakeup()
     key = _default_key()
-    with _stop_requests(alarm.ring) as requests, contextlib.closing(store.StandaloneStore(host, port)) as served:
+    with _stop_requests(alarm.wake) as requests, contextlib.closing(store.StandaloneStore(host, port)) as served:
         served.sign(key.secret, keys.trusts_network())
         announce(f"The store is at {served.location.url.removeprefix('tcp://')}.")
         while not requests:

@@ -15,10 +15,10 @@ from typing import Any
 from farcall.rpc import api, timing
 from farcall.rpc.codec import failures
 from farcall.rpc.core import current
-from farcall.rpc.core.ending import CALLED
+from farcall.rpc.core.shutdown_phases import CALLED
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.options import to_seconds
-from farcall.rpc.runtime.waits import Signal
+from farcall.rpc.runtime.waits import Notifier
 from farcall.rpc.startup.launch import Launch
 from farcall.rpc.supervision import child
 from farcall.rpc.supervision.child import Task
@@ -41,7 +41,7 @@ class _Crew:
         self._supervisor = new_supervisor(self._is_wanted_back)
         self._order, self._has_started, self._pid = _RUNNING, False, os.getpid()
         self._failure: BaseException | None = None  # Why the job cannot start.
-        self._changed = Signal("the workers")
+        self._changed = Notifier("the workers")
         self._thread = threading.Thread(target=self._run, name="farcall-supervisor", daemon=True)
 
     def start(self) -> None:
@@ -168,7 +168,7 @@ def start_workers(
             crew.start()
             api._join(name, job.backend, 0, size, job.options, Launch(is_launcher=True, check=crew.check))
             agent = current.agent()
-            agent.ending.at(CALLED, crew.finish)
+            agent.shutdown_phases.at(CALLED, crew.finish)
             crew.wait_until_ready(deadline)
             yield [WorkerInfo(*each) for each in ranks.items()]
             if current.installed is agent:

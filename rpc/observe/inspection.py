@@ -13,11 +13,11 @@ from typing import Any
 
 from farcall.backends.base import OBSERVER, Backend
 from farcall.rpc.core import current
-from farcall.rpc.core.call import Call
-from farcall.rpc.core.callee import Callee
-from farcall.rpc.core.membership import Membership
-from farcall.rpc.core.open_calls import OpenCalls
-from farcall.rpc.core.request import Request
+from farcall.rpc.core.calls.call import Call
+from farcall.rpc.core.calls.call_table import CallTable
+from farcall.rpc.core.calls.callee import Callee
+from farcall.rpc.core.calls.request import Request
+from farcall.rpc.core.cluster.membership import Membership
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.states import AWAITING, NEEDS_TURN, QUEUED, RUNNING
 from farcall.rpc.runtime import waits
@@ -34,18 +34,18 @@ class Inspector:
         self,
         values: Values,
         membership: Membership,
-        open_calls: OpenCalls,
+        call_table: CallTable,
         callee: Callee,
         executor: Executor,
         backend: Backend,
     ) -> None:
-        self.values, self._membership, self._open_calls = values, membership, open_calls
+        self.values, self._membership, self._call_table = values, membership, call_table
         self._callee, self._executor, self._backend = callee, executor, backend
         # Features describe themselves here, in plain data, once they are in use.
         self.sections: dict[str, Callable[[], object]] = {"services": list, "queues": list}
 
     def reference_counts(self) -> dict[str, str]:
-        creations = sum(call.creation is not None for call in self._open_calls.awaited())
+        creations = sum(call.creation is not None for call in self._call_table.awaited())
         return {name: str(count) for name, count in (self.values.counts() | {"num_pending_futures": creations}).items()}
 
     def stats(self, values: list[RRefInfo] | None = None) -> dict[str, Any]:
@@ -57,8 +57,8 @@ class Inspector:
                 if peer.called or peer.served
             },
             "queue_depth": len(self._executor.plain) + len(self._executor.nested),
-            "pending_calls": len(self._open_calls.awaited()),
-            "threads": len(self._executor.runners),
+            "pending_calls": len(self._call_table.awaited()),
+            "threads": len(self._executor.threads),
             "references": len(values),
             "reference_bytes": sum(each.tensor_bytes for each in values),
         }
@@ -72,12 +72,12 @@ class Inspector:
             | {"state": _state(each), "seconds": now - each.arrived, "thread": _runner_of(each)}
             for each in requests[:_MOST_CALLS]
         ]
-        waiters = {call: strand.ident for strand in waits.strands() for call in _calls_awaited_by(strand)}
+        waiters = {call: strand.ident for strand in waits.thread_states() for call in _calls_awaited_by(strand)}
         waiting = [
             {"id": f"{me}#{call.id}", "function": call.name, "callee": call.peer.name}
             | {"seconds": now - call.started, "thread": waiters.get(call)}
             | {"made_by": f"{parent.peer.name}#{parent.id}" if (parent := call.parent) else None}
-            for call in self._open_calls.awaited()[:_MOST_CALLS]
+            for call in self._call_table.awaited()[:_MOST_CALLS]
         ]
         return {"serving": serving, "waiting": waiting}
 
@@ -114,8 +114,8 @@ class Inspector:
 
 def _new_inspector() -> Inspector:
     agent = current.agent()
-    values = Values(agent.desk, agent.membership, agent.references)
-    return Inspector(values, agent.membership, agent.open_calls, agent.callee, agent.executor, agent.backend)
+    values = Values(agent.control_plane, agent.membership, agent.references)
+    return Inspector(values, agent.membership, agent.call_table, agent.callee, agent.executor, agent.backend)
 
 
 def inspector() -> Inspector:
@@ -125,25 +125,25 @@ def inspector() -> Inspector:
 
 def _state(request: Request) -> str:
     state = request.state
-    holder = turn.gate.holder if state == NEEDS_TURN and (turn := request.turn) is not None else None
+    holder = turn.lock.holder if state == NEEDS_TURN and (turn := request.lock_ticket) is not None else None
     return state if holder is None else f"{QUEUED} behind {holder.name}"
 
 
 def _runner_of(request: Request) -> int | None:
-    if request.state == RUNNING and request.strand is not None:
-        return request.strand.ident
+    if request.state == RUNNING and request.thread is not None:
+        return request.thread.ident
     return id(request) if request.state == AWAITING else None
 
 
-def _calls_awaited_by(strand: waits.Strand) -> list[Call]:
+def _calls_awaited_by(strand: waits.ThreadState) -> list[Call]:
     """Through futures, but not through what other threads do."""
-    reached = waits.reach(OnThread(strand, 0.0).blockers(False), through=lambda node: type(node) is waits.Signal)
+    reached = waits.reach(OnThread(strand, 0.0).blockers(False), through=lambda node: type(node) is waits.Notifier)
     return [each for each in reached if isinstance(each, Call)]
 
 
 def _threads() -> list[dict[str, Any]]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    subjects = {strand.ident: strand.waiting_on for strand in waits.strands()}
+    subjects = {strand.ident: strand.waiting_on for strand in waits.thread_states()}
     return [
         {"id": ident, "name": names.get(ident, "(not Python's)"), "stack": traceback.format_stack(frame)}
         | {"waits_for": None if (subject := subjects.get(ident)) is None else subject.describe()}

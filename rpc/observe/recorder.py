@@ -13,14 +13,14 @@ from typing import Any
 
 from farcall.backends.locks import locked
 from farcall.rpc import timing
-from farcall.rpc.core.call import Call
-from farcall.rpc.core.callee import Callee
-from farcall.rpc.core.ending import GATHERED, Ending
-from farcall.rpc.core.membership import Membership
-from farcall.rpc.core.open_calls import OpenCalls
-from farcall.rpc.core.peer import Peer
-from farcall.rpc.core.replier import Replier
-from farcall.rpc.core.request import Request
+from farcall.rpc.core.calls.call import Call
+from farcall.rpc.core.calls.call_table import CallTable
+from farcall.rpc.core.calls.callee import Callee
+from farcall.rpc.core.calls.replier import Replier
+from farcall.rpc.core.calls.request import Request
+from farcall.rpc.core.cluster.membership import Membership
+from farcall.rpc.core.cluster.peer import Peer
+from farcall.rpc.core.shutdown_phases import GATHERED, ShutdownPhases
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.frames import INTERNAL
 from farcall.rpc.runtime.futures import Future
@@ -39,15 +39,15 @@ class Recorder:
     def __init__(
         self,
         membership: Membership,
-        open_calls: OpenCalls,
+        call_table: CallTable,
         callee: Callee,
         replier: Replier,
-        ending: Ending,
+        ending: ShutdownPhases,
         later: Callable[[float, Callable[[], None]], None],
         send: Callable[[TraceId, Delivery], Future[Any]],
     ) -> None:
-        self._membership, self._open_calls, self._callee, self._replier = membership, open_calls, callee, replier
-        self._ending, self._later, self._send, self._uid = ending, later, send, membership.me.uid
+        self._membership, self._call_table, self._callee, self._replier = membership, call_table, callee, replier
+        self._phases, self._later, self._send, self._uid = ending, later, send, membership.me.uid
         self.lock = threading.RLock()  # For all but appending to `_ended`.
         self._trace: TraceId | None = None
         self._last_over: dict[int, int] = {}  # By owner. To a worker that was stuck, an end may come before its begin.
@@ -64,7 +64,7 @@ class Recorder:
             other = self._membership.peer_of(self._trace.owner)
             raise RpcError(f"{other.name!r} is already tracing the job. Use rpc.trace on one worker, once at a time.")
         self._trace, self._ended, self._on_the_way = trace, deque(maxlen=MAX_SPANS), []
-        self._open_calls.on_ended, self._replier.on_answered = self._called, self._served
+        self._call_table.on_ended, self._replier.on_answered = self._called, self._served
         self._later(0, partial(self._keep_delivering, trace))
 
     @locked
@@ -74,7 +74,7 @@ class Recorder:
         if self._trace != trace:
             return []
         deliveries = [*(delivery for _, delivery in self._on_the_way), self._take(MAX_SPANS)]
-        self._open_calls.on_ended = self._replier.on_answered = self._trace = None
+        self._call_table.on_ended = self._replier.on_answered = self._trace = None
         self._on_the_way = []
         return deliveries
 
@@ -88,7 +88,7 @@ class Recorder:
             return
         self._on_the_way = [each for each in self._on_the_way if not each[0].done()]
         # They must not pile up for an owner that is stuck, nor keep shutdown from finding the job at rest.
-        if not self._on_the_way and (self._ended or self._ending.moment < GATHERED):
+        if not self._on_the_way and (self._ended or self._phases.phase < GATHERED):
             delivery = self._take(_MOST_OPEN_MEANWHILE)
             with contextlib.suppress(RpcError):  # This worker has shut down.
                 self._on_the_way.append((self._send(trace, delivery), delivery))
@@ -100,7 +100,7 @@ class Recorder:
 
     def _take(self, most_open: int) -> Delivery:
         """The open ones first, so that a call that ends meanwhile is in both lists and not in neither."""
-        calls = [each for each in self._open_calls.awaited() if not each.flags & INTERNAL][:most_open]
+        calls = [each for each in self._call_table.awaited() if not each.flags & INTERNAL][:most_open]
         requests = [each for each in self._callee.unanswered() if not each.flags & INTERNAL][:most_open]
         still_open = [self._span_of_call(each, STILL_OPEN) for each in calls]
         still_open += [self._span_of_request(each, STILL_OPEN) for each in requests]

@@ -15,9 +15,9 @@ from typing import Any
 from farcall.backends.locks import locked
 from farcall.rpc import timing
 from farcall.rpc.core import current
-from farcall.rpc.core.bookkeeping import bookkeeping, read_clock
-from farcall.rpc.core.ending import DRAINED
-from farcall.rpc.core.peer import Peer
+from farcall.rpc.core.calls.bookkeeping import bookkeeping, read_clock
+from farcall.rpc.core.cluster.peer import Peer
+from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.errors import RpcError, RpcTimeoutError, WorkerLostError
 from farcall.rpc.protocol.control import PeerJoined
 from farcall.rpc.protocol.notes import Notify
@@ -37,7 +37,7 @@ def _new_recorder() -> Recorder:
     pool = agent.executor
 
     def later(seconds: float, action: Callable[[], None]) -> None:
-        agent.clock.later(seconds, lambda: pool.submit(pool.urgent, lambda _: action(), None))
+        agent.timer.later(seconds, lambda: pool.submit(pool.urgent, lambda _: action(), None))
 
     def send(trace: TraceId, delivery: Delivery) -> Future[Any]:
         return agent.caller.start(agent.membership.peer_of(trace.owner), _receive, (trace, delivery), None, 0)
@@ -45,10 +45,12 @@ def _new_recorder() -> Recorder:
     def send_the_rest() -> None:
         """As a note, since shutdown has seen to all calls by now."""
         if (rest := recorder.take_the_rest()) is not None:
-            agent.desk.post(rest[0].owner, Notify(pickle.dumps((_receive, rest))))
+            agent.control_plane.post(rest[0].owner, Notify(pickle.dumps((_receive, rest))))
 
-    recorder = Recorder(agent.membership, agent.open_calls, agent.callee, agent.replier, agent.ending, later, send)
-    agent.ending.at(DRAINED, send_the_rest)
+    recorder = Recorder(
+        agent.membership, agent.call_table, agent.callee, agent.replier, agent.shutdown_phases, later, send
+    )
+    agent.shutdown_phases.at(DRAINED, send_the_rest)
     return recorder
 
 
@@ -74,12 +76,12 @@ class _Collector:
 
     def __init__(self) -> None:
         agent = current.agent()
-        self._membership, self._caller, self._desk = agent.membership, agent.caller, agent.desk
+        self._membership, self._caller, self._control_plane = agent.membership, agent.caller, agent.control_plane
         self.lock = threading.RLock()
         self._numbers = itertools.count()
         self._trace: TraceId | None = None
         self._timelines: dict[int, Timeline] = {}
-        agent.desk.subscribe(PeerJoined, self._on_joined)
+        agent.control_plane.subscribe(PeerJoined, self._on_joined)
         agent.membership.watchers.append(self._on_lost)
 
     @locked
@@ -100,10 +102,10 @@ class _Collector:
 
     def _tell(self, uid: int, function: Callable[[TraceId], object], trace: TraceId) -> None:
         """Unlike a call, a note has no timeout, and so reaches a stuck worker when it wakes."""
-        self._desk.post(uid, Notify(pickle.dumps((function, (trace,)))))
+        self._control_plane.post(uid, Notify(pickle.dumps((function, (trace,)))))
 
     def _on_joined(self, joined: PeerJoined) -> None:
-        """At the desk, so the note goes with the answer that the joiner's `init_rpc` waits for."""
+        """In the control plane, so the note goes with the answer that the joiner's `init_rpc` waits for."""
         if (trace := self._trace) is not None:
             self._timeline(joined.peer).marks.append((monotonic(), "joined"))
             self._tell(joined.peer, _begin, trace)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from farcall.rpc.codec import failures, tensors
-from farcall.rpc.core.desk import Desk
-from farcall.rpc.core.membership import Membership
-from farcall.rpc.core.references import References
+from farcall.rpc.core.cluster.control_plane import ControlPlane
+from farcall.rpc.core.cluster.membership import Membership
+from farcall.rpc.core.values.references import References
 from farcall.rpc.errors import RRefLeakError
 from farcall.rref.handle import RRef
 
@@ -76,8 +76,13 @@ def _storages(tensor: Any) -> dict[int, int]:
 
 
 class Values:
-    def __init__(self, desk: Desk, membership: Membership, references: References) -> None:
-        self._desk, self._ledger, self._membership, self._references = desk, desk.control.ledger, membership, references
+    def __init__(self, control_plane: ControlPlane, membership: Membership, references: References) -> None:
+        self._control_plane, self._ledger, self._membership, self._references = (
+            control_plane,
+            control_plane.control.ledger,
+            membership,
+            references,
+        )
 
     def _holders(self) -> dict[int, set[int]]:
         holders = {ref: set(entry.holders) for ref, entry in self._ledger.owned.items()}
@@ -87,7 +92,7 @@ class Values:
         return holders
 
     def report(self) -> list[RRefInfo]:
-        holders, now, found = self._desk.run(self._holders), time.monotonic(), []
+        holders, now, found = self._control_plane.run(self._holders), time.monotonic(), []
         for ref, slot in self._references.slots().items():
             kind = (
                 _qualname_of(type(slot.value if slot.error is None else slot.error))
@@ -113,7 +118,7 @@ class Values:
     def counts(self) -> dict[str, int]:
         """Under torch's names."""
         ledger = self._ledger
-        return self._desk.run(
+        return self._control_plane.run(
             lambda: {
                 "num_owner_rrefs": len(ledger.owned),
                 "num_forks": sum(len(entry.holders) for entry in ledger.owned.values()),

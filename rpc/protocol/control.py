@@ -15,11 +15,11 @@ from farcall.rref.notes import LedgerNote
 
 from . import notes
 from .directory import Directory
+from .heartbeats import HeartbeatMonitor
 from .joining import Joining
 from .notes import DirectoryNote, MembershipNote, Note, Notify, TerminationNote, Withdraw
 from .records import Record
 from .termination import CLOSING, RELEASING, Termination
-from .vigil import Vigil
 
 
 class Watch(NamedTuple):
@@ -78,7 +78,7 @@ class Control:
         self.ledger = Ledger(me, self.live, self.lost, self._newcomers, self.post)
         self.termination = Termination(me, self.live, self.post)
         self.directory = Directory(me, self.live, self.lost, self.post)
-        self.vigil = Vigil(self.post)
+        self.heartbeats = HeartbeatMonitor(self.post)
         self.is_out = False  # Evicted, or about to end the job. It says nothing more, and its losses are no news.
         self.instructions: list[Instruction] = []
         self.activity = 0  # Counts what could set new work going.
@@ -269,7 +269,7 @@ class Control:
             case notes.Ping():
                 self.post(sender, notes.Pong())
             case notes.Pong():
-                self.vigil.stop_waiting_for(sender)
+                self.heartbeats.stop_waiting_for(sender)
             case notes.Leaving():
                 self.instructions.append(PeerLeaving(sender))
             case notes.Welcome() if self._join is None:  # From a member that was busy.
@@ -346,7 +346,7 @@ class Control:
         self.activity += 1
         is_news = self._join is None and not (self._leaving or self.is_out)
         self.instructions.append(PeerLost(peer, reason, is_news, evicted_by))
-        self.vigil.stop_waiting_for(peer)
+        self.heartbeats.stop_waiting_for(peer)
         self._stop_waiting_for(peer)
         self._stop_expecting_welcome(peer)
         news = {peer: reason}

@@ -17,7 +17,6 @@ _OF_NOTE = {
     ledger_notes.Unpin: "RREF_CHILD_ACCEPT",
     ledger_notes.Drop: "RREF_USER_DELETE",
     ledger_notes.Abort: "RREF_ABORT",
-    ledger_notes.Recall: "RREF_ABORT",
     ledger_notes.Fence: "RREF_SWEEP",
     ledger_notes.Fenced: "RREF_SWEEP",
     notes.Notify: "CLEANUP_AUTOGRAD_CONTEXT_REQ",

@@ -107,11 +107,11 @@ class Done(NamedTuple):
 
 
 class Withdraw(NamedTuple):
-    """Caller to callee: nobody waits for this call. `after` is the call before it to the same value."""
+    """Caller to callee: nobody waits for this call. `previous_id` is the call before it to the same value."""
 
     call_id: int
     cancel: bool
-    after: int
+    previous_id: int
 
 
 class Notify(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import waits
-from .waits import Strand, Waitable
+from .waits import ThreadState, Waitable
 
 # Waits that never pass through farcall. They are recognised by their very code objects, on top of a thread's stack.
 _TORCH_WAIT_ALL = torch.futures.wait_all.__code__
@@ -33,34 +33,32 @@ class Watched:
     """A future that shows its place in the graph of waits."""
 
     @property
-    def _signal(self) -> waits.Signal:
+    def _notifier(self) -> waits.Notifier:
         raise NotImplementedError
 
 
 class OnThread(Waitable):
-    __slots__ = ("since", "strand")
-
-    def __init__(self, strand: Strand, since: float) -> None:
-        self.strand, self.since = strand, since
+    def __init__(self, strand: ThreadState, since: float) -> None:
+        self.thread, self.since = strand, since
 
     def describe(self) -> str:
         return "a function on another thread"
 
     def blockers(self, guess: bool) -> Iterable[Waitable]:
-        strand = _last_joined_by(self.strand)
+        strand = _last_joined_by(self.thread)
         if (subject := strand.waiting_on) is not None:
             return (subject,)
         if (frame := sys._current_frames().get(strand.ident)) is None:
             return ()
         if frame.f_code is _TORCH_WAIT_ALL:
-            return [each._signal for each in list(frame.f_locals["futures"]) if isinstance(each, Watched)]
+            return [each._notifier for each in list(frame.f_locals["futures"]) if isinstance(each, Watched)]
         if guess and frame.f_code in _UNSEEN_WAITS:  # A callback or another thread may be meant to end this wait.
-            errands = self.strand.errands | strand.errands
+            errands = self.thread.pending | strand.pending
             return [each for each, began in errands.items() if began >= self.since and each.is_heeded()]
         return ()
 
 
-def _last_joined_by(strand: Strand) -> Strand:
+def _last_joined_by(strand: ThreadState) -> ThreadState:
     """A thread that joins another with no timeout waits for whatever that one does."""
     passed = set()
     while strand.waiting_on is None and strand not in passed:
@@ -72,7 +70,7 @@ def _last_joined_by(strand: Strand) -> Strand:
         if arguments.get("timeout") not in (None, -1) or not arguments.get("block", True):
             break
         ident = getattr(arguments.get("self"), "ident", None)
-        strand = next((each for each in waits.strands() if each.ident == ident), strand)
+        strand = next((each for each in waits.thread_states() if each.ident == ident), strand)
     return strand
 
 
@@ -81,12 +79,12 @@ class InTask(Waitable):
 
     def __init__(self) -> None:
         self.task: Any = None
-        self._strand: Strand | None = None
+        self._strand: ThreadState | None = None
         self.awaits: dict[object, tuple[Waitable, Any]] = {}  # By the asyncio future that stands in: what, and who.
 
     def begin(self) -> None:
         """Call in the task. `enclosing` must be set to include this."""
-        self.task, self._strand = asyncio.current_task(), waits.local.strand
+        self.task, self._strand = asyncio.current_task(), waits.this_thread()
 
     def blockers(self, guess: bool) -> Iterable[Waitable]:
         awaits, task = self.awaits.copy(), self.task

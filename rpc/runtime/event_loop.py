@@ -13,10 +13,10 @@ from farcall.rpc import streams, timing
 
 from . import activities, modes
 from .activities import InTask
-from .runner import EndingForkedChild
+from .exits import EndingForkedChild
 from .tasks import new_loop
 from .threads import start_thread
-from .waits import Strand
+from .waits import ThreadState
 
 
 def run_until_interrupted(loop: asyncio.AbstractEventLoop) -> None:
@@ -32,7 +32,7 @@ class Running(InTask):
         super().__init__()
         self._loop, self.coroutine = loop, coroutine
 
-    def cancel(self) -> None:
+    def stop(self) -> None:
         # Two turns of the loop later, so that its task has begun and sees the cancellation.
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self.task and self.task.cancel())
@@ -99,7 +99,7 @@ class EventLoop:
         return loop
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        (strand := Strand()).attach()
+        (strand := ThreadState()).attach()
         strand.runs_event_loop = True
         asyncio.set_event_loop(loop)
         with self._modes:

@@ -1,40 +1,41 @@
 """The threads that poll the backend and run what it delivers.
 
-The thread that polled runs the tasks itself, since a hand-off costs more than a small call. Meanwhile nobody polls. So
-a thread that expects to take long first steps aside, which rouses another, or the clock does so for it.
+The thread that polled runs the tasks itself, since passing a task to another thread costs more than a small call.
+Meanwhile nobody polls. So a thread that expects to take long first hands off polling, which wakes another. If it takes
+long without warning, the timer thread does that for it.
 
 The number of functions that run at once is limited. By default, threads that seem to be blocked stop counting. A limit
-that the program gave is strict, and `ThreadLimit` keeps it. If that is one, the first runner is the *home* of all
-functions. Others serve them only after a *spill*, while the home waits, which lasts until the queues are empty.
+that the program gave is strict, and `ThreadLimit` keeps it. If that limit is one, all functions run on one *pinned*
+thread. While that waits, they *overflow* to the other threads until the queues are empty.
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from torch import cuda, init_num_threads
 
-from farcall.backends.locks import locked
+from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.rpc import streams, timing
 
 from . import modes
-from .clock import Clock
-from .runner import Runner, Task, has_child_processes
+from .exits import has_child_processes
+from .pool_thread import PoolThread, Task
 from .stalls import Stall, Triage
 from .thread_limit import ThreadLimit, Usage
 from .threads import NoRoomForThreadError, has_room_for_thread, start_thread
-from .waits import local
+from .timer_thread import TimerThread
+from .waits import ThreadState, this_thread
 
 log = logging.getLogger("farcall")
 
-_TAKING: Task = (id, None)
-_SPARE_THREADS = 2  # Beyond the hard limit, for polling and for urgent tasks.
+_SPARE_THREADS: Final = 2  # Beyond the hard limit, for polling and for urgent tasks.
+_PLAIN_TASK_EVERY: Final = 8  # Nested tasks go first, but must not starve the others.
 
 
 class Polled(Protocol):
@@ -46,375 +47,450 @@ class Polled(Protocol):
 
 
 class Executor:
-    """The deques and sets are changed by single operations, which the GIL keeps whole. `lock` guards parking."""
+    """`lock` guards parking, and taking a task from its queue.
+
+    Whether to wake a thread is decided without the lock, on a view that may be a moment old. A needless waking does no
+    harm, and a missed one is made up for by the next tick.
+    """
 
     def __init__(
         self,
         backend: Polled,
-        clock: Clock,
+        timer: TimerThread,
         soft_limit: int,
         hard_limit: int,
-        on_new_thread: Callable[[], object] = lambda: None,
-        is_strict: bool = False,
+        on_new_thread: Callable[[], object],
+        refuse: Callable[[Task], bool],
+        is_strict: bool,
     ) -> None:
-        self._backend, self._clock, self._on_new_thread = backend, clock, on_new_thread
-        self._soft_limit, self.max_threads = soft_limit, max(hard_limit, soft_limit)
-        self.hard_limit = self.max_threads  # Or fewer, while the system has no more to give.
-        self._try_threads_at = timing.NEVER
-        self._reserve = max(self.hard_limit // 8, 1)
+        """`refuse` ends a task that cannot have a thread, or returns False if the task has to stay."""
+        self._backend = backend
+        self._timer = timer
+        self._on_new_thread = on_new_thread
+        self._refuse = refuse
+        self.lock = threading.RLock()
+        self.is_stopped = False
+
         self.urgent: deque[Task] = deque()  # Replies and bookkeeping, which no limit holds up.
         self.nested: deque[Task] = deque()  # Work that other calls wait for.
         self.plain: deque[Task] = deque()
-        self.refuse: Callable[[Task], bool] = lambda task: False  # Ends a task that cannot have a thread, if it can.
-        self.runners: set[Runner] = set()
-        self.lock = threading.RLock()
-        self._poll_lock = threading.Lock()
-        self._parked: list[Runner] = []
-        self._prompt: set[Runner] = set()  # Those that will look for work in a moment.
-        self._counted: dict[Runner, None] = {}  # Those that count against the soft limit, oldest first.
+        self._taken = 0
+        self._finished = 0
+        self._finished_at_tick = 0
+
+        self.threads: set[PoolThread] = set()
+        self._parked: list[PoolThread] = []
+        self._available: set[ThreadState] = set()  # Those that will look for work in a moment.
+        self._counted: dict[PoolThread, None] = {}  # Those that count against the soft limit, oldest first.
+        self._pinned: PoolThread | None = None
+        self._only: PoolThread | None = None  # The pinned thread, except during an overflow.
+
+        self._soft_limit = soft_limit
+        self.max_threads = max(hard_limit, soft_limit)
+        self.hard_limit = self.max_threads  # Or fewer, while the system has no more to give.
+        self._reserve = max(self.hard_limit // 8, 1)
         self._strict = ThreadLimit(soft_limit, self._counted) if is_strict else None
-        self._home: Runner | None = None
-        self._only: Runner | None = None  # The home, except during a spill.
-        self._polls = self._polls_at_tick = self._taken = self._finished = self._finished_at_tick = 0
-        self.has_served = self.flush_due = self.is_stopped = self._poll_due = False
+        self._try_threads_at = timing.NEVER
         self._stall: Stall | None = None
-        self._searched_at = 0.0
-        clock.tickers.append(self._tick)
+        self._next_triage = 0.0
+
+        self._poll_lock = threading.Lock()
+        self._polls = 0
+        self._polls_at_tick = 0
+        self._is_poll_due = False
+        self.has_served = False  # Since the last poll. Another call is then likely to follow.
+        timer.tickers.append(self._tick)
 
     def start(self) -> None:
-        self._rouse()
+        self._wake_a_thread()
 
     def submit(self, queue: deque[Task], action: Callable[[Any], object], argument: object) -> None:
-        queue.append((action, argument))
-        if not self._prompt:
-            strand = local.strand
-            if strand.is_interruptible:  # Ctrl-C must not strike in the middle of rousing a thread.
-                self._backend.wake()
-            elif strand not in self.runners or strand.task is not None:
-                self._cover()
-        if self._clock.asleep:
-            self._clock.ring()
+        with Deferred():
+            queue.append(Task(action, argument))
+            if not self._available and not self._is_between_tasks(this_thread()):
+                self._wake_if_needed()
+            self._timer.wake_if_asleep()
 
-    def flush_soon(self) -> None:
-        """Frames were held back, and their sender may never come by again."""
-        self.flush_due = True
-        self._backend.wake()
+    def _is_between_tasks(self, thread: ThreadState) -> bool:
+        """Such a thread is polling, and looks at the queues next."""
+        return isinstance(thread, PoolThread) and thread.task is None and thread in self.threads
+
+    def has_functions_queued(self) -> bool:
+        return bool(self.plain or self.nested)
 
     def has_more(self) -> bool:
         """Whether the calling thread will shortly run another task, and flush after it."""
-        return local.strand in self._prompt if self.plain or self.urgent or self.nested else False
+        return bool(self.urgent or self.has_functions_queued()) and this_thread() in self._available
 
-    def step_aside(self) -> None:
-        """The calling runner is about to take long."""
-        self._prompt.discard(local.strand)
+    def hand_off_polling(self) -> None:
+        """The calling thread is about to take long."""
+        self._available.discard(this_thread())
         self._backend.flush()
-        self._cover()
+        self._wake_if_needed()
 
-    def _before_waiting(self, runner: Runner, keep_place: bool) -> None:
-        if not keep_place and len(self.runners) < self.hard_limit // 2:
-            self._set_aside(runner)
-        self.step_aside()
+    # The limits.
 
-    def _set_aside(self, runner: Runner) -> None:
-        if self._strict is None:
-            self._counted.pop(runner, None)
-        else:
-            self._strict.set_aside(runner)
+    def _before_waiting(self, thread: PoolThread, keep_place: bool) -> None:
+        if not keep_place and len(self.threads) < self.hard_limit // 2:
+            if self._strict is None:
+                self._counted.pop(thread, None)
+            else:
+                self._strict.set_aside(thread)
+        self.hand_off_polling()
 
-    def _is_below_hard_limit(self) -> bool:
-        return sum(runner.task is not None for runner in list(self.runners)) < self.hard_limit
+    def _busy_threads(self) -> list[PoolThread]:
+        return [thread for thread in self.threads.copy() if thread.task is not None]
 
-    def _may_serve(self, runner: Runner | None) -> bool:
-        """Whether a runner may take a task that the limits apply to."""
+    def _may_run_function(self, thread: PoolThread | None) -> bool:
+        """Whether the thread, or with None any new one, may take a task that the limits apply to."""
         if len(self._counted) >= self._soft_limit or (self._strict is not None and not self._strict.has_room()):
             return False
-        if (only := self._only) is not None:
-            return only is runner
-        return len(self.runners) <= self.hard_limit or self._is_below_hard_limit()
+        only = self._only
+        if only is not None:
+            return only is thread
+        return len(self.threads) <= self.hard_limit or len(self._busy_threads()) < self.hard_limit
 
-    def _cover(self) -> None:
+    # Waking threads.
+
+    def _wake_if_needed(self) -> None:
         """See to it that some thread runs what can run, and that one polls."""
-        if self._only is not None and (self.plain or self.nested):
-            self._call_home(self._only)
-        if not self._prompt and (
-            self.urgent or not self._poll_lock.locked() or ((self.plain or self.nested) and self._may_serve(None))
-        ):
-            self._rouse()
+        only = self._only
+        if only is not None and self.has_functions_queued():
+            self._wake_pinned(only)
+        if self._available:
+            return
+        is_unattended = not self._poll_lock.locked()
+        if self.urgent or is_unattended or (self.has_functions_queued() and self._may_run_function(None)):
+            self._wake_a_thread()
 
-    def _call_home(self, home: Runner) -> bool:
-        """Tasks are queued for the home. Returns whether it was parked, and now comes to run them and then to poll."""
-        if home.task is not None:
-            if self.nested and home.waiting_on is not None and home.has_own_call_open():
+    def _wake_pinned(self, pinned: PoolThread) -> bool:
+        """Tasks are queued for it. Returns whether it was parked, and now comes to run them and then to poll."""
+        if pinned.task is not None:
+            if self.nested and pinned.waiting_on is not None and pinned.has_own_call_open():
                 self._only = None
             return False
-        with self.lock:
-            if is_parked := home in self._parked:
-                self._unpark(home)
-        if not is_parked and home not in self._prompt:
+        with CriticalSection(self.lock):
+            is_parked = pinned in self._parked
+            if is_parked:
+                self._unpark(pinned)
+        if not is_parked and pinned not in self._available:
             self._backend.wake()
         return is_parked
 
-    def _end_spill_if_drained(self) -> None:
-        if not (self.plain or self.nested):
-            self._only = self._home
+    def _end_overflow_if_drained(self) -> None:
+        if self._only is not self._pinned and not self.has_functions_queued():
+            self._only = self._pinned
 
-    def _unpark(self, runner: Runner) -> None:
-        self._parked.remove(runner)
-        runner.since = monotonic()
-        self._prompt.add(runner)
-        runner.alarm.release()
+    def _unpark(self, thread: PoolThread) -> None:
+        self._parked.remove(thread)
+        thread.since = monotonic()
+        self._available.add(thread)
+        thread.wakeup.wake()
 
-    def _rouse(self) -> None:
-        if (runner := self._unpark_or_add()) is None:
-            return
+    def _wake_a_thread(self) -> None:
+        with CriticalSection(self.lock):
+            if self.is_stopped:
+                return
+            if self._parked:
+                self._unpark(self._parked[-1])
+                return
+            if len(self.threads) >= self.hard_limit + _SPARE_THREADS:
+                self._backend.wake()
+                return
+            thread = self._add_thread()
         try:
-            start_thread(runner.thread, is_vital=len(self.runners) <= 2)  # One to run and one to poll.
+            start_thread(thread.thread, is_vital=len(self.threads) <= 2)  # One to run and one to poll.
         except RuntimeError as error:
-            self.runners.discard(runner)
-            self._prompt.discard(runner)
-            self._make_do(is_short_of_memory=isinstance(error, NoRoomForThreadError))
+            self.threads.discard(thread)
+            self._available.discard(thread)
+            self._lower_hard_limit(is_short_of_memory=isinstance(error, NoRoomForThreadError))
 
-    def _make_do(self, is_short_of_memory: bool) -> None:
-        self.hard_limit = max(len(self.runners) - _SPARE_THREADS, 1)
+    def _add_thread(self) -> PoolThread:
+        thread = PoolThread(self._work, self._before_waiting, None if self._strict is None else self._strict.resume)
+        if self._strict is not None and self._soft_limit == 1 and self._pinned is None:
+            self._pinned = thread
+            self._only = thread
+        self.threads.add(thread)
+        self._available.add(thread)
+        return thread
+
+    def _lower_hard_limit(self, is_short_of_memory: bool) -> None:
+        self.hard_limit = max(len(self.threads) - _SPARE_THREADS, 1)
         self._try_threads_at = 0.0 if is_short_of_memory else monotonic() + timing.RETRY_THREADS
 
-    @locked
-    def _unpark_or_add(self) -> Runner | None:
-        if self.is_stopped:
-            return None
-        if self._parked:
-            self._unpark(self._parked[-1])
-            return None
-        if len(self.runners) >= self.hard_limit + _SPARE_THREADS:
-            self._backend.wake()
-            return None
-        runner = Runner(self._work, self._before_waiting, None if self._strict is None else self._strict.resume)
-        if self._strict is not None and self._soft_limit == 1 and self._home is None:
-            self._home = self._only = runner
-        self.runners.add(runner)
-        self._prompt.add(runner)
-        return runner
+    # A thread's life.
 
-    def _work(self, me: Runner) -> None:
+    def _work(self, me: PoolThread) -> None:
         me.attach()
         self._on_new_thread()
-        with (thread_modes := modes.ThreadModes()):
-            while not self.is_stopped:
-                try:
-                    self._run_tasks(me, thread_modes)
-                    self._prompt.discard(me)
-                    self.flush_due = False
-                    self._backend.flush()
-                    relieved = False
-                    if self.plain or self.nested:
-                        relieved = (only := self._only) is not None and only is not me and self._call_home(only)
-                        if self._may_serve(me):
-                            continue
-                    if not self.urgent and (relieved or not self._poll()) and not self._park(me):
-                        break
-                except BaseException:  # A runner that ended here would leave the worker deaf.
-                    log.exception("farcall's executor failed; please report this.")
-        self.runners.discard(me)
+        thread_modes = modes.ThreadModes()
+        with thread_modes:
+            while not self.is_stopped and self._run_tasks_and_wait(me, thread_modes):
+                pass
+        self.threads.discard(me)
 
-    def _run_tasks(self, me: Runner, thread_modes: modes.ThreadModes) -> None:
-        urgent, nested, plain, counted = self.urgent, self.nested, self.plain, self._counted
-        while not self.is_stopped:
-            if urgent:
-                queue = urgent
-            elif (plain or nested) and self._may_serve(me):
-                self._taken += 1
-                queue = nested if nested and (not plain or self._taken & 7) else plain
-                if self._strict is None:
-                    counted[me] = None
-                elif not self._strict.begin(me):
-                    return
-                if not me.has_default_modes and not modes.are_default():
-                    thread_modes.reset(keep_function_modes=True)
-                init_num_threads()  # `torch.set_num_threads` reaches only the thread that calls it.
+    def _run_tasks_and_wait(self, me: PoolThread, thread_modes: modes.ThreadModes) -> bool:
+        """Returns False if the thread should end."""
+        try:
+            while self._run_next_task(me, thread_modes):
+                self._poll_if_due()
+            return self._wait_for_work(me)
+        except BaseException:  # A thread that ended here would leave the worker deaf.
+            log.exception("farcall's executor failed; please report this.")
+            return True
+
+    def _run_next_task(self, me: PoolThread, thread_modes: modes.ThreadModes) -> bool:
+        """Returns False if there is none that this thread may run."""
+        if self.is_stopped:
+            return False
+        if self.urgent:
+            self._run_from(self.urgent, me)
+            me.has_default_modes = False  # Urgent tasks seldom run user code and come by thousands, so nobody checks.
+            return True
+        if not (self.has_functions_queued() and self._may_run_function(me)):
+            return False
+        if self._strict is None:
+            self._counted[me] = None
+        elif not self._strict.begin(me):
+            return False
+        try:
+            self._run_function(me, thread_modes)
+        finally:
+            self._finished += 1
+            if self._strict is None:
+                self._counted.pop(me, None)
             else:
-                return
-            self._prompt.add(me)
-            me.since = monotonic()
-            me.task = _TAKING  # So that a look at `queued` and `running` never finds the task in neither.
-            try:
-                try:
-                    me.task = queue.popleft()
-                except IndexError:
-                    continue
-                if self._only is not self._home:
-                    self._end_spill_if_drained()
-                me.task[0](me.task[1])
-            finally:
-                me.task = None
-                if me.errands:  # Nobody asks about those of an earlier task.
-                    me.errands = {}
-                if self._only is not self._home:
-                    self._end_spill_if_drained()
-                if queue is not urgent:
-                    if self._strict is None:
-                        counted.pop(me, None)
-                    else:
-                        self._strict.leave(me)
-                    self._finished += 1
-                    if not modes.are_default():
-                        thread_modes.reset(keep_function_modes=True)
-                    if cuda._initialized:
-                        streams.switch_to(())
-                me.has_default_modes = queue is not urgent  # Urgent tasks seldom run user code, and come by thousands.
-            if self._poll_due:
-                self._poll_due = False
-                self._poll(wait=False)
+                self._strict.leave(me)
+        return True
 
-    def _poll(self, wait: bool = True) -> bool:
+    def _run_function(self, me: PoolThread, thread_modes: modes.ThreadModes) -> None:
+        if not me.has_default_modes and not modes.are_default():
+            thread_modes.reset(keep_function_modes=True)
+        init_num_threads()  # `torch.set_num_threads` reaches only the thread that calls it.
+        self._taken += 1
+        is_plain_due = self._taken % _PLAIN_TASK_EVERY == 0
+        try:
+            self._run_from(self.plain if not self.nested or (self.plain and is_plain_due) else self.nested, me)
+        finally:
+            if not modes.are_default():
+                thread_modes.reset(keep_function_modes=True)
+            if cuda._initialized:
+                streams.switch_to(())
+            me.has_default_modes = True
+
+    def _run_from(self, queue: deque[Task], me: PoolThread) -> None:
+        with CriticalSection(self.lock):  # So that a shutdown finds the task in its queue or on its thread.
+            if not queue:
+                return
+            task = queue.popleft()
+            me.task = task
+        me.since = monotonic()
+        self._available.add(me)
+        self._end_overflow_if_drained()
+        try:
+            task.action(task.argument)
+        finally:
+            me.task = None
+            if me.pending:  # Nobody asks about those of an earlier task.
+                me.pending = {}
+            self._end_overflow_if_drained()
+
+    def _wait_for_work(self, me: PoolThread) -> bool:
+        """Poll, or park if another thread does that. Returns False if the thread should end."""
+        self._available.discard(me)
+        self._backend.flush()
+        is_relieved = False
+        if self.has_functions_queued():
+            only = self._only
+            is_relieved = only is not None and only is not me and self._wake_pinned(only)
+            if self._may_run_function(me):
+                return True
+        if self.urgent or (not is_relieved and self._poll(may_sleep=True)):
+            return True
+        return self._park(me)
+
+    def _poll_if_due(self) -> None:
+        """A long run of tasks must not keep the worker from hearing."""
+        if self._is_poll_due:
+            self._is_poll_due = False
+            self._poll(may_sleep=False)
+
+    def _poll(self, may_sleep: bool) -> bool:
+        """Returns False if another thread is polling."""
         if not self._poll_lock.acquire(False):
             return False
         try:
             self._polls += 1
-            if not wait:
+            if not may_sleep:
                 self._backend.wake()
+            expect_more = self.has_served and may_sleep and not self._counted
+            self.has_served = False
             if not self.is_stopped:
-                expect_more, self.has_served = self.has_served and wait and not self._counted, False
                 self._backend.poll(expect_more)
         finally:
             self._poll_lock.release()
-        if self._clock.asleep and (self.urgent or self.plain or self.nested):
-            self._clock.ring()
+        if self.urgent or self.has_functions_queued():
+            self._timer.wake_if_asleep()
         return True
 
-    def _park(self, me: Runner) -> bool:
+    def _park(self, me: PoolThread) -> bool:
         """Returns False if the thread should end."""
-        with self.lock:
-            if self.is_stopped or (me is self._only and (self.plain or self.nested) and self._may_serve(me)):
+        with CriticalSection(self.lock):
+            if self.is_stopped or (me is self._only and self.has_functions_queued() and self._may_run_function(me)):
                 return True
             self._parked.append(me)
-        if me.alarm.acquire(timeout=timing.IDLE_RUNNER):
+        while not me.wakeup.sleep(timing.IDLE_THREAD):
+            if me is not self._pinned and not has_child_processes() and self._retire(me):
+                return False
+        return True
+
+    def _retire(self, me: PoolThread) -> bool:
+        """Returns False if the thread has just been woken."""
+        with CriticalSection(self.lock):
+            if me not in self._parked:
+                return False
+            self._parked.remove(me)
+            self.threads.discard(me)
             return True
-        if me is not self._home and not has_child_processes():
-            with self.lock:
-                if me in self._parked:
-                    self._parked.remove(me)
-                    self.runners.discard(me)
-                    return False
-        return me.alarm.acquire()
+
+    # What the timer thread does.
 
     def _tick(self, now: float) -> float:
         if not has_room_for_thread():  # By the time that one is refused, none may be left to poll.
-            self._make_do(is_short_of_memory=True)
+            self._lower_hard_limit(is_short_of_memory=True)
         elif now >= self._try_threads_at:
             self._try_threads_at = timing.NEVER
             self.hard_limit = self.max_threads
-        overdue = False
-        for runner in list(self._prompt):
-            if now - runner.since > (timing.OVERDUE_WAKING if runner.task is None else timing.OVERDUE_IN_TASK):
-                self._prompt.discard(runner)
-                overdue = True
-        polled, self._polls_at_tick = self._polls != self._polls_at_tick, self._polls
-        unattended = not self._poll_lock.locked()
-        if unattended and not polled:
-            self._poll_due = True
-        queued = bool(self.plain or self.nested)
-        if not queued or self._finished != self._finished_at_tick:
-            self._finished_at_tick, self._stall = self._finished, None
+        has_overdue = self._give_up_on_overdue_threads(now)
+        has_polled = self._polls != self._polls_at_tick
+        self._polls_at_tick = self._polls
+        is_unattended = not self._poll_lock.locked()
+        if is_unattended and not has_polled:
+            self._is_poll_due = True
+        self._watch_for_stall(now)
+        self._backend.flush()
+        has_tasks = bool(self.urgent) or self.has_functions_queued()
+        if has_tasks or has_overdue or not has_polled:
+            self._wake_if_needed()
+        return now if has_polled or is_unattended or has_tasks or self._available else timing.NEVER
+
+    def _give_up_on_overdue_threads(self, now: float) -> bool:
+        """Returns whether any thread that counted as available has taken too long."""
+        has_overdue = False
+        for thread in self.threads.copy():
+            patience = timing.OVERDUE_WAKING if thread.task is None else timing.OVERDUE_IN_TASK
+            if thread in self._available and now - thread.since > patience:
+                self._available.discard(thread)
+                has_overdue = True
+        return has_overdue
+
+    def _watch_for_stall(self, now: float) -> None:
+        if not self.has_functions_queued() or self._finished != self._finished_at_tick:
+            self._finished_at_tick = self._finished
+            self._stall = None
         elif self._stall is None:
             self._stall = Stall(now)
         elif self._stall.is_due(now, is_brief=self._strict is not None):
             self._relieve(self._stall, now)
-        self._backend.flush()
-        if self.urgent or queued or overdue or not polled:
-            self._cover()
-        return now if polled or unattended or queued or self.urgent or self._prompt else timing.NEVER
-
-    def _relieve_home(self, home: Runner, usage: Usage, stalled_for: float) -> None:
-        """A wait that is for no call of its own gets longer, since functions may need the home's very thread."""
-        assert self._strict is not None
-        self._strict.set_aside_one_that_waits(usage)
-        if home not in self._counted and (home.has_own_call_open() or stalled_for >= timing.HOME_STALL):
-            self._only = None
 
     def _relieve(self, stall: Stall, now: float) -> None:
         """Threads may be blocked where farcall cannot see, so one at a time they stop counting."""
-        busy = [runner for runner in list(self.runners) if runner.task is not None]
+        busy = self._busy_threads()
         usage = stall.usage_since_last_asked(busy if self._strict is not None else [])
-        if self._only is not None and self._only.task is not None:
-            self._relieve_home(self._only, usage, now - max(stall.began, self._only.since))
+        only = self._only
+        if only is not None and only.task is not None:
+            self._relieve_pinned(only, usage, now - max(stall.began, only.since))
             return
         free = self.hard_limit - len(busy)
-        waiters = [runner for runner in busy if runner.waits_for_value()] if free <= self._reserve else []
-        if free > 0 and not waiters:
-            if self._strict is not None:
-                self._strict.set_aside_one_that_waits(usage)
-            else:
-                for runner in list(self._counted)[:1]:
-                    self._counted.pop(runner, None)
-            return
-        if now - self._searched_at < self.queued() * timing.QUEUE_SEARCH_PER_CALL:
-            return
-        self._searched_at, triage = now, Triage(busy, waiters)
-        if free > 0:  # The last threads are not for calls that would only wait for values too.
-            for task in self._take_out(lambda task, _: triage.may_help(task), most=free):
-                self.urgent.append((self._run_from_reserve, task))
+        waiters = [thread for thread in busy if thread.waits_for_value()] if free <= self._reserve else []
+        if free <= 0 or waiters:
+            self._triage(stall, Triage(busy, waiters), free, now)
+        elif self._strict is not None:
+            self._strict.set_aside_one_that_waits(usage)
         else:
-            for task in self._take_out(
-                lambda task, nested: stall.gives_up_on(task, triage.may_wait(task, nested), now)
-            ):
-                if not self.refuse(task):
-                    self.nested.append(task)
+            for thread in list(self._counted)[:1]:
+                self._counted.pop(thread, None)
+
+    def _relieve_pinned(self, pinned: PoolThread, usage: Usage, stalled_for: float) -> None:
+        """A wait that is for no call of its own gets longer, since functions may need this very thread."""
+        assert self._strict is not None
+        self._strict.set_aside_one_that_waits(usage)
+        if pinned not in self._counted and (pinned.has_own_call_open() or stalled_for >= timing.PINNED_STALL):
+            self._only = None
+
+    def _triage(self, stall: Stall, triage: Triage, free: int, now: float) -> None:
+        """The last threads go to the calls that may set the others free. With none left, hopeless calls are refused."""
+        if now < self._next_triage:
+            return
+        if free > 0:
+            for task in self._take_out(lambda task, _: triage.may_help(task), free):
+                self.urgent.append(Task(self._run_from_reserve, task))
+        else:
+            hopeless = self._take_out(
+                lambda task, nested: stall.gives_up_on(task, triage.may_wait(task, nested), now), -1
+            )
+            self.nested.extend([task for task in hopeless if not self._refuse(task)])
+        self._next_triage = timing.next_scan(now, monotonic())
 
     def _run_from_reserve(self, task: Task) -> None:
-        me = local.strand
-        assert isinstance(me, Runner)
+        me = this_thread()
+        assert isinstance(me, PoolThread)
         init_num_threads()
         try:
             if self._strict is not None:
-                self.step_aside()
+                self.hand_off_polling()
                 self._strict.wait_for_place(me)
             with modes.Using():
-                task[0](task[1])
+                task.action(task.argument)
         finally:
             if self._strict is not None:
                 self._strict.leave(me)
 
-    def _take_out(self, is_chosen: Callable[[Task, bool], bool], most: int | None = None) -> list[Task]:
+    def _take_out(self, is_chosen: Callable[[Task, bool], bool], most: int) -> list[Task]:
+        """`is_chosen` is also told whether the task is nested. A `most` of -1 is no limit."""
         taken: list[Task] = []
-        for queue in (self.nested, self.plain):
-            for _ in range(len(queue)):
-                try:
+        with CriticalSection(self.lock):
+            for queue in (self.nested, self.plain):
+                for _ in range(len(queue)):
                     task = queue.popleft()
-                except IndexError:
-                    break
-                (taken if len(taken) != most and is_chosen(task, queue is self.nested) else queue).append(task)
+                    if len(taken) != most and is_chosen(task, queue is self.nested):
+                        taken.append(task)
+                    else:
+                        queue.append(task)
         return taken
+
+    # Shutting down.
 
     def queued(self) -> int:
         return len(self.urgent) + len(self.nested) + len(self.plain)
 
     def running(self) -> list[Task]:
-        return [task for runner in list(self.runners) if (task := runner.task) is not None]
+        """A task that `queued` did not count a moment ago is either among these or over."""
+        with CriticalSection(self.lock):
+            tasks = [thread.task for thread in self.threads.copy()]
+        return [task for task in tasks if task is not None]
 
     def stop(self) -> None:
         """When this returns, no thread polls or ever will. Tasks that are running are left to run."""
-        self._release_parked()
+        with CriticalSection(self.lock):
+            self.is_stopped = True
+            while self._parked:
+                self._parked.pop().wakeup.wake()
         if self._strict is not None:
             self._strict.close()
         self._backend.wake()
         self._poll_lock.acquire()
 
-    @locked
-    def _release_parked(self) -> None:
-        self.is_stopped = True
-        while self._parked:
-            self._parked.pop().alarm.release()
-
     def abandon_queued(self) -> list[Task]:
         tasks: list[Task] = []
-        for queue in (self.urgent, self.nested, self.plain):
-            with contextlib.suppress(IndexError):
-                while True:
+        with CriticalSection(self.lock):
+            for queue in (self.urgent, self.nested, self.plain):
+                while queue:
                     tasks.append(queue.popleft())
         return tasks
 
     def join(self) -> None:
         deadline = monotonic() + timing.CLOSING_FUNCTIONS
-        for runner in list(self.runners):
-            if runner is not local.strand and runner.thread.is_alive():
-                runner.thread.join(max(deadline - monotonic(), 0) if runner.task else timing.CLOSING_RUNNERS)
+        for thread in self.threads.copy():
+            if thread is not this_thread() and thread.thread.is_alive():
+                thread.thread.join(timing.CLOSING_THREADS if thread.task is None else max(deadline - monotonic(), 0.0))

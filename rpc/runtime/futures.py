@@ -12,6 +12,8 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from farcall.backends import interrupts
+from farcall.backends.interrupts import Allowed, CriticalSection, Deferred
 from farcall.rpc import streams
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.errors import RpcError
@@ -20,7 +22,8 @@ from farcall.rpc.streams import Marks
 from . import activities, context
 from .compiling import never_compiled
 from .executor import Executor
-from .waits import Signal, Waitable, local
+from .outcome import Outcome
+from .waits import Notifier, Waitable, state_lock, this_thread
 
 log = logging.getLogger("farcall")
 
@@ -29,33 +32,58 @@ S = TypeVar("S")
 _Base: Any = torch._C.Future
 _POLLS_A_YIELD = 64
 
-Outcome = tuple[Any, BaseException | None, Marks | None]
-
-
-class Source(Waitable):
-    """The call behind a future."""
-
-    __slots__ = ()
-
-    def hurry(self, future: Future[Any]) -> None:
-        """A thread is about to wait for it."""
-
-    def cancel(self) -> bool:
-        raise NotImplementedError
-
 
 class _Callback(Waitable):
-    """It runs once, by whoever claims it. Until then it is an errand of the task that added it."""
+    """It runs with the context of whoever added it, and until then counts as that task's pending operation."""
 
-    __slots__ = ("baggage", "bindings", "child", "errands", "function", "is_claimed")
-
-    def __init__(self, function: Callable[[Any], object], child: Future[Any] | None) -> None:
+    def __init__(self, function: Callable[[Any], object], child: Future[Any] | None, is_users: bool = True) -> None:
         if not callable(function):
             raise TypeError(f"A callback must be callable, not {function!r}.")
-        self.function, self.child = function, child
-        self.baggage, self.is_claimed = context.baggage.get(), False
-        self.bindings = shared_globals.of_call.get()
-        self.errands = strand.errands if (strand := local.strand).is_in_task() else {}
+        self._function = function
+        self._child = child
+        self._is_users = is_users
+        self._baggage = context.baggage.get()
+        self._bindings = shared_globals.of_call.get()
+        thread = this_thread()
+        self.pending = thread.pending if thread.is_in_task() else {}
+
+    def run(self, future: Future[Any], pool: Executor | None) -> None:
+        """Raises nothing but an interruption."""
+        outer_baggage = context.baggage.get()
+        outer_bindings = shared_globals.of_call.get()
+        context.baggage.set(self._baggage)
+        shared_globals.of_call.set(self._bindings)
+        try:
+            self._call(future, pool)
+        except BaseException as error:
+            self._fail(error, pool)
+            if interrupts.is_interruption(error):
+                raise
+        finally:
+            context.baggage.set(outer_baggage)
+            shared_globals.of_call.set(outer_bindings)
+            self.pending.pop(self, None)
+
+    def _call(self, future: Future[Any], pool: Executor | None) -> None:
+        if self._child is not None:
+            self._child._notifier.causes = (activities.OnThread(this_thread(), monotonic()),)
+        outcome = future._outcome
+        if outcome is not None and outcome.marks is not None:
+            with contextlib.suppress(torch.AcceleratorError):  # The callback gets it from `value`.
+                outcome.marks.follow(outcome.result)
+        with Allowed() if self._is_users else Deferred():
+            result = self._function(future)
+        if self._child is not None:
+            self._child._finish(result, None, pool, streams.mark())
+
+    def _fail(self, error: BaseException, pool: Executor | None) -> None:
+        if interrupts.is_interruption(error):
+            if self._child is not None:
+                self._child._finish(None, RpcError("The callback of `then` was interrupted."), pool)
+        elif self._child is not None:
+            self._child._finish(None, failures.stored(error, "in a callback"), pool)
+        else:
+            log.error("A future's callback failed. %s", failures.summary(failures.stored(error, "in a callback")))
 
 
 def _raise_copy(error: BaseException) -> None:
@@ -63,28 +91,30 @@ def _raise_copy(error: BaseException) -> None:
 
 
 class Future(torch.futures.Future[T], activities.Watched):
-    """The outcome is kept in Python, and also given to the base class for `torch.futures.wait_all`."""
+    """The outcome is kept in Python, and also given to the base class for `torch.futures.wait_all`.
 
-    __slots__ = ("_callbacks", "_made_signal", "_outcome", "_polls", "_source")
+    `state_lock` guards the setting of the outcome, so each callback and each listener runs exactly once.
+    """
+
+    __slots__ = ("_callbacks", "_made_notifier", "_outcome", "_polls", "_source")
 
     def __init__(self, *, devices: list[int | str | torch.device] | None = None) -> None:
         """`devices` is accepted as torch's is. The streams of every GPU are kept in order without it."""
         _Base.__init__(self, [])
         self._outcome: Outcome | None = None
-        self._source: Source | None = None
+        self._source: Waitable | None = None  # The call, or other work of farcall's, that will finish it.
         self._callbacks: list[_Callback] = []
-        self._made_signal: Signal | None = None
+        self._made_notifier: Notifier | None = None
         self._polls = 0
 
     @property
-    def _signal(self) -> Signal:
+    def _notifier(self) -> Notifier:
         """Made when it is first needed. Of many futures, most are done before anybody waits."""
-        if self._made_signal is None:
-            signal = Signal("a future", () if (source := self._source) is None else (source,))
-            self._made_signal = self._made_signal or signal  # With no call in it, this line lets only one thread win.
-            if self._outcome is not None:
-                signal.causes = ()
-        return self._made_signal
+        if self._made_notifier is None:
+            with CriticalSection(state_lock):
+                if self._made_notifier is None:
+                    self._made_notifier = Notifier("a future", () if self._source is None else (self._source,))
+        return self._made_notifier
 
     def done(self) -> bool:
         if self._outcome is None:
@@ -95,23 +125,23 @@ class Future(torch.futures.Future[T], activities.Watched):
 
     @never_compiled
     def wait(self) -> T:
+        source = self._source
+        if source is not None:
+            source.poll()
         if self._outcome is None:
-            if (source := self._source) is not None:
-                source.hurry(self)
-            if self._outcome is None:
-                self._signal.wait_until(self.done)
+            self._notifier.wait_until(self.done)
         return self.value()
 
     @never_compiled
     def value(self) -> T:
-        if self._outcome is None:
+        outcome = self._outcome
+        if outcome is None:
             raise RuntimeError("This future is not done yet. Use wait().")
-        result: T
-        result, error, marks = self._outcome
-        if error is not None:
-            failures.throw(failures.clone(error))
-        if marks is not None:
-            marks.follow(result)
+        if outcome.error is not None:
+            _raise_copy(outcome.error)
+        if outcome.marks is not None:
+            outcome.marks.follow(outcome.result)
+        result: T = outcome.result
         return result
 
     def cancel(self) -> bool:
@@ -119,17 +149,23 @@ class Future(torch.futures.Future[T], activities.Watched):
 
         The call is dropped if it has not started, and cancelled if it is an `async def`. Any other function runs on.
         """
-        return (source := self._source) is not None and source.cancel()
+        with Deferred():
+            source = self._source
+            return source is not None and source.cancel()
 
     @never_compiled
     def then(self, callback: Callable[[torch.futures.Future[T]], S]) -> Future[S]:
         child: Future[S] = Future()
-        child._signal.causes = (self._signal,)
+        child._notifier.causes = (self._notifier,)
         self._add(_Callback(callback, child))
         return child
 
     def add_done_callback(self, callback: Callable[[torch.futures.Future[T]], object]) -> None:
         self._add(_Callback(callback, None))
+
+    def _add_own_callback(self, callback: Callable[[Future[T]], object]) -> None:
+        """For a callback of farcall's, which no signal interrupts."""
+        self._add(_Callback(callback, None, is_users=False))
 
     def set_result(self, result: T) -> None:
         self._set(result, None)
@@ -144,128 +180,104 @@ class Future(torch.futures.Future[T], activities.Watched):
             raise RuntimeError("Future can only be marked completed once.")
 
     def _add(self, callback: _Callback) -> None:
-        if self._outcome is None:
-            self._callbacks.append(callback)
-            callback.errands[callback] = monotonic()
-            if self._outcome is None:
-                return
-            callback.errands.pop(callback, None)
-        self._run_callbacks(([callback], None))
+        with Deferred():
+            with CriticalSection(state_lock):
+                if self._outcome is None:
+                    self._callbacks.append(callback)
+                    callback.pending[callback] = monotonic()
+                    return
+            callback.run(self, None)
 
     def _listen(self, listener: Callable[[], object]) -> None:
-        """For farcall's own quick listeners, which are called at least once."""
-        self._signal.listeners[listener] = None
-        if self._outcome is not None:
-            self._signal.listeners.pop(listener, None)
+        """For farcall's own quick listeners, which run on whichever thread finishes the future."""
+        with Deferred():
+            with CriticalSection(state_lock):
+                if self._outcome is None:
+                    self._notifier.listeners[listener] = None
+                    return
             listener()
 
+    def _stop_listening(self, listener: Callable[[], object]) -> None:
+        self._notifier.listeners.pop(listener, None)
+
     def _is_heeded(self) -> bool:
-        return bool(self._callbacks or self._signal.listeners)
+        return bool(self._callbacks or self._notifier.listeners)
 
     def _finish(
         self, result: object, error: BaseException | None, pool: Executor | None, marks: Marks | None = None
     ) -> bool:
         """Returns False if it was done already. Callbacks are user code, so they go to the `pool` if there is one."""
-        outcome = (result, error, marks)
-        try:
-            self._outcome = self._outcome or outcome  # With no call in it, this line lets only one thread win.
-            if self._outcome is not outcome:
-                return False
-            self._announce(pool)
-        except BaseException:  # Ctrl-C, which must leave nobody waiting for a future that is done.
-            if self._outcome is outcome:
-                self._announce(pool)
-            raise
-        return True
+        with Deferred():
+            return self._finish_with(Outcome(result, error, marks), pool)
 
-    def _announce(self, pool: Executor | None) -> None:
-        if pool is not None and pool.is_stopped:
-            pool = None
-        self._source = None
-        if (signal := self._made_signal) is not None:
-            signal.notify_for_good()
-        callbacks = self._callbacks
-        if callbacks and pool is not None:
-            pool.submit(pool.nested, self._run_callbacks, (callbacks, pool))
-        strand = local.strand
-        is_own_wait = signal is not None and strand.waiting_on is signal
-        if pool is not None and not is_own_wait and (pool.urgent or not strand.is_in_task()):
+    def _finish_with(self, outcome: Outcome, pool: Executor | None) -> bool:
+        """Like `_finish`, where signals are deferred already."""
+        with CriticalSection(state_lock):
+            if self._outcome is not None:
+                return False
+            self._outcome = outcome
+            self._source = None
+        # From here on no callback or listener is added.
+        if self._made_notifier is not None:
+            self._made_notifier.notify_for_good()
+        if pool is None or pool.is_stopped:
+            self._finish_base()
+            if self._callbacks:
+                self._run_callbacks(None)
+            return True
+        if self._callbacks:
+            pool.submit(pool.nested, self._run_callbacks, pool)
+        thread = this_thread()
+        is_own_wait = self._made_notifier is not None and thread.waiting_on is self._made_notifier
+        if is_own_wait or (thread.is_in_task() and not pool.urgent):
+            self._finish_base()
+        else:
             # The base class lets go of the GIL, which would wake a waiter once for each of many replies. It also runs
             # the callbacks of `torch.futures.collect_all`, which are user code.
             pool.submit(pool.urgent, Future._finish_base, self)
-        else:
-            self._finish_base()
-        if callbacks and pool is None:
-            self._run_callbacks((callbacks, None))
+        return True
 
     def _finish_base(self) -> None:
-        assert self._outcome is not None
-        result, error, marks = self._outcome
-        if error is not None:
+        outcome = self._outcome
+        assert outcome is not None
+        if outcome.error is not None:
             _Base._set_unwrap_func(self, _raise_copy)
-        elif marks is not None:
-            _Base._set_unwrap_func(self, marks.follow)
-        # The collector cannot see into the base class, so it must not be given a traceback's frames.
-        try:
-            _Base.set_result(self, result if error is None else failures.bare(error))
-        except RuntimeError:
-            if not _Base.done(self):  # Else this is the second time, after Ctrl-C.
-                raise
+            # The collector cannot see into the base class, so it must not be given a traceback's frames.
+            _Base.set_result(self, failures.bare(outcome.error))
+            return
+        if outcome.marks is not None:
+            _Base._set_unwrap_func(self, outcome.marks.follow)
+        _Base.set_result(self, outcome.result)
 
-    def _run_callbacks(self, work: tuple[list[_Callback], Executor | None]) -> None:
+    def _run_callbacks(self, pool: Executor | None) -> None:
         """On a pool, the callbacks of `then`'s futures are queued too, so that no chain overflows the stack."""
-        callbacks, pool = work
-        interrupted, outer = False, context.baggage.get()
-        outer_bindings = shared_globals.of_call.get()
-        for callback in callbacks.copy():
-            if callback.is_claimed:  # No call from here to the claim, so no other thread comes between.
-                continue
-            child = callback.child
+        callbacks = self._callbacks
+        self._callbacks = []
+        interruptions = []
+        for callback in callbacks:
             try:
-                callback.is_claimed = True
-                context.baggage.set(callback.baggage)
-                shared_globals.of_call.set(callback.bindings)
-                if child is not None:
-                    child._signal.causes = (activities.OnThread(local.strand, monotonic()),)
-                if self._outcome is not None and (marks := self._outcome[2]) is not None:
-                    with contextlib.suppress(torch.AcceleratorError):  # The callback gets it from `value`.
-                        marks.follow(self._outcome[0])
-                result = callback.function(self)
-                if child is not None:
-                    child._finish(result, None, pool, streams.mark())
-            except KeyboardInterrupt:
-                interrupted = True
-                if child is not None:
-                    child._finish(None, RpcError("The callback of `then` was interrupted."), pool)
-            except BaseException as error:
-                stored = failures.stored(error, "in a callback")
-                if child is None:
-                    log.error("A future's callback failed. %s", failures.summary(stored))
-                else:
-                    child._finish(None, stored, pool)
-            finally:
-                context.baggage.set(outer)
-                shared_globals.of_call.set(outer_bindings)
-                callback.errands.pop(callback, None)
-        callbacks.clear()  # One that was added meanwhile is run by whoever added it.
-        if interrupted and local.strand.is_interruptible:
-            raise KeyboardInterrupt
+                callback.run(self, pool)
+            except BaseException as interruption:  # It must not keep the later callbacks from running.
+                interruptions.append(interruption)
+        while interruptions:
+            interrupts.pass_on(interruptions.pop())
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._outcome is None:
-            loop, enclosing = asyncio.get_running_loop(), activities.enclosing.get()
+            loop = asyncio.get_running_loop()
+            enclosing = activities.enclosing.get()
             stand_in = loop.create_future()
             listener = partial(_finish_soon, loop, stand_in)
             try:
                 self._listen(listener)
                 for activity in enclosing:
-                    activity.awaits[stand_in] = (self._signal, asyncio.current_task())
+                    activity.awaits[stand_in] = (self._notifier, asyncio.current_task())
                 yield from stand_in
             except asyncio.CancelledError:
                 self.cancel()
                 raise
             finally:
-                self._signal.listeners.pop(listener, None)
+                self._stop_listening(listener)
                 for activity in enclosing:
                     activity.awaits.pop(stand_in, None)
         return self.value()
@@ -296,38 +308,41 @@ def wait_all(futures: Iterable[Any]) -> list[Any]:
         if not isinstance(future, _Base):
             raise RuntimeError(f"wait_all takes futures, not {future!r}.")
     pending = {id(each): each for each in futures if not each.done() or _failure_of(each) is not None}
-    over: Future[None] = Future()
-    over._made_signal = Signal(
-        f"{len(pending)} futures", [each._signal for each in pending.values() if isinstance(each, Future)]
-    )
+    if pending:
+        _wait_for_all_or_a_failure(pending)
+    return [future.wait() for future in futures]
 
-    def finished(future: Any) -> None:
-        if (error := _failure_of(future)) is not None:
-            over._finish(None, error, None)
+
+def _wait_for_all_or_a_failure(pending: dict[int, Any]) -> None:
+    ours = [each for each in pending.values() if isinstance(each, Future)]
+    torchs = [each for each in pending.values() if not isinstance(each, Future)]
+    over: Future[None] = Future()
+    over._made_notifier = Notifier(f"{len(pending)} futures", [each._notifier for each in ours])
+
+    def on_finished(future: Any) -> None:
+        error = _failure_of(future)
         pending.pop(id(future), None)
-        if not pending:
+        if error is not None:
+            over._finish(None, error, None)
+        elif not pending:
             over._finish(None, None, None)
 
-    waited_for = list(pending.values())
-    listeners = [(each, partial(finished, each)) for each in waited_for if isinstance(each, Future)]
+    listeners = [(each, partial(on_finished, each)) for each in ours]
     try:
         for future, listener in listeners:
             future._listen(listener)
-        for future in waited_for:
-            if not isinstance(future, Future):
-                future.add_done_callback(finished)
-        if waited_for:
-            over.wait()
+        for future in torchs:
+            future.add_done_callback(on_finished)
+        over.wait()
     except BaseException:  # Some of the futures may stay open for long.
         for future, listener in listeners:
-            future._signal.listeners.pop(listener, None)
+            future._stop_listening(listener)
         raise
-    return [future.wait() for future in futures]
 
 
 def _failure_of(future: Any) -> BaseException | None:
     if isinstance(future, Future):
-        return future._outcome and future._outcome[1]
+        return None if future._outcome is None else future._outcome.error
     try:
         future.wait()
     except Exception as error:

@@ -6,7 +6,7 @@ import time
 
 from farcall.rpc import timing
 
-from .runner import Runner, Task
+from .pool_thread import PoolThread, Task
 from .thread_limit import Usage
 from .waits import Waitable
 
@@ -33,7 +33,7 @@ class Stall:
         self._begin_period(now)
         return True
 
-    def usage_since_last_asked(self, runners: list[Runner]) -> Usage:
+    def usage_since_last_asked(self, runners: list[PoolThread]) -> Usage:
         usage = self._usage or Usage(())
         self._usage = Usage(runners)
         return usage
@@ -50,9 +50,9 @@ class Stall:
 class Triage:
     """Judges queued tasks when threads are short, by what the busy ones wait for."""
 
-    def __init__(self, busy: list[Runner], waiting_for_values: list[Runner]) -> None:
+    def __init__(self, busy: list[PoolThread], waiting_for_values: list[PoolThread]) -> None:
         self._of_waiters = {_likeness(task) for runner in waiting_for_values if (task := runner.task) is not None}
-        self._any_waits_for_call = any(map(Runner.waits_for_call, busy))
+        self._any_waits_for_call = any(map(PoolThread.waits_for_call, busy))
 
     def may_help(self, task: Task) -> bool:
         """A call of a function that is waiting for a value already would probably only wait too."""
@@ -66,8 +66,8 @@ class Triage:
 
 
 def _is_awaited(task: Task) -> bool:
-    return isinstance(task[1], Waitable) and task[1].is_heeded()
+    return isinstance(task.argument, Waitable) and task.argument.is_heeded()
 
 
 def _likeness(task: Task) -> object:
-    return task[1].likeness() if isinstance(task[1], Waitable) else None
+    return task.argument.likeness() if isinstance(task.argument, Waitable) else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import modes
-from .runner import end_forked_child
+from .exits import end_forked_child
 
 
 class TaskCoroutine(Coroutine[Any, Any, Any]):

@@ -1,29 +1,33 @@
-"""Who waits on what. Every wait of farcall's goes through a `Signal`, and is recorded on the waiter's `Strand`.
+"""Who waits on what. Every wait of farcall's goes through a `Notifier`, and is recorded in its thread's `ThreadState`.
 
-The executor, the search for cycles and `farcall stacks` read that record. Nothing here takes a lock, so Ctrl-C, a
-signal handler or a destructor may come at any point.
+The executor, the search for cycles and `farcall stacks` read that record.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
+from typing import Final
 
-from farcall.backends.alarm import Alarm
-from farcall.backends.locks import is_held_here, this_thread
+from mypy_extensions import mypyc_attr
+
+from farcall.backends import interrupts
+from farcall.backends.interrupts import CriticalSection, Deferred
+from farcall.backends.wakeup import Wakeup
+from farcall.rpc.protocol.states import ENTERED_FROM
 from farcall.rpc.timing import NEVER
 
+# Guards the states of calls, requests, futures, slots and tickets. Nothing waits or takes another lock under it, and
+# each use is a few statements, so one lock serves the whole process.
+state_lock: Final = threading.RLock()
 
+
+@mypyc_attr(allow_interpreted_subclasses=True, weakrefs=True)
 class Waitable:
     """A node in the graph of waits."""
-
-    __slots__ = ()
-    is_call = False
-    is_value = False  # A value that is being made, or the fetching of one.
 
     def describe(self) -> str:
         return type(self).__name__
@@ -31,6 +35,13 @@ class Waitable:
     def blockers(self, guess: bool) -> Iterable[Waitable]:
         """What must happen on this worker first. With `guess`, also what probably must."""
         return ()
+
+    def is_call(self) -> bool:
+        return False
+
+    def is_value(self) -> bool:
+        """Whether it is a value that is being made, or the fetching of one."""
+        return False
 
     def is_heeded(self) -> bool:
         """Whether a thread or a callback waits for it."""
@@ -40,35 +51,52 @@ class Waitable:
         """Equal for work that can be expected to behave alike."""
         return type(self)
 
+    def poll(self) -> None:
+        """A thread is about to wait for the future that this will finish, and may help it along."""
 
-class Strand:
-    """A thread, as far as waiting goes. Only that thread changes `waiting_on`."""
+    def cancel(self) -> bool:
+        """End the future that this was to finish. Returns False if it is too late."""
+        return False
 
-    runs_event_loop = False
-    depth = 0  # Of the calls that it makes outside a handler.
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Stateful(Waitable):
+    """Has one of the states in `protocol/states.py`."""
+
+    def __init__(self, state: str) -> None:
+        self.state = state
+
+    def move(self, to: str) -> bool:
+        """Returns False if the move is not allowed from its state. Of the threads that try the same, one succeeds."""
+        with CriticalSection(state_lock):
+            if self.state not in ENTERED_FROM[to]:
+                return False
+            self.state = to
+            return True
+
+
+@mypyc_attr(weakrefs=True)
+class ThreadState:
+    """A thread, as far as waiting goes. Only that thread changes it, and others read it as a snapshot."""
 
     def __init__(self) -> None:
         self.ident = 0
-        self.is_interruptible = False  # Signal handlers, and so Ctrl-C, strike the main thread only.
+        self.depth = 0  # Of the calls that it makes outside a handler.
+        self.runs_event_loop = False
         self.serves_others = False  # It polls or keeps time, so a wait there could be a wait for itself.
         self.making: Waitable | None = None  # The call that it is in the middle of.
         self.waiting_on: Waitable | None = None
-        self.pass_on: Callable[[], None] | None = None  # Gives away its work, for a signal handler that waits.
-        self.errands: dict[Waitable, float] = {}  # The unfinished calls and callbacks that it began, and when.
+        self.pending: dict[Waitable, float] = {}  # The unfinished calls and callbacks that it began, and when.
 
     def attach(self) -> None:
-        """Become the calling thread's strand."""
-        local.strand = self
-        self.identify()
-
-    def identify(self) -> None:
+        """Become the calling thread's state."""
+        _local.state = self
         self.ident = threading.get_ident()
-        self.is_interruptible = self.ident == threading.main_thread().ident
-        _strands[self.ident] = weakref.ref(self)
+        _by_ident[self.ident] = weakref.ref(self)
 
     def may_wait(self) -> bool:
-        """False if a destructor or a signal handler has interrupted farcall's own work on this thread."""
-        return not (self.serves_others or this_thread.is_critical)
+        """False if a destructor has interrupted work of farcall's that other threads depend on."""
+        return not (self.serves_others or interrupts.of_this_thread().is_critical)
 
     def is_in_task(self) -> bool:
         """Whether it is an executor's, and has a task that may run user code."""
@@ -76,42 +104,64 @@ class Strand:
 
     def before_waiting(self, keep_place: bool = False) -> None:
         """Let others take over what this thread was doing for them. `keep_place` if the wait needs no other thread."""
-        if self.pass_on is not None:
-            self.pass_on()
 
     def after_waiting(self) -> None:
         """Take back the place that the thread gave up, which may be a wait of its own."""
 
 
-class _Local(threading.local):
-    strand: Strand
-
-    def __init__(self) -> None:
-        """Runs on each thread, when it first looks."""
-        self.strand = Strand()
-        self.strand.identify()
+_local: Final = threading.local()
+_by_ident: Final[dict[int, weakref.ref[ThreadState]]] = {}  # An entry stays until a new thread has the same number.
 
 
-_strands: dict[int, weakref.ref[Strand]] = {}  # By thread. An entry stays until a new thread has the same number.
-local = _Local()
-os.register_at_fork(after_in_child=lambda: Strand().attach())
+def this_thread() -> ThreadState:
+    state: ThreadState | None = getattr(_local, "state", None)
+    if state is None:
+        state = ThreadState()
+        state.attach()
+    return state
 
 
-def strands() -> list[Strand]:
-    return [strand for known in _strands.copy().values() if (strand := known()) is not None]
+def thread_states() -> list[ThreadState]:
+    states = [reference() for reference in _by_ident.copy().values()]
+    return [state for state in states if state is not None]
 
 
-class Signal(Waitable):
-    """Tells waiting threads, and other listeners, that something has changed.
+def _reset_in_child() -> None:
+    state_lock._at_fork_reinit()  # type: ignore[attr-defined]
+    ThreadState().attach()
 
-    A listener is quick and runs no user code. It may be called twice for one change, since that is what makes locks
-    unnecessary: whoever adds one looks at the state afterwards, and whoever changes the state notifies afterwards.
+
+os.register_at_fork(after_in_child=_reset_in_child)
+
+
+class Waiting:
+    """A block in which the thread is seen to wait on the subject, and others take over its duties."""
+
+    def __init__(self, subject: Waitable, keep_place: bool = False) -> None:
+        self._subject = subject
+        self._keep_place = keep_place
+        self._thread = this_thread()
+        self._outer = self._thread.waiting_on
+
+    def __enter__(self) -> None:
+        self._thread.waiting_on = self._subject
+        self._thread.before_waiting(self._keep_place)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._thread.waiting_on = self._outer
+        self._thread.after_waiting()
+
+
+class Notifier(Waitable):
+    """Tells waiting threads, and other listeners, that something has changed. A listener is quick, and is farcall's.
+
+    No change is missed, since whoever adds a listener looks at the state afterwards, and whoever changes the state
+    notifies afterwards.
     """
 
-    __slots__ = ("causes", "listeners", "what")
-
     def __init__(self, what: str, causes: Sequence[Waitable] = ()) -> None:
-        self.what, self.causes = what, causes
+        self.what = what
+        self.causes = causes
         self.listeners: dict[Callable[[], object], None] = {}
 
     def describe(self) -> str:
@@ -125,83 +175,59 @@ class Signal(Waitable):
         return bool(self.listeners)
 
     def notify(self) -> None:
-        for listener in self.listeners.copy():
-            listener()
+        if self.listeners:
+            with Deferred():
+                for listener in self.listeners.copy():
+                    listener()
 
     def notify_for_good(self) -> None:
         self.causes = ()
-        if self.listeners:
-            self.notify()
-            self.listeners.clear()
+        self.notify()
+        self.listeners.clear()
 
     def wait_until(self, condition: Callable[[], object], deadline: float = NEVER, on: Waitable | None = None) -> bool:
-        """Returns False if the deadline came first. `on` is what the thread is seen to wait on, if not this signal."""
+        """Returns False if the deadline came first. `on` is what the thread is seen to wait on, if not this notifier.
+
+        A signal's handler may raise here, while the condition is false.
+        """
         if condition():
             return True
-        alarm = Alarm()
-        wake, strand = alarm.ring, local.strand
-        outer = strand.waiting_on
-        try:
+        wakeup = Wakeup()
+        wake = wakeup.wake
+        with Deferred():
             self.listeners[wake] = None
-            strand.waiting_on = self if on is None else on
-            strand.before_waiting()
-            while not condition():
-                if (left := deadline - monotonic()) <= 0:
-                    return False
-                alarm.sleep(left)
-            return True
-        finally:
-            strand.waiting_on = outer
-            self.listeners.pop(wake, None)
-            strand.after_waiting()
+            try:
+                with Waiting(self if on is None else on):
+                    return _sleep_until(condition, deadline, wakeup)
+            finally:
+                self.listeners.pop(wake, None)
 
 
-@contextlib.contextmanager
-def blocked_on(what: str) -> Iterator[None]:
+def _sleep_until(condition: Callable[[], object], deadline: float, wakeup: Wakeup) -> bool:
+    while not condition():
+        left = deadline - monotonic()
+        if left <= 0:
+            return False
+        interrupts.wait_interruptibly(wakeup.sleep, left)
+    return True
+
+
+def blocked_on(what: str) -> Waiting:
     """Record a wait that others carry out, such as Python's for an import.
 
     The thread keeps its place, or each call of a burst would get a thread only to join the same wait.
     """
-    strand = local.strand
-    outer = strand.waiting_on
-    try:
-        strand.waiting_on = Signal(what)
-        strand.before_waiting(keep_place=True)
-        yield
-    finally:
-        strand.waiting_on = outer
-        strand.after_waiting()
+    return Waiting(Notifier(what), keep_place=True)
 
 
-class WaitedLock:
-    """A lock for `locked` whose holder may wait for calls. So a thread that waits for it counts as waiting."""
-
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        if not self._lock.acquire(blocking=False):
-            with blocked_on(self._what):
-                self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def release(self) -> None:
-        self._lock.release()
-
-    def _is_owned(self) -> bool:
-        return is_held_here(self._lock)
-
-
-def reach(start: Iterable[Waitable], through: Callable[[Waitable], bool] = lambda _: True) -> Iterator[Waitable]:
+def reach(start: Iterable[Waitable], through: Callable[[Waitable], bool] | None = None) -> list[Waitable]:
     """These, and all that they wait on, nearest first. It is a snapshot of things that move."""
     nodes = list(start)
     seen = set(nodes)
     for node in nodes:
-        yield node
-        for blocker in node.blockers(False) if through(node) else ():
-            if blocker not in seen:
-                seen.add(blocker)
-                nodes.append(blocker)
+        if through is None or through(node):
+            for blocker in node.blockers(False):
+                if blocker not in seen:
+                    seen.add(blocker)
+                    nodes.append(blocker)
+    return nodes

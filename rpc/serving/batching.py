@@ -12,19 +12,19 @@ from farcall.rpc import hooks, streams
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.codec.shared_globals import Binding
 from farcall.rpc.core import current
-from farcall.rpc.core.invoker import ASYNC_MARK
-from farcall.rpc.core.request import DISMISSED, Request, current_request
+from farcall.rpc.core.calls.invoker import ASYNC_MARK
+from farcall.rpc.core.calls.request import DISMISSED, Request, current_request
 from farcall.rpc.errors import RpcError
 from farcall.rpc.options import Seconds, to_seconds
-from farcall.rpc.runtime import context, gate, modes
-from farcall.rpc.runtime.clock import Clock, Scheduled
+from farcall.rpc.runtime import context, fifo_lock, modes
 from farcall.rpc.runtime.event_loop import EventLoop
 from farcall.rpc.runtime.executor import Executor
+from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.runtime.runner import EndingForkedChild
+from farcall.rpc.runtime.timer_thread import Scheduled, TimerThread
 from farcall.rpc.timing import NEVER
 
-from .serial_objects import REBATCH
+from .serial.serial_objects import REBATCH
 
 Key = tuple[int, context.Baggage | None, frozenset[Binding]]
 Guard = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -51,8 +51,8 @@ class _Batch:
 class _Host:
     """Where one agent's batches wait and run."""
 
-    def __init__(self, clock: Clock, executor: Executor, event_loop: EventLoop) -> None:
-        self.clock, self.executor, self.event_loop = clock, executor, event_loop
+    def __init__(self, clock: TimerThread, executor: Executor, event_loop: EventLoop) -> None:
+        self.timer, self.executor, self.event_loop = clock, executor, event_loop
         self.waiting: set[_Batch] = set()
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class _Host:
 
 def _new_host() -> _Host:
     agent = current.agent()
-    return _Host(agent.clock, agent.executor, agent.event_loop)
+    return _Host(agent.timer, agent.executor, agent.event_loop)
 
 
 def _fail(futures: list[Future[Any]], error: BaseException) -> None:
@@ -119,13 +119,13 @@ class _Batcher:
             frozenset(bindings.values() if bindings else ()),
         )
         row = _Row(args[self._bound :], Future(), current_request.get(), streams.mark())
-        row.future._signal.what = f"a batch of {self._function.__qualname__}"
+        row.future._notifier.what = f"a batch of {self._function.__qualname__}"
         batch, size = self._join(hooks.state(_new_host), key, args[: self._bound], row)
         if size == self._max_size:
             self._run(batch)
         elif size == 1 and self._max_wait != NEVER:
             pool = batch.host.executor
-            batch.timer = batch.host.clock.later(
+            batch.timer = batch.host.timer.later(
                 self._max_wait, lambda: pool.submit(pool.nested, self._expire, (key, batch)) if batch.rows else None
             )
             if not batch.rows:  # Another thread has filled the batch and run it meanwhile.
@@ -163,7 +163,9 @@ class _Batcher:
         columns = map(list, zip(*(row.arguments for row in rows), strict=True))
         baggage = context.baggage.set(batch.baggage)
         bindings = shared_globals.of_call.set(batch.bindings)
-        turns = gate.held.set(() if self._is_async else gate.held.get())  # A coroutine outlives the last caller's turn.
+        turns = fifo_lock.held.set(
+            () if self._is_async else fifo_lock.held.get()
+        )  # A coroutine outlives the last caller's turn.
         try:
             for row in rows:
                 if row.marks is not None:
@@ -178,7 +180,7 @@ class _Batcher:
         finally:
             context.baggage.reset(baggage)
             shared_globals.of_call.reset(bindings)
-            gate.held.reset(turns)
+            fifo_lock.held.reset(turns)
 
     def _share(self, futures: list[Future[Any]], results: Any) -> None:
         try:

@@ -16,7 +16,7 @@ from farcall.rpc.core import current
 from farcall.rpc.errors import RpcTimeoutError
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.runtime.waits import Signal
+from farcall.rpc.runtime.waits import Notifier
 from farcall.rref.handle import RRef
 
 from .functions import async_execution
@@ -76,7 +76,7 @@ class _Watch:
     def __init__(self, futures: Sequence[Future[Any]]) -> None:
         self.ended: deque[int] = deque()
         # It names no causes, since any one future will do, and the search for deadlocks takes each as needed.
-        self.changed = Signal(f"the first of {len(futures)} futures")
+        self.changed = Notifier(f"the first of {len(futures)} futures")
         self._pending = {place: (future, partial(self._note, place)) for place, future in enumerate(futures)}
 
     def start(self) -> None:
@@ -91,7 +91,7 @@ class _Watch:
     def stop(self) -> None:
         pending, self._pending = self._pending, {}
         for future, listener in list(pending.values()):
-            future._signal.listeners.pop(listener, None)
+            future._notifier.listeners.pop(listener, None)
 
 
 def wait(

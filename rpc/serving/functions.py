@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from farcall.rpc.core.invoker import ASYNC_MARK
+from farcall.rpc.core.calls.invoker import ASYNC_MARK
 
 P = ParamSpec("P")
 R = TypeVar("R")

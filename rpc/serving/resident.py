@@ -9,9 +9,9 @@ from typing import Any, Self, TypeVar
 
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
-from farcall.rpc.core.caller import program_line
-from farcall.rpc.core.ending import CALLED, GATHERED
-from farcall.rpc.core.request import current_request
+from farcall.rpc.core.calls.caller import program_line
+from farcall.rpc.core.calls.request import current_request
+from farcall.rpc.core.shutdown_phases import CALLED, GATHERED
 from farcall.rpc.errors import ClosedError, WorkerLostError
 from farcall.rpc.observe import inspection
 from farcall.rpc.protocol import frames
@@ -28,11 +28,11 @@ class Resident:
 
     def __init__(self, kind: str) -> None:
         agent = current.agent()
-        file, line = program_line(2)
+        file, line = program_line()
         self.kind, self.source = kind, f"{file}:{line}" if line else file
         self.closed = ""  # Why.
         # A worker that only serves may call `shutdown` first, and what it makes for others must not depend on that.
-        is_programs = current_request.get() is None and agent.ending.moment < CALLED
+        is_programs = current_request.get() is None and agent.shutdown_phases.phase < CALLED
         self.closes_at = CALLED if is_programs else GATHERED
         self.owner = agent.me.name
         self.dismissed: set[int] = set()  # The workers that are leaving the job, and so must not wait here.
@@ -57,10 +57,10 @@ class Resident:
 
 class _Residents:
     def __init__(self) -> None:
-        self._ending = current.agent().ending
+        self._phases = current.agent().shutdown_phases
         self._all: dict[int, weakref.ref[Resident]] = {}
         for moment in (CALLED, GATHERED):
-            self._ending.at(moment, self._on_ending)
+            self._phases.at(moment, self._on_ending)
         inspection.inspector().sections["queues"] = self._describe
 
     def add(self, resident: Resident) -> None:
@@ -72,7 +72,7 @@ class _Residents:
         return [resident for known in self._all.copy().values() if (resident := known()) is not None]
 
     def _close_if_due(self, resident: Resident) -> None:
-        if resident.closes_at <= self._ending.moment:
+        if resident.closes_at <= self._phases.phase:
             resident.close("its owner is shutting down")
 
     def _on_ending(self) -> None:
@@ -92,16 +92,16 @@ class _Visits:
 
     def __init__(self) -> None:
         agent = current.agent()
-        self._open_calls, self._ending, self._me = agent.open_calls, agent.ending, agent.uid
+        self._call_table, self._phases, self._me = agent.call_table, agent.shutdown_phases, agent.uid
         self._is_elastic = not agent.record.world_size
-        agent.ending.at(GATHERED, self._end_all)
+        agent.shutdown_phases.at(GATHERED, self._end_all)
 
     def end_if_leaving(self, ref: RRef[Any]) -> None:
-        if self._is_elastic and self._ending.moment >= GATHERED:
+        if self._is_elastic and self._phases.phase >= GATHERED:
             call(ref, "dismiss", self._me)
 
     def _end_all(self) -> None:
-        waits = [each for each in self._open_calls.awaited() if each.flags & frames.INTERNAL and each.name in _WAITS]
+        waits = [each for each in self._call_table.awaited() if each.flags & frames.INTERNAL and each.name in _WAITS]
         for ref in {id(target): target for each in waits if (target := each.target) is not None}.values():
             self.end_if_leaving(ref)
 

@@ -17,13 +17,14 @@ from typing import Any, Generic, TypeVar
 
 from farcall.rpc import hooks, streams, timing
 from farcall.rpc.codec import encoder, failures, parcels
+from farcall.rpc.codec.message import Encoded
 from farcall.rpc.core import current
 from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError
 from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import modes
-from farcall.rpc.runtime.clock import Scheduled
-from farcall.rpc.runtime.futures import Future, Source
-from farcall.rpc.runtime.waits import local
+from farcall.rpc.runtime.futures import Future
+from farcall.rpc.runtime.timer_thread import Scheduled
+from farcall.rpc.runtime.waits import Waitable, this_thread
 
 log = logging.getLogger("farcall")
 
@@ -46,7 +47,7 @@ def deadline_after(timeout: Seconds | None) -> float:
 
 
 def check_may_wait(what: str) -> None:
-    if not local.strand.may_wait():
+    if not this_thread().may_wait():
         raise RpcError(
             f"Cannot wait for {what} here: a __del__ method or a signal handler has interrupted farcall's work."
         )
@@ -75,7 +76,7 @@ def run_here(steps: Steps[T]) -> T:
         raise
 
 
-class Waiter(Source, Generic[T]):
+class Waiter(Waitable, Generic[T]):
     """What stands behind a future that is no one call's. A shutdown ends it, if nothing else has."""
 
     def __init__(self, what: str, on_cancel: Callable[[], object], future: Future[T] | None = None) -> None:
@@ -176,7 +177,7 @@ class Backstage:
 
     def __init__(self) -> None:
         agent = current.agent()
-        self.pool, self.clock, self._packer, self._me = agent.executor, agent.clock, agent.packer, agent.me
+        self.pool, self.timer, self._packer, self._me = agent.executor, agent.timer, agent.packer, agent.me
         self.waiters: dict[Waiter[Any], None] = {}
         self.is_closed = False
 
@@ -185,16 +186,16 @@ class Backstage:
         self.pool.submit(self.pool.urgent, _call, action)
 
     def later(self, seconds: float, action: Callable[[], object]) -> Scheduled:
-        return self.clock.later(seconds, partial(self.soon, action))
+        return self.timer.later(seconds, partial(self.soon, action))
 
-    def encode(self, value: object, what: str, terms: encoder.Terms | None = None) -> encoder.Encoded:
+    def encode(self, value: object, what: str, terms: encoder.Terms | None = None) -> Encoded:
         """Its parts may be the value's own memory."""
         try:
             return self._packer.encode(value, terms or self._me.request_terms)
         except Exception as error:
             raise encoder.encoding_error(error, what, self._me.name) from error
 
-    def copy(self, encoded: encoder.Encoded) -> Any:
+    def copy(self, encoded: Encoded) -> Any:
         with modes.Using():
             return parcels.copy_of(encoded, self._me.definitions)
 
@@ -229,7 +230,7 @@ class Backlog:
         return partial(self.add, partial(function, *args))
 
     def later(self, seconds: float, function: Callable[..., object], *args: object) -> Scheduled:
-        return self._stage.clock.later(seconds, self.deferred(function, *args))
+        return self._stage.timer.later(seconds, self.deferred(function, *args))
 
     def _work(self) -> None:
         # The second look finds an action that was added just before the release, and whose own task was turned away.
@@ -243,7 +244,7 @@ class Backlog:
                 self._working.release()
 
 
-class Timer:
+class DeadlineTimer:
     """Calls a method at the earliest time that was asked for.
 
     It has one entry on the clock at most. It does not keep the method's object alive, and the entry goes with that.
@@ -256,7 +257,7 @@ class Timer:
         entries = self._entries
         self._method = weakref.WeakMethod(method, lambda _: _cancel_all(entries))
 
-    def ring_by(self, deadline: float) -> None:
+    def fire_by(self, deadline: float) -> None:
         """The method must ask again for the times that it still needs. Only one thread at a time may ask."""
         if deadline < self._due or self._due < monotonic() - timing.OVERDUE_WAKING:  # Ctrl-C may have cut this short.
             self._due = deadline

@@ -8,8 +8,8 @@ from collections import deque
 
 from farcall.backends.net import network
 from farcall.rpc import timing
-from farcall.rpc.core.desk import Desk
-from farcall.rpc.core.membership import Membership
+from farcall.rpc.core.cluster.control_plane import ControlPlane
+from farcall.rpc.core.cluster.membership import Membership
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.protocol.control import PeerLost
 from farcall.rpc.protocol.records import Death, Departure
@@ -22,17 +22,17 @@ log = logging.getLogger("farcall")
 _RECENT_LOSSES = 64
 
 
-def wait_for_answers(desk: Desk, membership: Membership, is_founder: bool, deadline: float) -> None:
-    control, me = desk.control, membership.me.name
+def wait_for_answers(control_plane: ControlPlane, membership: Membership, is_founder: bool, deadline: float) -> None:
+    control, me = control_plane.control, membership.me.name
     next_report = time.monotonic() + timing.PROGRESS_REPORT
 
     def is_over() -> bool:
         return bool(control.rejection or not control.awaited)
 
-    while not desk.run(is_over):  # Only the desk sees the machine between steps.
-        if desk.changed.wait_until(is_over, min(deadline, time.monotonic() + timing.BUSY_MEMBER)):
+    while not control_plane.run(is_over):  # Only the control plane sees the machine between steps.
+        if control_plane.changed.wait_until(is_over, min(deadline, time.monotonic() + timing.BUSY_MEMBER)):
             continue
-        silent = desk.run(lambda: set(control.awaited))
+        silent = control_plane.run(lambda: set(control.awaited))
         waiting = f"for {membership.names_of(silent)} to answer. Check firewalls, and TP_SOCKET_IFNAME"
         if (now := time.monotonic()) >= deadline:
             raise RpcTimeoutError(f"init_rpc on {me!r} ran past init_timeout, waiting {waiting}.")
@@ -42,7 +42,7 @@ def wait_for_answers(desk: Desk, membership: Membership, is_founder: bool, deadl
         for uid in () if is_founder else silent:
             if (peer := membership.live.get(uid)) and (left := deadline - time.monotonic()) > 0:
                 if network.is_alive(peer.record.contact, membership.me.record.host, min(left, timing.BUSY_MEMBER)):
-                    desk.run(control.excuse, [uid])
+                    control_plane.run(control.excuse, [uid])
     if control.rejection:
         raise RpcError(f"{me!r} cannot join the job: {control.rejection}. Start a new job.")
 
@@ -50,20 +50,27 @@ def wait_for_answers(desk: Desk, membership: Membership, is_founder: bool, deadl
 class LossRecorder:
     """A port that a worker once had may soon be anyone's, so the registry must say whom not to dial."""
 
-    def __init__(self, registry: Registry, admission: Admission, desk: Desk, membership: Membership) -> None:
+    def __init__(
+        self, registry: Registry, admission: Admission, control_plane: ControlPlane, membership: Membership
+    ) -> None:
         self._membership = membership
-        self._registry, self._admission, self._desk, self._control = registry, admission, desk, desk.control
+        self._registry, self._admission, self._control_plane, self._control = (
+            registry,
+            admission,
+            control_plane,
+            control_plane.control,
+        )
         self._unrecorded: deque[Death] = deque(maxlen=_RECENT_LOSSES)  # A coordinator may die before it has written.
 
     def start(self) -> None:
-        """At the desk, once this worker is in the job."""
+        """In the control plane, once this worker is in the job."""
         members, control = self._admission.members, self._control
         for uid in sorted(control.lost & members.keys()):
             if self._admission.is_founder:
                 self._on_lost(PeerLost(uid, "", False))
             elif not control.rejection:  # A joiner has heard the whole job, so what it has concluded is final.
                 self._registry.write(Departure(members[uid].incarnation))
-        self._desk.subscribe(PeerLost, self._on_lost)
+        self._control_plane.subscribe(PeerLost, self._on_lost)
 
     def _on_lost(self, lost: PeerLost) -> None:
         if self._control.is_out:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from farcall.rpc.core.hold import Hold
+from farcall.rpc.core.calls.startup_queue import StartupQueue
 from farcall.rpc.keys import Key
 
 
@@ -19,6 +19,6 @@ class Launch:
     is_launcher: bool = False
     key: Key | None = None  # The launcher's, so that a new key file does not lock a restarted worker out.
     lowest_rank: int = 0  # For rank="auto".
-    hold: Hold | None = None
+    hold: StartupQueue | None = None
     on_evicted: Callable[[str], None] | None = None
     check: Callable[[], None] = lambda: None  # Raises once the job is known never to start.

@@ -19,7 +19,7 @@ from farcall.rpc.errors import RRefLeakError
 from farcall.rpc.options import RpcBackendOptions, to_seconds
 from farcall.rpc.protocol.records import Record, pack_maps
 from farcall.rpc.protocol.rendezvous import Admission
-from farcall.rpc.runtime.waits import local
+from farcall.rpc.runtime.waits import this_thread
 from farcall.rpc.timing import NEVER
 
 from . import backend_registry, placement, store
@@ -133,9 +133,8 @@ def enter(
         registry = Registry(location, record, key, deadline, launch.check)
         admission = registry.join()
         _check_uncounted_gpus(admission)
-        agent = Agent(backend, admission, options)
-        agent.returns.ask_if_ended, agent.evictions.tell_launcher = registry.ask_if_ended, launch.on_evicted
-        agent.callee.held = launch.hold
+        agent = Agent(backend, admission, options, launch.hold)
+        agent.restarts.ask_if_ended, agent.evictions.tell_launcher = registry.ask_if_ended, launch.on_evicted
         return Session(agent, registry, deadline)
     except BaseException:
         if registry is not None:
@@ -153,24 +152,26 @@ class Session:
     def start(self) -> None:
         agent = self.agent
         agent.start()
-        wait_for_answers(agent.desk, agent.membership, agent.admission.is_founder, self._deadline)
+        wait_for_answers(agent.control_plane, agent.membership, agent.admission.is_founder, self._deadline)
         if self._registry is not None:
-            agent.desk.run(LossRecorder(self._registry, agent.admission, agent.desk, agent.membership).start)
-        agent.receiver.serve()
+            agent.control_plane.run(
+                LossRecorder(self._registry, agent.admission, agent.control_plane, agent.membership).start
+            )
+        agent.dispatcher.serve()
 
     def finish(self, plan: Plan) -> RRefLeakError | None:
         agent = self.agent
         shutdown = Shutdown(
             plan,
             agent.status,
-            agent.desk,
+            agent.control_plane,
             agent.membership,
-            agent.open_calls,
+            agent.call_table,
             agent.callee,
             agent.executor,
             agent.event_loop,
-            agent.ending,
-            agent.returns,
+            agent.shutdown_phases,
+            agent.restarts,
         )
         return shutdown.together(self._before_closing) if agent.record.world_size else shutdown.alone()
 
@@ -183,7 +184,7 @@ class Session:
             self._registry.close()
 
     def close(self) -> None:
-        if not local.strand.may_wait():  # The threads that must stop may be waiting for the work that was interrupted.
+        if not this_thread().may_wait():  # The threads that must stop may be waiting for the work that was interrupted.
             threading.Thread(target=self.close, name="farcall-close").start()
         elif not self.agent.status.closed:
             self._close_registry()

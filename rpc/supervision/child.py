@@ -20,8 +20,8 @@ from farcall.rpc import api, timing
 from farcall.rpc.codec import failures, portable
 from farcall.rpc.codec.encoder import encoding_error
 from farcall.rpc.core import current
-from farcall.rpc.core.ending import DRAINED
-from farcall.rpc.core.hold import Hold
+from farcall.rpc.core.calls.startup_queue import StartupQueue
+from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.keys import Key
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.startup import backend_registry, lifecycle
@@ -74,7 +74,7 @@ class Child:
         """Whether the parent has said anything more."""
         return self._channel.poll(timeout)
 
-    def join(self, task: Task, hold: Hold | None = None) -> None:
+    def join(self, task: Task, hold: StartupQueue | None = None) -> None:
         post = self.post
         lifecycle.is_spawned = post.world_size is not None
         launch = Launch(
@@ -93,7 +93,7 @@ class Child:
         """For when the program has nothing more to do here, so that all that follows is cleaning up."""
         agent = current.agent_or_none()
         if agent is not None:
-            agent.ending.first_at(DRAINED, lambda: self.tell(CLEANING_UP))
+            agent.shutdown_phases.first_at(DRAINED, lambda: self.tell(CLEANING_UP))
         api.shutdown()
 
     def run(self) -> bytes:

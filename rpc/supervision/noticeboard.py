@@ -9,7 +9,7 @@ from time import monotonic
 
 import torch.distributed as dist
 
-from farcall.backends.alarm import Alarm
+from farcall.backends.wakeup import Wakeup
 from farcall.rpc import timing
 from farcall.rpc.protocol import notices
 from farcall.rpc.startup.store import Location, OpenStore
@@ -23,13 +23,13 @@ class Noticeboard:
         self._ended: deque[str] = deque()
         self._seen: set[bytes] = set()
         self._answered_at = timing.NEVER
-        self._alarm, self._is_closed = Alarm(), False
+        self._alarm, self._is_closed = Wakeup(), False
         self._thread = threading.Thread(target=self._run, name="farcall-noticeboard", daemon=True)
         self._thread.start()
 
     def post_end(self, name: str) -> None:
         self._ended.append(name)
-        self._alarm.ring()
+        self._alarm.wake()
 
     def _run(self) -> None:
         opened = None
@@ -60,5 +60,5 @@ class Noticeboard:
 
     def close(self) -> None:
         self._is_closed = True
-        self._alarm.ring()
+        self._alarm.wake()
         self._thread.join(timing.STORE_LAST_WRITE)

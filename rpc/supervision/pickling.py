@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from farcall.rpc.codec import library, local_classes, names, wrappers
+from farcall.rpc.codec import library, local_classes, names, versions, wrappers
 from farcall.rpc.codec.cached import Cached
 from farcall.rpc.errors import SerializationError
 
@@ -135,7 +135,7 @@ def load_task(data: bytes) -> Any:
     task, registered, definitions = pickle.load(file)
     names.registered.update(registered)
     _main_globals().update(definitions)
-    names.given_to_all.update(definitions)
+    versions.given_to_all.update(definitions)
     return task
 
 

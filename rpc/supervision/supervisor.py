@@ -22,10 +22,10 @@ from farcall.rpc.worker_info import WorkerInfo
 
 from . import child
 from .child import Post, Task
-from .life import Life
+from .incarnation import Incarnation
 from .noticeboard import Noticeboard
+from .orphan_reaper import OrphanReaper, kill_marked, new_mark
 from .pickling import PickledTask
-from .warden import Warden, kill_marked, new_mark
 
 log = logging.getLogger("farcall")
 
@@ -50,7 +50,7 @@ class Worker:
     name: str
     rank: int | str
     environment: dict[str, str] = field(default_factory=dict)
-    life: Life | None = None  # None between two.
+    life: Incarnation | None = None  # None between two.
     restarts: int = 0
     due: float = 0.0  # For the next life.
     pause: float = timing.FIRST_RESTART_PAUSE
@@ -88,7 +88,7 @@ class Supervisor:
         self._key = task.options._key()
         self._bell, self._rope = socket.socketpair()
         self._rope.setblocking(False)
-        self._warden = Warden()
+        self._warden = OrphanReaper()
         self._board = Noticeboard(store, self._key.secret, self._token, self.wake)
 
     def wake(self) -> None:
@@ -133,14 +133,14 @@ class Supervisor:
         post = Post(*place, self._token, worker.restarts, left, new_mark(), worker.was_still_starting, self._key)
         self._warden.watch(post.mark)
         try:
-            worker.life = life = Life(post, self._tasks[worker.name])
+            worker.life = life = Incarnation(post, self._tasks[worker.name])
             life.start()
         except Exception as error:
             if not worker.restarts or worker.life is None:
                 raise
             worker.life.kill(f"it could not be started: {failures.describe(error)}")
 
-    def _kill_the_lost(self, lives: list[Life]) -> None:
+    def _kill_the_lost(self, lives: list[Incarnation]) -> None:
         """A worker that is itself cut off reports all others as lost. So that counts only if this host was cut off."""
         while self._board.losses:
             loss = self._board.losses.popleft()
@@ -163,7 +163,7 @@ class Supervisor:
             if took > min(limit, impatience + timing.SLOWER_START_UP * worker.start_up):
                 life.kill(f"it was still importing the program after {took:.0f} s")
 
-    def _conclude(self, worker: Worker, life: Life) -> None:
+    def _conclude(self, worker: Worker, life: Incarnation) -> None:
         has_bad_script = life.exit_code > 0 and worker.furthest < child.STARTED
         has_restarts = worker.restarts < (self._max_restarts or 0)
         if has_restarts and not has_bad_script and self._is_wanted_back(worker):
@@ -181,7 +181,7 @@ class Supervisor:
             _clear_away(life)
         self.give_up(worker)
 
-    def _plan_restart(self, worker: Worker, life: Life) -> None:
+    def _plan_restart(self, worker: Worker, life: Incarnation) -> None:
         if monotonic() - life.began >= timing.HEALTHY_LIFE:
             worker.pause = timing.FIRST_RESTART_PAUSE
         worker.restarts += 1
@@ -207,7 +207,7 @@ class Supervisor:
         if self._world_size is not None or worker.error is not None:  # Else a scheduler may be about to move it.
             self._board.post_end(worker.name)
 
-    def _lives(self) -> list[Life]:
+    def _lives(self) -> list[Incarnation]:
         return [worker.life for worker in self.workers if worker.life is not None]
 
     def terminate_the_busy(self) -> None:
@@ -253,13 +253,13 @@ class Supervisor:
             self._rope.close()
 
 
-def _wait_for_exits(lives: list[Life], seconds: float) -> None:
+def _wait_for_exits(lives: list[Incarnation], seconds: float) -> None:
     deadline = monotonic() + seconds
     for life in lives:
         life.wait(deadline - monotonic())
 
 
-def _clear_away(life: Life) -> None:
+def _clear_away(life: Incarnation) -> None:
     kill_marked([life.post.mark])
     life.close()
 

@@ -165,7 +165,7 @@ def overheard(namespace, rank, options):
     signs = {
         "payload": TEXT,
         "function": b"echo",
-        "stacks": b"farcall-runner",
+        "stacks": b"farcall-pool",
         "key": keys.find_key(None, False).secret,
     }
     return {name for name, sign in signs.items() if any(sign in packet for packet in packets)}

@@ -1,6 +1,7 @@
 """When TensorPipe runs, and that it then carries what it is said to."""
 
 import signal
+import threading
 
 import psutil
 import pytest
@@ -26,30 +27,29 @@ def received():
 
 
 @pytest.mark.farcall(backend="tensorpipe", carrier="tensorpipe")
-def test_ctrl_c_while_torch_unpickles_a_response_costs_one_call(farcall_job, monkeypatch):
-    """torch does that on the sending thread, if the response is there before it has returned the future."""
+def test_ctrl_c_while_torch_sends_costs_one_call(farcall_job, monkeypatch):
+    """torch would turn an exception in there into a failure of the pipe."""
     endpoint = carrier().endpoint
-    invoke, pickler = endpoint._invoke, endpoint._internal._internal_rpc_pickler
+    invoke = endpoint._invoke
 
-    def invoke_and_wait(sent, message):
-        with monkeypatch.context() as patch:
-            patch.setattr(pickler, "deserialize", lambda *_: signal.default_int_handler(signal.SIGINT, None))
-            invoke(sent, message)
-            eventually(sent[0].done)
+    def invoke_with_a_signal(*message):
+        if threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGINT)
+        return invoke(*message)
 
     rpc.rpc_sync(1, int)
-    eventually(lambda: not carrier()._outstanding)  # The patch would strike any other response too.
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(endpoint, "_invoke", invoke_and_wait)
+        patch.setattr(endpoint, "_invoke", invoke_with_a_signal)
         rpc.rpc_sync(1, int)
-    assert rpc.rpc_sync(1, echo, (1,)) == 1 and eventually(lambda: not rpc.stats()["pending_calls"])
+    assert rpc.rpc_sync(1, echo, (1,)) == 1
+    assert eventually(lambda: not rpc.stats()["pending_calls"])
 
 
 def messages_for_a_burst(monkeypatch):
     rpc.rpc_sync(1, int)
     messages, send = [], carrier().endpoint.send
     monkeypatch.setattr(carrier().endpoint, "send", lambda *message: send(*message) or messages.append(message))
-    monkeypatch.setattr("farcall.rpc.core.caller.BURST_GAP", PATIENCE)
+    monkeypatch.setattr("farcall.rpc.timing.BURST_GAP", PATIENCE)
     slow = rpc.rpc_async(1, wait_event, ("the others are here",))
     sizes = [number * 100 for number in range(300)]
     assert list(map(len, rpc.wait_all([rpc.rpc_async(1, torch.ones, (size,)) for size in sizes]))) == sizes

@@ -3,13 +3,11 @@
 import contextlib
 import random
 import socket
-import sys
 
 import pytest
 from fuzz_parsers import READERS, Wire, check_encryption, encrypted, read_all, records_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import at_every_point, ctrl_c
 
 from farcall.backends.datapath import encryption
 
@@ -104,45 +102,3 @@ def test_a_record_waits_while_there_is_no_memory_for_it(pair, monkeypatch):
         receiver.recvmsg_into([target])
     receiver.recvmsg_into([target])
     assert target == b"data"
-
-
-def test_no_helper_moves_the_state_on(pair):
-    """While `torch.compile` runs on any thread, a signal handler can also strike as one Python function returns."""
-    sender, receiver = pair
-    counts, received = [], []
-
-    def move_two(helper):
-        def strike(frame, event, _):
-            if event == "return" and frame.f_code.co_name == helper:
-                raise KeyboardInterrupt
-
-        sys.setprofile(strike)
-        try:
-            while len(counts) < 2:
-                counts.extend(map(sender.sendmsg, [[bytes([len(counts)])]]))
-            received.extend(map(receiver.recv, [1000]))
-        finally:
-            sys.setprofile(None)
-
-    for helper in ("_encrypt", "_decrypt_whole_records"):
-        with pytest.raises(KeyboardInterrupt):
-            move_two(helper)
-    move_two(None)
-    assert received == [b"\0\1"]
-
-
-def test_ctrl_c_at_any_point_neither_loses_nor_repeats_a_byte(pair):
-    """As a connection does it: what a call returns is stored in the same step, and whoever comes next goes on."""
-    sender, receiver = pair
-    counts, received = [], []
-
-    def move_one():
-        try:
-            counts.extend(map(sender.sendmsg, [bytes([len(counts)])]))
-            received.extend(map(receiver._recv_any, [1000]))
-        except (KeyboardInterrupt, BlockingIOError):
-            with contextlib.suppress(BlockingIOError):
-                received.append(receiver.recv(1000))
-
-    assert at_every_point(move_one, ctrl_c) > 10
-    assert b"".join(received) == bytes(range(len(counts)))

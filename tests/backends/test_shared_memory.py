@@ -1,14 +1,13 @@
 """An arena's two ends, in one process."""
 
 import contextlib
-import itertools
 import os
 import sys
 import threading
 
 import numpy as np
 import pytest
-from support import PATIENCE
+from support import PATIENCE, at_every_point, ctrl_c
 
 from farcall.backends import timing
 from farcall.backends.base import Settings
@@ -31,11 +30,9 @@ class Arena:
         self.inbox = Inbox(self.outbox.fd, BufferPool())
 
     def send(self, *sizes, byte=1):
-        return self.outbox.send(b"", [memoryview(bytes([byte]) * size) for size in sizes], self.receive)
-
-    def receive(self, frames):
-        sizes, blocks, _ = wire.read_table(frames.pop()[wire.PREFIX.size :], Settings())
-        return self.inbox.take(sizes, blocks, [])
+        frame = self.outbox.frame_of(b"", [memoryview(bytes([byte]) * size) for size in sizes])
+        table = wire.read_table(frame[wire.PREFIX_BYTES :], Settings())
+        return self.inbox.take(table.sizes, table.blocks)
 
     def resident(self):
         return os.fstat(self.outbox.fd).st_blocks * 512 // MIB
@@ -76,24 +73,12 @@ def test_kept_parts_never_fill_the_arena(arena, monkeypatch):
     assert arena.lent() == 3
 
 
-@pytest.mark.parametrize("is_queued", [False, True])
-def test_an_interrupted_send_takes_its_blocks_back_unless_the_frame_is_on_its_way(arena, is_queued):
-    def interrupted(frames):
-        if is_queued:
-            frames.pop()
-        raise KeyboardInterrupt
+def test_an_arrival_without_memory_gives_every_block_back(arena, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
 
-    with pytest.raises(KeyboardInterrupt):
-        arena.outbox.send(b"", [memoryview(bytes(size)) for size in (MIB, 5)], interrupted)
-    assert arena.lent() == 2 * is_queued
-
-
-def test_an_interrupted_arrival_gives_every_block_back(arena, monkeypatch):
-    def interrupted(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(BufferPool, "gather", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(BufferPool, "gather", no_memory)
+    with pytest.raises(MemoryError):
         arena.send(MIB, 5, MIB)
     assert arena.lent() == 0
 
@@ -103,7 +88,7 @@ def test_a_sender_that_has_left_costs_only_the_kept_parts(arena):
     held[0] = 9
     arena.inbox.close()
     assert arena.resident() == 0 and held == b"\x09" + b"\1" * (MIB - 1)
-    assert arena.inbox.take([5], [1 << 20], []) is None
+    assert arena.inbox.take([5], [1 << 20]) is None
 
 
 def in_a_child(check, meanwhile):
@@ -157,27 +142,28 @@ def test_forks_do_not_use_up_the_mappings_that_a_process_may_have(arena, monkeyp
     assert arena.lent() == 0
 
 
-def test_ctrl_c_at_any_point_of_the_fork_hook_leaves_every_part_private_and_as_it_was(arena):
-    def interrupt(frame, event, argument):
-        if frame.f_code.co_filename == inbox_module.__file__ and event in ("call", "c_return") and next(events) == at:
-            sys.setprofile(None)
-            raise KeyboardInterrupt
-
-    for at in range(1, 40):  # noqa: B007
-        held, events = arena.send(MIB, MIB), itertools.count()
+def test_ctrl_c_never_leaves_the_fork_hook_half_done(arena):
+    def make_private():
+        hook = sys.getprofile()
+        sys.setprofile(None)
+        held = arena.send(MIB, MIB)
+        sys.setprofile(hook)
         with contextlib.suppress(KeyboardInterrupt):
-            sys.setprofile(interrupt)
             inbox_module._make_all_private()
         sys.setprofile(None)
-        held[0][0] = held[1][0] = 7
-        assert arena.lent() == 0 and arena.send(MIB, MIB, byte=2)
+        lent.append(arena.lent())
         inbox_module._make_all_private()
-        assert [bytes(each[:2]) for each in held] == [b"\7\1"] * 2
+        arena.send(MIB, MIB, byte=2)
+        assert [each[0] for each in held] == [1, 1]
+
+    lent = []
+    assert at_every_point(make_private, ctrl_c) > 10
+    assert set(lent) <= {0, 2}
 
 
 def test_a_part_that_cannot_be_made_private_is_never_reused_or_freed(arena, monkeypatch, caplog):
     (held,) = arena.send(MIB)
-    monkeypatch.setattr(inbox_module.arena, "making_private", lambda *_: iter([inbox_module.arena.FAILED]))
+    monkeypatch.setattr(inbox_module.arena, "make_private", lambda *_: False)
     arena.inbox.close()
     assert held == b"\1" * MIB and arena.lent() == 1 and "not enough memory to copy" in caplog.text
 

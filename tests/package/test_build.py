@@ -12,11 +12,14 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 UNDER_PYTEST = """
+import farcall
 from farcall import rpc
 from torch.distributed.rpc import RRef
 
 def test_it():
-    assert RRef is rpc.RRef and "/site/farcall/" in rpc.__file__
+    assert RRef is rpc.RRef
+    assert "/site/farcall/" in rpc.__file__
+    assert not farcall._why_interpreted
 """
 WRONG = 'from farcall import rpc\n\nrpc.rpc_sync("w", len, args=("text",)).upper()\n'
 
@@ -33,6 +36,7 @@ def build_wheel(folder, **environment):
 
 
 @pytest.mark.compiled
+@pytest.mark.timeout(600)
 def test_the_sdist_builds_a_wheel_that_can_run_pytest(tmp_path):
     site = build_wheel(tmp_path)
     assert [*site.rglob("_extension*.so")] and (site / "farcall/boot/sitecustomize.py").exists()

@@ -66,7 +66,7 @@ def source_files():
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(("farcall", *path.parent.relative_to(ROOT).parts)) for path in source_files()}
-    assert sorted(listed) == sorted({"farcall", "farcall.boot", *found})
+    assert sorted(listed) == sorted({"farcall", "farcall._compiled", "farcall.boot", *found})
 
 
 def test_timing_constants_stand_together():

@@ -2,9 +2,10 @@ import pickle
 import queue
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PATIENCE, echo
+from support import PATIENCE, at_every_point, ctrl_c, echo
 
 from farcall import rpc
 from farcall.rpc import hooks
@@ -44,32 +45,28 @@ def test_a_signal_ends_a_wait_or_lets_it_time_out():
     thread.join()
 
 
-class Interrupted:
-    """A lock as Python 3.14 can leave it: taken, and then Ctrl-C before the block is protected."""
-
-    def __init__(self):
-        self.real = threading.RLock()
-        self._is_owned, self.release = self.real._is_owned, self.real.release
-
-    def __enter__(self):
-        self.real.acquire()
-        raise KeyboardInterrupt
-
-    def __exit__(self, *_):
-        self.real.release()
-
-
 class Guarded:
     def __init__(self, lock):
         self.lock = lock
+
+    @hooks.locked
+    def do_nothing(self):
+        pass
 
     @hooks.locked
     def is_held(self, depth=0):
         return self.lock._is_owned() and (not depth or self.is_held(depth - 1))
 
 
-def test_locked_is_reentrant_and_strands_no_lock():
-    assert (plain := Guarded(threading.RLock())).is_held(depth=2) and not plain.lock._is_owned()
-    with pytest.raises(KeyboardInterrupt):
-        (struck := Guarded(Interrupted())).is_held()
-    assert not struck.lock._is_owned()
+def test_locked_is_reentrant():
+    guarded = Guarded(threading.RLock())
+    assert guarded.is_held(depth=2)
+    assert not guarded.lock._is_owned()
+
+
+@pytest.mark.parametrize("lock", [threading.RLock(), hooks.WaitedLock("a test")])
+def test_ctrl_c_at_any_point_of_locked_leaves_the_lock_free(lock):
+    guarded = Guarded(lock)
+    assert at_every_point(guarded.do_nothing, ctrl_c) > 3
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lock.acquire, timeout=0).result()

@@ -26,18 +26,16 @@ class Job:
             self.ledgers[to - 1].handle(sender, note)
 
 
-@pytest.mark.parametrize("message", [7, -7], ids=["request", "reply"])
 @pytest.mark.parametrize("has_arrived", [True, False])
-def test_a_recalled_message_keeps_its_value_exactly_if_it_had_arrived(message, has_arrived):
+def test_a_value_outlives_its_sender_exactly_if_the_reference_has_arrived(has_arrived):
     job = Job()
-    job.sender.send(ticket := Ticket(REF, 1, 1), 3, message)
+    ticket = Ticket(REF, 1, 1)
+    job.sender.send(ticket, 3)
     job.sender.drop_handle(REF)
-    if message > 0:
-        job.sender.recall(3, 7)
-    else:
-        job.receiver.recall(2, 7)
     if has_arrived:
         job.receiver.receive(ticket, 2)
+    else:
+        job.sender.unpin(ticket.pin)
     job.settle()
-    assert (2, message) in job.receiver.recalled and not job.sender.pins
-    assert (job.owner.freed, REF in job.owner.owned) == (([], True) if has_arrived else ([REF], False))
+    assert not job.sender.pins
+    assert job.owner.freed == ([] if has_arrived else [REF])

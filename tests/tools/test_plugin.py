@@ -219,7 +219,7 @@ def test_an_unrelated_suite_pays_nothing(tmp_path: Path) -> None:
         "import sys\n"
         "def test_plain():\n"
         "    loaded = {name for name in sys.modules if name.startswith(('farcall', 'torch', 'cloudpickle'))}\n"
-        "    assert loaded == {'farcall', 'farcall.tools', 'farcall.tools.pytest_plugin'}\n"
+        "    assert loaded == {'farcall', 'farcall._compiled', 'farcall.tools', 'farcall.tools.pytest_plugin'}\n"
     )
     finished = run_pytest(tmp_path)
     assert finished.returncode == 0, finished.stdout

@@ -10,7 +10,7 @@ from support import echo, eventually, set_event, until_started, wait_event
 from torch import nn
 
 from farcall import rpc
-from farcall.rpc.serving.serial_state import gate_of
+from farcall.rpc.serving.serial.serial_state import lock_of
 from farcall.train import DistributedOptimizer, RemoteModule, autograd, remote_recv, remote_send
 from farcall.train.engine import commits
 
@@ -222,7 +222,7 @@ def test_a_message_with_parameters_and_the_serial_object_that_steps_them_does_no
     trainer = Trainer()
     optimizer = DistributedOptimizer(torch.optim.SGD, [rpc.RRef(model["weight"])], lr=1)
     with ThreadPoolExecutor(1) as pool:
-        stepping = pool.submit(trainer.run, optimizer, model, lambda: len(gate_of(trainer).turns) > 1)
+        stepping = pool.submit(trainer.run, optimizer, model, lambda: len(lock_of(trainer).tickets) > 1)
         wait_event("in the method")
         weight, _ = rpc.rpc_sync(1, echo, ((model["weight"], trainer),))
         stepping.result()
@@ -255,7 +255,7 @@ def test_a_call_that_waits_with_parameters_in_hand_keeps_its_copy(farcall_job):
     model = model_of(1 << 18)
     optimizer = DistributedOptimizer(torch.optim.SGD, [rpc.RRef(model["weight"])], lr=1)
     agent = rpc.api._get_current_rpc_agent()
-    parts = agent.packer.encode(model.state_dict(), agent.me.request_terms)[1]
+    parts = agent.packer.encode(model.state_dict(), agent.me.request_terms).parts
     step(optimizer, model)
     assert not any(bytes(parts[0]))
 

@@ -185,12 +185,12 @@ def test_concurrent_trainers_that_name_the_owners_in_other_orders_lose_no_step(f
 @pytest.mark.parametrize(("owners", "calls"), [(OWNERS[:1], 1), (OWNERS, 4)])
 def test_only_several_owners_take_a_second_round_trip(farcall_job, owners, calls):
     optimizer, weights = start(owners=owners)
-    open_calls = rpc.api._get_current_rpc_agent().open_calls
+    call_table = rpc.api._get_current_rpc_agent().call_table
     with autograd.context() as context_id:
         backward(context_id, weights)
-        before = open_calls.last_id
+        before = call_table.last_id
         optimizer.step(context_id)
-        assert open_calls.last_id - before == calls
+        assert call_table.last_id - before == calls
 
 
 def step_late(optimizer, context_id):

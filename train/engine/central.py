@@ -23,7 +23,8 @@ class Central:
 
     @hooks.locked
     def use(self, action: Callable[[torch.optim.Optimizer], T]) -> T:
-        return action(self._optimizer)
+        with hooks.Allowed():  # It runs the program's closure.
+            return action(self._optimizer)
 
     @hooks.locked
     def lend(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:

@@ -57,14 +57,14 @@ def gather(memory: Buffer, starts: Iterable[int], sizes: Iterable[int], /) -> li
     """Each part in memory of its own. Up to 32 MiB of that is kept for later parts, until `free_spare`."""
 
 def free_spare() -> None: ...
-def await_mail(mailboxes: Iterable[Mailbox], fd: int, spin: float, displaced: float, /) -> int:
-    """Spin until there is mail or `fd` is readable. Adds 1 for the second, and 2 if the spin was a miss."""
+def await_mail(mailboxes: Iterable[Mailbox], fd: int, spin: float, displaced: float, /) -> tuple[bool, bool]:
+    """Spin until there is mail or `fd` is readable. Returns whether it is readable, and whether the spin missed."""
 
 @final
 class Mailbox:
-    """`unsent` holds one frame, and is emptied if that is sent. `unread` gets a head and a rest, if a reply comes.
+    """A frame goes in as bytes, and comes out as its head and its rest. What is malformed raises ProtocolError.
 
-    The methods that spin return whether that was a miss. What is malformed raises ProtocolError.
+    The methods that wait return the reply, if one came, and whether their spin missed.
     """
 
     is_diverted: bool  # Earlier frames may be in the socket, and `post` must not overtake them.
@@ -72,21 +72,24 @@ class Mailbox:
     def __new__(cls, outgoing: Buffer, incoming: Buffer, /) -> Mailbox: ...
     def is_awake(self) -> bool:
         """Whether the peer's ring is open."""
-    def post(self, unsent: list[bytes], /) -> bool: ...
+    def post(self, frame: bytes, /) -> bool: ...
     def open(self) -> None: ...
     def take(self) -> list[tuple[bytes, bytes]]: ...
     def shut(self) -> bool:
         """Returns whether there is mail left to take."""
-    def converse(
-        self, unsent: list[bytes], unread: list[tuple[bytes, bytes]], spin: float, displaced: float, until: float, /
-    ) -> bool:
-        """Post a request, even if diverted, and wait for the reply in a pigeonhole. `until` is a monotonic time."""
-    def expect(
-        self, request: bytes, unread: list[tuple[bytes, bytes]], spin: float, displaced: float, stop: bytearray, /
-    ) -> bool:
-        """Spin at a pigeonhole for a reply with no parts to an earlier request, or until `stop[0]` is set."""
-    def answer(self, unsent: list[bytes], /) -> bool:
-        """Put a reply into its pigeonhole, if there is one. If it does not fit, the waiter is turned away."""
+    def round_trip(
+        self, request: bytes, spin: float, displaced: float, deadline: float, signals: object, /
+    ) -> tuple[tuple[bytes, bytes] | None, bool] | None:
+        """Post a request, even if diverted, and wait at a reply slot. None if the request could not be posted.
+
+        It does not sleep while `signals` is true, and a signal ends its sleep.
+        """
+    def poll_for_reply(
+        self, request: bytes, spin: float, displaced: float, is_over: bytearray, /
+    ) -> tuple[tuple[bytes, bytes] | None, bool]:
+        """Spin at a reply slot for a reply with no parts to an earlier request, or until `is_over[0]` is set."""
+    def answer(self, reply: bytes, /) -> bool:
+        """Put a reply into its slot, if there is one. If it does not fit, the waiter is turned away."""
     def turn_away(self, reply: bytes, /) -> None: ...
     def close(self) -> None:
         """Ends every wait."""

@@ -4,9 +4,9 @@
 // with one compare-and-swap. If that fails, or it dies before, the frame was never there, and takes the socket instead.
 // Zeros mean closed, so a worker without this extension needs to do nothing.
 //
-// The *ring* is for whichever thread polls. A *pigeonhole* is for one thread that waits for one reply.
+// The *ring* is for whichever thread polls. A *reply slot* is for one thread that waits for one reply.
 //
-// The GIL orders the threads of one process: only the waits are without it, and they change nothing but their own hole.
+// The GIL orders the threads of one process: only the waits are without it, and they change nothing but their own slot.
 // The peer may write anything at any moment, so each of its numbers is read once and checked.
 #include "extension.h"
 
@@ -23,8 +23,8 @@
 
 #define LINE 128  // What one side writes shares no cache line with what the other does.
 #define RING_BYTES (128 << 10)
-#define HOLES 4
-#define HOLE_BYTES ((40 << 10) - 24)
+#define SLOTS 4
+#define SLOT_BYTES ((40 << 10) - 24)
 #define PREFIX_BYTES 8  // See `wire.py`.
 #define TAG_START (PREFIX_BYTES + 2)  // See `base.py`.
 // A system call slows the other thread of a core far more than a look does. So yields that nobody takes grow rarer.
@@ -32,7 +32,7 @@
 #define MOST_LOOKS_A_YIELD 512
 #define UNTAKEN_YIELD 1.5e-6
 
-// A hole's state is one of these, plus a count of its uses, so that an answer to an earlier use cannot commit.
+// A slot's state is one of these, plus a count of its uses, so that an answer to an earlier use cannot commit.
 enum { SHUT, AWAKE, ASLEEP, FILLED, PHASES };
 enum { RING_IS_OPEN = 1 };
 
@@ -41,14 +41,14 @@ typedef struct {
     _Atomic uint32_t size;
     _Atomic uint64_t tag;
     _Atomic uint64_t takes_parts;
-    char frame[HOLE_BYTES];
-} Hole;
+    char frame[SLOT_BYTES];
+} ReplySlot;
 
 typedef struct {
     alignas(LINE) _Atomic uint64_t written;  // Twice the bytes, plus RING_IS_OPEN.
     alignas(LINE) _Atomic uint64_t taken;
     alignas(LINE) char ring[RING_BYTES];
-    Hole holes[HOLES];
+    ReplySlot slots[SLOTS];
 } Box;
 
 const Py_ssize_t mailbox_bytes = sizeof(Box);
@@ -60,7 +60,7 @@ typedef struct {
     Box *outgoing, *incoming;
     uint64_t taken, peer_has_taken;
     uint32_t uses;
-    bool is_hole_used[HOLES];
+    bool is_slot_used[SLOTS];
     _Atomic bool is_closed;
     char is_diverted;
 } Mailbox;
@@ -114,31 +114,12 @@ static bool spin_on(Spin *spin)
 
 // Frames.
 
-static bool is_list(PyObject *frames)
-{
-    if (!PyList_CheckExact(frames))
-        PyErr_SetString(PyExc_TypeError, "frames come in a list");
-    return PyList_CheckExact(frames);
-}
-
 static bool is_frame(PyObject *frame)
 {
     if (PyBytes_CheckExact(frame) && PyBytes_GET_SIZE(frame) >= PREFIX_BYTES)
         return true;
     PyErr_SetString(PyExc_TypeError, "a frame is bytes, and begins with its prefix");
     return false;
-}
-
-static PyObject *only_frame(PyObject *unsent)
-{
-    PyObject *frame = is_list(unsent) && PyList_GET_SIZE(unsent) == 1 ? PyList_GET_ITEM(unsent, 0) : Py_None;
-    return is_frame(frame) ? frame : NULL;
-}
-
-// The list is emptied in the same step as its frame is sent, so that whoever catches Ctrl-C can tell.
-static PyObject *empty_if(bool is_sent, PyObject *unsent)
-{
-    return is_sent && PyList_SetSlice(unsent, 0, 1, NULL) ? NULL : PyBool_FromLong(is_sent);
 }
 
 static uint32_t read_size(const void *bytes)
@@ -219,10 +200,9 @@ static bool write_ring(Mailbox *self, PyObject *frame)
     return atomic_compare_exchange_strong(&box->written, &written, written + 2 * size);
 }
 
-static PyObject *post(Mailbox *self, PyObject *unsent)
+static PyObject *post(Mailbox *self, PyObject *frame)
 {
-    PyObject *frame = only_frame(unsent);
-    return frame ? empty_if(!self->is_diverted && write_ring(self, frame), unsent) : NULL;
+    return is_frame(frame) ? PyBool_FromLong(!self->is_diverted && write_ring(self, frame)) : NULL;
 }
 
 static PyObject *is_awake(Mailbox *self, PyObject *unused)
@@ -292,14 +272,14 @@ PyObject *await_mail(PyObject *module, PyObject *const *args, Py_ssize_t count)
     }
     Py_END_ALLOW_THREADS
     Py_DECREF(all);
-    return PyLong_FromLong(is_readable | spin.has_missed << 1);
+    return PyTuple_Pack(2, is_readable ? Py_True : Py_False, spin.has_missed ? Py_True : Py_False);
 }
 
-// Pigeonholes.
+// Reply slots.
 
-static void wake(Hole *hole)
+static void wake(ReplySlot *slot)
 {
-    syscall(SYS_futex, &hole->state, FUTEX_WAKE, 1, NULL, NULL, 0);
+    syscall(SYS_futex, &slot->state, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
 // Ends the wait of the peer's thread that waits for this frame, if one does. Returns whether that took the frame.
@@ -307,19 +287,19 @@ static bool fill(Mailbox *self, PyObject *frame, bool may_take)
 {
     uint64_t tag = tag_of(frame);
     bool has_parts = read_size(PyBytes_AS_STRING(frame) + 4);
-    for (Hole *hole = self->outgoing->holes; hole < self->outgoing->holes + HOLES; hole++) {
-        uint32_t state = atomic_load_explicit(&hole->state, memory_order_acquire), use = state - state % PHASES;
+    for (ReplySlot *slot = self->outgoing->slots; slot < self->outgoing->slots + SLOTS; slot++) {
+        uint32_t state = atomic_load_explicit(&slot->state, memory_order_acquire), use = state - state % PHASES;
         if ((state != use + AWAKE && state != use + ASLEEP) ||
-            atomic_load_explicit(&hole->tag, memory_order_relaxed) != tag)
+            atomic_load_explicit(&slot->tag, memory_order_relaxed) != tag)
             continue;
-        may_take = may_take && (!has_parts || atomic_load_explicit(&hole->takes_parts, memory_order_relaxed));
-        size_t size = may_take && PyBytes_GET_SIZE(frame) <= HOLE_BYTES ? PyBytes_GET_SIZE(frame) : 0;
-        memcpy(hole->frame, PyBytes_AS_STRING(frame), size);
-        atomic_store_explicit(&hole->size, size, memory_order_relaxed);
+        may_take = may_take && (!has_parts || atomic_load_explicit(&slot->takes_parts, memory_order_relaxed));
+        size_t size = may_take && PyBytes_GET_SIZE(frame) <= SLOT_BYTES ? PyBytes_GET_SIZE(frame) : 0;
+        memcpy(slot->frame, PyBytes_AS_STRING(frame), size);
+        atomic_store_explicit(&slot->size, size, memory_order_relaxed);
         while (state == use + AWAKE || state == use + ASLEEP)
-            if (atomic_compare_exchange_strong(&hole->state, &state, use + FILLED)) {
+            if (atomic_compare_exchange_strong(&slot->state, &state, use + FILLED)) {
                 if (state == use + ASLEEP)
-                    wake(hole);
+                    wake(slot);
                 return size;
             }
         return false;
@@ -336,46 +316,45 @@ static PyObject *turn_away(Mailbox *self, PyObject *frame)
     Py_RETURN_NONE;
 }
 
-static PyObject *answer(Mailbox *self, PyObject *unsent)
+static PyObject *answer(Mailbox *self, PyObject *frame)
 {
-    PyObject *frame = only_frame(unsent);
-    return frame ? empty_if(!self->is_closed && fill(self, frame, true), unsent) : NULL;
+    return is_frame(frame) ? PyBool_FromLong(!self->is_closed && fill(self, frame, true)) : NULL;
 }
 
 // Returns its number, or -1.
-static int open_hole(Mailbox *self, uint64_t tag, bool takes_parts, uint32_t *use)
+static int open_slot(Mailbox *self, uint64_t tag, bool takes_parts, uint32_t *use)
 {
-    for (int number = 0; number < HOLES && !self->is_closed; number++)
-        if (!self->is_hole_used[number]) {
-            Hole *hole = &self->incoming->holes[number];
-            self->is_hole_used[number] = true;
-            atomic_store_explicit(&hole->tag, tag, memory_order_relaxed);
-            atomic_store_explicit(&hole->takes_parts, takes_parts, memory_order_relaxed);
-            atomic_store_explicit(&hole->state, (*use = self->uses += PHASES) + AWAKE, memory_order_release);
+    for (int number = 0; number < SLOTS && !self->is_closed; number++)
+        if (!self->is_slot_used[number]) {
+            ReplySlot *slot = &self->incoming->slots[number];
+            self->is_slot_used[number] = true;
+            atomic_store_explicit(&slot->tag, tag, memory_order_relaxed);
+            atomic_store_explicit(&slot->takes_parts, takes_parts, memory_order_relaxed);
+            atomic_store_explicit(&slot->state, (*use = self->uses += PHASES) + AWAKE, memory_order_release);
             return number;
         }
     return -1;
 }
 
-// Appends to `unread` what has come, if anything.
-static bool shut_hole(Mailbox *self, int number, uint32_t use, PyObject *unread)
+// Returns the frame that has come, or None, together with whether the spin was a miss.
+static PyObject *shut_slot(Mailbox *self, int number, uint32_t use, const Spin *spin)
 {
-    Hole *hole = &self->incoming->holes[number];
-    bool is_filled = !self->is_closed && atomic_exchange(&hole->state, use + SHUT) == use + FILLED;
-    uint64_t place = 0, size = is_filled ? atomic_load_explicit(&hole->size, memory_order_relaxed) : 0;
-    PyObject *frame = size ? read_frame(hole->frame, HOLE_BYTES, &place, size) : NULL;
-    bool is_well = !size || (frame && !PyList_Append(unread, frame));
-    self->is_hole_used[number] = false;
+    ReplySlot *slot = &self->incoming->slots[number];
+    bool is_filled = !self->is_closed && atomic_exchange(&slot->state, use + SHUT) == use + FILLED;
+    uint64_t place = 0, size = is_filled ? atomic_load_explicit(&slot->size, memory_order_relaxed) : 0;
+    PyObject *frame = size ? read_frame(slot->frame, SLOT_BYTES, &place, size) : Py_NewRef(Py_None);
+    self->is_slot_used[number] = false;
+    PyObject *result = frame ? PyTuple_Pack(2, frame, spin->has_missed ? Py_True : Py_False) : NULL;
     Py_XDECREF(frame);
-    return is_well;
+    return result;
 }
 
 // Without the GIL. Returns whether the wait is over.
-static bool spin_at(Mailbox *self, Hole *hole, uint32_t use, Spin *spin, const _Atomic char *stop)
+static bool spin_at(Mailbox *self, ReplySlot *slot, uint32_t use, Spin *spin, const _Atomic char *stop)
 {
     do
         for (int look = 0; look < spin->looks; look++, relax())
-            if (atomic_load_explicit(&hole->state, memory_order_relaxed) != use + AWAKE || self->is_closed ||
+            if (atomic_load_explicit(&slot->state, memory_order_relaxed) != use + AWAKE || self->is_closed ||
                 (stop && atomic_load_explicit(stop, memory_order_relaxed)))
                 return true;
     while (spin_on(spin));
@@ -383,89 +362,92 @@ static bool spin_at(Mailbox *self, Hole *hole, uint32_t use, Spin *spin, const _
 }
 
 // Without the GIL. A signal ends it early, and the reply then takes the polling thread's way.
-static void sleep_at(Mailbox *self, Hole *hole, uint32_t use, double deadline)
+static void sleep_at(Mailbox *self, ReplySlot *slot, uint32_t use, double deadline)
 {
     uint32_t awake = use + AWAKE;
     double seconds = deadline - now();
     if (self->is_closed || !(seconds > 0))
         return;
-    if (!atomic_compare_exchange_strong(&hole->state, &awake, use + ASLEEP) || self->is_closed)
+    if (!atomic_compare_exchange_strong(&slot->state, &awake, use + ASLEEP) || self->is_closed)
         return;
     seconds = Py_MIN(seconds, INT32_MAX);
     struct timespec timeout = {(time_t)seconds, (long)((seconds - (time_t)seconds) * 1e9)};
-    syscall(SYS_futex, &hole->state, FUTEX_WAIT, use + ASLEEP, &timeout, NULL, 0);
+    syscall(SYS_futex, &slot->state, FUTEX_WAIT, use + ASLEEP, &timeout, NULL, 0);
 }
 
 // Returns false if a signal's handler has raised.
-static bool wait_at(Mailbox *self, Hole *hole, uint32_t use, Spin *spin, double deadline)
+static bool wait_at(Mailbox *self, ReplySlot *slot, uint32_t use, Spin *spin, double deadline, PyObject *signals)
 {
     if (spin->longest > 0) {
         bool is_over;
         Py_BEGIN_ALLOW_THREADS
-        is_over = spin_at(self, hole, use, spin, NULL);
+        is_over = spin_at(self, slot, use, spin, NULL);
         Py_END_ALLOW_THREADS
         if (is_over)
             return true;
     }
-    if (PyErr_CheckSignals())  // One that came during the spin would not end the sleep.
-        return false;
+    // A signal that came before now would not end the sleep.
+    int is_signalled = PyErr_CheckSignals() ? -1 : PyObject_IsTrue(signals);
+    if (is_signalled)
+        return is_signalled > 0;
     Py_BEGIN_ALLOW_THREADS
-    sleep_at(self, hole, use, deadline);
+    sleep_at(self, slot, use, deadline);
     Py_END_ALLOW_THREADS
     return true;
 }
 
-static PyObject *converse(Mailbox *self, PyObject *const *args, Py_ssize_t count)
+static PyObject *round_trip(Mailbox *self, PyObject *const *args, Py_ssize_t count)
 {
     Spin spin;
     uint32_t use;
-    PyObject *request = takes("converse", count, 5) && is_list(args[1]) ? only_frame(args[0]) : NULL;
-    double deadline = request ? PyFloat_AsDouble(args[4]) : 0;
-    if (!request || !begin_spin(&spin, args[2], args[3]))
+    if (!takes("round_trip", count, 5) || !is_frame(args[0]))
         return NULL;
-    int number = open_hole(self, tag_of(request), true, &use);
+    double deadline = PyFloat_AsDouble(args[3]);
+    if (!begin_spin(&spin, args[1], args[2]))
+        return NULL;
+    int number = open_slot(self, tag_of(args[0]), true, &use);
     if (number < 0)
-        Py_RETURN_FALSE;
-    if (!write_ring(self, request) || (!PyList_SetSlice(args[0], 0, 1, NULL) &&
-                                       wait_at(self, &self->incoming->holes[number], use, &spin, deadline)))
-        return shut_hole(self, number, use, args[1]) ? PyBool_FromLong(spin.has_missed) : NULL;
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    shut_hole(self, number, use, args[1]);
-    PyErr_Restore(type, error, traceback);
-    return NULL;
+        Py_RETURN_NONE;
+    ReplySlot *slot = &self->incoming->slots[number];
+    bool is_sent = write_ring(self, args[0]);
+    if (is_sent && wait_at(self, slot, use, &spin, deadline, args[4]))
+        return shut_slot(self, number, use, &spin);
+    if (!self->is_closed)
+        atomic_store(&slot->state, use + SHUT);
+    self->is_slot_used[number] = false;
+    return is_sent ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *expect(Mailbox *self, PyObject *const *args, Py_ssize_t count)
+static PyObject *poll_for_reply(Mailbox *self, PyObject *const *args, Py_ssize_t count)
 {
     Spin spin;
     uint32_t use;
-    Py_buffer stop;
-    if (!takes("expect", count, 5) || !is_frame(args[0]) || !is_list(args[1]) || !begin_spin(&spin, args[2], args[3]) ||
-        PyObject_GetBuffer(args[4], &stop, PyBUF_WRITABLE))
+    Py_buffer is_over;
+    if (!takes("poll_for_reply", count, 4) || !is_frame(args[0]) || !begin_spin(&spin, args[1], args[2]) ||
+        PyObject_GetBuffer(args[3], &is_over, PyBUF_WRITABLE))
         return NULL;
-    int number = stop.len ? open_hole(self, tag_of(args[0]), false, &use) : -1;
+    int number = is_over.len ? open_slot(self, tag_of(args[0]), false, &use) : -1;
     if (number >= 0) {
         Py_BEGIN_ALLOW_THREADS
-        spin_at(self, &self->incoming->holes[number], use, &spin, stop.buf);
+        spin_at(self, &self->incoming->slots[number], use, &spin, is_over.buf);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&stop);
-    return number < 0 || shut_hole(self, number, use, args[1]) ? PyBool_FromLong(spin.has_missed) : NULL;
+    PyBuffer_Release(&is_over);
+    return number < 0 ? PyTuple_Pack(2, Py_None, Py_False) : shut_slot(self, number, use, &spin);
 }
 
 static PyObject *close_mailbox(Mailbox *self, PyObject *unused)
 {
     self->is_closed = true;
     atomic_fetch_and(&self->incoming->written, ~(uint64_t)RING_IS_OPEN);
-    for (int number = 0; number < HOLES; number++)
-        if (self->is_hole_used[number]) {
+    for (int number = 0; number < SLOTS; number++)
+        if (self->is_slot_used[number]) {
             // The state must change, or a thread that is about to sleep would miss the waking.
-            Hole *hole = &self->incoming->holes[number];
-            uint32_t state = atomic_load(&hole->state);
+            ReplySlot *slot = &self->incoming->slots[number];
+            uint32_t state = atomic_load(&slot->state);
             if (state % PHASES == ASLEEP)
-                atomic_compare_exchange_strong(&hole->state, &state, state - ASLEEP + AWAKE);
-            wake(hole);
+                atomic_compare_exchange_strong(&slot->state, &state, state - ASLEEP + AWAKE);
+            wake(slot);
         }
     Py_RETURN_NONE;
 }
@@ -519,8 +501,8 @@ PyTypeObject MailboxType = {
             {"shut", (PyCFunction)shut_ring, METH_NOARGS},
             {"answer", (PyCFunction)answer, METH_O},
             {"turn_away", (PyCFunction)turn_away, METH_O},
-            FASTCALL("converse", converse),
-            FASTCALL("expect", expect),
+            FASTCALL("round_trip", round_trip),
+            FASTCALL("poll_for_reply", poll_for_reply),
             {"close", (PyCFunction)close_mailbox, METH_NOARGS},
             {"disown", (PyCFunction)disown, METH_NOARGS},
             {NULL},

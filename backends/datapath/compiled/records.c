@@ -75,10 +75,8 @@ static PyObject *with_header(PyObject *ciphertext)
 // The socket has taken only `count` bytes of the record. `_send_any` writes the rest.
 static void keep_unsent(PyObject *self, PyObject *record, PyObject *count)
 {
-    PyObject *sent = Py_BuildValue("[O]", count);
-    if (sent && !PyObject_SetAttr(self, names[SENT], sent) && !PyObject_SetAttr(self, names[RECORD], record))
+    if (!PyObject_SetAttr(self, names[SENT], count) && !PyObject_SetAttr(self, names[RECORD], record))
         PyErr_SetNone(PyExc_BlockingIOError);
-    Py_XDECREF(sent);
 }
 
 static PyObject *send_record(PyObject *module, PyObject *const *args, Py_ssize_t count)

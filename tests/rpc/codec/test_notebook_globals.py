@@ -11,7 +11,7 @@ import pytest
 from support import eventually, set_event, until_started, wait_event
 
 from farcall import rpc
-from farcall.rpc.codec import names, watching
+from farcall.rpc.codec import versions, watching
 from farcall.rpc.codec.encoder import Encoder
 from farcall.rpc.codec.pickling_thread import this_thread
 
@@ -427,7 +427,7 @@ def test_calls_with_different_globals_are_not_batched_together(farcall_job):
 
 
 def test_a_sweep_may_be_longer_than_the_versions_that_are_kept(farcall_job, monkeypatch):
-    monkeypatch.setattr(names.definitions, "_recent", collections.deque(maxlen=1))
+    monkeypatch.setattr(versions.definitions, "_recent", collections.deque(maxlen=1))
     scope = run("def read(): return rate")
     futures = [rpc.rpc_async(1, apply, (Delay(), scope["read"])) for scope["rate"] in range(4)]
     rpc.rpc_sync(1, set_event, ("go on",))

@@ -43,10 +43,10 @@ class Marked(torch.Tensor):
 
 
 def decode(encoded, dense=tensors.dense):
-    data, parts, size, *_ = encoder.copied(encoded)
-    assert size == len(data) + sum(map(len, parts))
+    copy = encoded.copied()
+    assert copy.size == len(copy.data) + sum(map(len, copy.parts))
     with mock.patch.object(decoder, "MEMOIZED", (dense, *decoder.MEMOIZED[1:])):
-        return decoder.Incoming(None, parts, (), None).decode(data)
+        return decoder.Incoming(None, copy.parts, (), None).decode(copy.data)
 
 
 def walked(value):
@@ -170,7 +170,7 @@ def test_the_two_codecs_agree():
     def check(value):
         reference, quick = encoder.Encoder().encode(value, TERMS), plain.encode(value, TERMS)
         outcomes[quick is not None] += 1
-        assert quick is None or sorted(map(id, quick[4])) == sorted(map(id, reference[4]))
+        assert quick is None or sorted(map(id, quick.differentiable)) == sorted(map(id, reference.differentiable))
         wanted = outline(decode(reference, tensors.dense_in_python), {})
         for encoded in filter(None, (reference, quick)):
             for dense in (tensors.dense, tensors.dense_in_python):
@@ -203,9 +203,10 @@ def test_a_view_that_repeats_itself_beyond_the_limit_is_not_copied():
 def test_each_tensor_that_requires_grad_is_adopted_once_under_its_index():
     weight, frozen = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.zeros(2), requires_grad=False)
     output = weight * 3
-    data, parts, _, _, differentiable = plain.encode([frozen, output, weight, output], TERMS)
+    encoded = plain.encode([frozen, output, weight, output], TERMS)
+    differentiable = encoded.differentiable
     assert list(map(id, differentiable)) == [id(output), id(weight)]
-    arrived = decoder.Incoming(None, parts, (), lambda *adopted: adopted).decode(data)
+    arrived = decoder.Incoming(None, encoded.parts, (), lambda *adopted: adopted).decode(encoded.data)
     assert outline(arrived, {}) == outline([frozen, twice := (0, output), (1, weight), twice], {})
     assert arrived[1][1].is_leaf
 

@@ -52,7 +52,7 @@ def test_a_reference_passes_along_twelve_agents_which_then_agree_to_stop(session
     leaks = []
 
     def finish(session):
-        values = Values(session.agent.desk, session.agent.membership, session.agent.references)
+        values = Values(session.agent.control_plane, session.agent.membership, session.agent.references)
         leaks.append(session.finish(Plan(NEVER, True, lambda: True, values.leak_error)))
 
     on_each(sessions, finish)

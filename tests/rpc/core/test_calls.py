@@ -264,7 +264,7 @@ def test_a_small_call_passes_a_large_one_that_fills_the_window(farcall_job):
 def test_an_idle_worker_sleeps(farcall_job):
     rpc.remote(1, echo, (torch.ones(10),)).to_here()
     agent = rpc.api._get_current_rpc_agent()
-    assert eventually(lambda: agent.clock.asleep and not agent.executor.running())
+    assert eventually(lambda: agent.timer.is_asleep and not agent.executor.running())
 
 
 def test_a_callback_that_raises_anything_leaves_the_worker_serving(farcall_job):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 from functools import partial
@@ -12,8 +13,10 @@ import pytest
 import torch
 from support import PATIENCE, at_every_point, ctrl_c, echo, eventually, run_script, set_event, wait_event
 
+import farcall
 from farcall import rpc
-from farcall.backends.datapath import compiled, mail, sockets
+from farcall.backends import timing
+from farcall.backends.datapath import compiled
 from farcall.backends.net import spinner
 from farcall.rpc.codec import tensors
 from farcall.train import autograd
@@ -21,25 +24,37 @@ from farcall.train import autograd
 arrivals = []
 
 
-def test_the_extension_was_built_and_is_in_use():
-    assert tensors.why_uncompiled == ("FARCALL_PURE_PYTHON is set" if os.environ.get("FARCALL_PURE_PYTHON") else "")
+def test_the_compiled_parts_were_built_and_are_in_use():
+    expected = "FARCALL_PURE_PYTHON is set" if os.environ.get("FARCALL_PURE_PYTHON") else ""
+    assert tensors.why_uncompiled == expected
+    assert farcall._why_interpreted == expected
 
 
 def always_spin():
     """So that a crowded machine does not keep the calls off the mailbox."""
-    spinner.SPIN = spinner.DISPLACED = mail.DISPLACED = sockets.DISPLACED = 0.2
+    spinner.SPIN = 0.2
+    timing.DISPLACED = 0.2
     spinner._MAX_SKIPS = 0
 
 
 def socket_writes_in(action):
-    called = []
-    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
-    try:
+    """Counts this thread's system calls, by the methods of the socket class that make them."""
+    writers = []
+
+    def counting(method):
+        def write(sock, data):
+            if data != b"!":  # That only wakes this worker's own polling thread.
+                writers.append(threading.current_thread())
+            return method(sock, data)
+
+        return write
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("send", "sendmsg"):
+            patch.setattr(socket.socket, name, counting(getattr(socket.socket, name)))
         for _ in range(20):
             action()
-    finally:
-        sys.setprofile(None)
-    return called.count("Connection.write") + called.count("Lane.converse")
+    return writers.count(threading.current_thread())
 
 
 @pytest.mark.compiled
@@ -137,12 +152,12 @@ def test_stats_traces_gradients_and_forks_on_the_mailbox(tmp_path):
 
 
 def echo_in_a_moment(value):
-    threading.Event().wait(0.002)  # Time for the caller to open its pigeonhole.
+    threading.Event().wait(0.002)  # Time for the caller to open its reply slot.
     return value
 
 
 @pytest.mark.farcall_ranks(2, backend="direct")
-def test_a_thread_asleep_at_its_pigeonhole_obeys_timeouts_and_signals():
+def test_a_thread_asleep_at_its_reply_slot_obeys_timeouts_and_signals():
     always_spin()
     rpc.barrier()
     if rpc.get_rank() == 0:
@@ -158,7 +173,7 @@ def test_a_thread_asleep_at_its_pigeonhole_obeys_timeouts_and_signals():
 
 
 @pytest.mark.farcall(backend="direct", may_die=["worker1"])
-def test_a_thread_at_its_pigeonhole_learns_of_a_death(farcall_job):
+def test_a_thread_at_its_reply_slot_learns_of_a_death(farcall_job):
     rpc.rpc_sync(1, always_spin)
     rpc.rpc_sync(1, int)
     with pytest.raises(rpc.WorkerLostError):

@@ -7,7 +7,7 @@ from support import echo, eventually, set_event, wait_event
 from farcall import rpc
 from farcall.rpc import hooks
 from farcall.rpc.runtime import thread_limit
-from farcall.rpc.serving.rounds import Meetings
+from farcall.rpc.serving.collective.rounds import Meetings
 from farcall.train import remote_recv, remote_send
 
 pytestmark = pytest.mark.farcall(num_worker_threads=1)

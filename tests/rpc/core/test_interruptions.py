@@ -1,8 +1,4 @@
-"""Ctrl-C, signal handlers and destructors.
-
-Python runs a signal handler as a function begins and as a C function returns. A profile hook is called at the same
-points, so it can stand in for a handler, and strike at each of them in turn.
-"""
+"""Ctrl-C, signal handlers and destructors."""
 
 import contextlib
 import gc
@@ -15,8 +11,10 @@ import torch
 from support import at_every_point, ctrl_c, echo, eventually, owned_count, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.backends.interrupts import CriticalSection
 from farcall.rpc import hooks
-from farcall.rpc.serving import own_threads
+from farcall.rpc.runtime.waits import state_lock
+from farcall.rpc.serving.serial import own_threads
 from farcall.train import autograd
 from farcall.train.engine.contexts import Contexts
 
@@ -155,19 +153,16 @@ def test_a_handler_can_make_calls_at_any_point():
 
 
 @pytest.mark.farcall_ranks(2, rpc_timeout=10)
-def test_a_handler_that_waits_gets_its_answer_or_a_refusal():
+def test_a_handler_that_waits_gets_its_answer():
     if rpc.get_rank() == 0:
         outcomes = set()
 
         def handler():
-            try:
-                outcomes.add(rpc.rpc_sync(1, echo, ("answer",)))
-            except rpc.RpcError as error:
-                outcomes.add(str(error).partition(":")[0])
+            outcomes.add(rpc.rpc_sync(1, echo, ("answer",)))
 
         for name in ("result", "async"):
             at_every_point(actions()[name], handler)
-        assert outcomes == {"answer", "Cannot wait for support.echo on 'worker1' here"}
+        assert outcomes == {"answer"}
 
 
 @pytest.mark.farcall_ranks(2)
@@ -191,19 +186,41 @@ def test_real_interrupts_leak_no_value():
 
 
 @pytest.mark.farcall_ranks(2)
-@pytest.mark.parametrize("where", [("_write_some", "_invoke"), ("watch_deadline",)], ids=["writing", "before"])
-def test_a_handler_can_shut_down_in_the_middle_of_a_send(where):
-    def hook(frame, *_):
-        if frame.f_code.co_name in where:
-            sys.setprofile(None)
-            rpc.shutdown()
+@pytest.mark.parametrize("call", [rpc.rpc_async, rpc.rpc_sync])
+def test_a_handler_can_shut_down_in_the_middle_of_a_call(call):
+    class Signalling:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGUSR1)
+            return int, ()
 
     if rpc.get_rank() == 0:
-        rpc.rpc_sync(1, echo)
-        sys.setprofile(hook)
-        while sys.getprofile():
-            rpc.rpc_async(1, echo, (bytes(20_000),), timeout=30)
-        assert eventually(lambda: not rpc._is_current_rpc_agent_set())
+        signal.signal(signal.SIGUSR1, lambda *_: rpc.shutdown())
+        with pytest.raises(rpc.RpcError, match="not been initialized"):
+            call(1, echo, (Signalling(),)).wait()
+        assert not rpc._is_current_rpc_agent_set()
+
+
+class CallsInALock:
+    """Stands for a destructor that the collector runs while its thread holds a lock of farcall's."""
+
+    def __init__(self, outcomes):
+        self.outcomes = outcomes
+
+    def __del__(self):
+        self.outcomes.append(rpc.rpc_async(1, torch.sum, (torch.ones(100_000),)))
+        try:
+            rpc.rpc_sync(1, echo)
+        except rpc.RpcError as error:
+            self.outcomes.append(str(error))
+
+
+def test_a_destructor_inside_a_step_can_make_calls_but_not_wait(farcall_job):
+    outcomes = []
+    with CriticalSection(state_lock):
+        CallsInALock(outcomes)
+    future, refusal = outcomes
+    assert future.wait() == 100_000
+    assert refusal.startswith("Cannot wait for support.echo on 'worker1' here")
 
 
 class Closer:

@@ -19,7 +19,7 @@ from farcall import rpc
 from farcall.backends.datapath import headroom, outbox
 from farcall.backends.datapath.buffers import Margin
 from farcall.rpc.runtime.threads import NoRoomForThreadError
-from farcall.rpc.serving.own_threads import OwnThread
+from farcall.rpc.serving.serial.own_threads import OwnThread
 
 pytestmark = pytest.mark.also_on_carrier
 MIB = 1 << 20
@@ -66,7 +66,7 @@ def test_a_buffer_may_be_reused_at_once_also_while_the_callee_is_stopped(farcall
     finally:
         os.kill(pid, signal.SIGCONT)
     assert [result() for result in results] == [[1]] * len(results)
-    assert eventually(lambda: not rpc.api._get_current_rpc_agent().open_calls.by_id)
+    assert eventually(lambda: not rpc.api._get_current_rpc_agent().call_table.by_id)
     assert all(each == [1] for each in rpc.rpc_sync(1, noted))
 
 

@@ -121,7 +121,7 @@ def test_the_report(farcall_job):
 
 def table_sizes():
     agent = rpc.api._get_current_rpc_agent()
-    ledger, references, calls = agent.control.ledger, agent.references, agent.open_calls
+    ledger, references, calls = agent.control.ledger, agent.references, agent.call_table
     tables = (
         ledger.owned,
         ledger.held,
@@ -181,7 +181,7 @@ def test_a_reference_that_shutdown_released_raises():
 
 def test_a_wait_inside_farcalls_own_lock_is_refused(farcall_job):
     with pytest.raises(rpc.RpcError, match="__del__"):
-        rpc.api._get_current_rpc_agent().desk.run(rpc.rpc_sync, 1, echo)
+        rpc.api._get_current_rpc_agent().control_plane.run(rpc.rpc_sync, 1, echo)
 
 
 def test_a_value_made_with_no_line_of_the_program_names_its_call(farcall_job):

@@ -44,7 +44,7 @@ def test_a_call_that_timed_out_in_a_socket_does_not_start(farcall_job, disturb):
         eventually(lambda: all(each.done() for each in (*late, made._get_future())))
     finally:
         os.kill(pid, signal.SIGCONT)
-    assert on_time.wait() == 2 and eventually(lambda: not rpc.api._get_current_rpc_agent().open_calls.by_id)
+    assert on_time.wait() == 2 and eventually(lambda: not rpc.api._get_current_rpc_agent().call_table.by_id)
     assert rpc.rpc_sync(1, count_runs) == 0
 
 
@@ -139,7 +139,7 @@ def count_around_a_call():
 @pytest.mark.farcall(num_worker_threads=1)
 def test_one_worker_thread_serves_as_a_lock(farcall_job):
     calls = [rpc.rpc_async(1, count_around_a_call) for _ in range(4)]
-    calls += [rpc.rpc_async(1, count_slowly, (seconds,)) for seconds in (1.2 * timing.HOME_STALL, 0.05, 0.05)]
+    calls += [rpc.rpc_async(1, count_slowly, (seconds,)) for seconds in (1.2 * timing.PINNED_STALL, 0.05, 0.05)]
     rpc.wait_all(calls)
     assert rpc.rpc_sync(1, count_runs) == 11
 
@@ -159,6 +159,10 @@ def add_path(path):
     sys.path.append(path)
 
 
+def has_heard_of_a_timeout():
+    return bool(rpc.api._get_current_rpc_agent().membership.find(0).withdrawn)
+
+
 @pytest.mark.farcall_ranks(2)
 def test_a_function_is_not_taken_from_a_module_that_is_being_imported(tmp_path):
     if rpc.get_rank() == 0:
@@ -171,9 +175,10 @@ def test_a_function_is_not_taken_from_a_module_that_is_being_imported(tmp_path):
         futures += [rpc.rpc_async(1, look), rpc.rpc_async(1, lambda function: function(), (look,))]
         with pytest.raises(rpc.RpcTimeoutError):
             rpc.rpc_sync(1, note, (look,), timeout=0.1)
+        eventually(lambda: rpc.rpc_sync(1, has_heard_of_a_timeout))
         rpc.rpc_sync(1, set_event, ("import",))
         assert rpc.wait_all(futures) == [42] * 3
-        eventually(lambda: not rpc.api._get_current_rpc_agent().open_calls.by_id)
+        eventually(lambda: not rpc.api._get_current_rpc_agent().call_table.by_id)
         assert rpc.rpc_sync(1, count_runs) == 0
 
 

@@ -1,13 +1,13 @@
 import os
 import runpy
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 
 from farcall import rpc
-from farcall.backends import cgroups, timing
-from farcall.backends.net import spinner
+from farcall.backends import cgroups, net, timing
 from farcall.rpc.supervision import cores
 
 
@@ -52,7 +52,10 @@ def test_the_quota_is_read_from_either_version_of_cgroups(monkeypatch, tmp_path,
 
 def test_a_waiter_spins_only_briefly_under_a_quota(monkeypatch):
     monkeypatch.setattr(cgroups, "cpu_quota", lambda: 0.5)
-    assert runpy.run_path(spinner.__file__)["Spinner"]().allowance == timing.SPIN_UNDER_QUOTA
+    assert (
+        runpy.run_path(str(Path(net.__file__).with_name("spinner.py")))["Spinner"]().allowance
+        == timing.SPIN_UNDER_QUOTA
+    )
 
 
 @pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "MKL_NUM_THREADS"])

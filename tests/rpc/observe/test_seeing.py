@@ -6,7 +6,7 @@ import torch
 from support import echo
 
 from farcall import rpc
-from farcall.rpc.runtime import tally
+from farcall.rpc.runtime import call_stats
 
 
 def test_stats_count_both_sides(farcall_job):
@@ -26,10 +26,10 @@ def test_stats_count_both_sides(farcall_job):
 
 
 def test_stats_stay_bounded():
-    tallies = tally.Tallies()
+    tallies = call_stats.StatsByFunction()
     for number in range(10_000):
-        tallies[b":f%d" % number].count(0.001)
-    assert len(tallies) < 1100 and len(tallies.summary()) == tally.MAX_FUNCTIONS + 1
+        tallies.of(b":f%d" % number).count(0.001, 0, 0, False)
+    assert len(tallies._by_label) < 1100 and len(tallies.summary()) == call_stats.MAX_FUNCTIONS + 1
     assert sum(each["calls"] for each in tallies.summary().values()) == 10_000
 
 

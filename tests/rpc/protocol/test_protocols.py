@@ -21,7 +21,7 @@ def test_references_survive_reordered_delayed_and_repeated_messages():
 
 def test_promises_hold_through_crashes_and_rejoins():
     events = sum(map(simulation.run, range(800)), Counter())
-    assert events["crash"] > 400 and events["rejoin"] > 100 and events["interrupt"] > 400
+    assert events["crash"] > 400 and events["rejoin"] > 100
     assert events["eviction"] > 100 and events["service"] > 400
 
 
@@ -31,10 +31,6 @@ def broken_promise(seed):
     except simulation.BrokenPromiseError as error:
         return str(error)
     return ""
-
-
-def _forget_to_recall(monkeypatch):
-    monkeypatch.setattr(Ledger, "_pins_of", lambda self, to, message: [])
 
 
 def _skip_the_sweep(monkeypatch):
@@ -88,7 +84,6 @@ def _evict_in_secret(monkeypatch):
         (_skip_the_sweep, "freed while held"),
         (_unpin_before_the_owner_knows, "freed while held"),
         (_never_sweep, "never freed"),
-        (_forget_to_recall, "never freed"),
         (_trust_one_wave, "call was unfinished"),
         (_grant_unconfirmed, "lost its name"),
         (_evict_in_secret, "disagree on who is alive"),

@@ -25,7 +25,9 @@ def test_later_calls_do_not_pass_one_that_waits():
     assert window.take("first", LARGE) and not window.take("huge", LIMIT)
     window.line_up("huge", LIMIT)
     assert not window.take("later", LARGE) and window.take("small", 10)
-    assert window.give_back("first") == ["huge"] and window.take("huge", LIMIT)
+    window.give_back("first")
+    assert window.first_in_line() == ["huge"]
+    assert window.take("huge", LIMIT)
 
 
 def test_one_that_leaves_the_line_lets_the_next_try():
@@ -33,7 +35,7 @@ def test_one_that_leaves_the_line_lets_the_next_try():
     window.take("first", LARGE)
     window.line_up("huge", LIMIT)
     window.line_up("next", LARGE)
-    window.leave_line("huge")
+    window.leave_line("huge", LIMIT)
     assert window.first_in_line() == ["next"] and window.take("next", LARGE)
 
 
@@ -47,7 +49,7 @@ def test_every_call_gets_room_in_the_order_of_its_kind(sizes, rng):
     while len(admitted) < len(calls):
         if ready := [call for call in window.first_in_line() if window.take(call, call.size)]:
             for call in ready:
-                window.leave_line(call)
+                window.leave_line(call, call.size)
             open_calls += ready
             admitted += ready
         else:

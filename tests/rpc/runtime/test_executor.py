@@ -12,11 +12,11 @@ from support import PATIENCE, eventually
 
 from farcall.rpc import timing
 from farcall.rpc.runtime import executor
-from farcall.rpc.runtime.clock import Clock
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.stalls import Stall
-from farcall.rpc.runtime.waits import Signal, Waitable, blocked_on, local
+from farcall.rpc.runtime.timer_thread import TimerThread
+from farcall.rpc.runtime.waits import Notifier, Waitable, blocked_on, this_thread
 
 
 class Silence:
@@ -33,7 +33,18 @@ class Silence:
         pass
 
 
-class Pool(Executor):
+class Pool:
+    """An executor that runs plain functions. A compiled class cannot have a subclass here."""
+
+    def __init__(self, timer, soft_limit, hard_limit, is_strict):
+        self.refuse = lambda task: False
+        self._executor = Executor(
+            Silence(), timer, soft_limit, hard_limit, int, lambda task: self.refuse(task), is_strict
+        )
+
+    def __getattr__(self, name):
+        return getattr(self._executor, name)
+
     def run(self, function, on=None, about=None):
         future = Future()
         self.submit(self.plain if on is None else on, lambda _: future.set_result(function()), about)
@@ -50,7 +61,9 @@ def start(release):
     started = []
 
     def start(soft_limit, hard_limit=100, is_strict=False):
-        started.append((clock := Clock(), pool := Pool(Silence(), clock, soft_limit, hard_limit, is_strict=is_strict)))
+        clock = TimerThread()
+        pool = Pool(clock, soft_limit, hard_limit, is_strict)
+        started.append((clock, pool))
         pool.start()
         clock.start()
         return pool
@@ -67,21 +80,23 @@ def start(release):
 def no_stalls(monkeypatch):
     """Only the waits that the executor is told of free a place."""
     monkeypatch.setattr(timing, "STALL", timing.NEVER)
-    monkeypatch.setattr(timing, "HOME_STALL", timing.NEVER)
+    monkeypatch.setattr(timing, "PINNED_STALL", timing.NEVER)
 
 
 def wait_on(subject, event):
     """A wait that the executor sees."""
-    while not Signal("a test").wait_until(event.is_set, time.monotonic() + 0.01, on=subject):
+    while not Notifier("a test").wait_until(event.is_set, time.monotonic() + 0.01, on=subject):
         pass
 
 
 class Call(Waitable):
-    is_call = True
+    def is_call(self):
+        return True
 
 
 class Value(Waitable):
-    is_value = True
+    def is_value(self):
+        return True
 
 
 class Needed(Waitable):
@@ -121,14 +136,14 @@ def test_threads_that_wait_for_an_import_keep_their_places(start, release, no_st
 
 
 def test_threads_that_block_unseen_stop_counting_and_end_when_idle(start, monkeypatch):
-    monkeypatch.setattr(timing, "IDLE_RUNNER", 0.01)
+    monkeypatch.setattr(timing, "IDLE_THREAD", 0.01)
     pool, meeting = start(2), threading.Barrier(6, timeout=PATIENCE)
     assert sorted(each.wait() for each in [pool.run(meeting.wait) for _ in range(6)]) == list(range(6))
-    assert eventually(lambda: len(pool.runners) == 1)
+    assert eventually(lambda: len(pool.threads) == 1)
 
 
 def test_a_thread_with_a_child_process_stays(start, monkeypatch):
-    monkeypatch.setattr(timing, "IDLE_RUNNER", 0.01)
+    monkeypatch.setattr(timing, "IDLE_THREAD", 0.01)
     pool, meeting = start(8), threading.Barrier(6, timeout=PATIENCE)
 
     def maybe_start_child():
@@ -139,7 +154,7 @@ def test_a_thread_with_a_child_process_stays(start, monkeypatch):
 
     parents = [pair for each in [pool.run(maybe_start_child) for _ in range(6)] if (pair := each.wait())]
     try:
-        assert eventually(lambda: len(pool.runners) <= 4) and [thread.is_alive() for thread, _ in parents] == [True] * 3
+        assert eventually(lambda: len(pool.threads) <= 4) and [thread.is_alive() for thread, _ in parents] == [True] * 3
     finally:
         for _, child in parents:
             child.communicate(b"\n")
@@ -149,7 +164,7 @@ def test_one_worker_thread_is_one_thread_also_when_its_tasks_are_slow(start):
     pool = start(1, is_strict=True)
 
     def slow():
-        pool.step_aside()
+        pool.hand_off_polling()
         threading.Event().wait(3 * timing.STALL)
         return threading.get_ident()
 
@@ -162,14 +177,14 @@ def test_one_worker_thread_is_one_thread_also_when_its_tasks_are_slow(start):
 
 @pytest.mark.parametrize("is_seen", [True, False])
 def test_a_home_that_stalls_on_its_own_call_is_helped_until_the_queue_is_empty(start, release, monkeypatch, is_seen):
-    monkeypatch.setattr(timing, "HOME_STALL", timing.NEVER)
+    monkeypatch.setattr(timing, "PINNED_STALL", timing.NEVER)
     pool = start(1, is_strict=True)
     home = pool.run(threading.get_ident).wait()
 
     def stall():
-        local.strand.errands[call := Call()] = timing.NEVER
+        this_thread().pending[call := Call()] = timing.NEVER
         wait_on(call, release) if is_seen else release.wait()
-        del local.strand.errands[call]
+        del this_thread().pending[call]
 
     stalled = pool.run(stall)
     assert pool.run(threading.get_ident).wait() != home
@@ -179,7 +194,7 @@ def test_a_home_that_stalls_on_its_own_call_is_helped_until_the_queue_is_empty(s
 
 
 def test_a_home_that_waits_for_something_other_than_a_call_is_helped_later(start, release, monkeypatch):
-    monkeypatch.setattr(timing, "HOME_STALL", 0.05)
+    monkeypatch.setattr(timing, "PINNED_STALL", 0.05)
     pool = start(1, is_strict=True)
     pool.run(lambda: wait_on(Value(), release))
     assert pool.run(int).wait() == 0
@@ -200,7 +215,7 @@ class Crowd:
 
 @pytest.mark.parametrize("limit", [1, 3])
 def test_a_strict_limit_holds_however_long_tasks_block(start, monkeypatch, limit):
-    monkeypatch.setattr(timing, "HOME_STALL", timing.STALL)
+    monkeypatch.setattr(timing, "PINNED_STALL", timing.STALL)
     pool, crowd = start(limit, is_strict=True), Crowd()
     for each in [pool.run(lambda: crowd.work(8 * timing.STALL)) for _ in range(limit + 2)]:
         each.wait()
@@ -261,12 +276,12 @@ def test_who_is_refused_at_the_hard_limit_depends_on_what_the_threads_wait_for(
 ):
     monkeypatch.setattr(timing, "EXHAUSTED", 0.01)
     pool, seen = start(4, 4), queue.SimpleQueue()
-    pool.refuse = lambda task: not seen.put(task[1])
+    pool.refuse = lambda task: not seen.put(task.argument)
     for _ in range(4):
         pool.run(lambda: wait_on(subject, release) if subject else release.wait())
     eventually(lambda: not pool.plain)
-    pool.run(int, pool.nested, Signal("nested"))
-    pool.run(int, pool.plain, Signal("plain"))
+    pool.run(int, pool.nested, Notifier("nested"))
+    pool.run(int, pool.plain, Notifier("plain"))
     pool.run(int, pool.plain, needed := Needed())  # Waiting for it would be in vain, so it is always refused.
     assert {each.describe() for each in iter(lambda: seen.get(timeout=PATIENCE), needed)} == refused
 
@@ -278,7 +293,7 @@ def test_a_task_is_refused_only_when_it_has_been_without_hope_for_long():
 
 
 @pytest.mark.parametrize("lane", ["plain", "nested"])
-@pytest.mark.parametrize("helper", [Needed(), Signal("another function")], ids=["awaited", "unlike"])
+@pytest.mark.parametrize("helper", [Needed(), Notifier("another function")], ids=["awaited", "unlike"])
 def test_threads_are_kept_for_a_task_that_may_make_the_awaited_value(start, release, lane, helper):
     pool = start(2, 12)
     waiting = [pool.run(lambda: wait_on(Value(), release), getattr(pool, lane)) for _ in range(40)]

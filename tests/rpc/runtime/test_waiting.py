@@ -11,9 +11,9 @@ import pytest
 from support import PATIENCE, eventually
 
 from farcall.rpc.runtime import waits
-from farcall.rpc.runtime.clock import Clock
+from farcall.rpc.runtime.fifo_lock import FifoLock, LockTicket
 from farcall.rpc.runtime.futures import Future, wait_all
-from farcall.rpc.runtime.gate import Gate, Turn
+from farcall.rpc.runtime.timer_thread import TimerThread
 
 
 def test_a_wait_shows_what_it_is_on_and_leaves_no_trace():
@@ -21,24 +21,24 @@ def test_a_wait_shows_what_it_is_on_and_leaves_no_trace():
     waiter = threading.Thread(target=wait_all, args=([first.then(id)],))
     waiter.start()
     subject = eventually(
-        lambda: next((each.waiting_on for each in waits.strands() if each.ident == waiter.ident), None)
+        lambda: next((each.waiting_on for each in waits.thread_states() if each.ident == waiter.ident), None)
     )
     reached = list(waits.reach([subject]))
-    assert first._signal in reached and unrelated._signal not in reached
+    assert first._notifier in reached and unrelated._notifier not in reached
     first.set_result(1)
     waiter.join()
     assert not subject.listeners and not subject.causes
 
 
 def test_a_wait_ends_at_its_deadline():
-    signal = waits.Signal("nothing")
+    signal = waits.Notifier("nothing")
     assert not signal.wait_until(lambda: False, time.monotonic() + 0.01)
-    assert not signal.listeners and waits.local.strand.waiting_on is None
+    assert not signal.listeners and waits.this_thread().waiting_on is None
 
 
 def test_turns_come_in_order_and_may_be_ended_twice():
-    gate, begun = Gate(), []
-    turns = [Turn(gate, name, False, lambda name=name: begun.append(name), print) for name in "abcd"]
+    gate, begun = FifoLock(), []
+    turns = [LockTicket(gate, name, False, lambda name=name: begun.append(name), print) for name in "abcd"]
     assert list(map(gate.enter, turns)) == [True, False, False, False]
     assert list(waits.reach(turns[3:])) == [turns[3], turns[0]]
     assert turns[1].leave_queue() and not turns[0].leave_queue()
@@ -86,15 +86,15 @@ def test_a_callback_goes_with_a_future_that_never_finishes():
 
 
 def test_the_clock_keeps_order_and_wakes_for_chores_and_timers():
-    clock, done = Clock(), queue.SimpleQueue()
+    clock, done = TimerThread(), queue.SimpleQueue()
     clock.start()
     try:
-        eventually(lambda: clock.asleep)
+        eventually(lambda: clock._is_asleep)
         clock.later(0.05, lambda: done.put("timer"))
         for number in range(3):
             clock.soon(lambda number=number: done.put(number))
         assert [done.get(timeout=PATIENCE) for _ in range(4)] == [0, 1, 2, "timer"]
-        assert eventually(lambda: clock.asleep)
+        assert eventually(lambda: clock._is_asleep)
     finally:
         clock.stop()
 
@@ -110,14 +110,14 @@ def test_a_wait_ends_although_a_signal_handler_has_outlasted_its_deadline():
     previous = signal.signal(signal.SIGUSR1, outlast)
     try:
         interrupt.start()
-        assert not waits.Signal("nothing").wait_until(bool, deadline)
+        assert not waits.Notifier("nothing").wait_until(bool, deadline)
     finally:
         interrupt.join()
         signal.signal(signal.SIGUSR1, previous)
 
 
 def test_the_clock_goes_on_when_a_timer_falls_due_just_as_it_begins_to_wait():
-    clock, over = Clock(), threading.Event()
+    clock, over = TimerThread(), threading.Event()
 
     def again(left):
         if left:

@@ -8,7 +8,7 @@ from support import eventually, suspend
 
 from farcall import rpc
 from farcall.rpc import hooks, timing
-from farcall.rpc.serving.rounds import Meetings
+from farcall.rpc.serving.collective.rounds import Meetings
 from farcall.tools.testing import die
 
 

@@ -38,7 +38,7 @@ def test_waits_leave_nothing_on_what_is_still_pending():
     for _ in range(3):
         assert not rpc.wait([*futures, torchs], timeout=0.05)[0]
     assert next(rpc.as_completed([*futures, done := ended()])) is done
-    assert not any(each._signal.listeners for each in futures)
+    assert not any(each._notifier.listeners for each in futures)
     torchs = weakref.ref(torchs)
     gc.collect()
     assert torchs() is None
@@ -61,7 +61,7 @@ def test_ctrl_c_ends_a_wait():
         interrupt.start()
         rpc.wait([future])
     interrupt.join()
-    assert not future._signal.listeners
+    assert not future._notifier.listeners
 
 
 @pytest.mark.parametrize(

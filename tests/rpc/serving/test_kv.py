@@ -11,9 +11,9 @@ from support import eventually, owned_count, suspend
 
 from farcall import rpc
 from farcall.rpc import hooks, timing
-from farcall.rpc.serving import kv, kv_copies, kv_keeper, kv_replica
-from farcall.rpc.serving.kv_home import Home
-from farcall.rpc.serving.kv_keeper import Keeper
+from farcall.rpc.serving.key_value import entries, failover, kv, replica
+from farcall.rpc.serving.key_value.failover import Keeper
+from farcall.rpc.serving.key_value.primary import Home
 from farcall.tools.testing import die
 
 
@@ -189,7 +189,7 @@ def test_a_new_home_that_is_behind_goes_on_from_the_newer_copy():
         for number in range(5):
             kv.set(f"key {number}", number)
         die()
-    kv_copies._BATCH_KEYS = 2
+    entries._BATCH_KEYS = 2
     wait_for_loss(0)
     assert kv.get("key 4") == 4
     assert rpc.rpc_sync(1, kept_keys) == {f"key {number}" for number in range(5)}
@@ -269,7 +269,7 @@ def test_a_value_that_cannot_be_copied_is_reported_and_holds_up_no_other(farcall
 
 
 def drop_table():
-    hooks.state(Keeper).replica.apply([], kv_replica.NO_COPY, is_whole=True)
+    hooks.state(Keeper).replica.apply([], replica.NO_COPY, is_whole=True)
 
 
 def test_a_worker_that_has_dropped_its_table_does_not_give_it_as_empty(farcall_job):
@@ -277,4 +277,4 @@ def test_a_worker_that_has_dropped_its_table_does_not_give_it_as_empty(farcall_j
     version = hooks.state(Keeper).replica.version
     rpc.rpc_sync(1, drop_table)
     with pytest.raises(rpc.RpcError, match="are no longer on 'worker1'"):
-        rpc.rpc_sync(1, kv_keeper._give_batch, (version, 0))
+        rpc.rpc_sync(1, failover._give_batch, (version, 0))

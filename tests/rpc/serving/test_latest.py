@@ -11,7 +11,7 @@ import torch
 from support import eventually, hosts, move_to, suspend
 
 from farcall import rpc
-from farcall.rpc.serving import editions
+from farcall.rpc.serving.publishing import versions
 
 LARGE = 1 << 18
 
@@ -83,7 +83,7 @@ def follow(latest, last):
 
 @pytest.mark.farcall(world_size=3)
 def test_readers_race_a_publisher_and_old_versions_go(farcall_job, monkeypatch):
-    monkeypatch.setattr(editions, "IDLE_MEMORY", 0.05)
+    monkeypatch.setattr(versions, "IDLE_MEMORY", 0.05)
     latest = rpc.Latest()
     readers = [rpc.rpc_async(rank, follow, (latest, 200)) for rank in (1, 2)]
     for version in range(1, 201):

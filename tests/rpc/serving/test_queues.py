@@ -17,8 +17,8 @@ from support import echo, eventually, owned_count, suspend
 
 from farcall import rpc
 from farcall.rpc import constants, timing
-from farcall.rpc.serving import queue_state
-from farcall.rpc.serving.queue_line import Line
+from farcall.rpc.serving.queueing import queue_state
+from farcall.rpc.serving.queueing.getters import Line
 
 
 def blocked_puts(items):

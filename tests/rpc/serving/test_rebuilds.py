@@ -9,7 +9,7 @@ import torch
 from support import PATIENCE, eventually, set_event, wait_event
 
 from farcall import rpc
-from farcall.rpc.codec import names
+from farcall.rpc.codec import versions
 
 built = []
 
@@ -142,7 +142,7 @@ def test_a_notebooks_class_is_rebuilt_after_its_creator_has_forgotten_it(farcall
     monkeypatch.setattr(notebook, "Forgotten", None, raising=False)
     exec("class Forgotten:\n def read(self): return 'first version'", vars(notebook))
     service = rpc.service("forgotten", "worker1", notebook.Forgotten)
-    monkeypatch.setattr(names, "definitions", names.Definitions())
+    monkeypatch.setattr(versions, "definitions", versions.Definitions())
     renew(farcall_job, "worker1")
     assert service.rpc_sync().read() == "first version"
 
@@ -223,8 +223,8 @@ def test_a_rebuild_that_is_refused_a_thread_is_not_dropped(farcall_job, tmp_path
 
 @rpc.hooks.bookkeeping
 def count_refused_rebuilds():
-    tallies = rpc.api._get_current_rpc_agent().me.served
-    return sum(tally.errors for label, tally in list(tallies.items()) if b"rebuild" in label)
+    served = rpc.api._get_current_rpc_agent().me.served.summary()
+    return sum(stats["errors"] for name, stats in served.items() if "rebuild" in name)
 
 
 @rpc.hooks.bookkeeping

@@ -10,7 +10,7 @@ import pytest
 from support import PATIENCE, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
-from farcall.rpc.serving import serial_state
+from farcall.rpc.serving.serial import serial_state
 
 
 @rpc.serial
@@ -96,7 +96,7 @@ def add_directly(ref):
 
 
 def count_turns(ref):
-    return len(serial_state.gate_of(ref.local_value()).turns)
+    return len(serial_state.lock_of(ref.local_value()).tickets)
 
 
 @BOTH

@@ -10,7 +10,7 @@ from support import PATIENCE, echo, eventually, set_event, until_started, wait_e
 
 from farcall import rpc
 from farcall.rpc import timing
-from farcall.rpc.serving.serial_state import gate_of
+from farcall.rpc.serving.serial.serial_state import lock_of
 
 pytestmark = pytest.mark.farcall(rpc_timeout=20)
 
@@ -209,7 +209,7 @@ def test_a_copy_is_taken_between_methods(account):
         me.rpc_async().pay(name)
         until_started(1, name)
         copying = rpc.rpc_async(0, copy, (me,))
-        eventually(lambda: rpc.rpc_sync(1, lambda ref: len(gate_of(ref.local_value()).turns), (me,)) == 2)
+        eventually(lambda: rpc.rpc_sync(1, lambda ref: len(lock_of(ref.local_value()).tickets), (me,)) == 2)
         later = me.rpc_async().pay()
         rpc.rpc_sync(1, set_event, (name,))
         taken = copying.wait()

@@ -16,8 +16,8 @@ import torch
 from support import eventually, set_event, until_started, wait_event
 
 from farcall import rpc
-from farcall.rpc.serving.names import Names
-from farcall.rpc.serving.own_threads import OwnThread
+from farcall.rpc.serving.named.names import Names
+from farcall.rpc.serving.serial.own_threads import OwnThread
 
 
 @rpc.serial

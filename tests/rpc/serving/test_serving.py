@@ -124,7 +124,7 @@ def test_cancelled_and_expired_calls_do_not_start(farcall_job):
     with pytest.raises(rpc.RpcTimeoutError):
         expired.wait()
     agent = rpc.api._get_current_rpc_agent()
-    eventually(lambda: agent.desk.run(agent.control.mailbox.settled))
+    eventually(lambda: agent.control_plane.run(agent.control.mailbox.settled))
     rpc.rpc_sync(1, set_event, ("queue",))
     assert log.rpc_sync().read() == []
 
@@ -240,7 +240,7 @@ def test_a_cancelled_call_leaves_its_batch(farcall_job):
     cancelled = rpc.rpc_async(1, join_batch, (0,))
     until_started(1, "batch")
     assert cancelled.cancel()
-    eventually(lambda: not rpc.api._get_current_rpc_agent().open_calls.by_id)
+    eventually(lambda: not rpc.api._get_current_rpc_agent().call_table.by_id)
     assert rpc.wait_all([rpc.rpc_async(1, invert, (1,)) for _ in range(3)]) == [(3, 1)] * 3
 
 
@@ -317,7 +317,7 @@ def test_a_batch_with_no_time_limit_waits_until_it_is_full(farcall_job):
     futures = [rpc.rpc_async(1, size_of_batch, (0,))]
     with pytest.raises(rpc.RpcTimeoutError):
         rpc.rpc_sync(1, size_of_batch, (1,), timeout=0.1)
-    eventually(lambda: len(rpc.api._get_current_rpc_agent().open_calls.by_id) == 1)
+    eventually(lambda: len(rpc.api._get_current_rpc_agent().call_table.by_id) == 1)
     futures += [rpc.rpc_async(1, size_of_batch, (each,)) for each in (2, 3)]
     assert rpc.wait_all(futures) == [3] * 3
 

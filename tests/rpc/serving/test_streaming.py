@@ -10,7 +10,7 @@ import torch
 from support import at_every_point, ctrl_c, eventually, set_event, wait_event
 
 from farcall import rpc
-from farcall.rpc.serving import generators
+from farcall.rpc.serving.streams import generators
 
 made = []
 

@@ -1,0 +1,205 @@
+"""The tensors of a message that leave a GPU or land on one. They travel in a few flat buffers, its *loads*.
+
+Sending them never waits for a stream.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, cuda
+
+from farcall.backends.base import ARRIVING_ON, Part
+from farcall.rpc import streams
+from farcall.rpc.errors import RpcError
+
+from . import failures
+from .tensors import DTYPE_NAMES, DTYPES, check_storage, is_dense
+
+# A smaller tensor shares a load, and is copied out of it on arrival. That costs a GPU far less than a transfer does.
+OWN_LOAD_FROM = 1 << 20
+# Less than this fits the mailbox. Neither the carrier nor a stream for the transfer is worth the time that it takes.
+SMALL_LOAD = 32 << 10
+
+# A tensor's number, in the order in which the pickle meets them, and its dtype, shape and strides.
+Layout = tuple[int, str, tuple[int, ...], tuple[int, ...]]
+Manifest = list[tuple[str, list[Layout]]]  # For each load, the device on which it lands and the tensors in it.
+
+
+class DeviceBuffer:
+    """A copy of some tensors' bytes, taken in the order of the current stream. It stands among a frame's parts."""
+
+    __slots__ = ("buffer", "nbytes", "stream", "taken", "target")
+
+    def __init__(self, sources: list[Tensor], target: torch.device) -> None:
+        source, sizes = sources[0].device, [len(each) for each in sources]
+        self.nbytes, self.target = sum(sizes), target
+        is_small = self.nbytes < SMALL_LOAD and len(sources) == 1 and source.type == "cuda"
+        try:
+            self.buffer = (
+                pinned(self.nbytes) if is_small else torch.empty(self.nbytes, dtype=torch.uint8, device=source)
+            )
+        except torch.OutOfMemoryError:
+            self.buffer = pinned(self.nbytes)
+        if len(sources) == 1:
+            self.buffer.copy_(sources[0], non_blocking=True)
+        else:
+            torch._foreach_copy_(self.buffer.split(sizes), sources, non_blocking=True)
+        self.stream = cuda.current_stream(source) if source.type == "cuda" else None
+        self.taken = None if self.stream is None else self.stream.record_event()
+
+    def finished(self) -> Tensor:
+        """The buffer, for use in the order of the stream that took it. It waits only if that is in host memory."""
+        if self.buffer.is_cpu and self.taken is not None:
+            self.taken.synchronize()
+        return self.buffer
+
+
+class Reservation:
+    """What a receiver sets aside for the device buffers of a frame that is still to come."""
+
+    def __init__(self) -> None:
+        self.promised: dict[torch.device, int] = {}  # Bytes that the backend will allocate.
+        self.buffers: dict[int, torch.Tensor] = {}  # For those that come in pieces, by their place among the parts.
+
+
+class DeviceBufferBuilder:
+    """Collects the tensors while their message is pickled."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._streams: dict[torch.device, cuda.Stream] = {}  # The current ones, which are slow to look up.
+        self._groups: dict[object, tuple[torch.device, list[Layout], list[Tensor]]] = {}
+
+    def add(self, tensor: Tensor, target: torch.device) -> int:
+        """For a strided tensor with elements. A view sends its own elements; a dense one keeps its strides."""
+        check_storage(tensor)
+        source = tensor.device
+        if tensor._is_zerotensor():
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=source)
+        if tensor.is_cuda:  # It may belong to another stream, and be freed before this one has read it.
+            tensor.record_stream(
+                self._streams.get(source) or self._streams.setdefault(source, cuda.current_stream(source))
+            )
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        if not (tensor.is_contiguous() or is_dense(tensor)):
+            tensor = tensor.contiguous()
+        number, self._count = self._count, self._count + 1
+        key = number if tensor.nbytes >= OWN_LOAD_FROM else (source, target)
+        _, layouts, sources = self._groups.setdefault(key, (target, [], []))
+        layouts.append((number, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride()))
+        sources.append(_bytes_of(tensor))
+        return number
+
+    def take(self) -> tuple[Manifest, list[DeviceBuffer]]:
+        groups = self._groups.values()
+        manifest = [(str(target), layouts) for target, layouts, _ in groups]
+        return manifest, [DeviceBuffer(sources, target) for target, _, sources in groups]
+
+
+def _bytes_of(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def empty(dtype: str, shape: tuple[int, ...], device: str) -> Tensor:
+    return torch.empty(shape, dtype=DTYPES[dtype], device=device)
+
+
+def pinned(size: int) -> Tensor:
+    """torch keeps such memory for the next time, once the copies that use it are over."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def download(buffer: Tensor) -> tuple[Tensor, cuda.Event | None]:
+    """Begin to copy finished bytes to the host. Returns where they will be, and what says that they are."""
+    if buffer.is_cpu:
+        return buffer, None
+    with streams.Using([stream := streams.for_transfers(buffer.device).departures]):
+        return pinned(len(buffer)).copy_(buffer, non_blocking=True), stream.record_event()
+
+
+def allocate(size: int, target: torch.device) -> Tensor:
+    """For `upload`."""
+    if target.type == "cpu":
+        return torch.empty(size, dtype=torch.uint8, device=target)
+    with streams.Using([stream := streams.for_transfers(target).arrivals]):
+        buffer = torch.empty(size, dtype=torch.uint8, device=target)
+    setattr(buffer, ARRIVING_ON, stream)
+    return buffer
+
+
+def upload(buffer: Tensor, start: int, piece: Tensor) -> None:
+    place = buffer[start : start + len(piece)]
+    if buffer.is_cpu:
+        place.copy_(piece)
+    else:
+        with streams.Using([getattr(buffer, ARRIVING_ON)]):
+            place.copy_(pinned(len(piece)).copy_(piece), non_blocking=True)
+
+
+def unload(manifest: Manifest, parts: Sequence[Part]) -> dict[int, Tensor]:
+    """The tensors by number, each in memory of its own, and safe on the current stream."""
+    tensors: dict[int, Tensor] = {}
+    for (name, entries), part in zip(manifest, parts, strict=True):
+        buffer = _landed(part, target := torch.device(name))
+        if len(entries) == 1:
+            _, dtype, shape, strides = entries[0]
+            made = [empty(dtype, (0,), name).set_(buffer.untyped_storage(), 0, shape, strides)]
+        else:
+            made = [
+                torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=target)
+                for _, dtype, shape, strides in entries
+            ]
+            torch._foreach_copy_(list(map(_bytes_of, made)), buffer.split([each.nbytes for each in made]))
+        # Whatever the program has hidden a tensor in, it must be able to use it on the stream that it knows of.
+        if buffer.is_cuda and streams.current():
+            default = cuda.default_stream(target)
+            for tensor in made:
+                tensor.record_stream(default)
+        tensors.update(zip([entry[0] for entry in entries], made, strict=True))
+    return tensors
+
+
+def _landed(part: Part, target: torch.device) -> Tensor:
+    buffer = part if isinstance(part, Tensor) else torch.frombuffer(part, dtype=torch.uint8)
+    if buffer.is_cpu and target.type == "cuda":
+        if buffer.nbytes < SMALL_LOAD:
+            return buffer.pin_memory().to(target, non_blocking=True)
+        on_host, buffer = buffer, allocate(len(buffer), target)
+        upload(buffer, 0, on_host)
+    if buffer.is_cuda:
+        stream = cuda.current_stream(buffer.device)
+        if (arriving_on := getattr(buffer, ARRIVING_ON, stream)) != stream:
+            stream.wait_stream(arriving_on)
+        buffer.record_stream(stream)
+    return buffer.to(target)  # Only a worker's call to itself may have yet to change GPUs.
+
+
+def trouble(error: BaseException, worker: str) -> tuple[type[Exception], str] | None:
+    """If the error comes from this worker's GPU: what to raise, and the cause in words."""
+    if issubclass(type(error), torch.OutOfMemoryError):
+        text = failures.text_of(error)
+        return torch.OutOfMemoryError, f"the GPU of {worker!r} is full. Send less, or free some memory there. {text}"
+    if issubclass(type(error), torch.AcceleratorError):
+        text = failures.text_of(error).partition("\n")[0]
+        return RpcError, f"the GPU of {worker!r} has failed ({text}). That seldom passes, so restart the worker."
+    return None
+
+
+class AlongAnyMap:
+    """Wraps a value whose CUDA tensors may land on any GPU, as gradients may. It arrives as that value.
+
+    They take a device map of either direction, or else land on the CPU. So do those that follow it in its message.
+    """
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _itself, (self._value,)
+
+
+def _itself(value: object) -> object:
+    return value

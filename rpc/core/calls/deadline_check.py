@@ -1,0 +1,68 @@
+"""Tells whether a call that looks overdue really is, by asking its caller the time.
+
+A call may sit in a socket while its callee is busy, so its age cannot be counted from its arrival. It carries its
+deadline on the caller's clock, which `Peer.clock_offset` translates. That offset begins as the difference that the two
+hosts' times of day imply, and falls whenever a frame arrives sooner than it allows. Clocks drift and machines are
+suspended, so it may be too low, which would turn good calls down. So it never does that by itself.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from farcall.backends.locks import critical
+from farcall.rpc.core.cluster.peer import Peer
+from farcall.rpc.errors import RpcError, RpcTimeoutError
+from farcall.rpc.protocol.states import NEEDS_TIME
+from farcall.rpc.runtime.futures import Future
+from farcall.rpc.timing import NEVER
+
+from .bookkeeping import read_clock
+from .request import Request
+
+
+class DeadlineCheck:
+    def __init__(self, start_call: Callable[..., Future[Any]]) -> None:
+        self._start_call = start_call
+        self.lock = threading.RLock()
+        self._held: dict[Peer, list[tuple[Request, Callable[[Request], None]]]] = {}  # One question serves them all.
+
+    def check(self, request: Request, resume: Callable[[Request], None]) -> None:
+        """Resumes the request with a deadline that can be trusted."""
+        peer, patience = request.peer, max(request.deadline - monotonic(), 1e-3)
+        request.move(NEEDS_TIME)
+        if self._hold(request, resume) > 1:
+            return
+        try:
+            answer = self._start_call(peer, read_clock, None, None, patience)
+        except RpcError:  # This worker has shut down.
+            self._resume_all(peer, None)
+        else:
+            answer._listen(partial(self._resume_all, peer, answer))
+
+    @critical
+    def _hold(self, request: Request, resume: Callable[[Request], None]) -> int:
+        (held := self._held.setdefault(request.peer, [])).append((request, resume))
+        return len(held)
+
+    @critical
+    def _take(self, peer: Peer) -> list[tuple[Request, Callable[[Request], None]]]:
+        return self._held.pop(peer, [])
+
+    def _resume_all(self, peer: Peer, answer: Future[float] | None) -> None:
+        offset: float | None = NEVER
+        try:
+            if answer is not None:  # The offset is too high by the answer's journey, and no more.
+                peer.clock_offset = offset = monotonic() - answer.value()
+        except RpcTimeoutError:
+            offset = None  # Those that have time left ask again.
+        except Exception:
+            offset = NEVER  # A caller that cannot be asked gets the benefit of the doubt.
+        for request, resume in self._take(peer):
+            if offset is not None:
+                request.due = request.deadline = min(request.deadline, request.callers_deadline + offset)
+            resume(request)

@@ -1,0 +1,149 @@
+"""A call as its callee sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any, Final
+
+from farcall.backends.base import Part
+from farcall.backends.datapath.buffers import size_of
+from farcall.rpc.codec import names
+from farcall.rpc.core.cluster.peer import Peer
+from farcall.rpc.core.values.slot import Slot
+from farcall.rpc.protocol import frames
+from farcall.rpc.protocol.states import ARRIVED, NEEDS_TURN, NEEDS_VALUE, QUEUED, RUNNING
+from farcall.rpc.runtime.activities import OnThread
+from farcall.rpc.runtime.context import Baggage
+from farcall.rpc.runtime.event_loop import Running
+from farcall.rpc.runtime.fifo_lock import LockTicket
+from farcall.rpc.runtime.waits import Stateful, ThreadState, Waitable
+from farcall.rpc.timing import NEVER
+from farcall.rref.handle import RRef
+
+from .packer import split_pickle
+
+# What the callee has heard of the caller's interest in the outcome. It only ever rises.
+WANTED: Final = 0
+WITHDRAWN: Final = 1  # The call has timed out.
+CANCELLED: Final = 2  # It was cancelled, or its caller is lost.
+DISMISSED: Final = 3  # The callee has given up too.
+
+
+class Request(Stateful):
+    """Reads its frame. What needs other parts, the extras and the target, is left to `Callee`."""
+
+    def __init__(self, peer: Peer, head: bytes, parts: Sequence[Part], route: Any) -> None:
+        super().__init__(ARRIVED)
+        kind, flags, call_id, extras_size, label_size, depth, left, deadline, ref, previous_id = (
+            frames.REQUEST.unpack_from(head)
+        )
+        self.peer = peer
+        self.route = route  # The backend's way back for the reply.
+        self.kind: int = kind
+        self.flags: int = flags
+        self.id: int = call_id
+        self.depth: int = depth
+        self.ref: int = ref
+        self.previous_id: int = previous_id
+        self.interest = WANTED
+
+        extras_start: int = frames.REQUEST_BYTES + label_size
+        data_start: int = extras_start + extras_size
+        self.label = head[frames.REQUEST_BYTES : extras_start]
+        self.extras = head[extras_start:data_start]
+        self.data: bytes | memoryview = head[data_start:]
+        self.parts = parts
+        self.is_small = not parts
+        self.size = len(head) - data_start + (size_of(parts) if parts else 0)
+        if parts and self.flags & frames.PICKLE_APART:
+            self.data, self.parts = split_pickle(parts)
+        self.stats = peer.served.of(self.label)
+
+        # The caller has stopped waiting for certain by `deadline`, and probably by `due`. See `deadline_check.py`.
+        self.arrived = monotonic()
+        self.began = self.arrived
+        self.callers_deadline: float = deadline
+        self.deadline: float = self.arrived + left if left else NEVER
+        if left:
+            peer.clock_offset = min(peer.clock_offset, self.deadline - self.callers_deadline)
+        self.due = self.callers_deadline + peer.clock_offset
+
+        self.handles: Sequence[RRef[Any]] = ()
+        self.packed_baggage: bytes | None = None
+        self.baggage: Baggage | None = None
+        self.target: Slot | None = None  # The value that a method or a fetch is about.
+        self.creates: Slot | None = None  # Where the result of a `remote` call goes.
+        self.lock_ticket: LockTicket | None = None  # If the target is @serial.
+        self.thread: ThreadState | None = None  # The one that runs it, since `began`.
+        self.running: Running | None = None  # While it is awaiting.
+        self.future: Waitable | None = None  # While it is deferred, if the future is farcall's.
+        self.times: list[float] | None = None  # Only while someone observes.
+        self.last_search: object = None  # The latest search for a cycle that has passed through it.
+        self.on_unwanted: Callable[[], object] | None = None
+
+    def when_unwanted(self, action: Callable[[], object]) -> None:
+        """Run a quick action if the caller gives up or is lost, or has already. It may run more than once."""
+        self.on_unwanted = action
+        if self.interest != WANTED:
+            action()
+
+    def let_go(self) -> None:
+        """It is answered. A context or a traceback may keep it for long, and must not keep these."""
+        self.route = None
+        self.target = None
+        self.creates = None
+        self.baggage = None
+        self.lock_ticket = None
+        self.running = None
+        self.future = None
+
+    def note_time(self) -> None:
+        if self.times is not None:
+            self.times.append(monotonic())
+
+    @property
+    def name(self) -> str:
+        return names.display(self.label)
+
+    @property
+    def title(self) -> str:
+        """The name, and for a method its class, which only the callee knows."""
+        slot = self.target
+        class_name = slot.class_name() if slot is not None and self.kind == frames.METHOD else ""
+        return f"{class_name}.{self.name}" if class_name else self.name
+
+    def describe(self) -> str:
+        return f"{self.name} (called by {self.peer.name!r})"
+
+    def blockers(self, guess: bool) -> Iterable[Waitable]:
+        blocker: Waitable | None
+        if self.state == RUNNING and self.thread is not None:
+            blocker = OnThread(self.thread, self.began)
+        elif self.state == NEEDS_VALUE:
+            blocker = self.target
+        elif self.state == NEEDS_TURN:
+            blocker = self.lock_ticket
+        else:
+            blocker = self.running or self.future
+        return () if blocker is None else (blocker,)
+
+    def likeness(self) -> object:
+        return self.label
+
+    def is_heeded(self) -> bool:
+        """Whether it has yet to start on a value that someone waits for."""
+        slot = self.creates
+        return self.state == QUEUED and slot is not None and slot.is_heeded()
+
+
+# The request that the running code serves. A context variable, so that it follows `async def` handlers too.
+current_request: Final[ContextVar[Request | None]] = ContextVar("farcall_request", default=None)
+
+
+def this_request() -> Request:
+    """For a function that only ever runs as a call."""
+    request = current_request.get()
+    assert request is not None
+    return request

@@ -1,0 +1,179 @@
+"""A worker's peers, and who is told when one joins or is lost. The tables change only in the control plane."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import logging
+import operator
+from collections import deque
+from collections.abc import Callable
+
+from farcall.backends.base import Backend
+from farcall.rpc import devices
+from farcall.rpc.codec.definitions import Packed, Wanted
+from farcall.rpc.errors import RpcError
+from farcall.rpc.protocol.control import PeerJoined, PeerLeaving, PeerLost, Watch
+from farcall.rpc.protocol.records import Record
+from farcall.rpc.protocol.rendezvous import Admission
+from farcall.rpc.protocol.termination import CLOSING
+from farcall.rpc.runtime.executor import Executor
+from farcall.rpc.worker_info import WorkerInfo
+
+from .control_plane import ControlPlane
+from .peer import Peer
+
+log = logging.getLogger("farcall")
+
+Callback = Callable[[WorkerInfo], object]
+LEFT = "it left the job"
+_REMEMBERED_LOSSES = 4096
+_MOST_LISTED = 32
+
+
+class Membership:
+    def __init__(
+        self,
+        admission: Admission,
+        backend: Backend,
+        control_plane: ControlPlane,
+        executor: Executor,
+        ask_for_definition: Callable[[Peer, Wanted], Packed],
+    ) -> None:
+        self._admission, self._backend, self._control_plane, self._executor = (
+            admission,
+            backend,
+            control_plane,
+            executor,
+        )
+        self._ask_for_definition = ask_for_definition
+        self.live: dict[int, Peer] = {}
+        self.addressed: dict[str | int, Peer] = {}  # By name and by rank: the latest incarnation, which may be lost.
+        self._former: dict[int, tuple[Record, str]] = {}
+        self.watchers: list[Callable[[Peer], object]] = []  # farcall's own, which hear of a loss on an urgent task.
+        self.on_lost: list[Callback] = []
+        self.on_joined: list[Callback] = []
+        self._events: deque[tuple[list[Callback], WorkerInfo]] = deque()
+        self.me = self._add(admission.uid, admission.record)
+        control_plane.subscribe(Watch, lambda watch: backend.link(watch.peer))
+        control_plane.subscribe(PeerJoined, self._on_joined)
+        control_plane.subscribe(PeerLeaving, self._on_leaving)
+        control_plane.subscribe(PeerLost, self._on_lost)
+
+    def introduce(self) -> None:
+        """Add those that the registry showed, once the backend has started."""
+        for uid, record in self._admission.former.items():
+            self._former[uid] = (record, "it was gone before this worker joined")
+        for uid, record in self._admission.members.items():
+            if uid != self.me.uid:
+                self._add(uid, record)
+        # A call to a worker that was lost before this one joined must say so, and not that there is no such worker.
+        for uid, record in sorted(self._admission.former.items(), reverse=True):
+            if record.name not in self.addressed or record.rank not in self.addressed:
+                lost = self.peer_of(uid)
+                self.addressed.setdefault(record.name, lost)
+                self.addressed.setdefault(record.rank, lost)
+
+    def _new_peer(self, uid: int, record: Record) -> Peer:
+        return Peer(uid, record, self._admission.record, self.addressed, self._ask_for_definition)
+
+    def _add(self, uid: int, record: Record) -> Peer:
+        peer = self._new_peer(uid, record)
+        if not peer.is_self:
+            self._backend.add_peer(uid, record.name, record.contact, devices.between_gpus(peer.reply_terms.device_map))
+            peer.may_carry_devices = self._backend.carries_devices
+        self.live[uid] = self.addressed[record.name] = self.addressed[record.rank] = peer
+        return peer
+
+    def peer_of(self, uid: int) -> Peer:
+        """Live or not."""
+        if (peer := self.live.get(uid)) is None:
+            unknown = (dataclasses.replace(self.me.record, name=f"incarnation-{uid}", launcher=""), "it is long gone")
+            record, reason = self._former.get(uid, unknown)
+            peer = self._new_peer(uid, record)
+            peer.gone, peer.lost = reason, True
+        return peer
+
+    def find(self, to: object) -> Peer:
+        """The latest incarnation with this name, rank or `WorkerInfo`, which may be lost."""
+        if type(to) is str and to in self.addressed:
+            return self.addressed[to]
+        if isinstance(to, Peer):
+            return to
+        if isinstance(to, WorkerInfo):
+            key: str | int = to.name
+        elif isinstance(to, str) or (hasattr(to, "__index__") and not isinstance(to, bool)):
+            key = to if isinstance(to, str) else operator.index(to)
+        else:
+            raise ValueError(f"Cannot get WorkerInfo from name {to!r}. Give a worker's name, rank or WorkerInfo.")
+        if peer := self.addressed.get(key):
+            return peer
+        workers = self.workers()
+        names = [info.name for info in workers]
+        nearest = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(key), names, 1))
+        listed = ", ".join(f"{info.name!r} (rank {info.id})" for info in workers[:_MOST_LISTED])
+        raise RpcError(f"RPC could not find destination {key!r}.{nearest} The workers are {listed}.")
+
+    def workers(self) -> list[WorkerInfo]:
+        return sorted((peer.info for peer in list(self.live.values()) if not peer.gone), key=lambda info: info.id)
+
+    def names_of(self, uids: set[int]) -> str:
+        return ", ".join(repr(self.peer_of(uid).name) for uid in sorted(uids)[:_MOST_LISTED])
+
+    def _on_joined(self, joined: PeerJoined) -> None:
+        log.info("Worker %r joined.", joined.record.name)
+        self._announce(self.on_joined, self._add(joined.peer, joined.record).info)
+
+    def _on_leaving(self, leaving: PeerLeaving) -> None:
+        if peer := self.live.get(leaving.peer):
+            peer.gone = LEFT
+
+    def _on_lost(self, lost: PeerLost) -> None:
+        if (peer := self.live.get(lost.peer)) is None:
+            return
+        level = logging.WARNING if lost.is_news and not peer.gone else logging.INFO
+        peer.gone, peer.lost = peer.gone or lost.reason, True
+        self._former[peer.uid] = (peer.record, peer.gone)
+        del self.live[peer.uid]
+        peer.reservations.clear()
+        if len(self._former) > _REMEMBERED_LOSSES:
+            forgotten = self._former.pop(oldest := next(iter(self._former)))[0]
+            for key in (forgotten.name, forgotten.rank):
+                if key in self.addressed and self.addressed[key].uid == oldest:
+                    del self.addressed[key]
+        if self._control_plane.control.termination.stage >= CLOSING:
+            return
+        log.log(level, "%r lost worker %r: %s.", self.me.name, peer.name, peer.gone)
+        self._executor.submit(self._executor.urgent, self._tell_watchers, peer)
+        self._announce(self.on_lost, peer.info)
+
+    def _tell_watchers(self, peer: Peer) -> None:
+        for watcher in list(self.watchers):
+            _call_guarded(watcher, peer, peer.name)
+
+    def _announce(self, callbacks: list[Callback], info: WorkerInfo) -> None:
+        """One task at a time runs the callbacks, so a program sees a loss before the return that follows it."""
+        if callbacks:
+            self._events.append((list(callbacks), info))
+            if len(self._events) == 1:
+                self._executor.submit(self._executor.nested, self._run_callbacks, None)
+
+    def _run_callbacks(self, _: None) -> None:
+        while True:
+            callbacks, info = self._events[0]
+            for callback in callbacks:
+                _call_guarded(callback, info, info.name)
+            if not self._control_plane.run(self._finish_event):
+                return
+
+    def _finish_event(self) -> bool:
+        """Returns whether there are more."""
+        self._events.popleft()
+        return bool(self._events)
+
+
+def _call_guarded(callback: Callable[..., object], argument: object, name: str) -> None:
+    try:
+        callback(argument)
+    except BaseException:
+        log.exception("A callback for worker %r failed.", name)

@@ -1,0 +1,1 @@
+"""The values that this worker owns, and the references to them."""

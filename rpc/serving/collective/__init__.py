@@ -1,0 +1,1 @@
+"""`barrier`, `all_gather` and `broadcast`."""

@@ -1,0 +1,291 @@
+"""The `kv` table on its *home*, the oldest live worker, which alone changes it.
+
+The two next oldest workers are its *followers*, and each has a copy. A change is answered once they have it, or if one
+is stuck, once the other has. The first of them is the next home, and `kv_keeper` has it go on from the newer copy.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple, cast
+
+from farcall.rpc import hooks, timing
+from farcall.rpc.core import current
+from farcall.rpc.core.calls.request import this_request
+from farcall.rpc.core.cluster.peer import Peer
+from farcall.rpc.runtime.futures import Future
+from farcall.rpc.serving.steps import Backlog, Backstage, DeadlineTimer, Steps, outcome_of, pause, run_in_background
+
+from .entries import Change, Entry, Key, Version, pack_batch
+from .replica import NO_COPY, Receipt, Replica, Transfer
+
+WHAT = "the keys of rpc.kv"
+_FOLLOWERS = 2
+
+
+class Attempt(NamedTuple):
+    """Names a change, so that one that is sent again after its home's death is carried out only once."""
+
+    worker: int
+    number: int
+    oldest_open: int  # The worker will never repeat a lower number.
+
+
+class _Follower:
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+        self.version = NO_COPY  # What it is known to have.
+        self.changed: set[Key] | None = None  # Since its latest transfer began. None if it needs the whole table.
+        self.is_being_fed = False
+        self.silent_since = monotonic()  # While it is being fed.
+        self.call: Future[Receipt] | None = None
+
+
+def successors(departing: set[int]) -> list[Peer]:
+    """The other workers, oldest first, up to the second that is not about to leave."""
+    found: list[Peer] = []
+    staying = 0
+    for peer in sorted(current.agent().membership.live.copy().values(), key=lambda each: each.uid):
+        if staying < _FOLLOWERS and not (peer.is_self or peer.gone):
+            found.append(peer)
+            staying += peer.uid not in departing
+    return found
+
+
+class Home:
+    """Its methods return futures. A result of None means that this worker has ceased to be the home."""
+
+    def __init__(self, replica: Replica, departing: set[int], take_batch: Callable[..., Receipt]) -> None:
+        """`take_batch` is what it calls on a follower."""
+        agent = current.agent()
+        self.lock = replica.lock
+        self._replica = replica
+        self._departing = departing
+        self._take_batch = take_batch
+        self._caller = agent.caller
+        self._me = agent.uid
+        self._stage = hooks.state(Backstage)
+        self._backlog = Backlog()
+        self._timer = DeadlineTimer(self._confirm)
+        self._transfers = itertools.count(1)
+        self._is_closed = False
+        self.followers: dict[int, _Follower] = {}
+        self.readers: dict[str, dict[Future[Any], None]] = {}
+        self._unconfirmed: OrderedDict[Future[Any], Version] = OrderedDict()
+        replica.version = (self._me, 0)
+
+    @hooks.locked
+    def read(self, key: str) -> Future[Entry | None]:
+        answer: Future[Entry | None] = Future()
+        entry = self._replica.entries.get(key)
+        if self._is_closed:
+            answer.set_result(None)
+        elif entry is not None:
+            answer.set_result(entry)
+        else:
+            self.readers.setdefault(key, {})[answer] = None
+            this_request().when_unwanted(self._backlog.deferred(self._drop_reader, key, answer))
+        return answer
+
+    @hooks.locked
+    def _drop_reader(self, key: str, answer: Future[Any]) -> None:
+        readers = self.readers.get(key, {})
+        readers.pop(answer, None)
+        if not readers:
+            self.readers.pop(key, None)
+        self._answer(answer, None)
+
+    def _answer(self, answer: Future[Any], result: object) -> None:
+        answer._finish(result, None, self._stage.pool)
+
+    @hooks.locked
+    def write(self, attempt: Attempt, key: str, value: object, replace: bool) -> Future[bool | None]:
+        if not (self._is_closed or self._was_carried_out(attempt)):
+            self._note(attempt)
+            if replace or key not in self._replica.entries:
+                self._change(key, value)
+                for reader in self.readers.pop(key, ()):
+                    self._answer(reader, self._replica.entries[key])
+        return self._when_copied()
+
+    @hooks.locked
+    def remove(self, attempt: Attempt, key: str, version: Version) -> Future[bool | None]:
+        """The result is False if the key no longer has that version."""
+        if not (self._is_closed or self._was_carried_out(attempt)):
+            entry = self._replica.entries.get(key)
+            if entry is None or entry.version != version:
+                refusal: Future[bool | None] = Future()
+                refusal.set_result(False)
+                return refusal
+            self._note(attempt)
+            self._change(key, None, is_removal=True)
+        return self._when_copied()
+
+    @hooks.locked
+    def release(self, worker: int) -> Future[bool | None]:
+        """For a worker that is about to leave. It ends when workers that stay have the table."""
+        self._departing.add(worker)
+        self.review()
+        return self._when_copied()
+
+    def _carried_out(self, worker: int) -> list[int]:
+        entry = self._replica.entries.get(worker)
+        return [] if entry is None else cast(list[int], entry.value)
+
+    def _was_carried_out(self, attempt: Attempt) -> bool:
+        return attempt.number in self._carried_out(attempt.worker)
+
+    def _note(self, attempt: Attempt) -> None:
+        numbers = [number for number in self._carried_out(attempt.worker) if number >= attempt.oldest_open]
+        self._change(attempt.worker, [*numbers, attempt.number])
+
+    @hooks.locked
+    def forget(self, worker: int) -> None:
+        """A lost worker repeats nothing."""
+        self._departing.discard(worker)
+        if worker in self._replica.entries and not self._is_closed:
+            self._change(worker, None, is_removal=True)
+
+    def _change(self, key: Key, value: object, is_removal: bool = False) -> None:
+        version = (self._me, self._replica.version[1] + 1)
+        replaced = [self._replica.entries.get(key)]
+        self._replica.apply([(key, None if is_removal else Entry(version, value))], version, is_whole=False)
+        if isinstance(key, str) and replaced[0] is not None:
+            self._stage.soon(replaced.clear)  # Its destructors must not run under the lock.
+        for follower in self.followers.values():
+            if follower.changed is not None:
+                follower.changed.add(key)
+                # For one that is stuck, the keys that have come and gone must not pile up.
+                if len(follower.changed) > 2 * len(self._replica.entries) + 64:
+                    follower.changed = None
+            self._start_feeding(follower)
+
+    def _when_copied(self) -> Future[bool | None]:
+        answer: Future[bool | None] = Future()
+        if self._is_closed:
+            answer.set_result(None)
+        else:
+            self._unconfirmed[answer] = self._replica.version
+            this_request().when_unwanted(self._backlog.deferred(self._drop_unconfirmed, answer))
+            self._confirm()
+        return answer
+
+    @hooks.locked
+    def _drop_unconfirmed(self, answer: Future[Any]) -> None:
+        self._unconfirmed.pop(answer, None)
+        self._answer(answer, None)
+
+    @hooks.locked
+    def _confirm(self) -> None:
+        while self._unconfirmed:
+            answer, version = next(iter(self._unconfirmed.items()))
+            if not self._is_copied(version):
+                return
+            del self._unconfirmed[answer]
+            self._answer(answer, True)
+
+    def _is_copied(self, version: Version) -> bool:
+        followers = list(self.followers.values())
+        behind = [each for each in followers if each.version < version]
+        if not behind:
+            return True
+        staying = [each for each in followers if each.peer.uid not in self._departing]
+        if all(each in behind for each in staying or followers):
+            return False
+        patience = max(each.silent_since for each in behind) + timing.KV_SECOND_COPY
+        if monotonic() >= patience:
+            return True
+        self._timer.fire_by(patience)
+        return False
+
+    @hooks.locked
+    def review(self) -> None:
+        """Bring the followers in line with the job's members. One that has a copy stays one until it is gone."""
+        if self._is_closed:
+            return
+        self.followers = {uid: each for uid, each in self.followers.items() if not each.peer.gone}
+        for peer in successors(self._departing):
+            if peer.uid not in self.followers and peer.uid not in self._departing:
+                self.followers[peer.uid] = _Follower(peer)
+                self._start_feeding(self.followers[peer.uid])
+        self._confirm()
+
+    @hooks.locked
+    def close(self) -> None:
+        """Send everyone who waits to the next home."""
+        self._is_closed = True
+        for answer in [*self._unconfirmed, *itertools.chain.from_iterable(self.readers.values())]:
+            self._answer(answer, None)
+        for follower in self.followers.values():
+            if follower.call is not None:
+                follower.call.cancel()
+        self._unconfirmed.clear()
+        self.readers.clear()
+        self.followers.clear()
+
+    def _start_feeding(self, follower: _Follower) -> None:
+        if not follower.is_being_fed:
+            follower.is_being_fed = True
+            follower.silent_since = monotonic()
+            self._stage.soon(partial(run_in_background, WHAT, self._feed(follower)))
+
+    def _feed(self, follower: _Follower) -> Steps[None]:
+        """One transfer at a time, each with all that has changed since the last."""
+        timeout = timing.KV_BATCH
+        delay = timing.FIRST_KV_PAUSE
+        while (due := self._next_transfer(follower)) is not None:
+            transfer, changes = due
+            try:
+                receipt = yield from self._send(follower, transfer, changes, timeout)
+            except Exception as error:  # Whatever went wrong, writers wait until this succeeds.
+                receipt = None
+                timeout *= 2 if isinstance(error, TimeoutError) else 1
+            self._on_receipt(follower, transfer, changes, receipt)
+            if receipt is not Receipt.TAKEN and not follower.peer.gone:
+                yield from pause(WHAT, delay)
+                delay = min(2 * delay, timing.LONGEST_KV_PAUSE)
+
+    @hooks.locked
+    def _next_transfer(self, follower: _Follower) -> tuple[Transfer, list[Change]] | None:
+        replica = self._replica
+        is_dropped = follower.peer.gone or self.followers.get(follower.peer.uid) is not follower
+        if is_dropped or follower.version == replica.version:
+            follower.is_being_fed = False
+            return None
+        keys = follower.changed
+        follower.changed = set()
+        changes = replica.snapshot() if keys is None else [(key, replica.entries.get(key)) for key in keys]
+        return Transfer((self._me, next(self._transfers)), replica.version, keys is None), changes
+
+    def _send(self, follower: _Follower, transfer: Transfer, changes: list[Change], timeout: float) -> Steps[Receipt]:
+        sent = 0
+        while True:
+            batch = pack_batch(changes, sent, follower.peer.request_terms)
+            sent += len(batch)
+            is_last = sent == len(changes)
+            follower.call = self._caller.start(
+                follower.peer, self._take_batch, (transfer, batch, is_last), None, timeout
+            )
+            receipt = yield from outcome_of(follower.call)
+            if is_last or receipt is not Receipt.TAKEN:
+                return receipt
+
+    @hooks.locked
+    def _on_receipt(self, follower: _Follower, transfer: Transfer, sent: list[Change], receipt: Receipt | None) -> None:
+        if receipt is Receipt.TAKEN:
+            follower.version = transfer.version
+            follower.silent_since = monotonic()
+            self._confirm()
+            return
+        if receipt is Receipt.LEAVING:
+            self._departing.add(follower.peer.uid)
+            self.followers.pop(follower.peer.uid, None)
+        elif transfer.is_whole:
+            follower.changed = None
+        elif follower.changed is not None:
+            follower.changed.update(key for key, _ in sent)
+        self.review()

@@ -1,0 +1,78 @@
+"""What farcall keeps for each `@serial` object. It is in a table here, so that the object's attributes are all its own.
+
+An entry is found by the object's id, and is removed before another object can have that id.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from functools import partial
+from typing import Any
+
+from farcall.rpc.runtime.fifo_lock import FifoLock
+
+# Marks a `__del__` that calls `forget_when_freed`. A class gets one if a weak reference alone would not do: its
+# instances cannot have any, or they have a thread. The collector clears weak references before it runs destructors,
+# and those still need the thread.
+REPORTS_END = "_farcall_reports_end"
+
+
+class SerialState:
+    def __init__(self) -> None:
+        self.lock = FifoLock()
+        self.thread: Any = None  # An `OwnThread`, once the object has needed it.
+        self.watcher: weakref.ref[object] | None = None
+
+
+_states: dict[int, SerialState] = {}
+_destructed: dict[int, weakref.ref[object]] = {}  # The objects whose destructor has run.
+
+
+def state_of(instance: object) -> SerialState:
+    key = id(instance)
+    if key in _destructed:
+        _forget_if_freed(key)
+    state = _states.get(key)
+    if state is not None:
+        return state
+
+    for other in list(_destructed):
+        _forget_if_freed(other)
+    state = SerialState()
+    destructor = inspect.getattr_static(type(instance), "__del__", None)  # Its metaclass is user code.
+    if not hasattr(destructor, REPORTS_END):
+        state.watcher = _watcher_of(instance)
+    return _states.setdefault(key, state)
+
+
+def lock_of(instance: object) -> FifoLock:
+    return state_of(instance).lock
+
+
+def forget_when_freed(instance: object) -> None:
+    """The object's destructor has run. Those of other objects in a cycle with it may still call its methods."""
+    key = id(instance)
+    watcher = _watcher_of(instance)
+    if watcher is None:
+        _states.pop(key, None)
+    else:
+        _destructed[key] = watcher
+
+
+def _watcher_of(instance: object) -> weakref.ref[object] | None:
+    """A weak reference that removes the entry. Its callback runs no bytecode, so Ctrl-C cannot cut that short."""
+    try:
+        return weakref.ref(instance, partial(_states.pop, id(instance)))
+    except TypeError:
+        return None
+
+
+def _forget_if_freed(key: int) -> None:
+    """Newer Pythons may clear a weak reference that a destructor has made without calling its callback."""
+    watcher = _destructed.get(key)
+    if watcher is None or watcher() is not None:
+        return
+    if key in _destructed and _destructed[key] is watcher:  # No call before the entry goes, so no thread comes between.
+        del _destructed[key]
+        _states.pop(key, None)

@@ -1,0 +1,1 @@
+"""Generators whose items another worker reads."""

@@ -1,0 +1,97 @@
+"""Ends what a worker has started, also once the worker or its launcher is dead.
+
+Each life of a worker has a *mark*. Its subprocesses inherit that as a variable, and its forks as an open file. A
+process group would not do: it takes the worker from its terminal, and a subprocess may leave it.
+
+This file is also the program of the warden, which acts if the launcher dies. It runs apart from the package, and so
+starts at once and takes little memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import weakref
+from collections.abc import Collection
+from pathlib import Path
+
+_MOST_SWEEPS = 10  # Each finds what was started during the one before.
+
+
+def new_mark() -> str:
+    return f"FARCALL_LIFE_{os.urandom(8).hex()}"
+
+
+def _bears(process: Path, marks: Collection[str]) -> bool:
+    text = (process / "environ").read_bytes()
+    if b"--multiprocessing-fork" in (process / "cmdline").read_bytes():
+        for link in (process / "fd").iterdir():
+            with contextlib.suppress(OSError):
+                text += os.readlink(os.fsencode(link))
+    return any(mark.encode() in text for mark in marks)
+
+
+def _find(marks: Collection[str]) -> set[int]:
+    """Those that bear a mark, and their descendants."""
+    found: list[int] = []
+    children: dict[int, list[int]] = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            parent = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(process.name))
+            found += [int(process.name)] * _bears(process, marks)
+    for pid in found:
+        found += children.pop(pid, ())
+    return set(found)
+
+
+def kill_marked(marks: Collection[str]) -> None:
+    killed: set[int] = set()
+    for _ in range(_MOST_SWEEPS if marks else 0):
+        if not (fresh := _find(marks) - killed):
+            return
+        for pid in fresh:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= fresh
+
+
+class OrphanReaper:
+    def __init__(self) -> None:
+        command = [sys.executable, "-I", "-S", __file__]
+        # A launcher may itself be a worker. Its warden bears no mark, so it lives to end the workers below.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("FARCALL_LIFE_")}
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, bufsize=0, env=environment, start_new_session=True
+        )
+        _wardens.add(self)
+
+    def watch(self, mark: str) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(f"{mark}\n".encode())
+
+    def hang_up(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def close(self) -> None:
+        """It goes without doing anything."""
+        self._process.kill()
+        self._process.wait()
+        self.hang_up()
+
+
+def _hang_up_in_child() -> None:
+    while _wardens:
+        _wardens.pop().hang_up()
+
+
+_wardens: weakref.WeakSet[OrphanReaper] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_hang_up_in_child)
+
+if __name__ == "__main__":
+    kill_marked(sys.stdin.read().split())

@@ -1,0 +1,64 @@
+"""Adds the modules that mypyc compiles to the build. All else is in `pyproject.toml`."""
+
+import contextlib
+import runpy
+import shutil
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+WORK = Path("build/mypyc")
+# mypyc needs no types from these, which an isolated build lacks and which would take minutes to check.
+MYPY_CONFIG = """
+[mypy]
+ignore_missing_imports = True
+follow_imports = silent
+[mypy-torch.*,numpy.*,cloudpickle.*,cryptography.*]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
+
+
+def core_extensions() -> list[Extension]:
+    from mypyc.build import mypycify
+
+    core = runpy.run_path("package/_compiled/__init__.py")
+    package = f"farcall._compiled.{core['build_name'](Path)}"
+    shutil.rmtree(WORK / "farcall", ignore_errors=True)
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree("package", WORK / "farcall", ignore=ignored)
+    for folder in ("backends", "rref", "rpc"):
+        shutil.copytree(folder, WORK / "farcall" / folder, ignore=ignored)
+    (WORK / "mypy.ini").write_text(MYPY_CONFIG)
+    sources = [f"farcall/{module.replace('.', '/')}.py" for module in core["MODULES"]]
+    with contextlib.chdir(WORK):
+        library, *stubs = mypycify(sources, group_name=f"{package}.{core['LIBRARY']}", opt_level="1", debug_level="0")
+    for stub in stubs:
+        stub.name = f"{package}.{core['stub_name'](stub.name.removeprefix('farcall.'))}"
+    for extension in (library, *stubs):
+        extension.optional = True
+        extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
+        extension.sources = [str(WORK / path) for path in extension.sources]
+        extension.depends = [str(WORK / path) for path in extension.depends]
+        extension.include_dirs = [str(WORK / path) for path in extension.include_dirs]
+    return [library, *stubs]
+
+
+class BuildWithCore(build_ext):
+    def run(self) -> None:
+        """The C is generated only now, so that making an sdist or reading the metadata stays quick."""
+        super().run()
+        self.distribution.ext_modules = core_extensions()
+        core = build_ext(self.distribution)
+        core.build_lib = self.build_lib
+        core.build_temp = self.build_temp
+        core.inplace = self.inplace
+        core.parallel = True
+        core.ensure_finalized()
+        if core.inplace:
+            Path(core.get_ext_fullpath(core.extensions[0].name)).parent.mkdir(exist_ok=True)
+        core.run()
+
+
+setup(cmdclass={"build_ext": BuildWithCore})
