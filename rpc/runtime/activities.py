@@ -1,77 +1,127 @@
-"""User code that is under way on a thread or in an asyncio task, and what it is waiting on."""
+"""Users' code that is under way on a thread or in an asyncio task, and what it is waiting on.
+
+The waits of `threading` and `torch.futures` never pass through farcall. So that the search for cycles can follow them,
+importing this module wraps them. A wrapper records what its thread waits on, and changes nothing about the wait.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import sys
+import functools
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from . import waits
-from .waits import ThreadState, Waitable
-
-# Waits that never pass through farcall. They are recognised by their very code objects, on top of a thread's stack.
-_TORCH_WAIT_ALL = torch.futures.wait_all.__code__
-_JOINS = [
-    threading.Thread.join.__code__,
-    getattr(threading.Thread, "_wait_for_tstate_lock", threading.Thread.join).__code__,  # Up to Python 3.12.
-]
-_UNSEEN_WAITS = [torch.futures.Future.wait.__code__, threading.Condition.wait.__code__, *_JOINS]
-
-# These wait on a private future, and only their frames say which tasks that stands for.
-_WAIT_FOR = asyncio.wait_for.__code__
-_WAIT = asyncio.wait.__code__
-_TASK_GROUP_EXIT = asyncio.TaskGroup.__aexit__.__code__
+from .compiling import never_compiled
+from .waits import Notifier, ThreadState, Waitable, this_thread, thread_states
 
 
 class Watched:
     """A future that shows its place in the graph of waits."""
 
     @property
-    def _notifier(self) -> waits.Notifier:
+    def _notifier(self) -> Notifier:
         raise NotImplementedError
 
 
+class _Collected(torch.futures.Future[Any]):
+    """What torch's `collect_all` returns, and its `wait_all` waits on, if some of the futures are farcall's."""
+
+    def __init__(self, parts: list[Watched]) -> None:
+        super().__init__()
+        self.parts = parts
+
+    def finish_like(self, torchs: Any) -> None:
+        self.parts = []
+        try:
+            self.set_result(torchs.value())
+        except Exception as error:
+            self.set_exception(error.with_traceback(None))
+
+
+def _collect_all(futures: list[Any]) -> Any:
+    torchs = _torch_collect_all(futures)
+    parts = [each for each in futures if isinstance(each, Watched)]
+    if not parts:
+        return torchs
+    collected = _Collected(parts)
+    torchs.add_done_callback(collected.finish_like)
+    return collected
+
+
+class _OutsideWait(NamedTuple):
+    subject: object  # A thread, a condition or one of torch's futures.
+    has_timeout: bool
+
+
+_outside_waits: dict[ThreadState, _OutsideWait] = {}
+
+
+def _record_waits_in(cls: type, name: str) -> None:
+    wait = getattr(cls, name)
+
+    @never_compiled
+    @functools.wraps(wait)
+    def recorded_wait(subject: object, *args: Any, **kwargs: Any) -> Any:
+        thread = this_thread()
+        timeout = args[0] if args else kwargs.get("timeout")
+        try:
+            _outside_waits[thread] = _OutsideWait(subject, timeout is not None)
+            return wait(subject, *args, **kwargs)
+        finally:
+            _outside_waits.pop(thread, None)
+
+    setattr(cls, name, recorded_wait)
+
+
+_record_waits_in(threading.Thread, "join")
+_record_waits_in(threading.Condition, "wait")  # Events, queues, semaphores and barriers all wait here.
+_record_waits_in(torch.futures.Future, "wait")
+_torch_collect_all = torch._C._collect_all
+torch._C._collect_all = _collect_all
+
+
 class OnThread(Waitable):
-    def __init__(self, strand: ThreadState, since: float) -> None:
-        self.thread, self.since = strand, since
+    """The function that a thread has been running since a given time."""
+
+    def __init__(self, thread: ThreadState, since: float) -> None:
+        self.thread = thread
+        self.since = since
 
     def describe(self) -> str:
         return "a function on another thread"
 
     def blockers(self, guess: bool) -> Iterable[Waitable]:
-        strand = _last_joined_by(self.thread)
-        if (subject := strand.waiting_on) is not None:
+        thread = _follow_joins(self.thread)
+        subject = thread.waiting_on
+        if subject is not None:
             return (subject,)
-        if (frame := sys._current_frames().get(strand.ident)) is None:
+        wait = _outside_waits.get(thread)
+        if wait is None:
             return ()
-        if frame.f_code is _TORCH_WAIT_ALL:
-            return [each._notifier for each in list(frame.f_locals["futures"]) if isinstance(each, Watched)]
-        if guess and frame.f_code in _UNSEEN_WAITS:  # A callback or another thread may be meant to end this wait.
-            errands = self.thread.pending | strand.pending
-            return [each for each, began in errands.items() if began >= self.since and each.is_heeded()]
-        return ()
+        if isinstance(wait.subject, _Collected):
+            return [each._notifier for each in wait.subject.parts]
+        if not guess:
+            return ()
+        # The callback of one of the function's calls, or a thread that waits for one, may be meant to end this wait.
+        pending = self.thread.pending | thread.pending
+        return [each for each, began in pending.items() if began >= self.since and each.is_heeded()]
 
 
-def _last_joined_by(strand: ThreadState) -> ThreadState:
+def _follow_joins(thread: ThreadState) -> ThreadState:
     """A thread that joins another with no timeout waits for whatever that one does."""
     passed = set()
-    while strand.waiting_on is None and strand not in passed:
-        passed.add(strand)
-        frame = sys._current_frames().get(strand.ident)
-        if frame is None or frame.f_code not in _JOINS:
-            break
-        arguments = frame.f_locals
-        if arguments.get("timeout") not in (None, -1) or not arguments.get("block", True):
-            break
-        ident = getattr(arguments.get("self"), "ident", None)
-        strand = next((each for each in waits.thread_states() if each.ident == ident), strand)
-    return strand
+    while thread.waiting_on is None and thread not in passed:
+        passed.add(thread)
+        wait = _outside_waits.get(thread)
+        if wait is not None and isinstance(wait.subject, threading.Thread) and not wait.has_timeout:
+            ident = wait.subject.ident
+            thread = next((each for each in thread_states() if each.ident == ident), thread)
+    return thread
 
 
 class InTask(Waitable):
@@ -79,59 +129,61 @@ class InTask(Waitable):
 
     def __init__(self) -> None:
         self.task: Any = None
-        self._strand: ThreadState | None = None
-        self.awaits: dict[object, tuple[Waitable, Any]] = {}  # By the asyncio future that stands in: what, and who.
+        self._thread: ThreadState | None = None
+        self.awaits: dict[object, Waitable] = {}  # farcall's futures, by the asyncio futures that stand in for them.
 
     def begin(self) -> None:
-        """Call in the task. `enclosing` must be set to include this."""
-        self.task, self._strand = asyncio.current_task(), waits.this_thread()
+        """Call this in the task."""
+        self.task = asyncio.current_task()
+        self._thread = this_thread()
+        enclosing.set((*enclosing.get(), self))
 
     def blockers(self, guess: bool) -> Iterable[Waitable]:
-        awaits, task = self.awaits.copy(), self.task
-        if task is None or self._strand is None:
+        task = self.task
+        if task is None or self._thread is None:
             return ()
         if getattr(task.get_coro(), "cr_running", False):
-            return OnThread(self._strand, monotonic()).blockers(False)
-        if guess:  # A task that has a callback may be what ends the wait, as it is for an `asyncio.Event`.
-            return [subject for subject, waiter in awaits.values() if waiter is task or waiter._callbacks]
-        return [awaits[each][0] for each in _awaited_by(task) if each in awaits]
-
-
-def _awaited_by(task: object) -> Iterator[object]:
-    """The futures that a task cannot go on without, through other tasks and asyncio's ways to wait for them."""
-    pending, seen = [task], {task}
-    for future in pending:
-        yield future
-        for each in (getattr(future, "_fut_waiter", None), *getattr(future, "_children", ()), *_joined_by(future)):
-            if each is not None and each not in seen:
-                seen.add(each)
-                pending.append(each)
-
-
-def _joined_by(task: object) -> list[object]:
-    """The futures for which a task is suspended in `wait_for`, in `wait` or at the end of a task group."""
-    coroutine = task.get_coro() if isinstance(task, asyncio.Task) else None
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        if frame.f_code is _WAIT_FOR:
-            awaited = frame.f_locals.get("fut")
-            if asyncio.isfuture(awaited):  # From Python 3.12 a coroutine is awaited in place.
-                return [awaited]
-        elif frame.f_code is _WAIT:
-            return _needed_by_wait(frame.f_locals)
-        elif frame.f_code is _TASK_GROUP_EXIT:
-            return list(getattr(frame.f_locals.get("self"), "_tasks", ()))
-        coroutine = getattr(coroutine, "cr_await", None)
-    return []
-
-
-def _needed_by_wait(arguments: Mapping[str, Any]) -> list[object]:
-    """Nothing is needed if the wait can end well without it, by a timeout or by another future."""
-    futures = list(arguments.get("fs", ()))
-    if arguments.get("timeout") is not None:
-        return []
-    if arguments.get("return_when") == asyncio.FIRST_COMPLETED and len(futures) > 1:
-        return []
-    return futures
+            return OnThread(self._thread, monotonic()).blockers(False)
+        return [subject for stand_in, subject in self.awaits.copy().items() if _holds_up(stand_in, task, guess)]
 
 
 enclosing: ContextVar[tuple[InTask, ...]] = ContextVar("farcall_enclosing", default=())
+
+
+def _holds_up(future: Any, task: object, guess: bool) -> bool:
+    """Whether the task cannot go on before the future ends. asyncio's callbacks say who waits for what."""
+    held_up = [future]
+    for each in held_up:
+        for callback, _ in each._callbacks or ():
+            if guess and each is not future:  # Any task's callback may be what ends the wait, as for an `Event`.
+                return True
+            dependent = _future_that_needs(callback)
+            if dependent is task:
+                return True
+            if dependent is not None and dependent not in held_up:
+                held_up.append(dependent)
+    return False
+
+
+def _future_that_needs(callback: Any) -> object:
+    """The task or future that cannot end well before this callback of asyncio's has run. None for other callbacks."""
+    name = getattr(callback, "__qualname__", "")
+    if name.endswith("wakeup") and isinstance(getattr(callback, "__self__", None), asyncio.Task):
+        return callback.__self__
+    if name == "TaskGroup._on_task_done":
+        return callback.__self__._on_completed_fut
+    if name == "gather.<locals>._done_callback":
+        return _captured_by(callback, "outer")
+    if name == "_wait.<locals>._on_completion":
+        needs_all = _captured_by(callback, "return_when") != asyncio.FIRST_COMPLETED
+        is_needed = needs_all or _captured_by(callback, "counter") == 1
+        has_timeout = _captured_by(callback, "timeout_handle") is not None
+        return _captured_by(callback, "waiter") if is_needed and not has_timeout else None
+    if isinstance(callback, functools.partial) and callback.func is vars(asyncio.tasks).get("_release_waiter"):
+        return callback.args[0]  # This is `wait_for`, which from Python 3.12 awaits in place.
+    return None
+
+
+def _captured_by(function: Any, name: str) -> object:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    return cells[name].cell_contents if name in cells else None

@@ -8,15 +8,16 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from farcall.backends.interrupts import CriticalSection
 from farcall.backends.locks import locked
 from farcall.rpc import streams, timing
 
-from . import activities, modes
-from .activities import InTask
+from . import modes
+from .activities import InTask, enclosing
 from .exits import EndingForkedChild
 from .tasks import new_loop
 from .threads import start_thread
-from .waits import ThreadState
+from .waits import this_thread
 
 
 def run_until_interrupted(loop: asyncio.AbstractEventLoop) -> None:
@@ -30,12 +31,17 @@ class Running(InTask):
 
     def __init__(self, loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any]) -> None:
         super().__init__()
-        self._loop, self.coroutine = loop, coroutine
+        self._loop = loop
+        self.coroutine = coroutine
 
     def stop(self) -> None:
-        # Two turns of the loop later, so that its task has begun and sees the cancellation.
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self.task and self.task.cancel())
+        """Cancel it two iterations of the loop later, when its task has begun and will see the cancellation."""
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._loop.call_soon, self._cancel)
+
+    def _cancel(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
 
 
 class EventLoop:
@@ -44,9 +50,9 @@ class EventLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._modes = modes.ThreadModes()
-        self._tasks: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
-        self._unfinished: set[Running] = set()
-        self._closed = self._stopping = False
+        self._unfinished: set[Running] = set()  # This keeps their tasks alive, which the loop holds only weakly.
+        self._closed = False
+        self._stopping = False
 
     @locked
     def run(
@@ -63,11 +69,12 @@ class EventLoop:
         except RuntimeError:
             coroutine.close()
             raise
-        running, callers_streams = Running(loop, coroutine), streams.current()
+        running = Running(loop, coroutine)
+        callers_streams = streams.current()
 
         async def supervise() -> None:
+            enclosing.set(())  # The caller does not await this task.
             running.begin()
-            activities.enclosing.set((running,))
             try:
                 result = await coroutine
             except BaseException as error:  # SystemExit would stop the loop for every other handler.
@@ -80,8 +87,7 @@ class EventLoop:
 
         def start() -> None:
             with streams.Using(callers_streams):
-                self._tasks.add(task := loop.create_task(supervise()))
-            task.add_done_callback(self._tasks.discard)
+                loop.create_task(supervise())
 
         self._unfinished.add(running)
         loop.call_soon_threadsafe(start)
@@ -95,19 +101,20 @@ class EventLoop:
         except RuntimeError:
             loop.close()
             raise
-        self._loop, self._thread = loop, thread
+        self._loop = loop
+        self._thread = thread
         return loop
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        (strand := ThreadState()).attach()
-        strand.runs_event_loop = True
+        this_thread().runs_event_loop = True
         asyncio.set_event_loop(loop)
         with self._modes:
             while not self._stopping:
                 run_until_interrupted(loop)
-            if tasks := asyncio.all_tasks(loop):
-                for task in tasks:
-                    task.cancel()
+            tasks = asyncio.all_tasks(loop)
+            for task in tasks:
+                task.cancel()
+            if tasks:
                 loop.run_until_complete(asyncio.wait(tasks, timeout=timing.CLOSING_COROUTINES))
         loop.close()
 
@@ -118,12 +125,9 @@ class EventLoop:
     def is_busy(self) -> bool:
         return bool(self._unfinished)
 
-    @locked
-    def _refuse_more(self) -> None:
-        self._closed = True
-
     def close(self) -> None:
-        self._refuse_more()
+        with CriticalSection(self.lock):
+            self._closed = True
         if self._loop is not None and self._thread is not None:
             self._loop.call_soon_threadsafe(self._stop, self._loop)
             if self._thread is not threading.current_thread():

@@ -271,7 +271,7 @@ class Future(torch.futures.Future[T], activities.Watched):
             try:
                 self._listen(listener)
                 for activity in enclosing:
-                    activity.awaits[stand_in] = (self._notifier, asyncio.current_task())
+                    activity.awaits[stand_in] = self._notifier
                 yield from stand_in
             except asyncio.CancelledError:
                 self.cancel()

@@ -22,10 +22,10 @@ from .serial_state import lock_of
 class _Order:
     """One caller's calls to one value."""
 
-    def __init__(self, gate: FifoLock) -> None:
-        self.lock = gate
-        self.last = 0
-        self.parked: dict[int, Request] = {}
+    def __init__(self, lock: FifoLock) -> None:
+        self.lock = lock
+        self.last_id = 0  # Of the calls that have been let in.
+        self.parked: dict[int, Request] = {}  # Those that wait for an earlier one to arrive.
 
 
 class CallSequencer:
@@ -35,15 +35,20 @@ class CallSequencer:
         fail: Callable[[Request, BaseException], None],
         on_queued: Callable[[LockTicket], None],
     ) -> None:
-        self._run, self._fail, self._on_queued = run, fail, on_queued
+        self._run = run
+        self._fail = fail
+        self._on_queued = on_queued
         self.lock = threading.RLock()
         self._with_parked: dict[_Order, Peer] = {}
 
     @critical
     def admit(self, request: Request, slot: Slot) -> None:
-        slot.orders = slot.orders or {}
-        if (order := slot.orders.get(request.peer.uid)) is None:
-            order = slot.orders[request.peer.uid] = _Order(lock_of(slot.value))
+        if slot.orders is None:
+            slot.orders = {}
+        order = slot.orders.get(request.peer.uid)
+        if order is None:
+            order = _Order(lock_of(slot.value))
+            slot.orders[request.peer.uid] = order
         order.parked[request.id] = request
         if len(order.parked) == 1 or _is_next(order, request):
             self._let_in(order, request.peer)
@@ -65,17 +70,20 @@ class CallSequencer:
             if not _is_next(order, request):
                 return
             del order.parked[call_id]
-            order.last = max(order.last, call_id)
-            begin, refuse = partial(self._run, request), partial(self._fail, request)
-            request.lock_ticket = turn = LockTicket(order.lock, request.name, request.kind == FETCH, begin, refuse)
-            turn.user = request
-            if not order.lock.enter(turn):
-                self._on_queued(turn)
+            order.last_id = max(order.last_id, call_id)
+            begin = partial(self._run, request)
+            refuse = partial(self._fail, request)
+            ticket = LockTicket(order.lock, request.name, request.kind == FETCH, begin, refuse)
+            request.lock_ticket = ticket
+            ticket.user = request
+            if not order.lock.enter(ticket):
+                self._on_queued(ticket)
         self._with_parked.pop(order, None)
 
 
 def _is_next(order: _Order, request: Request) -> bool:
-    after = request.previous_id
-    while after > order.last and (earlier := request.peer.withdrawn.get(after)) is not None:
-        after = earlier
-    return after <= order.last or request.peer.lost
+    """Whether each earlier call has been let in, or will never come."""
+    previous_id: int | None = request.previous_id
+    while previous_id is not None and previous_id > order.last_id:
+        previous_id = request.peer.withdrawn.get(previous_id)
+    return previous_id is not None or request.peer.lost

@@ -1,19 +1,20 @@
 """`@serial`: an object's methods run one at a time, and a copy of it is taken between two of them.
 
-A call through a reference waits for its turn without a thread; see `turnstile`. A direct call waits on its own thread.
+Each object has a `FifoLock`. A call through a reference waits for it without a thread; see `sequencer.py`. A direct
+call waits on its caller's thread.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
 import pickle
 from collections.abc import Callable, Coroutine
+from functools import partial, wraps
 from time import monotonic
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
+from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rpc import hooks
 from farcall.rpc.codec import encoder
 from farcall.rpc.codec.cached import Cached
@@ -44,7 +45,8 @@ REBATCH = "_farcall_rebatch"  # Of a batched function: makes it again, with a wr
 
 def _new_cycle_breaker() -> CycleBreaker:
     agent = current.agent()
-    control_plane, me = agent.control_plane, agent.me
+    control_plane = agent.control_plane
+    me = agent.me
 
     def pass_on(uid: int, search: Search, call_ids: list[int]) -> None:
         control_plane.post(uid, Notify(pickle.dumps((_resume_search, (search, me.uid, call_ids)))))
@@ -53,167 +55,150 @@ def _new_cycle_breaker() -> CycleBreaker:
 
 
 def _resume_search(search: Search, caller: int, call_ids: list[int]) -> None:
-    if (agent := current.agent_or_none()) is not None:
+    agent = current.agent_or_none()
+    if agent is not None:
         agent.extensions.get(_new_cycle_breaker).resume(search, caller, call_ids)
 
 
-def _new_turnstile() -> CallSequencer:
+def _new_sequencer() -> CallSequencer:
     agent = current.agent()
-    turnstile = CallSequencer(agent.callee.enqueue, agent.replier.fail, hooks.state(_new_cycle_breaker).watch)
-    agent.callee.on_withdrawal.append(turnstile.review)
-    return turnstile
+    sequencer = CallSequencer(agent.callee.enqueue, agent.replier.fail, hooks.state(_new_cycle_breaker).watch)
+    agent.callee.on_withdrawal.append(sequencer.review)
+    return sequencer
 
 
-class _DirectTurn(LockTicket):
-    """A turn for code that is running already, and waits for it."""
+class _DirectTicket(LockTicket):
+    """A ticket for code that is running already, and waits for it."""
 
-    def __init__(self, at: FifoLock, name: str, is_copy: bool = False) -> None:
+    def __init__(self, lock: FifoLock, name: str, is_copy: bool = False) -> None:
         self.granted: Future[None] = Future()
-        finish = functools.partial(self.granted._finish, None)
-        super().__init__(at, name, is_copy, lambda: finish(None, None), lambda error: finish(error, None))
+        finish = partial(self.granted._finish, None, pool=None)
+        super().__init__(lock, name, is_copy, begin=partial(finish, None), refuse=finish)
 
     def queue_up(self) -> bool:
-        """Returns whether the turn came at once."""
+        """Returns whether it was granted at once."""
         if self.lock.enter(self):
             return True
         self.granted._notifier.causes = (self,)
-        if (agent := current.agent_or_none()) is not None:
+        agent = current.agent_or_none()
+        if agent is not None:
             agent.extensions.get(_new_cycle_breaker).watch(self)
         return False
 
     def take(self) -> None:
-        strand = this_thread()
+        thread = this_thread()
         if not self.queue_up():
-            if strand.runs_event_loop:
+            if thread.runs_event_loop:
                 raise RpcError(
                     f"{self.name} would block the event loop while it waits for its turn on a @rpc.serial object. "
                     "In an `async def`, write `await ref.rpc_async().method()`, or `await ref` on another worker."
                 )
-            if not strand.may_wait():
+            if not thread.may_wait():
                 raise RpcError(
                     f"{self.name} cannot wait for its turn on a @rpc.serial object here: a __del__ method or a signal "
                     "handler has interrupted farcall's own work. Use ref.rpc_async() there, and do not wait for it."
                 )
             self.granted.wait()
-        self.user = activities.OnThread(strand, monotonic())
+        self.user = activities.OnThread(thread, monotonic())
 
 
 def _has_own_thread(instance: object) -> bool:
     return getattr(type(instance), _ON_OWN_THREAD, False)
 
 
-def _on_own_thread(method: Callable[..., Any], instance: object, /, *args: Any, **kwargs: Any) -> Any:
-    return own_threads.run(instance, functools.partial(method, instance, *args, **kwargs))
-
-
-async def _await_on_own_thread(method: Callable[..., Any], instance: object, /, *args: Any, **kwargs: Any) -> Any:
-    return await own_threads.thread_of(instance).run_async(functools.partial(method, instance, *args, **kwargs))
-
-
 def when_turn_comes(value: object, then: Callable[[LockTicket | None], object]) -> None:
-    """`then` is quick, is called once, and must see to it that `in_turn` is."""
+    """Queue for the value's lock, if it has one. `then` is quick, and must see to it that `in_turn` gets the ticket."""
     if not hasattr(type(value), ADMITTER):
         then(None)
         return
-    uncalled = [turn := _DirectTurn(lock_of(value), _STEP)]
-    turn.queue_up()
-
-    def once() -> None:
-        with contextlib.suppress(IndexError):
-            then(uncalled.pop())
-
-    turn.granted._listen(once)
+    ticket = _DirectTicket(lock_of(value), _STEP)
+    ticket.queue_up()
+    ticket.granted._listen(partial(then, ticket))
 
 
-def in_turn(value: object, turn: LockTicket | None, step: Callable[[], Any]) -> Any:
-    """Run it as a method of the value would run."""
-    if not isinstance(turn, _DirectTurn):
+def in_turn(value: object, ticket: LockTicket | None, step: Callable[[], Any]) -> Any:
+    """Run the step as a method of the value would run."""
+    if not isinstance(ticket, _DirectTicket):
         return step()
-    token = fifo_lock.held.set((turn,))
+    token = fifo_lock.held.set((ticket,))
     try:
-        turn.granted.value()
-        turn.user = activities.OnThread(this_thread(), monotonic())
-        return _run_alone(value, _named(step), (), {})
+        ticket.granted.value()  # This raises if the ticket was refused.
+        ticket.user = activities.OnThread(this_thread(), monotonic())
+        return _run_alone(value, _STEP, step)
     finally:
         fifo_lock.held.reset(token)
-        turn.end()
+        ticket.end()
 
 
 async def in_turn_async(value: object, step: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-    return await (_await_alone(value, _named(step), (), {}) if hasattr(type(value), ADMITTER) else step())
+    if not hasattr(type(value), ADMITTER):
+        return await step()
+    return await _await_alone(value, _STEP, step)
 
 
-def _named(step: Callable[[], Any]) -> Callable[[object], Any]:
-    def method(_: object) -> Any:
-        return step()
-
-    method.__qualname__ = _STEP
-    return method
-
-
-def _run_alone(instance: object, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = method.__qualname__
+def _run_alone(instance: object, name: str, method: Callable[[], Any]) -> Any:
     if _has_own_thread(instance):
-        method = functools.partial(_on_own_thread, method)
-    if (at := lock_of(instance)).is_entered():
-        return method(instance, *args, **kwargs)
-    turn = _DirectTurn(at, name)
-    outer = fifo_lock.held.get()
-    try:
+        method = partial(own_threads.thread_of(instance).run, method)
+    lock = lock_of(instance)
+    if lock.is_entered():
+        return method()
+    with Deferred():
+        ticket = _DirectTicket(lock, name)
+        token = fifo_lock.held.set((*fifo_lock.held.get(), ticket))
         try:
-            fifo_lock.held.set((*outer, turn))
-            turn.take()
-            result = method(instance, *args, **kwargs)
+            ticket.take()
+            with Allowed():
+                return method()
         finally:
-            fifo_lock.held.set(outer)
-        turn.end()
-    except BaseException:  # Unlike a `finally`, this also sees a Ctrl-C that strikes in the first `end`.
-        turn.end()
-        raise
-    return result
+            fifo_lock.held.reset(token)
+            ticket.end()
 
 
-async def _await_alone(
-    instance: object, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    name = method.__qualname__
+async def _await_alone(instance: object, name: str, method: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
     if _has_own_thread(instance):
-        method = functools.partial(_await_on_own_thread, method)
-    if (at := lock_of(instance)).is_entered():
-        return await method(instance, *args, **kwargs)
-    turn, task = _DirectTurn(at, name), activities.InTask()
-    held, enclosing = fifo_lock.held.get(), activities.enclosing.get()
+        method = partial(own_threads.thread_of(instance).run_async, method)
+    lock = lock_of(instance)
+    if lock.is_entered():
+        return await method()
+    ticket = _DirectTicket(lock, name)
+    held = fifo_lock.held.get()
+    enclosing = activities.enclosing.get()
     try:
-        fifo_lock.held.set((*held, turn))
-        if not turn.queue_up():
-            await turn.granted
-        task.begin()
-        turn.user = task
-        activities.enclosing.set((*enclosing, task))
-        return await method(instance, *args, **kwargs)
+        fifo_lock.held.set((*held, ticket))
+        if not ticket.queue_up():
+            await ticket.granted
+        activity = activities.InTask()
+        activity.begin()
+        ticket.user = activity
+        return await method()
     finally:
-        turn.end()
+        ticket.end()
         fifo_lock.held.set(held)
         activities.enclosing.set(enclosing)
 
 
 def _reduce_on_own_thread(instance: object, reduce: Callable[[], Any]) -> Any:
-    """Unless the copy was let past a method, for then that thread is waiting for it."""
-    is_let_past = any(turn.lock is lock_of(instance) and turn.state is LET_PAST for turn in fifo_lock.held.get())
-    return reduce() if is_let_past else own_threads.run(instance, reduce)
+    """A copy that was let past a method is made here, since the object's thread is waiting for it."""
+    lock = lock_of(instance)
+    if any(ticket.lock is lock and ticket.state == LET_PAST for ticket in fifo_lock.held.get()):
+        return reduce()
+    return own_threads.thread_of(instance).run(reduce)
 
 
 def _reduce_between_methods(instance: object, reduce: Callable[[], Any]) -> Any:
-    """The state is pickled after this returns, so the turn lasts until the message is complete."""
+    """The state is pickled after this returns, so the ticket is held until the message is complete."""
     if _has_own_thread(instance) and type(instance).__getstate__ is not object.__getstate__:
-        reduce = functools.partial(_reduce_on_own_thread, instance, reduce)
-    if (message := encoder.this_thread.encoder) is None or (at := lock_of(instance)).is_entered():
+        reduce = partial(_reduce_on_own_thread, instance, reduce)
+    message = encoder.this_thread.encoder
+    if message is None or lock_of(instance).is_entered():
         return reduce()
-    turn = _DirectTurn(at, f"a copy of {type(instance).__qualname__}", is_copy=True)
-    outer = fifo_lock.held.get()
-    message.releases[:0] = turn.end, functools.partial(fifo_lock.held.set, outer)
-    fifo_lock.held.set((*outer, turn))
-    turn.take()
+    with Deferred():
+        ticket = _DirectTicket(lock_of(instance), f"a copy of {type(instance).__qualname__}", is_copy=True)
+        held = fifo_lock.held.get()
+        # These go in front, so that a message with several objects releases the last one first.
+        message.releases[:0] = [ticket.end, partial(fifo_lock.held.set, held)]
+        fifo_lock.held.set((*held, ticket))
+        ticket.take()
     return reduce()
 
 
@@ -221,7 +206,7 @@ def _destruct(instance: object, destructor: Callable[[], object] | None) -> None
     if destructor is None:
         forget_when_freed(instance)
         return
-    if hasattr(destructor, REPORTS_END):  # That of a base class, which sees to everything.
+    if hasattr(destructor, REPORTS_END):  # It is that of a @serial base class, which does all that follows.
         destructor()
         return
 
@@ -237,25 +222,27 @@ def _destruct(instance: object, destructor: Callable[[], object] | None) -> None
         destruct_and_forget()
 
 
-# A local class goes by value, and these wrappers with it, so they do no more than call the functions above.
+# A local class is pickled by value, and these wrappers with it. So they do no more than call the functions above.
 
 
 def _exclusive(method: Callable[..., Any]) -> Callable[..., Any]:
-    if (rebatch := getattr(method, REBATCH, None)) is not None:
-        batched: Callable[..., Any] = rebatch(_exclusive)  # A partial batch is run by a timer, which needs a turn too.
+    rebatch = getattr(method, REBATCH, None)
+    if rebatch is not None:
+        batched: Callable[..., Any] = rebatch(_exclusive)  # A partial batch runs later, and needs the lock then.
         return batched
 
-    @functools.wraps(method)
+    @wraps(method)
     def exclusive(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        return _run_alone(self, method, args, kwargs)
+        return _run_alone(self, method.__qualname__, partial(method, self, *args, **kwargs))
 
-    @functools.wraps(method)
+    @wraps(method)
     async def exclusive_async(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        return await _await_alone(self, method, args, kwargs)
+        return await _await_alone(self, method.__qualname__, partial(method, self, *args, **kwargs))
 
     if type(method) is Cached:
         vars(exclusive).update({name: getattr(method, name) for name in ("cache_info", "cache_clear")})
-    vars(wrapper := exclusive_async if inspect.iscoroutinefunction(method) else exclusive)[_WRAPPED] = True
+    wrapper = exclusive_async if inspect.iscoroutinefunction(method) else exclusive
+    vars(wrapper)[_WRAPPED] = True
     return wrapper
 
 
@@ -274,24 +261,25 @@ def _reducer_for(cls: Any) -> Callable[[Any, int], Any]:
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         reduce = super(cls, self).__reduce_ex__ if own is None else own.__get__(self)
-        return _reduce_between_methods(self, functools.partial(reduce, protocol))
+        return _reduce_between_methods(self, partial(reduce, protocol))
 
     return __reduce_ex__
 
 
 def called_in_order(cls: C) -> C:
     """Have calls through references start one at a time and in order. Direct calls are left alone."""
-    setattr(cls, ADMITTER, _new_turnstile)
+    setattr(cls, ADMITTER, _new_sequencer)
     return cls
 
 
 def _members_to_wrap(cls: type, own_thread: bool) -> dict[str, Any]:
-    """On its own thread that must include what the class inherits, and what sets an instance up."""
+    """With a thread of its own, that includes what the class inherits, and the special methods."""
     bases = reversed(cls.__mro__) if own_thread else [cls]
     special = _SPECIAL_ON_OWN_THREAD if own_thread else ("__call__",)
+    members = {name: member for base in bases for name, member in vars(base).items()}
     return {
         name: member
-        for name, member in {name: each for base in bases for name, each in vars(base).items()}.items()
+        for name, member in members.items()
         if isinstance(member, FunctionType | Cached) and (name in special or not name.startswith("__"))
         if name in vars(cls) or _WRAPPED not in vars(member)
     }
@@ -307,7 +295,7 @@ def serial(cls: Any = ..., *, own_thread: bool = False) -> Any:
     With `own_thread`, each instance has a thread for its constructor, its methods and its destructor.
     """
     if cls is ...:
-        return functools.partial(serial, own_thread=own_thread)
+        return partial(serial, own_thread=own_thread)
     if not isinstance(cls, type):
         raise TypeError(f"@rpc.serial goes on a class, not on {cls!r}.")
     own_thread = own_thread or hasattr(cls, _ON_OWN_THREAD)

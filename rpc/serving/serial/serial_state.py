@@ -10,7 +10,9 @@ import weakref
 from functools import partial
 from typing import Any
 
+from farcall.backends.interrupts import CriticalSection
 from farcall.rpc.runtime.fifo_lock import FifoLock
+from farcall.rpc.runtime.waits import state_lock
 
 # Marks a `__del__` that calls `forget_when_freed`. A class gets one if a weak reference alone would not do: its
 # instances cannot have any, or they have a thread. The collector clears weak references before it runs destructors,
@@ -61,7 +63,7 @@ def forget_when_freed(instance: object) -> None:
 
 
 def _watcher_of(instance: object) -> weakref.ref[object] | None:
-    """A weak reference that removes the entry. Its callback runs no bytecode, so Ctrl-C cannot cut that short."""
+    """A weak reference that removes the entry. Its callback is not Python code, so no signal can interrupt it."""
     try:
         return weakref.ref(instance, partial(_states.pop, id(instance)))
     except TypeError:
@@ -70,9 +72,8 @@ def _watcher_of(instance: object) -> weakref.ref[object] | None:
 
 def _forget_if_freed(key: int) -> None:
     """Newer Pythons may clear a weak reference that a destructor has made without calling its callback."""
-    watcher = _destructed.get(key)
-    if watcher is None or watcher() is not None:
-        return
-    if key in _destructed and _destructed[key] is watcher:  # No call before the entry goes, so no thread comes between.
-        del _destructed[key]
-        _states.pop(key, None)
+    with CriticalSection(state_lock):
+        watcher = _destructed.get(key)
+        if watcher is not None and watcher() is None:
+            _destructed.pop(key, None)
+            _states.pop(key, None)

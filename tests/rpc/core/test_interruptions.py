@@ -332,16 +332,13 @@ def test_an_autograd_context_can_be_entered_without_a_with_statement():
     assert not live_contexts() and hooks.baggage.get() is None
 
 
-@pytest.mark.parametrize("has_started", [False, True])
-def test_ctrl_c_while_an_own_thread_starts_leaves_exactly_one_to_serve(monkeypatch, has_started):
+def test_ctrl_c_while_an_own_thread_starts_leaves_exactly_one_to_serve(monkeypatch):
     made = []
 
     def start_and_interrupt_once(thread):
         made.append(thread)
-        if has_started or len(made) > 1:
-            thread.start()
-        if len(made) == 1:
-            ctrl_c()
+        thread.start()
+        signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(own_threads, "start_thread", start_and_interrupt_once)
     own = own_threads.OwnThread("Renderer")

@@ -78,7 +78,7 @@ def test_a_pickle_names_nothing_of_farcalls(cls):
 
 
 @BOTH
-def test_a_shallow_copy_has_turns_of_its_own(cls):
+def test_a_shallow_copy_has_a_lock_of_its_own(cls):
     counter = cls()
     counter.add()
     other = threading.Thread(target=copy.copy(counter).add)
@@ -95,17 +95,17 @@ def add_directly(ref):
     return ref.local_value().add()
 
 
-def count_turns(ref):
+def count_tickets(ref):
     return len(serial_state.lock_of(ref.local_value()).tickets)
 
 
 @BOTH
-def test_a_method_that_replaces_the_attributes_keeps_its_turn(farcall_job, cls):
+def test_a_method_that_replaces_the_attributes_keeps_the_lock(farcall_job, cls):
     counter = rpc.remote(1, cls)
     counter.rpc_async().restore(cls())
     until_started(1, "restored")
     adding = rpc.rpc_async(1, add_directly, (counter,))
-    eventually(lambda: rpc.rpc_sync(1, count_turns, (counter,)) == 2)
+    eventually(lambda: rpc.rpc_sync(1, count_tickets, (counter,)) == 2)
     rpc.rpc_sync(1, set_event, ("restored",))
     assert adding.wait() == 11
 

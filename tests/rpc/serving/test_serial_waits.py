@@ -15,8 +15,9 @@ from farcall.rpc.serving.serial.serial_state import lock_of
 pytestmark = pytest.mark.farcall(rpc_timeout=20)
 
 
-def hurry():
-    timing.CYCLE_SEARCH, timing.UNSEEN_WAIT = 0.01, 0.1
+def search_sooner():
+    timing.CYCLE_SEARCH = 0.01
+    timing.UNSEEN_WAIT = 0.1
 
 
 def through_a_callback(future):
@@ -70,8 +71,25 @@ async def copied_through_a_task_group(copying):
     return task.result()
 
 
+async def first_of(results):
+    return (await results)[0]
+
+
+def copied_through_a_thread(me):
+    taken = []
+    thread = threading.Thread(target=lambda: taken.append(rpc.rpc_sync(0, rpc.RRef.to_here, (me,))))
+    thread.start()
+    thread.join()
+    return taken[0]
+
+
+BLOCKING_COPIES = {
+    "torch's wait_all": lambda me: torch.futures.wait_all([rpc.rpc_async(0, rpc.RRef.to_here, (me,))])[0],
+    "a joined thread": copied_through_a_thread,
+}
 AWAITED_COPIES = {
     "wait_for": lambda copying: asyncio.wait_for(copying, PATIENCE),
+    "wait_for a gather": lambda copying: first_of(asyncio.wait_for(asyncio.gather(copying), PATIENCE)),
     "wait": copied_through_wait,
     "a task group": copied_through_a_task_group,
 }
@@ -81,6 +99,7 @@ CYCLES = {
     "then": lambda me: me.rpc_async().read().then(lambda done: done.wait()).wait(),
     "wait_all": lambda me: rpc.wait_all([rpc.rpc_async(0, echo), me.rpc_async().read()]),
     "torch's wait_all": lambda me: torch.futures.wait_all([me.rpc_async().read()]),
+    "collect_all": lambda me: torch.futures.collect_all([me.rpc_async().read()]).wait()[0].wait(),
     "threading": lambda me: through_a_callback(me.rpc_async().read()),
     "a value": lambda me: rpc.remote(0, relay, (me,)).to_here(),
     "a callback": lambda me: rpc.rpc_async(0, time.sleep, (0.02,)).then(lambda _: relay(me)).wait(),
@@ -137,6 +156,20 @@ class Account:
         self.paid += 1
         return rpc.rpc_sync(0, COPIES[how], (me,)).paid[0].item()
 
+    def have_copied_while_blocked(self, me, name):
+        return BLOCKING_COPIES[name](me).read()
+
+    async def wait_for_either(self, me, options):
+        copying = asyncio.create_task(await_it(rpc.rpc_async(0, rpc.RRef.to_here, (me,))))
+        other = asyncio.create_task(asyncio.sleep(PATIENCE))
+        await asyncio.wait([copying, other], **options)
+        other.cancel()
+        return copying.result()
+
+    def fire_then_work(self, me):
+        me.rpc_async().pay().add_done_callback(id)
+        time.sleep(3 * timing.UNSEEN_WAIT)
+
     def have_copied_unseen(self, me):
         done = torch.futures.Future()
         copying = rpc.rpc_async(0, rpc.RRef.to_here, (me,))
@@ -183,7 +216,7 @@ COPIES = {
 
 @pytest.fixture
 def account(farcall_job):
-    rpc.rpc_sync(1, hurry)
+    rpc.rpc_sync(1, search_sooner)
     return lambda: rpc.remote(1, Account)
 
 
@@ -220,7 +253,8 @@ def test_a_copy_is_taken_between_methods(account):
 def test_a_copy_follows_its_workers_earlier_calls(account):
     me = account()
     for _ in range(20):
-        me.rpc_async().pay(), me.rpc_async().pay(pause=None)
+        me.rpc_async().pay()
+        me.rpc_async().pay(pause=None)
     assert me.to_here().read() == 40
 
 
@@ -233,6 +267,35 @@ def test_a_copy_that_the_running_method_waits_for_is_served(account):
 def test_a_copy_that_the_method_awaits_through_asyncio_is_served(account, name):
     me = account()
     assert me.rpc_sync().have_copied_through(me, name) == 0
+
+
+@pytest.mark.parametrize("name", BLOCKING_COPIES)
+def test_a_copy_that_the_method_waits_for_outside_farcall_is_served(account, name):
+    me = account()
+    assert me.rpc_sync().have_copied_while_blocked(me, name) == 0
+
+
+@rpc.serial(own_thread=True)
+class AccountWithThread(Account):
+    pass
+
+
+def test_a_copy_that_a_coroutine_awaits_on_the_objects_thread_is_served(account):
+    me = rpc.remote(1, AccountWithThread)
+    assert me.rpc_sync().have_copied_through(me, "wait_for") == 0
+
+
+@pytest.mark.parametrize("options", [{"timeout": 1}, {"return_when": asyncio.FIRST_COMPLETED}])
+def test_a_copy_that_a_wait_can_end_without_is_not_taken(account, options):
+    me = account()
+    with pytest.raises(rpc.RpcError, match="cycle of calls seems to hang"):
+        me.rpc_sync().wait_for_either(me, options)
+
+
+def test_a_long_method_is_not_taken_for_one_that_waits(account):
+    me = account()
+    me.rpc_sync().fire_then_work(me)
+    assert me.rpc_sync().read() == 1
 
 
 def test_a_copy_behind_a_wait_that_farcall_cannot_see_is_refused(account):

@@ -221,7 +221,7 @@ class Weights:
         self.busy = False
 
 
-def test_batches_on_a_serial_object_keep_their_turn_until_their_results_are_safe(farcall_job):
+def test_batches_on_a_serial_object_keep_the_lock_until_their_results_are_safe(farcall_job):
     proxy = rpc.remote(1, Weights).rpc_async()
     for round_ in range(20):
         pulls = [proxy.pull(0) for _ in range(1 + round_ % 2)]
@@ -248,7 +248,7 @@ async def exit_in_a_subtask():
     await asyncio.create_task(fail(SystemExit()))
 
 
-async def call_directly_while_another_has_the_turn(log):
+async def call_directly_while_another_has_the_lock(log):
     other = asyncio.create_task(log.local_value().add_later(1))
     await asyncio.sleep(0)
     try:
@@ -261,7 +261,7 @@ def test_the_event_loop_survives_its_handlers(farcall_job):
     with pytest.raises(rpc.RpcError, match="SystemExit"):
         rpc.rpc_sync(1, exit_in_a_subtask)
     with pytest.raises(rpc.RpcError, match="would block the event loop"):
-        rpc.rpc_sync(1, call_directly_while_another_has_the_turn, (rpc.remote(1, Log),))
+        rpc.rpc_sync(1, call_directly_while_another_has_the_lock, (rpc.remote(1, Log),))
 
 
 @pytest.mark.farcall_ranks(1)
@@ -295,7 +295,7 @@ def test_two_autograd_contexts_call_one_batched_function(farcall_job):
     assert rpc.wait_all([rpc.rpc_async(0, gradient_of_square, (value,)) for value in (1.0, 2.0)]) == [2, 4]
 
 
-def test_stacks_show_a_waiting_coroutine_and_who_has_the_turn(farcall_job):
+def test_stacks_show_a_waiting_coroutine_and_who_has_the_lock(farcall_job):
     log, sleeping = rpc.remote(1, Log), rpc.rpc_async(1, sleep_until_cancelled)
     queued = [log.rpc_async().block("turn"), log.rpc_async().read()]
     for name in ("sleep", "turn"):
