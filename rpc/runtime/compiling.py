@@ -12,7 +12,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def never_compiled(function: F) -> F:
-    """Nor is what it calls. `torch.compiler.disable` would cost seconds to import, and a wrapper on each call."""
+    """Keep `torch.compile` out of the function, and out of all that it calls.
+
+    `torch.compiler.disable` would cost seconds to import, and a wrapper on each call.
+    """
     vars(function)["_torchdynamo_disable"] = True
     with contextlib.suppress(AttributeError):  # These names are private to torch.
         frames: Any = torch._C._dynamo.eval_frame

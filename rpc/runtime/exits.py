@@ -68,8 +68,10 @@ def stop_stragglers() -> None:
     for thread in stragglers:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
     deadline = monotonic() + timing.EXITING_FUNCTIONS
-    while (alive := [thread for thread in stragglers if thread.is_alive()]) and monotonic() < deadline:
-        before = time.process_time()
-        alive[0].join(timing.CLOSING_FUNCTIONS)
-        if alive[0].is_alive() and time.process_time() - before < timing.CLOSING_FUNCTIONS / 50:
-            return
+    for thread in stragglers:
+        while thread.is_alive() and monotonic() < deadline:
+            before = time.process_time()
+            thread.join(timing.CLOSING_FUNCTIONS)
+            is_process_idle = time.process_time() - before < timing.CLOSING_FUNCTIONS / 50
+            if is_process_idle and thread.is_alive():
+                return

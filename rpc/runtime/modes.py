@@ -14,7 +14,7 @@ from farcall.rpc import streams
 _C: Any = torch._C
 _is_autocasting = _C._is_any_autocast_enabled
 _DEVICES = ("cpu", "cuda")
-_default_device: Any = torch._GLOBAL_DEVICE_CONTEXT  # Where `set_default_device` notes its mode, for each thread.
+_default_device: Any = torch._GLOBAL_DEVICE_CONTEXT  # Where `set_default_device` keeps its mode, for each thread.
 
 
 class _Switch(NamedTuple):
@@ -73,7 +73,7 @@ def _excluded_keys() -> int:
 
 
 def _usual_excluded_keys(inference: bool) -> int:
-    """This module may be imported in any mode."""
+    """The guards are needed because this module may be imported in any mode."""
     with _C._PreserveDispatchKeyGuard(), _C._InferenceMode(inference), _C._DisableAutocast():
         return _excluded_keys()
 
@@ -109,7 +109,7 @@ _EXCLUDED_BY_INFERENCE = _usual_excluded_keys(inference=True)
 
 
 def are_default() -> bool:
-    """A quick look at the three that change results."""
+    """A quick look at the three modes that change results."""
     return is_grad_enabled() and not (is_inference_mode_enabled() or _is_autocasting())
 
 
@@ -124,12 +124,14 @@ def _autocast_depth() -> int:
 
 
 def _pop_saved_tensors_hooks() -> tuple[Any, ...]:
-    """Only the innermost pair can be read."""
+    """torch shows only the innermost pair, so reading them all means taking them off."""
     hooks: tuple[Any, ...] = ()
-    while (pair := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+    while True:
+        pair = _C._autograd._top_saved_tensors_default_hooks(True)
+        if pair is None:
+            return hooks
         hooks = (pair, *hooks)
         _C._autograd._pop_saved_tensors_default_hooks()
-    return hooks
 
 
 def _push_saved_tensors_hooks(hooks: tuple[Any, ...]) -> None:
@@ -170,7 +172,7 @@ def without_blocks() -> Modes:
 
 
 def _apply(modes: Modes) -> None:
-    """All but inference mode and the excluded keys, which have no setters."""
+    """Set all but inference mode and the excluded keys, which have no setters."""
     while _C._len_torch_function_stack():
         _C._pop_torch_function_stack()
     while _C._len_torch_dispatch_stack():
@@ -185,10 +187,13 @@ def _apply(modes: Modes) -> None:
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
     torch.set_autocast_cache_enabled(modes.autocast_cache)
-    if depth := _autocast_depth():
+    depth = _autocast_depth()
+    if depth:
         torch.clear_autocast_cache()
-    for _ in range(abs(modes.autocast_depth - depth)):
-        torch.autocast_increment_nesting() if modes.autocast_depth > depth else torch.autocast_decrement_nesting()
+    while depth < modes.autocast_depth:
+        depth = torch.autocast_increment_nesting()
+    while depth > modes.autocast_depth:
+        depth = torch.autocast_decrement_nesting()
     for mode in modes.function_modes:
         _C._push_on_torch_function_stack(mode)
     for mode in modes.dispatch_modes:
@@ -224,7 +229,7 @@ class Using:
 
 
 class ThreadModes(Using):
-    """Spans the life of a thread that runs calls, so that its modes can be put back for the price of a look."""
+    """A block around all that a thread runs. It costs a call nothing, unless that leaves a mode that must be reset."""
 
     def reset(self, keep_function_modes: bool = False) -> None:
         """`torch.set_default_device` is a function mode that is meant to last, and so may a dispatch mode be."""

@@ -21,10 +21,11 @@ class Stall:
         self._begin_period(now)
 
     def _begin_period(self, now: float) -> None:
-        self._period_began, self._cpu_before = now, time.process_time()
+        self._period_began = now
+        self._cpu_before = time.process_time()
 
     def is_due(self, now: float, is_brief: bool = False) -> bool:
-        """True once for each period. One is long while the process computes, unless `is_brief`."""
+        """True once in each `STALL`. While the process computes it is once in each `BUSY_STALL`, unless `is_brief`."""
         waited = now - self._period_began
         if waited < timing.STALL:
             return False
@@ -33,9 +34,9 @@ class Stall:
         self._begin_period(now)
         return True
 
-    def usage_since_last_asked(self, runners: list[PoolThread]) -> Usage:
+    def usage_since_last_asked(self, threads: list[PoolThread]) -> Usage:
         usage = self._usage or Usage(())
-        self._usage = Usage(runners)
+        self._usage = Usage(threads)
         return usage
 
     def gives_up_on(self, task: Task, has_hope: bool, now: float) -> bool:
@@ -51,18 +52,19 @@ class Triage:
     """Judges queued tasks when threads are short, by what the busy ones wait for."""
 
     def __init__(self, busy: list[PoolThread], waiting_for_values: list[PoolThread]) -> None:
-        self._of_waiters = {_likeness(task) for runner in waiting_for_values if (task := runner.task) is not None}
+        tasks = [thread.task for thread in waiting_for_values]
+        self._waiting_functions = {_likeness(task) for task in tasks if task is not None}
         self._any_waits_for_call = any(map(PoolThread.waits_for_call, busy))
 
     def may_help(self, task: Task) -> bool:
         """A call of a function that is waiting for a value already would probably only wait too."""
-        return _is_awaited(task) or _likeness(task) not in self._of_waiters
+        return _is_awaited(task) or _likeness(task) not in self._waiting_functions
 
     def may_wait(self, task: Task, is_nested: bool) -> bool:
         """Whether some thread will come free without it. One that waits for a call will, once nested ones end."""
         if is_nested:
-            return bool(self._of_waiters) and not self.may_help(task)
-        return (bool(self._of_waiters) or self._any_waits_for_call) and not _is_awaited(task)
+            return bool(self._waiting_functions) and not self.may_help(task)
+        return (bool(self._waiting_functions) or self._any_waits_for_call) and not _is_awaited(task)
 
 
 def _is_awaited(task: Task) -> bool:

@@ -14,9 +14,10 @@ from .exits import end_forked_child
 
 
 class TaskCoroutine(Coroutine[Any, Any, Any]):
-    """It takes its torch modes along when it is suspended. A child that is forked in a step ends with that step.
+    """Wraps a task's coroutine, so that it keeps its torch modes while it is suspended.
 
-    Back in the loop the child would run its parent's other tasks, and take the wake-ups that are meant for the parent.
+    A child that is forked in a step ends with that step. Back in the loop it would run its parent's other tasks, and
+    take the wake-ups that are meant for the parent.
     """
 
     def __init__(self, coroutine: Any, own_modes: modes.OwnModes) -> None:
@@ -67,7 +68,7 @@ class TaskCoroutine(Coroutine[Any, Any, Any]):
 
 
 def new_loop(thread_modes: modes.ThreadModes) -> asyncio.AbstractEventLoop:
-    """It must run inside `with thread_modes:`."""
+    """The loop must run inside `with thread_modes:`."""
 
     def new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         """A task begins in the modes of the one that starts it, as it does with context variables."""

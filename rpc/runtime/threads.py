@@ -7,7 +7,7 @@ import threading
 
 from farcall.backends.datapath import headroom
 
-# libc reads this limit once, at start. `threading.stack_size` cannot be read without being reset.
+# libc takes the size of a thread's stack from this limit. Asking `threading.stack_size` would reset that setting.
 _STACK_BYTES = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 8 << 20)
 _LEFT_BYTES = 12 << 20  # The receiver's margin, and what the carrier lets a peer send without asking.
 _LEFT_BY_A_VITAL_THREAD = 3 << 20
@@ -22,7 +22,10 @@ def has_room_for_thread(is_vital: bool = False) -> bool:
 
 
 def start_thread(thread: threading.Thread, is_vital: bool = False) -> None:
-    """If its stack took the last of the memory, `Thread.start` would wait for ever, or torch would crash."""
+    """If its stack took the last of the memory, `Thread.start` would wait for ever, or torch would crash.
+
+    A vital thread is one that the worker cannot serve without, so it may leave less memory.
+    """
     if not has_room_for_thread(is_vital):
         raise NoRoomForThreadError(
             "There is not enough memory for another thread. Free some, or raise `ulimit -v` or `-d`."

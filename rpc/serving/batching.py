@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
+from farcall.backends import interrupts
+from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rpc import hooks, streams
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.codec.shared_globals import Binding
@@ -17,17 +20,22 @@ from farcall.rpc.core.calls.request import DISMISSED, Request, current_request
 from farcall.rpc.errors import RpcError
 from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import context, fifo_lock, modes
-from farcall.rpc.runtime.event_loop import EventLoop
-from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.runtime.timer_thread import Scheduled, TimerThread
+from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.timing import NEVER
 
 from .serial.serial_objects import REBATCH
 
-Key = tuple[int, context.Baggage | None, frozenset[Binding]]
 Guard = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _BatchKey(NamedTuple):
+    """Calls share a batch if they agree in these."""
+
+    instance_id: int  # The batch keeps the instance alive.
+    baggage: context.Baggage | None  # Calls from two autograd contexts cannot share a graph.
+    bindings: frozenset[Binding]  # The globals of a notebook that the calls see.
 
 
 class _Row(NamedTuple):
@@ -40,29 +48,26 @@ class _Row(NamedTuple):
         return self.request is None or self.request.interest != DISMISSED
 
 
-class _Batch:
-    def __init__(self, host: _Host, instance: tuple[Any, ...]) -> None:
-        self.host, self.instance, self.baggage = host, instance, context.baggage.get()
+class _CallBatch:
+    def __init__(self, owner: _AgentBatches, key: _BatchKey, instance: tuple[Any, ...]) -> None:
+        self.owner = owner
+        self.key = key
+        self.instance = instance  # Empty for a plain function.
         self.bindings = shared_globals.of_call.get()
         self.rows: list[_Row] = []
         self.timer: Scheduled | None = None
 
 
-class _Host:
-    """Where one agent's batches wait and run."""
+class _AgentBatches:
+    """The batches that wait on one agent, which fail when it shuts down."""
 
-    def __init__(self, clock: TimerThread, executor: Executor, event_loop: EventLoop) -> None:
-        self.timer, self.executor, self.event_loop = clock, executor, event_loop
-        self.waiting: set[_Batch] = set()
+    def __init__(self) -> None:
+        self.agent = current.agent()
+        self.waiting: set[_CallBatch] = set()
 
     def close(self) -> None:
         for batch in list(self.waiting):
             _fail([row.future for row in batch.rows], RpcError("This worker shut down before the batch ran."))
-
-
-def _new_host() -> _Host:
-    agent = current.agent()
-    return _Host(agent.timer, agent.executor, agent.event_loop)
 
 
 def _fail(futures: list[Future[Any]], error: BaseException) -> None:
@@ -75,7 +80,10 @@ class _Batcher:
     """`guard` wraps the running of a batch together with the sending of its results."""
 
     def __init__(self, function: Callable[..., Any], max_size: int, max_wait: float, guard: Guard | None) -> None:
-        self._function, self._max_size, self._max_wait, self._guard = function, max_size, max_wait, guard
+        self._function = function
+        self._max_size = max_size
+        self._max_wait = max_wait
+        self._guard = guard
         self._signature = inspect.signature(function)
         parameters = list(self._signature.parameters.values())
         if any(each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters):
@@ -85,7 +93,7 @@ class _Batcher:
         if guard is not None and not self._bound:
             raise TypeError(f"Name the first parameter of the batched method {function.__qualname__} `self`.")
         self.lock = threading.RLock()
-        self._open: dict[Key, _Batch] = {}  # By the instance's id, which the batch keeps alive.
+        self._open: dict[_BatchKey, _CallBatch] = {}
 
         def run(*args: Any, futures: list[Future[Any]]) -> None:
             with EndingForkedChild():
@@ -110,77 +118,70 @@ class _Batcher:
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args = bound.args
-        # Calls from two autograd contexts cannot share a graph, so they cannot share a batch.
-        # Nor can calls that see different globals of a notebook, unless keeping them apart would never fill a batch.
+        # A batch with no time limit takes calls whatever globals they see, or it might never fill.
         bindings = shared_globals.of_call.get() if self._max_wait != NEVER else None
-        key = (
-            id(args[0]) if self._bound else 0,
-            context.baggage.get(),
-            frozenset(bindings.values() if bindings else ()),
-        )
+        instance_id = id(args[0]) if self._bound else 0
+        key = _BatchKey(instance_id, context.baggage.get(), frozenset(bindings.values() if bindings else ()))
         row = _Row(args[self._bound :], Future(), current_request.get(), streams.mark())
         row.future._notifier.what = f"a batch of {self._function.__qualname__}"
-        batch, size = self._join(hooks.state(_new_host), key, args[: self._bound], row)
-        if size == self._max_size:
-            self._run(batch)
-        elif size == 1 and self._max_wait != NEVER:
-            pool = batch.host.executor
-            batch.timer = batch.host.timer.later(
-                self._max_wait, lambda: pool.submit(pool.nested, self._expire, (key, batch)) if batch.rows else None
-            )
-            if not batch.rows:  # Another thread has filled the batch and run it meanwhile.
-                batch.timer.cancel()
+        with Deferred():
+            full = self._join(hooks.state(_AgentBatches), key, args[: self._bound], row)
+            if full is not None:
+                contextvars.copy_context().run(self._run, full)
         return row.future
 
     @hooks.locked
-    def _join(self, host: _Host, key: Key, instance: tuple[Any, ...], row: _Row) -> tuple[_Batch, int]:
-        if (batch := self._open.get(key)) is None or batch.host is not host:
-            batch = self._open[key] = _Batch(host, instance)
-            host.waiting.add(batch)
+    def _join(self, owner: _AgentBatches, key: _BatchKey, instance: tuple[Any, ...], row: _Row) -> _CallBatch | None:
+        """Returns the batch if the row has filled it."""
+        batch = self._open.get(key)
+        if batch is None or batch.owner is not owner:
+            batch = _CallBatch(owner, key, instance)
+            self._open[key] = batch
+            owner.waiting.add(batch)
         batch.rows.append(row)
         if len(batch.rows) == self._max_size and self._max_wait == NEVER:  # Such a batch is never run short.
             batch.rows = [each for each in batch.rows if each.is_wanted()]
         if len(batch.rows) == self._max_size:
-            del self._open[key]
-        return batch, len(batch.rows)
+            return self._open.pop(key)
+        if batch.timer is None and self._max_wait != NEVER:
+            pool = owner.agent.executor
+            expire = functools.partial(pool.submit, pool.nested, self._expire, batch)
+            batch.timer = owner.agent.timer.later(self._max_wait, expire)
+        return None
 
-    @hooks.locked
-    def _take(self, key: Key, batch: _Batch) -> bool:
-        return self._open.get(key) is batch and self._open.pop(key) is batch
+    def _expire(self, batch: _CallBatch) -> None:
+        with self.lock:
+            if self._open.get(batch.key) is not batch:  # It has filled meanwhile.
+                return
+            del self._open[batch.key]
+        contextvars.copy_context().run(self._run, batch)
 
-    def _expire(self, expired: tuple[Key, _Batch]) -> None:
-        if self._take(*expired):
-            self._run(expired[1])
-
-    def _run(self, batch: _Batch) -> None:
-        batch.host.waiting.discard(batch)
-        instance, rows, batch.instance, batch.rows = batch.instance, batch.rows, (), []
+    def _run(self, batch: _CallBatch) -> None:
+        """This sets context variables, so it needs a context of its own."""
+        batch.owner.waiting.discard(batch)
         if batch.timer is not None:
             batch.timer.cancel()
-        if not (rows := [row for row in rows if row.is_wanted()]):
+        rows = [row for row in batch.rows if row.is_wanted()]
+        if not rows:
             return
         futures = [row.future for row in rows]
-        columns = map(list, zip(*(row.arguments for row in rows), strict=True))
-        baggage = context.baggage.set(batch.baggage)
-        bindings = shared_globals.of_call.set(batch.bindings)
-        turns = fifo_lock.held.set(
-            () if self._is_async else fifo_lock.held.get()
-        )  # A coroutine outlives the last caller's turn.
+        columns = [list(column) for column in zip(*(row.arguments for row in rows), strict=True)]
+        context.baggage.set(batch.key.baggage)
+        shared_globals.of_call.set(batch.bindings)
+        if self._is_async:  # The coroutine outlives the last caller's ticket for a @serial object.
+            fifo_lock.held.set(())
         try:
             for row in rows:
                 if row.marks is not None:
                     row.marks.follow(row.arguments)
             # The last caller's thread runs the batch, but the others must not get its modes.
-            with modes.Using(modes.without_blocks()):
-                outcome = self._whole(*instance, *columns, futures=futures)
+            with modes.Using(modes.without_blocks()), Allowed():
+                outcome = self._whole(*batch.instance, *columns, futures=futures)
             if self._is_async:
-                batch.host.event_loop.run(outcome, id, functools.partial(_fail, futures))
+                batch.owner.agent.event_loop.run(outcome, lambda _: None, functools.partial(_fail, futures))
         except BaseException as error:
             _fail(futures, error)
-        finally:
-            context.baggage.reset(baggage)
-            shared_globals.of_call.reset(bindings)
-            fifo_lock.held.reset(turns)
+            interrupts.pass_on(error)
 
     def _share(self, futures: list[Future[Any]], results: Any) -> None:
         try:
@@ -195,7 +196,10 @@ class _Batcher:
             _fail(futures, RpcError(f"{rule}, but {failures.text_of(error)}."))
             return
         for future, result in zip(futures, results, strict=True):
-            future._set(*((None, result) if issubclass(type(result), Exception) else (result, None)))
+            if issubclass(type(result), Exception):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
 
 
 def batched(max_size: int, max_wait: Seconds) -> Callable[[Callable[..., Any]], Callable[..., Future[Any]]]:
@@ -209,7 +213,9 @@ def batched(max_size: int, max_wait: Seconds) -> Callable[[Callable[..., Any]], 
         raise ValueError(f"Write @rpc.batched(max_size, max_wait) with a positive max_size, not {max_size!r}.")
     if isinstance(max_wait, int | float) and not max_wait >= 0:
         raise ValueError(f"`max_wait` is seconds, or math.inf to wait for a full batch, not {max_wait!r}.")
-    seconds = to_seconds(max_wait, "max_wait") or (NEVER if max_wait else 0.0)  # Here 0 means "do not wait".
+    seconds = to_seconds(max_wait, "max_wait")
+    if max_wait and not seconds:  # `to_seconds` gives 0 for no limit, but here 0 means "do not wait".
+        seconds = NEVER
 
     def decorate(function: Callable[..., Any], guard: Guard | None = None) -> Callable[..., Future[Any]]:
         batcher = _Batcher(function, max_size, seconds, guard)

@@ -61,17 +61,17 @@ def start(release):
     started = []
 
     def start(soft_limit, hard_limit=100, is_strict=False):
-        clock = TimerThread()
-        pool = Pool(clock, soft_limit, hard_limit, is_strict)
-        started.append((clock, pool))
+        timer = TimerThread()
+        pool = Pool(timer, soft_limit, hard_limit, is_strict)
+        started.append((timer, pool))
         pool.start()
-        clock.start()
+        timer.start()
         return pool
 
     yield start
     release.set()
-    for clock, pool in started:
-        clock.stop()
+    for timer, pool in started:
+        timer.stop()
         pool.stop()
         pool.join()
 
@@ -176,31 +176,36 @@ def test_one_worker_thread_is_one_thread_also_when_its_tasks_are_slow(start):
 
 
 @pytest.mark.parametrize("is_seen", [True, False])
-def test_a_home_that_stalls_on_its_own_call_is_helped_until_the_queue_is_empty(start, release, monkeypatch, is_seen):
+def test_a_pinned_thread_that_stalls_on_its_own_call_is_helped_until_the_queue_is_empty(
+    start, release, monkeypatch, is_seen
+):
     monkeypatch.setattr(timing, "PINNED_STALL", timing.NEVER)
     pool = start(1, is_strict=True)
-    home = pool.run(threading.get_ident).wait()
+    pinned = pool.run(threading.get_ident).wait()
 
     def stall():
         this_thread().pending[call := Call()] = timing.NEVER
-        wait_on(call, release) if is_seen else release.wait()
+        if is_seen:
+            wait_on(call, release)
+        else:
+            release.wait()
         del this_thread().pending[call]
 
     stalled = pool.run(stall)
-    assert pool.run(threading.get_ident).wait() != home
+    assert pool.run(threading.get_ident).wait() != pinned
     release.set()
     stalled.wait()
-    assert pool.run(threading.get_ident).wait() == home
+    assert pool.run(threading.get_ident).wait() == pinned
 
 
-def test_a_home_that_waits_for_something_other_than_a_call_is_helped_later(start, release, monkeypatch):
+def test_a_pinned_thread_that_waits_for_something_other_than_a_call_is_helped_later(start, release, monkeypatch):
     monkeypatch.setattr(timing, "PINNED_STALL", 0.05)
     pool = start(1, is_strict=True)
     pool.run(lambda: wait_on(Value(), release))
     assert pool.run(int).wait() == 0
 
 
-class Crowd:
+class ConcurrencyCounter:
     """Counts the tasks that are at work at once."""
 
     def __init__(self):
@@ -216,25 +221,25 @@ class Crowd:
 @pytest.mark.parametrize("limit", [1, 3])
 def test_a_strict_limit_holds_however_long_tasks_block(start, monkeypatch, limit):
     monkeypatch.setattr(timing, "PINNED_STALL", timing.STALL)
-    pool, crowd = start(limit, is_strict=True), Crowd()
-    for each in [pool.run(lambda: crowd.work(8 * timing.STALL)) for _ in range(limit + 2)]:
+    pool, counter = start(limit, is_strict=True), ConcurrencyCounter()
+    for each in [pool.run(lambda: counter.work(8 * timing.STALL)) for _ in range(limit + 2)]:
         each.wait()
-    assert crowd.most <= limit
+    assert counter.most <= limit
 
 
 @pytest.mark.parametrize("limit", [1, 3])
 def test_tasks_that_have_waited_go_on_within_a_strict_limit(start, limit):
-    pool, crowd, last = start(limit, is_strict=True), Crowd(), Future()
+    pool, counter, last = start(limit, is_strict=True), ConcurrencyCounter(), Future()
 
     def wait_and_work():
         last.wait()
-        crowd.work(2 * timing.STALL)
+        counter.work(2 * timing.STALL)
 
     waiting = [pool.run(wait_and_work) for _ in range(6)]
     pool.run(lambda: last.set_result(None))
     for each in waiting:
         each.wait()
-    assert crowd.most <= limit
+    assert counter.most <= limit
 
 
 def test_a_task_that_has_waited_is_not_kept_out_by_those_who_want_its_lock(start):
@@ -292,20 +297,20 @@ def test_a_task_is_refused_only_when_it_has_been_without_hope_for_long():
     assert [stall.gives_up_on(task, hope, n * step) for n, hope in enumerate(hopes)] == [False] * 8 + [True]
 
 
-@pytest.mark.parametrize("lane", ["plain", "nested"])
+@pytest.mark.parametrize("queue_name", ["plain", "nested"])
 @pytest.mark.parametrize("helper", [Needed(), Notifier("another function")], ids=["awaited", "unlike"])
-def test_threads_are_kept_for_a_task_that_may_make_the_awaited_value(start, release, lane, helper):
+def test_threads_are_kept_for_a_task_that_may_make_the_awaited_value(start, release, queue_name, helper):
     pool = start(2, 12)
-    waiting = [pool.run(lambda: wait_on(Value(), release), getattr(pool, lane)) for _ in range(40)]
+    waiting = [pool.run(lambda: wait_on(Value(), release), getattr(pool, queue_name)) for _ in range(40)]
     eventually(lambda: len(pool.running()) == 11)
-    pool.submit(getattr(pool, lane), lambda _: release.set(), helper)
+    pool.submit(getattr(pool, queue_name), lambda _: release.set(), helper)
     assert [each.wait() for each in waiting] == [None] * 40
 
 
-@pytest.mark.parametrize("lane", ["plain", "urgent"])
-def test_a_task_does_not_inherit_the_modes_of_the_one_before(start, lane):
+@pytest.mark.parametrize("queue_name", ["plain", "urgent"])
+def test_a_task_does_not_inherit_the_modes_of_the_one_before(start, queue_name):
     pool, left_open = start(1, is_strict=True), [torch.inference_mode(), torch.autocast("cpu")]
-    pool.run(lambda: [each.__enter__() for each in left_open], getattr(pool, lane)).wait()
+    pool.run(lambda: [each.__enter__() for each in left_open], getattr(pool, queue_name)).wait()
     modes = pool.run(
         lambda: (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"))
     )

@@ -1,4 +1,4 @@
-"""Signals, gates, futures and the clock, each alone."""
+"""Notifiers, FIFO locks, futures and the timer thread, each alone."""
 
 import gc
 import queue
@@ -31,20 +31,20 @@ def test_a_wait_shows_what_it_is_on_and_leaves_no_trace():
 
 
 def test_a_wait_ends_at_its_deadline():
-    signal = waits.Notifier("nothing")
-    assert not signal.wait_until(lambda: False, time.monotonic() + 0.01)
-    assert not signal.listeners and waits.this_thread().waiting_on is None
+    notifier = waits.Notifier("nothing")
+    assert not notifier.wait_until(lambda: False, time.monotonic() + 0.01)
+    assert not notifier.listeners and waits.this_thread().waiting_on is None
 
 
-def test_turns_come_in_order_and_may_be_ended_twice():
-    gate, begun = FifoLock(), []
-    turns = [LockTicket(gate, name, False, lambda name=name: begun.append(name), print) for name in "abcd"]
-    assert list(map(gate.enter, turns)) == [True, False, False, False]
-    assert list(waits.reach(turns[3:])) == [turns[3], turns[0]]
-    assert turns[1].leave_queue() and not turns[0].leave_queue()
+def test_tickets_are_granted_in_order_and_may_be_ended_twice():
+    lock, begun = FifoLock(), []
+    tickets = [LockTicket(lock, name, False, lambda name=name: begun.append(name), print) for name in "abcd"]
+    assert list(map(lock.enter, tickets)) == [True, False, False, False]
+    assert list(waits.reach(tickets[3:])) == [tickets[3], tickets[0]]
+    assert tickets[1].leave_queue() and not tickets[0].leave_queue()
     for _ in range(2):
-        turns[0].end()
-    assert begun == ["a", "c"] and gate.holder is turns[2]
+        tickets[0].end()
+    assert begun == ["a", "c"] and lock.holder is tickets[2]
 
 
 def test_of_many_threads_one_finishes_a_future_and_each_callback_runs_once():
@@ -85,18 +85,18 @@ def test_a_callback_goes_with_a_future_that_never_finishes():
     assert alive() is None
 
 
-def test_the_clock_keeps_order_and_wakes_for_chores_and_timers():
-    clock, done = TimerThread(), queue.SimpleQueue()
-    clock.start()
+def test_the_timer_thread_keeps_order_and_wakes_for_actions_and_timers():
+    timer, done = TimerThread(), queue.SimpleQueue()
+    timer.start()
     try:
-        eventually(lambda: clock._is_asleep)
-        clock.later(0.05, lambda: done.put("timer"))
+        eventually(lambda: timer._is_asleep)
+        timer.later(0.05, lambda: done.put("timer"))
         for number in range(3):
-            clock.soon(lambda number=number: done.put(number))
+            timer.soon(lambda number=number: done.put(number))
         assert [done.get(timeout=PATIENCE) for _ in range(4)] == [0, 1, 2, "timer"]
-        assert eventually(lambda: clock._is_asleep)
+        assert eventually(lambda: timer._is_asleep)
     finally:
-        clock.stop()
+        timer.stop()
 
 
 def test_a_wait_ends_although_a_signal_handler_has_outlasted_its_deadline():
@@ -116,17 +116,17 @@ def test_a_wait_ends_although_a_signal_handler_has_outlasted_its_deadline():
         signal.signal(signal.SIGUSR1, previous)
 
 
-def test_the_clock_goes_on_when_a_timer_falls_due_just_as_it_begins_to_wait():
-    clock, over = TimerThread(), threading.Event()
+def test_the_timer_thread_goes_on_when_a_timer_falls_due_just_as_it_begins_to_wait():
+    timer, over = TimerThread(), threading.Event()
 
     def again(left):
         if left:
-            clock.later(left % 40 * 1e-6, lambda: again(left - 1))
+            timer.later(left % 40 * 1e-6, lambda: again(left - 1))
         else:
             over.set()
 
-    clock.start()
+    timer.start()
     again(10_000)
     has_ended = over.wait(20)
-    clock.stop()
+    timer.stop()
     assert has_ended
