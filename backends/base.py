@@ -14,7 +14,7 @@ OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
 
 # Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.
 Part: TypeAlias = memoryview | torch.Tensor
-# An attribute of a delivered GPU tensor that is not finished: the stream that is still writing it.
+# A delivered GPU tensor has this attribute if a stream is still writing it. The value is that stream.
 ARRIVING_ON = "_farcall_arriving_on"
 Frame: TypeAlias = tuple[bytes, Sequence[Part]]
 DeviceMap: TypeAlias = dict[torch.device, torch.device]
@@ -31,8 +31,8 @@ class Contact:
     host: str
     port: int
     local: str = ""
-    carrier: str = ""  # What its options give to TensorPipe, if anything.
-    incarnation: str = ""  # Random for each life. The registry fills it in, and a backend's own contact lacks it.
+    carrier: str = ""  # Which frames the worker sends through TensorPipe, if any.
+    incarnation: str = ""  # Random for each start. The registry fills it in, and a backend's own contact lacks it.
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Backend(ABC):
     """Delivers each frame once, in no promised order, or reports the peer lost.
 
     The sending methods never block and may be called from any thread; a frame for a lost peer is dropped. `more=True`
-    lets the backend hold a frame back to merge it with the next, until `flush`. That comes within a tick, and before
+    lets the backend hold a frame back to merge it with the next, until `flush`. That is called soon after, and before
     each `poll`. No signal's handler runs inside a backend's method.
 
     Bytes 2 to 9 of a request's head are its *tag*. No two of a worker's unanswered requests share one, and the reply's
@@ -102,7 +102,7 @@ class Backend(ABC):
 
     @abstractmethod
     def start(self, identity: Identity, receiver: Receiver) -> None:
-        """Begin to accept peers. Those that came earlier have been waiting."""
+        """Begin to accept peers, including those that have connected since `contact` was published."""
 
     @abstractmethod
     def add_peer(self, peer: int, name: str, contact: Contact, reverse_map: DeviceMap) -> None:
@@ -134,7 +134,7 @@ class Backend(ABC):
         return None
 
     def poll_for_reply(self, peer: int, head: bytes, is_over: bytearray) -> Frame | None:
-        """Look on this thread, for a moment or until `is_over[0]` is set, for the reply to the request with this head.
+        """Spin for the reply to the request with this head, for a moment or until `is_over[0]` is set.
 
         A reply that is returned does not go to `on_frame`.
         """

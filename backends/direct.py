@@ -1,4 +1,4 @@
-"""farcall's own backend, which joins the parts. Given a `Choice`, it starts the carrier where that is needed."""
+"""farcall's own backend. It sends each frame through a socket, shared memory or the TensorPipe carrier."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ class DirectBackend(Backend):
         self._choice = choice
         self.carrier: Carrier | None = None
         self.spare_descriptors = 0
-        self._carried_from: dict[int, float] = {}
-        self._is_trim_due = False
+        self._carried_from: dict[int, float] = {}  # By peer, the size from which frames go by the carrier.
+        self._is_trim_due = False  # Only the polling thread changes it.
         self._pool = BufferPool(self._trim_later)
         self.shared = SharedMemory(self._pool)
         self._poller = Poller()
@@ -65,7 +65,8 @@ class DirectBackend(Backend):
         self._mesh.add(peer, contact)
         if self.carrier is not None and self._choice is not None:
             forward_map = self._identity.device_maps.get(name, {})
-            if (size := self._choice.carried_from(self.contact, contact)) < NEVER:
+            size = self._choice.carried_from(self.contact, contact)
+            if size < NEVER:
                 self._carried_from[peer] = size
             self.carrier.add_peer(peer, name, forward_map, reverse_map, is_used=size < NEVER or bool(forward_map))
 
@@ -103,8 +104,10 @@ class DirectBackend(Backend):
         return encryption.protect(sock, ciphers, self._settings.trusts_network)
 
     def _connect_mailbox(self, peer: int) -> None:
-        if memory := self.shared.mailbox_memory(peer):
-            self._sockets.mailboxes.connect(peer, *memory)
+        outbox = self.shared.outboxes.get(peer)
+        inbox = self.shared.inboxes.get(peer)
+        if outbox is not None and inbox is not None:
+            self._sockets.mailboxes.connect(peer, outbox.mailbox, inbox.mailbox)
 
     # Sending.
 
@@ -118,8 +121,9 @@ class DirectBackend(Backend):
         if link is None:
             return
         carried_from = self._carried_from.get(peer, NEVER)
-        if not (carried_from or parts) and self.carrier is not None and self.carrier.add_to_batch(peer, head, more):
-            return
+        if carried_from == 0 and not parts and self.carrier is not None:
+            if self.carrier.add_to_batch(peer, head, more):
+                return
         frame = self._route(link, head, parts, carried_from)
         if frame is not None:
             self._sockets.write(link, frame, more and not parts)
@@ -152,9 +156,10 @@ class DirectBackend(Backend):
         link = self._links.get(peer)
         if link is None:
             return
-        # The request did not need the carrier, so only its parts can make the reply need it.
+        # A pair that carries every frame would have carried the request, so a threshold of 0 does not apply here.
         frame = self._route(link, head, parts, self._carried_from.get(peer) or NEVER, is_reply=True)
         if route is not None and route.role == SYNC:
+            # If the reply has taken another route, an empty frame tells the caller to stop reading this connection.
             route.write(wire.bare(b"") if frame is None else frame)
         elif frame is None:
             self._sockets.turn_away(link, head)
@@ -171,7 +176,7 @@ class DirectBackend(Backend):
         is_reply: bool = False,
     ) -> bytes | None:
         """Returns a small frame for the caller to send, or None if the frame has left by a route for large ones."""
-        if not parts and carried_from:
+        if not parts and carried_from > 0:
             return wire.bare(head)
         outbox = self.shared.outboxes.get(link.peer)
         route = CARRIED if self.carries_devices and gpu_of(parts) else pick(parts, carried_from, outbox is not None)
@@ -209,7 +214,9 @@ class DirectBackend(Backend):
 
     def _trim(self) -> None:
         self._is_trim_due = False
-        if self._pool.trim() | self.shared.trim():
+        has_buffers = self._pool.trim()
+        has_blocks = self.shared.trim()
+        if has_buffers or has_blocks:
             self._schedule_trim()
 
     def quiesce(self) -> None:

@@ -1,4 +1,4 @@
-"""Asks a worker one question from outside the job."""
+"""Sends a worker one request from outside the job."""
 
 from __future__ import annotations
 
@@ -18,17 +18,18 @@ _READ_BYTES = 1 << 16
 
 def _receive(sock: Socket, size: int) -> bytes:
     while True:
-        with contextlib.suppress(BlockingIOError):  # A record is not yet whole.
-            if data := sock.recv(size):
-                return data
-            raise ConnectionResetError("the worker closed the connection")
+        with contextlib.suppress(BlockingIOError):  # An encrypted socket raises this until a record is whole.
+            data = sock.recv(size)
+            if not data:
+                raise ConnectionResetError("the worker closed the connection")
+            return data
 
 
 def _round_trip(sock: socket.socket, message: bytes) -> bytes:
     sock.sendall(handshake.pack(message))
     data = b""
-    while wanted := handshake.missing(data):
-        data += _receive(sock, wanted)
+    while handshake.missing(data):
+        data += _receive(sock, handshake.missing(data))
     return handshake.unpack(data)
 
 

@@ -22,7 +22,7 @@ _bytes_in = attrgetter("nbytes")
 
 
 def gpu_of(parts: Sequence[Part]) -> torch.device | None:
-    """Of the first part that is on one. Such a frame is always carried."""
+    """The device of the first GPU tensor, if there is one. Such a frame always goes by the carrier."""
     return next((part.device for part in parts if not isinstance(part, memoryview)), None)
 
 

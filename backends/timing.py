@@ -3,22 +3,21 @@
 # Locks refuse a timeout beyond some limit, so a longer wait is made of several.
 LONGEST_SLEEP = 3600.0
 
-# Waking an idle core costs more than a small call, so a waiter looks for its answer for this long before it sleeps.
+# Waking an idle core costs more than a small call, so a thread spins for its reply for this long before it sleeps.
 SPIN = 4e-3
 # Under a CPU quota an idle core is not free, so a waiter spins for about as long as sleeping and waking would take.
 SPIN_UNDER_QUOTA = 100e-6
-# A look that takes this long means that a thread that computes had the core or the GIL, and that spinning is in its
-# way. A tick of the clock or another worker's small call is shorter, and a time slice longer.
+# If one round of a spin takes this long, a busy thread had the core or the GIL, and spinning only slows that thread.
+# A timer interrupt or another worker's small call is shorter than this, and a time slice is longer.
 DISPLACED = 400e-6
 
-# A real peer finishes its handshake in a few round trips, so whoever takes this long is a stranger.
+# A connection that has not finished its handshake in this time is closed. A real peer needs a few round trips.
 HANDSHAKE = 10.0
-# A listener hangs up on a dialler that is slow or one of too many. The pause before the next attempt grows by this.
+# A listener closes a connection that is slow or one of too many. The pause before each new attempt grows by this.
 REDIAL_STEP = 0.01
-# Between attempts to dial, and to accept, while descriptors or ports are short. Others must free some meanwhile.
-REDIAL_AFTER_SHORTAGE = 0.25
-ACCEPT_AFTER_SHORTAGE = 1.0
-# The same for reading while there is no memory at all.
+# Between attempts to dial or to accept, while the process is out of descriptors or ports.
+CONNECT_AFTER_SHORTAGE = 0.5
+# Between attempts to read, while the process is out of memory.
 READ_AFTER_SHORTAGE = 0.01
 
 # Buffers and shared memory stay warm across the pauses of a training step, and are returned after a longer one.
@@ -31,5 +30,5 @@ INTERRUPT_DELAY = 0.05
 LAST_WRITES = 0.25
 LAST_RESPONSES = 1.0
 
-# The longest that fault injection holds a frame back: several ticks, so that notes and calls overtake each other.
+# The longest that fault injection holds a frame back. Calls and control messages can overtake it in this time.
 REORDER = 0.02

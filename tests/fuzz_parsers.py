@@ -28,7 +28,7 @@ LIMITS = Settings(max_message_bytes=1 << 20, max_parts=64)
 MAPS = records.pack_maps({"worker1": {"cpu": "cuda:0"}})
 HELLO = handshake.Hello("job", 2, "two", 1, "one", handshake.MAIN, False)
 READERS = ["recv", "recvmsg_into"]
-RECORD = records.Record("worker0", 0, "life", 2, "DIRECT", "127.0.0.1", 1, device_maps=MAPS)
+RECORD = records.Record("worker0", 0, "incarnation", 2, "DIRECT", "127.0.0.1", 1, device_maps=MAPS)
 
 
 def chunks(data, size):
@@ -37,11 +37,12 @@ def chunks(data, size):
 
 def parse_frames(data, chunk):
     """The frames on a connection, or None if they are refused. For shared parts, where they would be read."""
-    splitter, frames = wire.Splitter(LIMITS), []
+    splitter = wire.Splitter(LIMITS)
+    frames = []
     try:
         for head, rest in (frame for piece in chunks(data, chunk) for frame in splitter.feed(piece)):
             sizes, blocks, inline = wire.read_table(rest, LIMITS) if rest else ((), (), b"")
-            starts = inbox.locate(sizes, blocks)[0] if blocks else []
+            starts = inbox.locate(sizes, blocks) if blocks else []
             assert all(
                 arena.FIRST_BLOCK <= at <= arena.ARENA_BYTES - size for at, size in zip(starts, sizes, strict=False)
             )
@@ -60,11 +61,16 @@ def parse_stream(data, chunk, room=1 << 12):
             raise NoMemoryError(sum(sizes))
         return [memoryview(bytearray(size)) for size in sizes]
 
-    reader, frames, source = wire.BulkReader(LIMITS, allocate), [], io.BytesIO(data)
+    reader = wire.BulkReader(LIMITS, allocate)
+    frames = []
+    source = io.BytesIO(data)
     try:
-        while count := source.readinto(next(filter(len, reader.targets()))[:chunk]):
-            if frame := reader.filled(count):
-                frames.append((frame[0], getattr(frame[1], "size", None) or list(map(bytes, frame[1]))))
+        while source.tell() < len(data):
+            target = next(filter(len, reader.targets()))
+            frame = reader.filled(source.readinto(target[:chunk]))
+            if frame is not None:
+                head, parts = frame
+                frames.append((head, parts.size if isinstance(parts, NoMemoryError) else list(map(bytes, parts))))
     except ProtocolError:
         return None
     return frames
@@ -87,7 +93,8 @@ def check_handshake(data):
     with contextlib.suppress(ProtocolError):
         assert handshake.missing(data) <= handshake.MAX_MESSAGE_BYTES
     assert _refuses(handshake.Listening(b"secret").respond, data)
-    dialler, listener = handshake.Dialling(b"secret", HELLO), handshake.Listening(b"secret")
+    dialler = handshake.Dialling(b"secret", HELLO)
+    listener = handshake.Listening(b"secret")
     dialler.confirm(listener.respond(dialler.greet()))
     assert _refuses(listener.check, data)
     assert _refuses(dialler.conclude, data)
@@ -96,10 +103,8 @@ def check_handshake(data):
     assert _refuses(dialler.confirm, data)
 
     psk = hmac.digest(b"", b"connection", "sha256")
-    stranger, listener = (
-        noise.Handshake(True, psk, handshake._PROLOGUE, X25519PrivateKey.generate()),
-        handshake.Listening(b""),
-    )
+    stranger = noise.Handshake(True, psk, handshake._PROLOGUE, X25519PrivateKey.generate())
+    listener = handshake.Listening(b"")
     stranger.read_message(listener.respond(stranger.write_message(data)))
     with contextlib.suppress(ProtocolError):
         assert listener.check(stranger.split().sending.encrypt(noise.nonce_of(0), b"", None)).role in handshake.ROLES
@@ -108,10 +113,13 @@ def check_handshake(data):
 class Wire:
     """A socket that moves `chunk` bytes at a time, and has nothing at every second read."""
 
-    fileno = close = None
+    fileno = None
+    close = None
 
     def __init__(self, data=b"", chunk=1 << 30):
-        self.data, self._chunk, self._is_ready = bytearray(data), chunk, False
+        self.data = bytearray(data)
+        self._chunk = chunk
+        self._is_ready = False
 
     def send(self, data):
         self.data += data[: self._chunk]
@@ -140,7 +148,8 @@ def encrypted(sock):
 
 
 def records_of(messages):
-    wire, made = Wire(), []
+    wire = Wire()
+    made = []
     sender = encrypted(wire)
     for message in messages:
         assert sender.send(message) == len(message)
@@ -151,7 +160,8 @@ def records_of(messages):
 
 def read_all(data, chunk, reader):
     """The plaintext that arrives, and whether the connection then "closed" or "failed"."""
-    sock, arrived = encrypted(Wire(data, chunk)), bytearray()
+    sock = encrypted(Wire(data, chunk))
+    arrived = bytearray()
 
     def read_into_targets():
         space = memoryview(bytearray(chunk + 7))
@@ -204,12 +214,18 @@ def check_compiled(data):
             (0, 128, 256, *range(256 + (128 << 10), len(each), 40 << 10)), (0, 8, 16, 1, 2, 3, 4), strict=True
         ):
             each[start : start + len(data[piece:][:4096])] = data[piece:][:4096]
-    box, frame = compiled.extension.Mailbox(*memory), wire.bare(data)
+    box = compiled.extension.Mailbox(*memory)
+    frame = wire.bare(data)
     with contextlib.suppress(ProtocolError):
         assert sum(len(head) + len(rest) for head, rest in box.take()) <= 128 << 10
-    box.post(frame), box.answer(frame), box.turn_away(frame), box.round_trip(frame, 0.0, 0.0, 0.0, ()), box.shut()
+    box.post(frame)
+    box.answer(frame)
+    box.turn_away(frame)
+    box.round_trip(frame, 0.0, 0.0, 0.0, ())
+    box.shut()
     for numbers in (small, large):
-        starts, sizes = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+        starts = numbers[: len(numbers) // 2]
+        sizes = numbers[len(numbers) // 2 :]
         with contextlib.suppress(ValueError):
             parts = compiled.extension.gather(data, starts, sizes)
             assert parts == [data[start : start + size] for start, size in zip(starts, sizes, strict=True)]

@@ -3,9 +3,9 @@
 It is a memfd, so it has no name, takes no room in /dev/shm and disappears with its last process. The sender cuts it
 into blocks. A frame's small parts share one, and each large part has its own.
 
-The first granule is a table with a byte for each granule. Byte 0 says that the receiver has mapped the arena. The
-sender sets the byte of a block's first granule when it lends the block, and the receiver clears it. Then comes the
-mailbox, which stays all zeros unless the receiver has the compiled part, and then the blocks.
+The first granule is a table with one byte, a *mark*, for each granule. Byte 0 says that the receiver has mapped the
+arena. The sender sets the mark of a block's first granule when it lends the block, and the receiver clears it. Then
+comes the mailbox, which stays all zeros unless the receiver has the C extension, and then the blocks.
 """
 
 from __future__ import annotations
@@ -25,13 +25,21 @@ from .buffers import LARGE_PART
 
 ARENA_BYTES = 512 << 20
 GRANULE = max(32 << 10, mmap.PAGESIZE)
-MAILBOX = slice(GRANULE, FIRST_BLOCK := GRANULE + (320 << 10))
-FAILED = -1
-MAY_STAY = 1  # Added to a block's offset if the receiver may keep the block for as long as it likes.
+FIRST_BLOCK = GRANULE + (320 << 10)
+MAILBOX = slice(GRANULE, FIRST_BLOCK)
+MAY_KEEP = 1  # Added to a block's offset if the receiver may keep the block for as long as it likes.
 
 # Linux's own values and functions, since a Python that was built against an old libc, as conda's is, lacks them.
-_MAP_FIXED, _MAP_NORESERVE, _MAP_POPULATE, _MADV_POPULATE_WRITE = 0x10, 0x4000, 0x8000, 23
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 1034, 2
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_MAP_POPULATE = 0x8000
+_MADV_POPULATE_WRITE = 23
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_GET_SEALS = 1034
+_F_SEAL_SHRINK = 2
+_COPY_ON_WRITE = mmap.MAP_PRIVATE | _MAP_NORESERVE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -46,21 +54,18 @@ load_acquire = operator.getitem if compiled.absence else compiled.extension.load
 @functools.cache
 def available() -> bool:
     """`fcntl` is imported only where it is used, so that farcall works without it, on sockets alone."""
-    is_ordered = not compiled.absence or platform.machine() == "x86_64"
-    return is_ordered and hasattr(_libc, "memfd_create") and hasattr(mmap, "MADV_REMOVE") and _has_fcntl()
-
-
-def _has_fcntl() -> bool:
     try:
         import fcntl  # noqa: F401
     except ImportError:
         return False
-    return True
+    is_ordered = not compiled.absence or platform.machine() == "x86_64"
+    return is_ordered and hasattr(_libc, "memfd_create") and hasattr(mmap, "MADV_REMOVE")
 
 
 def _checked(result: int) -> int:
-    if result == FAILED:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return result
 
 
@@ -99,28 +104,30 @@ def block_sizes(sizes: Sequence[int]) -> list[int]:
 def starts_of(sizes: Sequence[int], offsets: Sequence[int]) -> list[int]:
     """Where the parts lie, given the offsets of those blocks."""
     if len(offsets) == 1:
-        return [*accumulate(sizes[:-1], initial=offsets[0])]
-    own, end = iter(offsets), offsets[-1]
-    return [next(own) if size >= LARGE_PART else (end := end + size) - size for size in sizes]
+        return list(accumulate(sizes[:-1], initial=offsets[0]))
+    large = iter(offsets)
+    small = accumulate([size for size in sizes if size < LARGE_PART], initial=offsets[-1])
+    return [next(large if size >= LARGE_PART else small) for size in sizes]
 
 
-def _mapping_over(mapping: mmap.mmap, fd: int, offset: int, flags: int) -> int:
+def _remap(mapping: mmap.mmap, fd: int, offset: int, flags: int) -> None:
+    """Map the file at the mapping's address. `mmap.mmap(fd, ...)` would keep a descriptor open for each mapping."""
     address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
     protection = mmap.PROT_READ | mmap.PROT_WRITE
-    return int(_libc.mmap(address, len(mapping), protection, flags | _MAP_FIXED, fd, offset))
+    _checked(_libc.mmap(address, len(mapping), protection, flags | _MAP_FIXED, fd, offset))
 
 
 def map_shared(fd: int, offset: int = 0, size: int = 0) -> mmap.mmap:
-    """A block, or else the whole arena. `mmap.mmap(fd, ...)` would keep a descriptor for each."""
-    mapping = mmap.mmap(-1, size or ARENA_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    _checked(_mapping_over(mapping, fd, offset, mmap.MAP_SHARED | (_MAP_POPULATE if size else 0)))
+    """A block, or else the whole arena."""
+    mapping = mmap.mmap(-1, size or ARENA_BYTES, flags=_COPY_ON_WRITE)
+    _remap(mapping, fd, offset, mmap.MAP_SHARED | (_MAP_POPULATE if size else 0))
     return mapping
 
 
 def map_private(fd: int, offset: int, size: int) -> mmap.mmap:
-    """Copy-on-write: a page is the file's own until it is written here."""
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    _checked(_mapping_over(mapping, fd, offset, mmap.MAP_PRIVATE | _MAP_NORESERVE))
+    """Each page is shared with the file until this process writes to it."""
+    mapping = mmap.mmap(-1, size, flags=_COPY_ON_WRITE)
+    _remap(mapping, fd, offset, _COPY_ON_WRITE)
     return mapping
 
 
@@ -128,14 +135,18 @@ def make_private(mapping: mmap.mmap, fd: int, offset: int) -> bool:
     """Turn a block's mapping into a copy at the same address. Returns False if there is no memory for that.
 
     Other threads may read and write the block meanwhile. Populating a private mapping copies each page as a write
-    would, and a hole punched in the file spares such pages.
+    would, and a hole that is later punched in the file does not affect the copies.
     """
-    return _mapping_over(mapping, fd, offset, mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_POPULATE) != FAILED
+    try:
+        _remap(mapping, fd, offset, _COPY_ON_WRITE | _MAP_POPULATE)
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache
 def can_make_private() -> bool:
-    """Sandboxes that imitate Linux need not copy the pages."""
+    """A sandbox that imitates Linux may not copy the pages, so this tries it once."""
     with open(create(), "r+b", buffering=0) as file, map_shared(file.fileno(), 0, GRANULE) as mapping:
         is_private = make_private(mapping, file.fileno(), 0)
         file.write(b"\1")
@@ -143,7 +154,7 @@ def can_make_private() -> bool:
 
 
 def reserve(whole: mmap.mmap, fd: int, offset: int, size: int) -> None:
-    """A lack of memory is then an OSError here, and not a SIGBUS at the first write."""
+    """Allocate the pages now, so that a lack of memory is an OSError here and not a SIGBUS at the first write."""
     try:
         os.posix_fallocate(fd, offset, size)
     except OSError:

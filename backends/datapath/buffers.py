@@ -39,7 +39,7 @@ class NoMemoryError(SendError):
         self.size = size
 
 
-class _Span(ctypes.Array[ctypes.c_ubyte]):
+class _AddressSpace(ctypes.Array[ctypes.c_ubyte]):
     """Memory that belongs to `owner`. One oversized type serves every length, since making a ctypes type is slow."""
 
     _type_ = ctypes.c_ubyte
@@ -52,9 +52,9 @@ def all_memory(owner: object) -> memoryview:
 
     Slicing it is the cheapest way to see a tensor's bytes, and unlike `Tensor.numpy` it leaves the tensor resizable.
     """
-    span = _Span.from_address(1)
-    span.owner = owner
-    return memoryview(span).cast("B")
+    space = _AddressSpace.from_address(1)
+    space.owner = owner
+    return memoryview(space).cast("B")
 
 
 @functools.lru_cache(1024)
@@ -69,7 +69,7 @@ def has_room_for(size: int) -> bool:
 
 
 class Margin:
-    """Keeps what arrives from using up the last of the memory, which a worker needs to read and refuse what follows."""
+    """Keeps a little memory free of received messages, since a worker needs some to read and refuse later ones."""
 
     def __init__(self) -> None:
         self._unchecked = 0
@@ -77,22 +77,26 @@ class Margin:
     def remains_after(self, size: int) -> bool:
         """Threads may share one: a lost update only delays the next check."""
         self._unchecked += size
-        if self._unchecked >= _MARGIN_BYTES // 8:
-            # Room in one of malloc's arenas is of no use to every thread, so it cannot stand in for the last of this.
-            if (left := headroom.address_space_left()) < _MARGIN_BYTES:
-                return False
-            # Refusing begins earlier unless malloc has room, so that it ends when memory is freed but not unmapped.
-            trial = _MARGIN_BYTES if left >= 2 * _MARGIN_BYTES else 2 * _MARGIN_BYTES
-            try:
-                np.empty(trial, np.uint8)  # Its pages are never touched.
-            except MemoryError:
-                return False
-            self._unchecked = 0
+        if self._unchecked < _MARGIN_BYTES // 8:
+            return True
+        # The margin must be unmapped address space, since memory that malloc holds for one thread is no use to others.
+        left = headroom.address_space_left()
+        if left < _MARGIN_BYTES:
+            return False
+        # Near the limit, malloc must also have room of its own. So messages are refused a little early, and are taken
+        # again once memory is freed, even if malloc does not unmap it.
+        trial = _MARGIN_BYTES if left >= 2 * _MARGIN_BYTES else 2 * _MARGIN_BYTES
+        try:
+            np.empty(trial, np.uint8)  # Its pages are never touched.
+        except MemoryError:
+            return False
+        self._unchecked = 0
         return True
 
 
 def copy_into(target: memoryview, start: int, source: memoryview) -> None:
-    if (size := len(source)) < _COPY_WITHOUT_GIL_FROM:
+    size = len(source)
+    if size < _COPY_WITHOUT_GIL_FROM:
         target[start : start + size] = source
     else:
         np.copyto(np.frombuffer(target, np.uint8, size, start), np.frombuffer(source, np.uint8))
@@ -130,21 +134,25 @@ def private_copies(parts: Sequence[Part]) -> list[Part]:
 
 
 class _Lease(weakref.ref[Any]):
-    """Of the array through which a buffer is lent. Unlike a `__del__` it runs no bytecode, so Ctrl-C passes it by."""
+    """A weak reference to the array through which a buffer is lent.
 
-    __slots__ = ("mapping",)
+    Its callback runs wherever the program drops the array. It is a builtin, so that no signal can interrupt it.
+    """
+
+    __slots__ = ("mapping", "returned_at")
     mapping: mmap.mmap
+    returned_at: float
 
 
 class BufferPool:
-    """Any thread may use it, also from `__del__`, so it has no lock: a buffer belongs to whoever removes it."""
+    """It has no lock, since destructors use it too. A buffer belongs to the thread that pops it from a deque."""
 
     def __init__(self, on_use: Callable[[], None] = lambda: None) -> None:
         self._on_use = on_use
         self._has_gathered = False
         self._lent: dict[int, _Lease] = {}
         self._returned: deque[_Lease] = deque()
-        self._idle: dict[int, deque[tuple[mmap.mmap, float]]] = {}  # By size, oldest first.
+        self._idle: dict[int, deque[_Lease]] = {}  # By size, oldest first.
 
     def take(self, sizes: Sequence[int]) -> list[memoryview]:
         """A buffer of each size, or else NoMemoryError."""
@@ -162,7 +170,7 @@ class BufferPool:
             try:
                 return _gather_small(memory, starts, sizes)
             except MemoryError:
-                _free_spare()  # And the other way frees the idle buffers.
+                _free_spare()  # `copies` frees the idle buffers too, if it must.
         return self.copies([memory[start : start + size] for start, size in zip(starts, sizes, strict=True)])
 
     def _for_each(self, items: Sequence[Any], total: int, make: Callable[[Any], memoryview]) -> list[memoryview]:
@@ -170,7 +178,7 @@ class BufferPool:
             self._collect()
         while True:
             try:
-                if total < _HEADROOM_CHECKED_FROM or has_room_for(total):
+                if has_room_for(total):
                     return list(map(make, items))
             except (MemoryError, OSError):
                 pass
@@ -181,16 +189,17 @@ class BufferPool:
     def _copy(self, part: memoryview) -> memoryview:
         if len(part) < LARGE_PART:
             return memoryview(bytearray(part))
-        copy_into(copy := self._buffer(len(part)), 0, part)
+        copy = self._buffer(len(part))
+        copy_into(copy, 0, part)
         return copy
 
     def _buffer(self, size: int) -> memoryview:
         if size < LARGE_PART:
             return memoryview(bytearray(size))
         try:
-            mapping = self._idle[size_class(size)].pop()[0]
+            mapping = self._idle[size_class(size)].pop().mapping
         except LookupError:
-            # Checked beforehand, since the pool keeps the buffer of a frame that is refused.
+            # `Margin` would notice too late, since the pool keeps the buffer of a frame that is refused.
             if headroom.address_space_left() < size_class(size) + _MARGIN_BYTES:
                 raise MemoryError from None
             mapping = mmap.mmap(-1, size_class(size), flags=mmap.MAP_PRIVATE)
@@ -206,14 +215,16 @@ class BufferPool:
         return array.data
 
     def _collect(self) -> None:
-        room, now = POOL_BYTES - self.idle_bytes(), time.monotonic()
+        room = POOL_BYTES - self.idle_bytes()
         with contextlib.suppress(IndexError):
             while True:
-                mapping = (lease := self._returned.popleft()).mapping
+                lease = self._returned.popleft()
                 self._lent.pop(id(lease), None)
-                if len(mapping) <= room:
-                    room -= len(mapping)
-                    self._idle.setdefault(len(mapping), deque()).append((mapping, now))
+                size = len(lease.mapping)
+                if size <= room:
+                    room -= size
+                    lease.returned_at = time.monotonic()
+                    self._idle.setdefault(size, deque()).append(lease)
 
     def idle_bytes(self) -> int:
         return sum([size * len(each) for size, each in self._idle.copy().items()])
@@ -224,15 +235,17 @@ class BufferPool:
         oldest_kept = time.monotonic() - timing.IDLE_MEMORY
         for buffers in self._idle.copy().values():
             with contextlib.suppress(IndexError):
-                while buffers[0][1] <= oldest_kept:
+                while buffers[0].returned_at <= oldest_kept:
                     buffers.popleft()
-        had_gathered, self._has_gathered = self._has_gathered, False
+        had_gathered = self._has_gathered
+        self._has_gathered = False
         if not had_gathered:
             _free_spare()
         return bool(had_gathered or self._lent or self.idle_bytes())
 
     def close(self) -> None:
-        """A buffer that is still lent goes with its last view."""
-        self._lent, self._idle = {}, {}
+        """A buffer that is still lent is unmapped when its last view is dropped."""
+        self._lent = {}
+        self._idle = {}
         self._returned.clear()
         _free_spare()

@@ -24,7 +24,7 @@ from farcall.backends.net.noise import TAG_BYTES, Ciphers, nonce_of
 
 from . import compiled
 
-# Noise itself stops at 64 KiB, but each record costs system calls and turns at the GIL.
+# Noise itself stops at 64 KiB, but each record costs system calls and a release of the GIL.
 MAX_RECORD_BYTES = 1 << 20
 # The receiver can decrypt one record while the sender encrypts the next, so longer data is cut into several.
 _RECORDS_IN_FLIGHT = 4
@@ -186,7 +186,7 @@ class EncryptedSocket:
             if not self._fill():
                 return None
             size = self._size_in(self._header)
-            try:  # Both now, while the unread record keeps the socket readable, so that the reader comes back.
+            try:  # If this fails, the unread record keeps the socket readable, so the reader tries again.
                 both = _uninitialized(2 * size + TAG_BYTES)
             except MemoryError:
                 time.sleep(timing.READ_AFTER_SHORTAGE)
@@ -218,7 +218,7 @@ class EncryptedSocket:
         return self._failed(errno.EBADMSG, "data was changed, lost or repeated on the way")
 
     def _failed(self, code: int, reason: str) -> OSError:
-        """The shutdown also wakes the polling thread, if it was a borrower that read the record."""
+        """The shutdown also wakes the polling thread, if another thread was reading the socket."""
         with contextlib.suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)
         return OSError(code, reason)

@@ -12,11 +12,12 @@ from farcall.backends import timing
 from farcall.backends.locks import critical
 
 from . import arena, wire
-from .arena import ARENA_BYTES, FIRST_BLOCK, GRANULE, MAY_STAY
+from .arena import ARENA_BYTES, FIRST_BLOCK, GRANULE, MAY_KEEP
 from .buffers import LARGE_PART, has_room_for, scatter, size_class
 
 PROCESS_BYTES = 1 << 30
-_KEPT_SHARE = 3 / 4  # Of each limit. The rest is for blocks that come straight back, so kept tensors never fill it.
+# Receivers may keep this share of each limit. The rest is for blocks that they copy out and return at once.
+_KEPT_SHARE = 3 / 4
 
 
 class NoRoomError(Exception):
@@ -24,10 +25,11 @@ class NoRoomError(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class _Block:
+class _ArenaBlock:
     offset: int
     size: int
-    may_stay: bool = False
+    mark: int  # The index of its byte in the arena's table.
+    may_keep: bool = False
     last_used: float = 0.0
 
 
@@ -36,7 +38,7 @@ class Budget:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.outboxes: list[Outbox] = []
+        self.outboxes: list[ArenaOutbox] = []
 
     @property
     def used(self) -> int:
@@ -47,11 +49,13 @@ class Budget:
         return sum([each.keepable for each in self.outboxes])
 
 
-class Outbox:
+class ArenaOutbox:
     def __init__(self, budget: Budget) -> None:
-        self._budget, self.lock = budget, budget.lock
-        self._by_size: dict[int, list[_Block]] = {}
-        self.used = self.keepable = 0
+        self._budget = budget
+        self.lock = budget.lock
+        self._by_size: dict[int, list[_ArenaBlock]] = {}
+        self.used = 0
+        self.keepable = 0  # The bytes of the blocks that the receiver may keep.
         self.fd = arena.create()
         try:
             self._mapping = arena.map_shared(self.fd)
@@ -68,37 +72,41 @@ class Outbox:
     def frame_of(self, head: bytes, parts: Sequence[memoryview]) -> bytes:
         """Copy the parts in, and return the small frame that points to them. That frame must then be sent."""
         sizes = list(map(len, parts))
-        lent: list[_Block] = []
+        lent: list[_ArenaBlock] = []
         try:
             self._lend(arena.block_sizes(sizes), lent)
             scatter(self._memory, arena.starts_of(sizes, [each.offset for each in lent]), parts)
-            return wire.with_table(head, sizes, [each.offset + MAY_STAY * each.may_stay for each in lent])
-        except BaseException:
+            return wire.with_table(head, sizes, [each.offset + MAY_KEEP * each.may_keep for each in lent])
+        except Exception:
             for block in lent:
-                self._memory[block.offset // GRANULE] = 0
+                self._memory[block.mark] = 0
             raise
 
     @critical
-    def _lend(self, wanted: list[int], lent: list[_Block]) -> None:
-        memory, now = self._memory, time.monotonic()
-        if self.fd < 0 or not memory[0] or sum(wanted) >= ARENA_BYTES:
+    def _lend(self, wanted: list[int], lent: list[_ArenaBlock]) -> None:
+        """Appends to `lent` as it goes, so that the caller can take the blocks back after an error."""
+        memory = self._memory
+        if self.fd < 0 or not self.is_accepted() or sum(wanted) >= ARENA_BYTES:
             raise NoRoomError
-        unseen: dict[int, Iterator[_Block]] = {}
+        unseen: dict[int, Iterator[_ArenaBlock]] = {}  # By size, so that each search goes on where the last ended.
         has_grown = False
         for number, exact in enumerate(wanted):
             size = -(-size_class(exact or 1) // GRANULE) * GRANULE
-            for block in unseen.get(size) or unseen.setdefault(size, iter(self._by_size.get(size, [])[:])):
-                if not arena.load_acquire(memory, block.offset // GRANULE) and block.size:
+            for block in unseen.setdefault(size, iter(self._by_size.get(size, ()))):
+                if not arena.load_acquire(memory, block.mark):
                     break
             else:
                 if not (has_grown or has_room_for(sum(wanted[number:]))):
                     raise NoRoomError
-                block, has_grown = self._grow(size), True
-            if not block.may_stay and exact >= LARGE_PART and self._has_room_to_keep(size):
-                block.may_stay, self.keepable = True, self.keepable + size
-            block.last_used = now
+                block = self._grow(size)
+                has_grown = True
+                unseen.clear()  # Growing changes the lists.
+            if not block.may_keep and exact >= LARGE_PART and self._has_room_to_keep(size):
+                block.may_keep = True
+                self.keepable += size
+            block.last_used = time.monotonic()
             lent.append(block)
-            memory[block.offset // GRANULE] = 1
+            memory[block.mark] = 1
 
     def _has_room_to_keep(self, size: int) -> bool:
         return (
@@ -106,12 +114,15 @@ class Outbox:
             and self._budget.keepable + size <= PROCESS_BYTES * _KEPT_SHARE
         )
 
-    def _blocks(self) -> list[_Block]:
+    def _blocks(self) -> list[_ArenaBlock]:
         return [block for blocks in self._by_size.values() for block in blocks]
 
-    def _grow(self, size: int) -> _Block:
-        if (offset := self._find_room(size)) is None:
-            for outbox in self._budget.outboxes if self._budget.used + size > PROCESS_BYTES else (self,):
+    def _grow(self, size: int) -> _ArenaBlock:
+        offset = self._find_room(size)
+        if offset is None:
+            is_over_budget = self._budget.used + size > PROCESS_BYTES
+            outboxes = self._budget.outboxes if is_over_budget else [self]
+            for outbox in outboxes:
                 outbox._free_blocks(float("inf"))
             offset = self._find_room(size)
         if offset is None:
@@ -120,7 +131,7 @@ class Outbox:
             arena.reserve(self._mapping, self.fd, offset, size)
         except OSError:
             raise NoRoomError from None
-        block = _Block(offset, size)
+        block = _ArenaBlock(offset, size, offset // GRANULE)
         self._by_size.setdefault(size, []).append(block)
         self.used += size
         return block
@@ -137,11 +148,12 @@ class Outbox:
 
     def _free_blocks(self, unused_since: float) -> None:
         for block in self._blocks():
-            if not arena.load_acquire(self._memory, block.offset // GRANULE) and block.last_used <= unused_since:
-                size, alike = block.size, self._by_size[block.size]
-                del alike[alike.index(block)]
-                self.used, self.keepable, block.size = self.used - size, self.keepable - size * block.may_stay, 0
-                arena.punch(self._mapping, block.offset, size)
+            if not arena.load_acquire(self._memory, block.mark) and block.last_used <= unused_since:
+                self._by_size[block.size].remove(block)
+                self.used -= block.size
+                if block.may_keep:
+                    self.keepable -= block.size
+                arena.punch(self._mapping, block.offset, block.size)
 
     @critical
     def trim(self) -> bool:
@@ -157,6 +169,7 @@ class Outbox:
         self.disown()
 
     def disown(self) -> None:
-        fd, self.fd = self.fd, -1
+        fd = self.fd
+        self.fd = -1  # First, or a child that is forked just now could close the descriptor again.
         if fd >= 0:
             os.close(fd)

@@ -6,8 +6,8 @@ import contextlib
 
 from . import arena
 from .buffers import BufferPool
-from .inbox import Inbox
-from .outbox import Budget, Outbox
+from .inbox import ArenaInbox
+from .outbox import ArenaOutbox, Budget
 
 
 class SharedMemory:
@@ -16,30 +16,28 @@ class SharedMemory:
     """
 
     def __init__(self, pool: BufferPool) -> None:
-        self._pool, self.budget = pool, Budget()
-        self.outboxes: dict[int, Outbox] = {}
-        self.inboxes: dict[int, Inbox] = {}
+        self._pool = pool
+        self.budget = Budget()
+        self.outboxes: dict[int, ArenaOutbox] = {}
+        self.inboxes: dict[int, ArenaInbox] = {}
 
     def offer(self, peer: int) -> list[int]:
         if peer not in self.outboxes and arena.available():
             with contextlib.suppress(OSError):
-                self.outboxes[peer] = Outbox(self.budget)
-        return [] if (outbox := self.outboxes.get(peer)) is None or outbox.is_accepted() else [outbox.fd]
+                self.outboxes[peer] = ArenaOutbox(self.budget)
+        outbox = self.outboxes.get(peer)
+        return [] if outbox is None or outbox.is_accepted() else [outbox.fd]
 
     def accept(self, peer: int, fd: int) -> None:
         if peer not in self.inboxes and arena.available():
             with contextlib.suppress(OSError):
-                self.inboxes[peer] = Inbox(fd, self._pool)
-
-    def mailbox_memory(self, peer: int) -> tuple[memoryview, memoryview] | None:
-        """The outgoing and the incoming, once the pair has both arenas."""
-        outbox, inbox = self.outboxes.get(peer), self.inboxes.get(peer)
-        return None if outbox is None or inbox is None else (outbox.mailbox, inbox.mailbox)
+                self.inboxes[peer] = ArenaInbox(fd, self._pool)
 
     def trim(self) -> bool:
         """Returns whether there may be more to do later."""
-        ends: list[Outbox | Inbox] = [*self.outboxes.values(), *self.inboxes.values()]
-        return sum([end.trim() for end in ends]) > 0
+        ends: list[ArenaOutbox | ArenaInbox] = [*self.outboxes.values(), *self.inboxes.values()]
+        has_more = [end.trim() for end in ends]
+        return any(has_more)
 
     def release(self, peer: int) -> None:
         for end in (self.outboxes.pop(peer, None), self.inboxes.pop(peer, None)):
@@ -49,6 +47,7 @@ class SharedMemory:
     def disown(self) -> None:
         """A child that kept the mappings would keep the memory after both workers had gone."""
         for ends in (self.outboxes, self.inboxes):
-            while ends:
-                ends.popitem()[1].disown()
+            for end in ends.values():
+                end.disown()
+            ends.clear()
         self.budget.outboxes.clear()

@@ -22,13 +22,13 @@ from .poller import READ, WRITE, Poller, Socket
 
 log = logging.getLogger("farcall")
 
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 # A listener hangs up on a dialler that is slow or one of too many. Nothing has been sent then, so it dials again.
 _DIAL_ATTEMPTS = 8
 # These say nothing about the peer, so a dialler waits for as long as they last.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
-# These may be a shortage of ports or a slow name server, or else a network that is gone.
-_DOUBTS = (errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
+# These may be a shortage of ports or a slow name server, or else a network that is gone. So the wait is limited.
+_POSSIBLE_SHORTAGES = (errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
 
 
 class Offers(Protocol):
@@ -49,7 +49,7 @@ class Offers(Protocol):
 
 
 class Peers(Protocol):
-    """What the greeter asks and tells the mesh."""
+    """What the connector asks and tells the mesh."""
 
     def is_dropped(self, peer: int) -> bool: ...
 
@@ -60,7 +60,7 @@ class Peers(Protocol):
     def denied(self, reason: str) -> None: ...
 
 
-class _Opening:
+class _NewSocket:
     """A socket that is in its handshake."""
 
     def __init__(self, sock: socket.socket, on_failure: Callable[[Exception], None]) -> None:
@@ -75,25 +75,32 @@ class _Opening:
             raise ProtocolError("the other end does not read")
 
     def receive(self) -> bytes | None:
-        while wanted := handshake.missing(self.data):
+        while handshake.missing(self.data):
             try:
-                chunk, fds, _, _ = socket.recv_fds(self.sock, wanted, 0 if self.fds else 1)
+                chunk, fds, _, _ = socket.recv_fds(self.sock, handshake.missing(self.data), 0 if self.fds else 1)
             except BlockingIOError:
                 return None
             self.fds += fds
             if not chunk:
                 raise ConnectionResetError(errno.ECONNRESET, "closed during the handshake")
             self.data += chunk
-        data, self.data = self.data, b""
-        return handshake.unpack(data)
+        message = handshake.unpack(self.data)
+        self.data = b""
+        return message
+
+    def close_fds(self) -> None:
+        while self.fds:
+            os.close(self.fds.pop())
 
 
-class Greeter:
+class Connector:
     def __init__(self, settings: Settings, poller: Poller, offers: Offers, peers: Peers) -> None:
-        self._settings, self._poller, self._offers = settings, poller, offers
+        self._settings = settings
+        self._poller = poller
+        self._offers = offers
         self._peers = peers
-        self._openings: set[_Opening] = set()
-        self._strangers: dict[_Opening, None] = {}  # Oldest first.
+        self._in_handshake: set[_NewSocket] = set()
+        self._unauthenticated: dict[_NewSocket, None] = {}  # The accepted ones among them, oldest first.
         self._listeners = [network.listen(settings.bind_host)]
         local = ""
         if network.has_local_sockets():
@@ -121,49 +128,46 @@ class Greeter:
         except OSError as error:
             log.warning("Cannot accept a connection (%s); raise the limit shown by `ulimit -n`.", error.strerror)
             self._poller.forget(listener)
-            self._poller.later(timing.ACCEPT_AFTER_SHORTAGE, partial(self._listen, listener))
+            self._poller.later(timing.CONNECT_AFTER_SHORTAGE, partial(self._listen, listener))
             return
         if sock.family == socket.AF_UNIX and not network.is_same_user(sock):
             sock.close()
             return
         sock.setblocking(False)
-        opening = _Opening(sock, lambda error: log.debug("Dropped a connection in its handshake: %r", error))
-        self._openings.add(opening)
-        self._strangers[opening] = None
-        if len(self._strangers) > _MAX_STRANGERS:
-            self._fail(next(iter(self._strangers)), TimeoutError())
-        self._poller.later(timing.HANDSHAKE, partial(self._fail, opening, TimeoutError()))
-        self._on(opening, READ, partial(self._respond, opening))
+        new = _NewSocket(sock, lambda error: log.debug("Dropped a connection in its handshake: %r", error))
+        self._in_handshake.add(new)
+        self._unauthenticated[new] = None
+        if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
+            self._fail(next(iter(self._unauthenticated)), TimeoutError())
+        self._poller.later(timing.HANDSHAKE, partial(self._fail, new, TimeoutError()))
+        self._on_message(new, partial(self._respond, new))
 
-    def _respond(self, opening: _Opening) -> None:
-        if (message := opening.receive()) is None:
-            return
+    def _respond(self, new: _NewSocket, message: bytes) -> None:
         state = Listening(self._settings.secret)
         try:
             response = state.respond(message)
         except ProtocolError:
-            opening.send(handshake.KEYS_DIFFER, [])
+            new.send(handshake.KEYS_DIFFER, [])
             raise
-        opening.send(response, [])
-        self._on(opening, READ, partial(self._admit, opening, state))
+        new.send(response, [])
+        self._on_message(new, partial(self._admit, new, state))
 
-    def _admit(self, opening: _Opening, state: Listening) -> None:
-        if (message := opening.receive()) is None:
-            return
+    def _admit(self, new: _NewSocket, state: Listening, message: bytes) -> None:
         hello = state.check(message)
-        if refusal := self._refusal(opening, hello):
-            opening.send(state.answer(refusal), [])
+        refusal = self._refusal(new, hello)
+        if refusal is not None:
+            new.send(state.answer(refusal), [])
             raise RefusedError(refusal.refusal)
-        network.tune(opening.sock, self._settings.silence_timeout if hello.role == WATCH else None)
-        self._offers.met(hello.dialler, hello.carrier_address, opening.fds)
-        opening.send(state.answer(Answer(self._offers.carrier_address())), self._offer(opening, hello.dialler))
-        self._peers.accepted(hello.dialler, hello.role, self._establish(opening, state.ciphers))
+        network.tune(new.sock, self._settings.silence_timeout if hello.role == WATCH else None)
+        self._offers.met(hello.dialler, hello.carrier_address, new.fds)
+        new.send(state.answer(Answer(self._offers.carrier_address())), self._offer(new, hello.dialler))
+        self._peers.accepted(hello.dialler, hello.role, self._establish(new, state.ciphers))
 
-    def _refusal(self, opening: _Opening, hello: Hello) -> Answer | None:
+    def _refusal(self, new: _NewSocket, hello: Hello) -> Answer | None:
         me = self._identity
         if hello.listener_incarnation != me.incarnation:
             return Answer(refusal="another worker listens at this address now", is_addressee=False)
-        if self._settings.is_private and opening.sock.family != socket.AF_UNIX:
+        if self._settings.is_private and new.sock.family != socket.AF_UNIX:
             return Answer(refusal="this job admits only the user who started it")
         if hello.trusts_network != self._settings.trusts_network:
             return Answer(refusal="only one of the two has trust_network")
@@ -190,15 +194,14 @@ class Greeter:
             again = partial(self.dial, peer, contact, role, on_open, on_failure, attempt + 1, address_index)
             code = error.errno if isinstance(error, OSError) else None
             reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+            # Calls do not wait for a sync connection, so there is no reason to give one up.
+            has_time = role == SYNC or attempt * timing.CONNECT_AFTER_SHORTAGE < self._settings.silence_timeout
             if isinstance(error, ConnectionResetError | BrokenPipeError) and attempt < _DIAL_ATTEMPTS:
                 self._poller.later(timing.REDIAL_STEP * attempt, again)
-            elif code in _SHORTAGES or (
-                code in _DOUBTS
-                and (role == SYNC or attempt * timing.REDIAL_AFTER_SHORTAGE < self._settings.silence_timeout)
-            ):
+            elif code in _SHORTAGES or (code in _POSSIBLE_SHORTAGES and has_time):
                 if attempt == 1 and role != SYNC:
                     log.warning("Cannot open a connection just now (%s); trying again.", reason)
-                self._poller.later(timing.REDIAL_AFTER_SHORTAGE, again)
+                self._poller.later(timing.CONNECT_AFTER_SHORTAGE, again)
             elif isinstance(error, OSError) and address_index + 1 < len(addresses):
                 self.dial(peer, contact, role, on_open, on_failure, attempt, address_index + 1)
             else:
@@ -211,7 +214,8 @@ class Greeter:
         sock = None
         try:
             network.check_descriptors(self._listeners[0], self._offers.spare_descriptors)
-            if (sock := network.connect_local(contact)) is None:
+            sock = network.connect_local(contact)
+            if sock is None:
                 if self._settings.is_private:  # Anyone may have written a record, and its replies would be unpickled.
                     raise ConnectionRefusedError(errno.ECONNREFUSED, "no process of this user listens there")
                 addresses = network.resolve_all(contact.host, contact.port)
@@ -226,8 +230,8 @@ class Greeter:
                 sock.close()
             failed(error)
             return
-        opening = _Opening(sock, failed)
-        self._openings.add(opening)
+        new = _NewSocket(sock, failed)
+        self._in_handshake.add(new)
         hello = Hello(
             job=self._identity.job,
             dialler=self._identity.uid,
@@ -238,62 +242,65 @@ class Greeter:
             trusts_network=self._settings.trusts_network,
             carrier_address=self._offers.carrier_address(),
         )
-        self._on(opening, WRITE, partial(self._greet, opening, Dialling(self._settings.secret, hello), on_open))
+        self._on_ready(new, WRITE, partial(self._greet, new, Dialling(self._settings.secret, hello), on_open))
 
-    def _greet(self, opening: _Opening, state: Dialling, on_open: Callable[[Socket], None]) -> None:
-        if code := opening.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+    def _greet(self, new: _NewSocket, state: Dialling, on_open: Callable[[Socket], None]) -> None:
+        code = new.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
             raise OSError(code, os.strerror(code))
-        opening.send(state.greet(), [])
-        self._on(opening, READ, partial(self._confirm, opening, state, on_open))
+        new.send(state.greet(), [])
+        self._on_message(new, partial(self._confirm, new, state, on_open))
 
-    def _confirm(self, opening: _Opening, state: Dialling, on_open: Callable[[Socket], None]) -> None:
-        if (message := opening.receive()) is None:
-            return
-        opening.send(state.confirm(message), self._offer(opening, state.hello.listener))
-        self._on(opening, READ, partial(self._conclude, opening, state, on_open))
+    def _confirm(self, new: _NewSocket, state: Dialling, on_open: Callable[[Socket], None], message: bytes) -> None:
+        new.send(state.confirm(message), self._offer(new, state.hello.listener))
+        self._on_message(new, partial(self._conclude, new, state, on_open))
 
-    def _conclude(self, opening: _Opening, state: Dialling, on_open: Callable[[Socket], None]) -> None:
-        if (message := opening.receive()) is None:
-            return
+    def _conclude(self, new: _NewSocket, state: Dialling, on_open: Callable[[Socket], None], message: bytes) -> None:
         welcome = state.conclude(message)
-        self._offers.met(state.hello.listener, welcome.carrier_address, opening.fds)
-        on_open(self._establish(opening, state.ciphers))
+        self._offers.met(state.hello.listener, welcome.carrier_address, new.fds)
+        on_open(self._establish(new, state.ciphers))
 
-    def _establish(self, opening: _Opening, ciphers: Ciphers | None) -> Socket:
+    def _establish(self, new: _NewSocket, ciphers: Ciphers | None) -> Socket:
         assert ciphers is not None
-        self._finish(opening)
-        return self._offers.protect(opening.sock, ciphers)
+        self._finish(new)
+        return self._offers.protect(new.sock, ciphers)
 
-    def _offer(self, opening: _Opening, peer: int) -> list[int]:
-        return self._offers.memory_for(peer) if opening.sock.family == socket.AF_UNIX else []
+    def _offer(self, new: _NewSocket, peer: int) -> list[int]:
+        return self._offers.memory_for(peer) if new.sock.family == socket.AF_UNIX else []
 
-    def _on(self, opening: _Opening, events: int, step: Callable[[], None]) -> None:
+    def _on_message(self, new: _NewSocket, step: Callable[[bytes], None]) -> None:
+        def read() -> None:
+            message = new.receive()
+            if message is not None:
+                step(message)
+
+        self._on_ready(new, READ, read)
+
+    def _on_ready(self, new: _NewSocket, events: int, step: Callable[[], None]) -> None:
         def guarded(_: int) -> None:
             try:
                 step()
             except (OSError, ProtocolError, RefusedError) as error:
-                self._fail(opening, error)
+                self._fail(new, error)
 
-        self._poller.watch(opening.sock, events, guarded)
+        self._poller.watch(new.sock, events, guarded)
 
-    def _finish(self, opening: _Opening) -> None:
-        self._openings.discard(opening)
-        self._strangers.pop(opening, None)
-        self._poller.forget(opening.sock)
-        while opening.fds:
-            os.close(opening.fds.pop())
+    def _finish(self, new: _NewSocket) -> None:
+        self._in_handshake.discard(new)
+        self._unauthenticated.pop(new, None)
+        self._poller.forget(new.sock)
+        new.close_fds()
 
-    def _fail(self, opening: _Opening, error: Exception) -> None:
-        if opening in self._openings:
-            self._finish(opening)
-            opening.sock.close()
-            opening.on_failure(error)
+    def _fail(self, new: _NewSocket, error: Exception) -> None:
+        if new in self._in_handshake:
+            self._finish(new)
+            new.sock.close()
+            new.on_failure(error)
 
     def close(self) -> None:
-        for opening in list(self._openings):
-            opening.sock.close()
-            while opening.fds:
-                os.close(opening.fds.pop())
+        for new in list(self._in_handshake):
+            new.sock.close()
+            new.close_fds()
         for listener in self._listeners:
             listener.close()
-        self._openings.clear()
+        self._in_handshake.clear()

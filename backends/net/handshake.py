@@ -23,7 +23,13 @@ from farcall.backends.base import PROTOCOL_VERSION
 from . import noise
 from .errors import DeniedError, ProtocolError, RefusedError
 
-WATCH, MAIN, BULK, SYNC, PROBE = ROLES = ("watch", "main", "bulk", "sync", "probe")
+# What a connection is for.
+WATCH = "watch"  # It carries nothing, and breaks when the peer dies.
+MAIN = "main"  # Small frames.
+BULK = "bulk"  # Large frames.
+SYNC = "sync"  # One synchronous call at a time.
+PROBE = "probe"  # A tool's request from outside the job.
+ROLES = (WATCH, MAIN, BULK, SYNC, PROBE)
 MAX_MESSAGE_BYTES = 4096
 KEYS_DIFFER = b""
 _PREFIX = struct.Struct("<4sH")

@@ -11,7 +11,7 @@ from typing import Any
 _ADDRESS_AT = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}  # Its start and size within a `sockaddr`.
 
 
-class _Entry(ctypes.Structure):
+class _InterfaceAddress(ctypes.Structure):
     """The beginning of a `struct ifaddrs`."""
 
     _fields_ = (
@@ -23,8 +23,10 @@ class _Entry(ctypes.Structure):
 
 
 def _address_in(sockaddr: int | None) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    family: Any = sockaddr and ctypes.c_ushort.from_address(sockaddr).value
-    if not sockaddr or family not in _ADDRESS_AT:
+    if not sockaddr:
+        return None
+    family: Any = ctypes.c_ushort.from_address(sockaddr).value
+    if family not in _ADDRESS_AT:
         return None
     start, size = _ADDRESS_AT[family]
     return ipaddress.ip_address(ctypes.string_at(sockaddr + start, size))
@@ -32,17 +34,21 @@ def _address_in(sockaddr: int | None) -> ipaddress.IPv4Address | ipaddress.IPv6A
 
 def interfaces() -> dict[str, list[str]]:
     """The addresses of each interface, IPv4 first, less link-local IPv6."""
-    libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
+    libc = ctypes.CDLL(None, use_errno=True)
+    first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     found: dict[str, list[str]] = {}
     try:
         place = first.value
         while place:
-            entry = _Entry.from_address(place)
-            addresses, place = found.setdefault(os.fsdecode(entry.name), []), entry.next
-            if (address := _address_in(entry.sockaddr)) and not (address.version == 6 and address.is_link_local):
+            entry = _InterfaceAddress.from_address(place)
+            addresses = found.setdefault(os.fsdecode(entry.name), [])
+            address = _address_in(entry.sockaddr)
+            if address is not None and not (address.version == 6 and address.is_link_local):
                 addresses.append(str(address))
+            place = entry.next
     finally:
         libc.freeifaddrs(first)
     return {name: sorted(addresses, key=lambda each: ":" in each) for name, addresses in found.items()}

@@ -16,9 +16,10 @@ from typing import Any, Protocol
 
 from farcall.backends import timing
 from farcall.backends.base import OBSERVER, Contact, Identity, Settings
+from farcall.backends.interrupts import CriticalSection
 from farcall.backends.locks import critical
 
-from .greeter import Greeter, Offers
+from .greeter import Connector, Offers
 from .handshake import MAIN, PROBE, WATCH
 from .poller import Poller, Socket
 
@@ -38,15 +39,17 @@ class Channel(Protocol):
 
 
 class Link:
+    """All the connections to one peer."""
+
     def __init__(self, peer: int) -> None:
         self.peer = peer
         self.contact: Contact | None = None  # A joiner can connect before its record is known.
         self.incarnation: str | None = None  # From its record or its first handshake.
-        self.by_role: dict[str, Any] = {}  # The one that is written to.
+        self.by_role: dict[str, Any] = {}  # For each role, the connection that this end writes to.
         self.dialled: list[Channel] = []
         self.accepted: list[Channel] = []
         self.idle_connections: list[Any] = []
-        self.ending = False
+        self.is_ending = False
 
     def channels(self) -> list[Channel]:
         return self.dialled + self.accepted
@@ -68,20 +71,25 @@ class Mesh:
         on_denied: Callable[[str], None],
     ) -> None:
         """`on_released` runs on the polling thread, or in `close`, once a peer's connections are closed."""
-        self._poller, self._new_channel, self._on_lost, self._on_released = poller, new_channel, on_lost, on_released
+        self._poller = poller
+        self._new_channel = new_channel
+        self._on_lost = on_lost
+        self._on_released = on_released
         self._on_denied = on_denied
         self.lock = threading.RLock()  # Guards `links`, `_dropped` and each link's connections.
         self.links: dict[int, Link] = {}
         self._dropped: set[int] = set()
         self._observers: set[Channel] = set()
-        self._greeter = Greeter(settings, poller, offers, self)
-        self.contact = self._greeter.contact
+        self._connector = Connector(settings, poller, offers, self)
+        self.contact = self._connector.contact
 
     def start(self, identity: Identity) -> None:
-        self._greeter.start(identity)
+        self._connector.start(identity)
 
+    @critical
     def add(self, peer: int, contact: Contact) -> None:
-        if link := self.link_of(peer):
+        link = self.link_of(peer)
+        if link is not None:
             link.contact = contact
             link.incarnation = contact.incarnation
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -93,12 +101,13 @@ class Mesh:
     def link_of(self, peer: int) -> Link | None:
         """None for a peer that is lost, and for an observer."""
         if peer not in self.links and peer not in self._dropped and peer != OBSERVER:
-            self.links.setdefault(peer, Link(peer))
+            self.links[peer] = Link(peer)
         return self.links.get(peer)
 
     def is_dropped(self, peer: int) -> bool:
         return peer in self._dropped
 
+    @critical
     def bind(self, peer: int, incarnation: str) -> bool:
         link = self.link_of(peer)
         if link is not None and link.incarnation is None:
@@ -109,41 +118,42 @@ class Mesh:
         self._on_denied(reason)
 
     def watch(self, peer: int) -> None:
-        if link := self.links.get(peer):
+        link = self.links.get(peer)
+        if link is not None:
             self.connection(link, WATCH)
 
     def connection(self, link: Link, role: str) -> Any:
         """The link's connection for a role, dialled if there is none."""
-        if connection := link.by_role.get(role):
-            return connection
-        if role != WATCH:
-            self.connection(link, WATCH)
-        return self._dial_once(link, role)
+        return link.by_role.get(role) or self._dial_if_missing(link, role)
 
     @critical
-    def _dial_once(self, link: Link, role: str) -> Any:
-        return link.by_role.get(role) or link.by_role.setdefault(role, self._dial(link, role))
+    def _dial_if_missing(self, link: Link, role: str) -> Any:
+        for needed in (WATCH, role):
+            if needed not in link.by_role:
+                link.by_role[needed] = self._dial(link, needed)
+        return link.by_role[role]
 
     @critical
     def dial_another(self, link: Link, role: str, most: int) -> None:
-        """One at a time."""
+        """Does nothing while an earlier one is still connecting."""
         dialled = [each for each in link.dialled if each.role == role]
         if len(dialled) < most and all(each.sock is not None for each in dialled):
             self._dial(link, role)
 
     def _dial(self, link: Link, role: str) -> Channel:
         failed = partial(self.broken, link)
-        link.dialled.append(channel := self._new_channel(link, role, True, failed))
-        if link.ending:  # Its release may be over, and nothing must wait for this one.
+        channel = self._new_channel(link, role, True, failed)
+        link.dialled.append(channel)
+        if link.is_ending:  # `_release` may have run already, and a sender must not wait for this connection.
             channel.close()
         elif link.contact is not None:
             opened = partial(self._opened, link, channel)
-            self._poller.soon(partial(self._greeter.dial, link.peer, link.contact, role, opened, failed))
+            self._poller.soon(partial(self._connector.dial, link.peer, link.contact, role, opened, failed))
         return channel
 
     @staticmethod
     def _opened(link: Link, channel: Channel, sock: Socket) -> None:
-        if link.ending:
+        if link.is_ending:
             sock.close()
         else:
             channel.attach(sock)
@@ -151,28 +161,32 @@ class Mesh:
     def accepted(self, peer: int, role: str, sock: Socket) -> None:
         if role == PROBE:
             self._accept_observer(sock)
-        elif (link := self.link_of(peer)) is None:
+            return
+        link = self.link_of(peer)
+        if link is None:
             sock.close()
-        else:
-            with self.lock:
-                link.accepted.append(channel := self._new_channel(link, role, False, partial(self.broken, link)))
-                link.by_role.setdefault(role, channel)
-            self._opened(link, channel, sock)
+            return
+        with CriticalSection(self.lock):
+            channel = self._new_channel(link, role, False, partial(self.broken, link))
+            link.accepted.append(channel)
+            link.by_role.setdefault(role, channel)
+        self._opened(link, channel, sock)
 
     def _accept_observer(self, sock: Socket) -> None:
         def hung_up(reason: str) -> None:
             self._observers.discard(channel)
             channel.close()
 
-        self._observers.add(channel := self._new_channel(Link(OBSERVER), PROBE, False, hung_up))
+        channel = self._new_channel(Link(OBSERVER), PROBE, False, hung_up)
+        self._observers.add(channel)
         channel.attach(sock)
 
     def broken(self, link: Link, reason: str) -> None:
         """Runs on the polling thread."""
-        if link.ending:
+        if link.is_ending:
             return
-        link.ending = True
-        # What the peer sent before it went may still lie in its ring, or in its other connections.
+        link.is_ending = True
+        # What the peer sent before it went may still lie in its mailbox, or in its other connections.
         self._poller.rings.collect()
         for channel in link.channels():
             channel.read_the_rest()
@@ -181,30 +195,34 @@ class Mesh:
 
     def report(self, peer: int, reason: str) -> None:
         """Like `broken`, for any thread."""
-        if link := self.links.get(peer):
+        link = self.links.get(peer)
+        if link is not None:
             self._poller.soon(partial(self.broken, link, reason))
 
     @critical
     def drop(self, peer: int) -> bool:
         self._dropped.add(peer)
-        if (link := self.links.pop(peer, None)) is None:
+        link = self.links.pop(peer, None)
+        if link is None:
             return False
-        link.ending = True
+        link.is_ending = True
         self._poller.soon(partial(self._release, link))
         return True
 
     def _release(self, link: Link) -> None:
         for channel in link.channels():
             channel.close()
-        for table in (link.dialled, link.accepted, link.by_role, link.idle_connections):
-            table.clear()
+        with CriticalSection(self.lock):
+            for table in (link.dialled, link.accepted, link.by_role, link.idle_connections):
+                table.clear()
         self._on_released(link.peer)
 
     def close(self) -> None:
-        self._greeter.close()
+        self._connector.close()
         deadline = time.monotonic() + timing.LAST_WRITES
         for link in list(self.links.values()):
-            if connection := link.by_role.get(MAIN):
+            connection = link.by_role.get(MAIN)
+            if connection is not None:
                 connection.finish_writing(deadline)
             self.drop(link.peer)
         self._poller.run_actions()
@@ -213,7 +231,8 @@ class Mesh:
 
     def disown(self) -> None:
         # Locks may be held by threads that the child lacks, and `shutdown` on a socket would reach the parent.
-        self._greeter.close()
-        for channel in (*self._observers, *(each for link in self.links.values() for each in link.channels())):
+        self._connector.close()
+        channels = [channel for link in self.links.values() for channel in link.channels()]
+        for channel in (*self._observers, *channels):
             if channel.sock is not None:
                 channel.sock.close()

@@ -153,8 +153,10 @@ def listens_here(port: int) -> bool:
     """Whether this process may be the one that listens on a TCP port. True where that cannot be seen."""
     listening = [fields for table in ("tcp", "tcp6") for fields in _proc_table(table) if fields[3] == "0A"]
     wanted = {f"socket:[{fields[9]}]" for fields in listening if fields[1].endswith(f":{port:04X}")}
-    for link in Path("/proc/self/fd").iterdir() if wanted else ():
+    if not wanted:
+        return True
+    for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
             if os.readlink(link) in wanted:
                 return True
-    return not wanted
+    return False

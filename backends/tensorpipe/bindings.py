@@ -8,7 +8,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,22 +21,19 @@ from farcall.backends.locks import critical
 
 _POOL_THREADS = 2  # They only hand messages over, so user code can never fill the pool.
 _LAST_ID = 32767
-# As they are at import, since `farcall.compat` puts farcall's own in their place.
-_rpc, _autograd = (
-    SimpleNamespace(**vars(getattr(torch._C, name, SimpleNamespace())))
-    for name in ("_distributed_rpc", "_distributed_autograd")
-)
+# These are copies, since `farcall.compat` replaces the contents of torch's modules with farcall's own.
+_rpc = SimpleNamespace(**vars(getattr(torch._C, "_distributed_rpc", SimpleNamespace())))
+_autograd = SimpleNamespace(**vars(getattr(torch._C, "_distributed_autograd", SimpleNamespace())))
 
 Handler = Callable[[Any, "Response"], None]
-_handler: Handler | None = None  # torch allows one agent a process.
-_autograd_started = False
+# torch allows one agent a process, and these are that agent's.
+_handler: Handler | None = None
+_devices: Sequence[torch.device] = ()
+_this_thread = threading.local()
 
 
 class PipeError(Exception):
     """TensorPipe has failed, as opposed to the program around it."""
-
-
-_this_thread = threading.local()
 
 
 def available() -> bool:
@@ -53,13 +50,11 @@ class Response:
         self.future.set_result(message)
 
 
-_devices: Sequence[torch.device] = ()
-
-
 def _receive(message: object) -> Any:
     _keep_thread_state()
     response = Response(_devices)
-    if (handler := _handler) is None:
+    handler = _handler
+    if handler is None:
         response.send(None)
     else:
         handler(message, response)
@@ -94,7 +89,7 @@ class Endpoint:
         channels: list[str],
         handler: Handler,
     ) -> None:
-        global _handler, _devices, _autograd_started
+        global _handler, _devices
         from torch.distributed.rpc import internal
 
         self._internal: Any = internal
@@ -103,9 +98,7 @@ class Endpoint:
                 "TensorPipe is already in use in this process. Shut torch.distributed.rpc down first, "
                 'or pass backend="direct".'
             )
-        if not _autograd_started:
-            _autograd_started = True
-            _start_autograd()
+        _start_autograd()
         self._devices = list(identity.devices)
         self._reverse_maps = dict(identity.reverse_maps)
         self._members: dict[str, Any] = {}
@@ -125,40 +118,43 @@ class Endpoint:
             self._agent = _rpc.TensorPipeAgent(
                 self._store, identity.name, 0, None, options, self._reverse_maps, self._devices
             )
-            _handler, _devices = handler, self._devices
+            _devices = self._devices
+            _handler = handler
             _rpc._set_and_start_rpc_agent(self._agent)
         finally:
             if chosen:
                 del os.environ["TP_SOCKET_IFNAME"]
         self.address = self._store.get(f"addrs/{identity.name}").decode()
 
+    @critical
     def add(self, name: str, address: str, reverse_map: DeviceMap) -> Any:
         """Returns the handle to send to. It has a fresh id, since a reused one would keep a dead pipe."""
         if name in self._members:
             self.remove(self._members[name])
-        with self.lock:
-            if (number := next(self._ids)) > _LAST_ID:
-                raise RuntimeError(f'TensorPipe has room for {_LAST_ID} joins; backend="direct" has no such limit')
-            self._store.set(f"addrs/{name}", address)
-            if reverse_map:
-                self._reverse_maps[name] = reverse_map
-            member = self._members[name] = _rpc.WorkerInfo(name, number)
-            self._agent._update_group_membership(member, self._devices, self._reverse_maps, True)
-            return member
+        number = next(self._ids)
+        if number > _LAST_ID:
+            raise RuntimeError(f'TensorPipe has room for {_LAST_ID} joins; backend="direct" has no such limit')
+        self._store.set(f"addrs/{name}", address)
+        if reverse_map:
+            self._reverse_maps[name] = reverse_map
+        member = _rpc.WorkerInfo(name, number)
+        self._members[name] = member
+        self._agent._update_group_membership(member, self._devices, self._reverse_maps, True)
+        return member
 
+    @critical
     def remove(self, member: Any) -> None:
-        with self.lock:
-            name = member.name
-            if not self._closed and self._members.get(name) is member:
-                del self._members[name]
-                self._reverse_maps.pop(name, None)
-                self._agent._update_group_membership(member, self._devices, self._reverse_maps, False)
+        name = member.name
+        if not self._closed and self._members.get(name) is member:
+            del self._members[name]
+            self._reverse_maps.pop(name, None)
+            self._agent._update_group_membership(member, self._devices, self._reverse_maps, False)
 
     def send(self, member: Any, message: object, has_tensors: bool, on_response: Callable[[Any], None]) -> None:
         """`on_response` gets a finished future. If the response is very quick, that happens on this thread."""
         task = self._internal.PythonUDF(_receive, (message,), {})
         payload, tensors = self._internal.serialize(task) if has_tensors else (pickle.dumps(task), [])
-        _this_thread.is_kept = True  # It is Python's own.
+        _this_thread.is_kept = True  # A thread that sends is one of Python's, and keeps its state anyway.
         self._invoke(member, payload, tensors).add_done_callback(partial(_finish, on_response))
 
     @critical
@@ -169,7 +165,7 @@ class Endpoint:
             # Timeout 0, since a timeout in the carrier would throw away the late response.
             return _rpc._invoke_rpc_python_udf(member, payload, tensors, 0.0, True)
         except RuntimeError as error:
-            if type(error) is RuntimeError:
+            if type(error) is RuntimeError:  # A subclass, such as RecursionError, says nothing about the pipe.
                 raise PipeError(*error.args) from None
             raise
 
@@ -216,6 +212,7 @@ def _keep_for_ever(agent: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(agent))
 
 
+@cache
 def _start_autograd() -> None:
     """torch's request handler looks at this container, and it can be set up only once a process."""
     try:

@@ -28,6 +28,7 @@ import torch
 from farcall.backends import timing
 from farcall.backends.base import DeviceMap, Identity, Part, Receiver, Settings
 from farcall.backends.datapath.buffers import BufferPool, NoMemoryError, has_room_for
+from farcall.backends.interrupts import CriticalSection
 from farcall.backends.locks import critical
 from farcall.backends.net import network
 from farcall.backends.net.interfaces import interfaces
@@ -38,7 +39,7 @@ from farcall.backends.routing import gpu_of
 from . import packing
 from .bindings import Endpoint, PipeError, Response
 from .choice import Choice
-from .packing import Packed
+from .packing import CarriedFrame
 
 log = logging.getLogger("farcall")
 
@@ -46,29 +47,31 @@ log = logging.getLogger("farcall")
 DESCRIPTORS_A_PAIR = 16
 _CREDIT_BYTES = 8 << 20
 _SPARE_BYTES = 16 << 20  # For heads, which come unannounced, and for the copies of small parts.
-_REQUEST, _REPLY, _ASK_FOR_ROOM, _BATCH, _OFFER, _COLLECT = range(6)
+_REQUEST, _REPLY, _ASK_FOR_ROOM, _BATCH, _OFFER, _COLLECT = range(6)  # The kinds of message.
 _MOST_IN_A_BATCH = 256
 _BATCHED_BELOW = 8 << 10
 BATCHED = object()  # The route of a request that came in a batch.
 
-Answered = Callable[[Any], object]
+OnResponse = Callable[[Any], object]
 
 
 class _Pipe:
     def __init__(self, peer: int) -> None:
         self.peer = peer
-        self.name = self.address = ""  # From the peer's record and from its handshake, in either order.
+        self.lock = threading.RLock()  # Guards the fields from here to `credit`.
+        # The pipe can open once both are known. They come from the peer's record and its handshake, in either order.
+        self.name = ""
+        self.address = ""
+        self.member: Any = None  # torch's handle for the peer, once the pipe is open.
+        self.unsent: list[Callable[[], None]] = []  # The sends that wait for that.
+        self.credit = 0  # The bytes that this worker may send without asking.
+        self.promised = 0  # The bytes that the peer may send without asking. The carrier's lock guards it.
         self.forward_map: DeviceMap = {}
         self.reverse_map: DeviceMap = {}
-        self.lock = threading.RLock()  # Guards `member`, `waiting` and `credit`.
-        self.member: Any = None
-        self.waiting: list[tuple[int, object, Answered]] = []
         self.unanswered: dict[Response, bool] = {}  # Whichever thread pops one answers it.
-        self.promised = 0  # Bytes that the peer was told it may send, and that have yet to come.
-        self.credit = 0  # The same, the other way.
         self.batch: deque[bytes] = deque()  # Any thread adds heads, and the polling thread sends them.
         self.is_batch_due = False
-        self.offered: deque[Packed | bytes] = deque()
+        self.offered: deque[CarriedFrame | bytes] = deque()
 
     def needs_reverse_map(self, gpu: torch.device | None, is_reply: bool) -> bool:
         """A frame takes the map of its own direction, unless only the other has its GPU."""
@@ -86,15 +89,25 @@ class _Pipe:
         self.credit += size
 
     @critical
-    def keep_until_enrolled(self, message: tuple[int, object, Answered]) -> bool:
+    def postpone_unless_open(self, send: Callable[[], None]) -> bool:
         if self.member is None:
-            self.waiting.append(message)
+            self.unsent.append(send)
         return self.member is None
+
+    def answer(self, response: Response, message: object) -> None:
+        if self.unanswered.pop(response, False):
+            response.send(message)
 
     def answer_all(self) -> None:
         for response in list(self.unanswered):
-            if self.unanswered.pop(response, False):
-                response.send(None)
+            self.answer(response, None)
+
+
+def _interface_of(host: str | None) -> str | None:
+    for name, addresses in interfaces().items():
+        if host in addresses:
+            return name
+    return "lo" if host is None or network.is_loopback(host) else None
 
 
 class Carrier:
@@ -109,16 +122,19 @@ class Carrier:
         pool: BufferPool,
     ) -> None:
         choice.check_secret(settings)
-        self._uid, self._receiver, self._mesh, self._poller, self._pool = me.uid, receiver, mesh, poller, pool
+        self._uid = me.uid
+        self._receiver = receiver
+        self._mesh = mesh
+        self._poller = poller
+        self._pool = pool
         self._pipes: dict[int, _Pipe] = {}
-        self._outstanding: set[object] = set()
+        self._outstanding: set[object] = set()  # A token for each message that awaits its response.
         self._drained: threading.Event | None = None
-        self._promising = threading.Lock()  # Only TensorPipe's threads take it.
-        self.frames_received = self.bytes_received = 0
+        self.lock = threading.RLock()  # Guards the two counts, and each pipe's `promised`.
+        self.frames_received = 0
+        self.bytes_received = 0
         host = settings.bind_host or network.outward_address()
-        owners = [name for name, addresses in interfaces().items() if host in addresses]
-        interface = owners[0] if owners else "lo" if host is None or network.is_loopback(host) else None
-        self.endpoint = Endpoint(me, interface, choice.transports(), choice.channels(me), self._on_message)
+        self.endpoint = Endpoint(me, _interface_of(host), choice.transports(), choice.channels(me), self._on_message)
         self.address = self.endpoint.address
         if host and not network.is_loopback(host) and network.is_loopback(urlparse(self.address).hostname or ""):
             self.endpoint.close()
@@ -129,51 +145,60 @@ class Carrier:
         log.warning("%s", choice.exposure(me.name, self.address))
 
     def _pipe_of(self, peer: int) -> _Pipe | None:
-        if pipe := self._pipes.get(peer):
-            return pipe
-        return None if self._mesh.link_of(peer) is None else self._pipes.setdefault(peer, _Pipe(peer))
+        """None if the peer is lost."""
+        pipe = self._pipes.get(peer)
+        if pipe is None and self._mesh.link_of(peer) is not None:
+            return self._pipes.setdefault(peer, _Pipe(peer))
+        return pipe
 
     def add_peer(self, peer: int, name: str, forward_map: DeviceMap, reverse_map: DeviceMap, is_used: bool) -> None:
-        if pipe := self._pipe_of(peer):
-            if is_used:
-                pipe.waiting.append((_ASK_FOR_ROOM, 0, bool))  # It opens the pipe.
-            pipe.forward_map, pipe.reverse_map, pipe.name = forward_map, reverse_map, name
-            self._enrol(pipe)
+        pipe = self._pipe_of(peer)
+        if pipe is not None:
+            with CriticalSection(pipe.lock):
+                pipe.forward_map = forward_map
+                pipe.reverse_map = reverse_map
+                pipe.name = name
+                if is_used:  # TensorPipe connects at the first message, and this one has no other effect.
+                    pipe.unsent.append(partial(self._post, pipe, _ASK_FOR_ROOM, 0))
+                self._open_if_ready(pipe)
 
     def met(self, peer: int, address: str) -> None:
-        if pipe := self._pipe_of(peer):
-            pipe.address = address
-            self._enrol(pipe)
+        pipe = self._pipe_of(peer)
+        if pipe is not None:
+            with CriticalSection(pipe.lock):
+                pipe.address = address
+                self._open_if_ready(pipe)
 
-    def _enrol(self, pipe: _Pipe) -> None:
-        with pipe.lock:
-            if pipe.member is not None or not (pipe.name and pipe.address):
-                return
-            try:
-                pipe.member = self.endpoint.add(pipe.name, pipe.address, pipe.reverse_map)
-            except RuntimeError as error:
-                self._fail(pipe, error)
-                return
-            waiting, pipe.waiting = pipe.waiting, []
-        for message in waiting:
-            self._poller.soon(partial(self._post, pipe, *message))
+    def _open_if_ready(self, pipe: _Pipe) -> None:
+        if pipe.member is not None or not (pipe.name and pipe.address):
+            return
+        try:
+            pipe.member = self.endpoint.add(pipe.name, pipe.address, pipe.reverse_map)
+        except RuntimeError as error:
+            self._fail(pipe, error)
+            return
+        for send in pipe.unsent:
+            self._poller.soon(send)
+        pipe.unsent.clear()
 
     def _fail(self, pipe: _Pipe, error: Exception) -> None:
         self._mesh.report(pipe.peer, f"its TensorPipe connection failed ({str(error).splitlines()[0]})")
 
     def send(self, peer: int, head: bytes, parts: Sequence[Part], is_reply: bool) -> None:
         """A reply is sent this way if its request came by another route."""
-        if (pipe := self._pipes.get(peer)) is None:
+        pipe = self._pipes.get(peer)
+        if pipe is None:
             return
         if parts and pipe.needs_reverse_map(gpu_of(parts), is_reply):
             self._with_room(pipe, head, parts, partial(self._offer, pipe))
         else:
-            kind, on_response = _REPLY if is_reply else _REQUEST, partial(self._deliver, pipe, None)
+            kind = _REPLY if is_reply else _REQUEST
+            on_response = partial(self._deliver, pipe, None)
             self._with_room(pipe, head, parts, lambda packed: self._post(pipe, kind, packed, on_response))
 
-    def _offer(self, pipe: _Pipe, packed: Packed | bytes) -> None:
+    def _offer(self, pipe: _Pipe, packed: CarriedFrame | bytes) -> None:
         pipe.offered.append(packed)
-        self._post(pipe, _OFFER, None, bool)
+        self._post(pipe, _OFFER, None)
 
     def add_to_batch(self, peer: int, head: bytes, more: bool) -> bool:
         """For a frame with no parts. Returns False if it should go by itself."""
@@ -187,33 +212,32 @@ class Carrier:
         return True
 
     def _send_batches(self, pipe: _Pipe) -> None:
-        pipe.is_batch_due, batch = False, pipe.batch
+        pipe.is_batch_due = False  # First, so that a head that is added from here on schedules another run.
         try:
-            while count := min(len(batch), _MOST_IN_A_BATCH):
-                self._post(pipe, _BATCH, [batch.popleft() for _ in range(count)], bool)
+            while pipe.batch:
+                count = min(len(pipe.batch), _MOST_IN_A_BATCH)
+                self._post(pipe, _BATCH, [pipe.batch.popleft() for _ in range(count)])
         except MemoryError:  # The batch may have left, so it cannot be sent again.
             self._mesh.report(pipe.peer, "there was no memory to send it a batch of small calls")
 
     def respond(self, peer: int, response: Response, head: bytes, parts: Sequence[Part]) -> None:
-        def send(packed: Packed | bytes | None) -> None:
-            if pipe is not None and pipe.unanswered.pop(response, False):
-                response.send(packed)
-
-        if (pipe := self._pipes.get(peer)) is None or response not in pipe.unanswered:
+        pipe = self._pipes.get(peer)
+        if pipe is None or response not in pipe.unanswered:
             return
-        if parts and (gpu := gpu_of(parts)) and not pipe.needs_reverse_map(gpu, is_reply=True):
+        gpu = gpu_of(parts) if parts else None
+        if gpu is not None and not pipe.needs_reverse_map(gpu, is_reply=True):
             self.send(peer, head, parts, is_reply=True)
-            send(None)
+            pipe.answer(response, None)
         else:
-            self._with_room(pipe, head, parts, send)
+            self._with_room(pipe, head, parts, partial(pipe.answer, response))
 
     def _with_room(
-        self, pipe: _Pipe, head: bytes, parts: Sequence[Part], send: Callable[[Packed | bytes], None]
+        self, pipe: _Pipe, head: bytes, parts: Sequence[Part], send: Callable[[CarriedFrame | bytes], None]
     ) -> None:
         def on_answer(granted: int | None) -> None:
             if granted:
                 pipe.add_credit(granted - packed.size)
-            send(packed if granted else Packed(head, size=packed.size, is_refused=True))
+            send(packed if granted else CarriedFrame(head, size=packed.size, is_refused=True))
 
         if not parts:
             send(head)
@@ -224,29 +248,24 @@ class Carrier:
         else:
             self._post(pipe, _ASK_FOR_ROOM, packed.size, on_answer)
 
-    def _post(self, pipe: _Pipe, kind: int, payload: object, on_response: Answered) -> None:
+    def _post(self, pipe: _Pipe, kind: int, payload: object, on_response: OnResponse = lambda _: None) -> None:
         if self._pipes.get(pipe.peer) is not pipe:
             return
         self._mesh.watch(pipe.peer)
-        if pipe.member is None and pipe.keep_until_enrolled((kind, payload, on_response)):
+        if pipe.member is None and pipe.postpone_unless_open(partial(self._post, pipe, kind, payload, on_response)):
             return
         token = object()
+        on_done = partial(self._finish, pipe, token, on_response)
+        self._outstanding.add(token)
         try:
-            self._outstanding.add(token)
-            self.endpoint.send(
-                pipe.member,
-                (self._uid, kind, payload),
-                type(payload) is Packed,
-                partial(self._finish, pipe, token, on_response),
-            )
-        except PipeError as error:
+            self.endpoint.send(pipe.member, (self._uid, kind, payload), type(payload) is CarriedFrame, on_done)
+        except Exception as error:
             self._outstanding.discard(token)
+            if not isinstance(error, PipeError):
+                raise
             self._fail(pipe, error)
-        except BaseException:
-            self._outstanding.discard(token)
-            raise
 
-    def _finish(self, pipe: _Pipe, token: object, on_response: Answered, done: Any) -> None:
+    def _finish(self, pipe: _Pipe, token: object, on_response: OnResponse, done: Any) -> None:
         try:
             response = done.wait()  # Unlike `value`, it has the current streams follow the transfer.
         except RuntimeError as error:
@@ -260,10 +279,11 @@ class Carrier:
 
     def _on_message(self, message: Any, response: Response) -> None:
         peer, kind, payload = message
-        if (pipe := self._pipe_of(peer)) is None:
+        pipe = self._pipe_of(peer)
+        if pipe is None:
             response.send(None)
         elif kind == _ASK_FOR_ROOM:
-            response.send(payload and self._promise(pipe, payload))
+            response.send(self._promise(pipe, payload) if payload else 0)
         elif kind == _REQUEST:
             pipe.unanswered[response] = True
             self._deliver(pipe, response, payload)
@@ -279,21 +299,21 @@ class Carrier:
             self._deliver_heads(pipe, BATCHED, payload)
             response.send(None)
 
+    @critical
     def _promise(self, pipe: _Pipe, size: int) -> int:
         """The bytes that the peer may send: those that it asked for and some credit, or else none."""
-        with self._promising:
-            granted = size + max(_CREDIT_BYTES - pipe.promised, 0)
-            needed = granted + sum([each.promised for each in list(self._pipes.values())]) + _SPARE_BYTES
-            try:  # TensorPipe aborts if it cannot allocate, so this tries it, whatever the limit may be.
-                mmap.mmap(-1, needed, flags=mmap.MAP_PRIVATE).close()
-            except (OSError, MemoryError):
-                return 0
-            if not has_room_for(needed):
-                return 0
-            pipe.promised += granted
-            return granted
+        granted = size + max(_CREDIT_BYTES - pipe.promised, 0)
+        needed = granted + sum([each.promised for each in list(self._pipes.values())]) + _SPARE_BYTES
+        try:  # TensorPipe aborts if it cannot allocate, and only a trial finds every kind of limit.
+            mmap.mmap(-1, needed, flags=mmap.MAP_PRIVATE).close()
+        except (OSError, MemoryError):
+            return 0
+        if not has_room_for(needed):
+            return 0
+        pipe.promised += granted
+        return granted
 
-    def _deliver(self, pipe: _Pipe, route: Response | None, packed: Packed | bytes | None) -> None:
+    def _deliver(self, pipe: _Pipe, route: Response | None, packed: CarriedFrame | bytes | None) -> None:
         if packed is None:
             return
         if isinstance(packed, bytes):
@@ -301,7 +321,7 @@ class Carrier:
             return
         parts = None
         if not packed.is_refused:
-            with self._promising:
+            with CriticalSection(self.lock):
                 pipe.promised -= packed.size
                 self.frames_received += 1
                 self.bytes_received += packed.size
@@ -313,28 +333,30 @@ class Carrier:
             self._receiver.on_frame(pipe.peer, packed.head, parts, route)
 
     def _deliver_heads(self, pipe: _Pipe, route: object, heads: list[bytes]) -> None:
-        with self._promising:
+        with CriticalSection(self.lock):
             self.frames_received += len(heads)
         for head in heads:
             self._receiver.on_frame(pipe.peer, head, (), route)
 
     def release(self, peer: int) -> None:
-        if pipe := self._pipes.pop(peer, None):
+        pipe = self._pipes.pop(peer, None)
+        if pipe is not None:
             pipe.answer_all()
-            with pipe.lock:
+            with CriticalSection(pipe.lock):
                 if pipe.member is not None:
                     self.endpoint.remove(pipe.member)
 
     def quiesce(self) -> None:
         for pipe in list(self._pipes.values()):
             pipe.answer_all()
-        self._drained = drained = threading.Event()
-        if not self._outstanding or drained.wait(timing.LAST_RESPONSES):
+        self._drained = threading.Event()
+        if not self._outstanding or self._drained.wait(timing.LAST_RESPONSES):
             self.endpoint.expect_closing()
 
     def close(self) -> None:
         while self._pipes:
-            self._pipes.popitem()[1].answer_all()
+            _, pipe = self._pipes.popitem()
+            pipe.answer_all()
         self.endpoint.close()
 
     def disown(self) -> None:

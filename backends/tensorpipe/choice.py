@@ -14,8 +14,9 @@ import torch
 from farcall.backends.base import Contact, Identity, Settings
 from farcall.backends.routing import NEVER
 
-EVERYTHING, LARGE_BETWEEN_HOSTS = "everything", "large frames between hosts"
-INFINIBAND_FROM = 1 << 20  # A round trip on the carrier takes as long as TCP takes for a good part of this.
+EVERYTHING = "everything"
+LARGE_BETWEEN_HOSTS = "large frames between hosts"
+INFINIBAND_FROM = 1 << 20  # Below this size, the carrier's slow round trip undoes most of the gain over TCP.
 INFINIBAND_DEVICES = Path("/sys/class/infiniband")
 
 # Best first. None of those used by default listens on a port, whereas `mpt_uv`, which torch would add, has sixteen.
@@ -29,7 +30,7 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Choice:
-    traffic: str = ""  # What the options give to the carrier, beside GPU tensors.
+    traffic: str = ""  # Which frames go by the carrier, besides those with GPU tensors.
     named_transports: Sequence[str] = ()
     named_channels: Sequence[str] = ()
 
@@ -61,7 +62,7 @@ class Choice:
         )
 
     def carried_from(self, mine: Contact, theirs: Contact) -> float:
-        """For frames that are all in host memory."""
+        """The size from which a frame in host memory goes to that peer by the carrier."""
         if self.traffic == EVERYTHING and theirs.carrier:
             return 0
         return INFINIBAND_FROM if self.traffic and theirs.carrier and theirs.host != mine.host else NEVER

@@ -12,7 +12,7 @@ from farcall.backends.base import ARRIVING_ON, Part
 from farcall.backends.datapath.buffers import LARGE_PART, BufferPool, copy_into, scatter
 
 
-class Packed(NamedTuple):
+class CarriedFrame(NamedTuple):
     head: bytes
     sizes: Sequence[int] = ()  # With -1 for a part that has a tensor of its own.
     joined: torch.Tensor | None = None  # The other parts.
@@ -21,31 +21,35 @@ class Packed(NamedTuple):
     is_refused: bool = False  # The receiver has no room for the parts, which are left out.
 
 
-def pack(head: bytes, parts: Sequence[Part], pool: BufferPool) -> Packed:
+def pack(head: bytes, parts: Sequence[Part], pool: BufferPool) -> CarriedFrame:
     small = [part for part in parts if type(part) is memoryview and len(part) < LARGE_PART]
     large = [len(part) for part in parts if type(part) is memoryview and len(part) >= LARGE_PART]
     *starts, together = accumulate(map(len, small), initial=0)
     joined, *copies = pool.take([together, *large])
     scatter(joined, starts, small)
-    own, sizes, tensors = iter(copies), [], []
+    unused = iter(copies)
+    sizes = []
+    tensors = []
     for part in parts:
         if isinstance(part, memoryview) and len(part) < LARGE_PART:
             sizes.append(len(part))
             continue
         if isinstance(part, memoryview):
-            copy_into(copy := next(own), 0, part)
+            copy = next(unused)
+            copy_into(copy, 0, part)
             part = torch.frombuffer(copy, dtype=torch.uint8)
         sizes.append(-1)
         tensors.append(part)
     as_tensor = torch.frombuffer(joined, dtype=torch.uint8) if together else None
-    return Packed(head, sizes, as_tensor, tensors, together + sum(large))
+    return CarriedFrame(head, sizes, as_tensor, tensors, together + sum(large))
 
 
-def unpack(packed: Packed, pool: BufferPool) -> list[Part]:
+def unpack(packed: CarriedFrame, pool: BufferPool) -> list[Part]:
     """The small parts are copied out, so that keeping one does not keep all that travelled with it."""
     joined = memoryview(b"") if packed.joined is None else packed.joined.numpy().data
     sizes = [size for size in packed.sizes if size >= 0]
-    small = iter(pool.gather(joined, [*accumulate(sizes[:-1], initial=0)], sizes) if sizes else ())
+    starts = list(accumulate(sizes[:-1], initial=0))
+    small = iter(pool.gather(joined, starts, sizes) if sizes else ())
     own = map(_as_part, packed.tensors)
     return [next(small) if size >= 0 else next(own) for size in packed.sizes]
 

@@ -14,7 +14,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from farcall.backends import timing
 from farcall.backends.base import Backend, Contact, DeviceMap, Frame, Identity, Part, Receiver, SendError
@@ -38,38 +38,49 @@ class Faults:
 # A frame's kinds, and a key that is the same each time that frame is tried again.
 Classifier = Callable[[bytes], tuple[Collection[str], object]]
 Send = Callable[[Sequence[Part]], None]
-_Delayed = tuple[float, int, Callable[[], None]]
+
+
+class _Delayed(NamedTuple):
+    due: float
+    order: int
+    send: Callable[[], None]
 
 
 class FaultyBackend(Backend):
     def __init__(self, inner: Backend, faults: Faults, classify: Classifier) -> None:
-        self._inner, self._faults, self._classify = inner, faults, classify
-        self.contact, self.carries_against_maps = inner.contact, inner.carries_against_maps
-        self.copies_parts, self.may_repeat = inner.copies_parts, bool(faults.repeat)
+        self._inner = inner
+        self._faults = faults
+        self._classify = classify
+        self.contact = inner.contact
+        self.carries_against_maps = inner.carries_against_maps
+        self.copies_parts = inner.copies_parts
+        self.may_repeat = bool(faults.repeat)
         self._random = random.Random(faults.seed)
         self._failures: Counter[object] = Counter()
         self.lock = threading.RLock()  # Guards `_random` and `_failures`.
         self._delayed: deque[_Delayed | None] = deque()  # None stops the thread.
-        self._alarm = Wakeup()
+        self._wakeup = Wakeup()
         self._order = itertools.count()
         self._sender = threading.Thread(target=self._send_when_due, name="farcall-faults", daemon=True)
         self._sender.start()
 
-    def _meddle(self, peer: int, head: bytes, parts: Sequence[Part], send: Send, repeat: Send) -> list[float]:
-        """Has the late copies sent, and returns the delays of all."""
+    def _inject(self, peer: int, head: bytes, parts: Sequence[Part], send: Send, repeat: Send) -> list[float]:
+        """Schedule the delayed copies, and return each copy's delay. If the first is 0, the caller sends that one."""
         delays = self._delays_for(peer, *self._classify(head))
         if len(delays) > 1 and not all(type(part) is memoryview for part in parts):
-            del delays[1:]  # A GPU tensor has only the one way.
+            del delays[1:]  # A GPU tensor cannot be sent twice.
         for delay, each in zip(delays, (send, repeat), strict=False):
             if delay:
-                self._hand_over((time.monotonic() + delay, next(self._order), partial(each, private_copies(parts))))
+                send_copy = partial(each, private_copies(parts))
+                self._enqueue(_Delayed(time.monotonic() + delay, next(self._order), send_copy))
         return delays
 
     @critical
     def _delays_for(self, peer: int, kinds: Collection[str], key: object) -> list[float]:
         """One for each copy that is to be sent."""
         faults = self._faults
-        if failing := [kind for kind in kinds if kind in faults.fail]:
+        failing = [kind for kind in kinds if kind in faults.fail]
+        if failing:
             if self._failures[peer, key] < faults.num_fail_sends:
                 self._failures[peer, key] += 1
                 raise SendError(f"Send attempt failed intentionally for {failing[0]}")
@@ -81,31 +92,32 @@ class FaultyBackend(Backend):
             delays.append(delays[0] + self._random.uniform(0, timing.REORDER))
         return delays
 
-    def _hand_over(self, delayed: _Delayed | None) -> None:
+    def _enqueue(self, delayed: _Delayed | None) -> None:
         self._delayed.append(delayed)
-        self._alarm.wake()
+        self._wakeup.wake()
 
     def _send_when_due(self) -> None:
         held: list[_Delayed] = []
         while True:
-            self._alarm.sleep(held[0][0] - time.monotonic() if held else timing.LONGEST_SLEEP)
+            self._wakeup.sleep(held[0].due - time.monotonic() if held else timing.LONGEST_SLEEP)
             while self._delayed:
-                if (added := self._delayed.popleft()) is None:
+                added = self._delayed.popleft()
+                if added is None:
                     return
                 heapq.heappush(held, added)
-            while held and held[0][0] <= time.monotonic():
-                heapq.heappop(held)[2]()
+            while held and held[0].due <= time.monotonic():
+                heapq.heappop(held).send()
 
     def post(self, peer: int, head: bytes) -> None:
         def send(_: object) -> None:
             self._inner.post(peer, head)
 
-        if not self._meddle(peer, head, (), send, send)[0]:
+        if not self._inject(peer, head, (), send, send)[0]:
             send(())
 
     def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
         later = partial(self._request, peer, head)
-        if not self._meddle(peer, head, parts, later, later)[0]:
+        if not self._inject(peer, head, parts, later, later)[0]:
             self._inner.request(peer, head, parts, more)
 
     def _request(self, peer: int, head: bytes, parts: Sequence[Part]) -> None:
@@ -113,10 +125,10 @@ class FaultyBackend(Backend):
 
     def exchange(self, peer: int, head: bytes, parts: Sequence[Part], deadline: float) -> Frame | None:
         later = partial(self._request, peer, head)
-        delays = self._meddle(peer, head, parts, later, later)
+        delays = self._inject(peer, head, parts, later, later)
         if delays == [0]:
             return self._inner.exchange(peer, head, parts, deadline)
-        if not delays[0]:  # The callee may answer the repeat instead, so this thread must not wait where this goes.
+        if not delays[0]:  # The callee may answer the repeat instead, so the reply must go to `on_frame`.
             later(parts)
         return None
 
@@ -127,7 +139,8 @@ class FaultyBackend(Backend):
         def send(through: Any, kept: Sequence[Part]) -> None:
             self._inner.reply(peer, through, head, kept, False)
 
-        if not self._meddle(peer, head, parts, partial(send, route), partial(send, None))[0]:  # A route takes one.
+        # A route takes only one reply, so the repeat goes without it.
+        if not self._inject(peer, head, parts, partial(send, route), partial(send, None))[0]:
             self._inner.reply(peer, route, head, parts, more)
 
     def start(self, identity: Identity, receiver: Receiver) -> None:
@@ -156,7 +169,7 @@ class FaultyBackend(Backend):
         self._inner.quiesce()
 
     def close(self) -> None:
-        self._hand_over(None)
+        self._enqueue(None)
         self._sender.join()
         self._inner.close()
 

@@ -35,7 +35,8 @@ class MemoryBackend(Backend):
         hub.listening[self.contact.port] = self
 
     def start(self, identity: Identity, receiver: Receiver) -> None:
-        self._uid, self._receiver = identity.uid, receiver
+        self._uid = identity.uid
+        self._receiver = receiver
 
     def add_peer(self, peer: int, name: str, contact: Contact, reverse_map: DeviceMap) -> None:
         self._contacts[peer] = contact
@@ -48,7 +49,8 @@ class MemoryBackend(Backend):
             if other is None or self._uid in other._dropped:
                 self._lose(peer)
             else:
-                self._linked[peer], other._linked[self._uid] = other, self
+                self._linked[peer] = other
+                other._linked[self._uid] = self
 
     def _lose(self, peer: int) -> None:
         self._dropped.add(peer)
@@ -58,14 +60,16 @@ class MemoryBackend(Backend):
     def drop_peer(self, peer: int) -> None:
         with self._hub.lock:
             self._dropped.add(peer)
-            if other := self._linked.pop(peer, None):
+            other = self._linked.pop(peer, None)
+            if other is not None:
                 other._lose(self._uid)
 
     def request(self, peer: int, head: bytes, parts: Sequence[Part], more: bool) -> None:
         copies = private_copies(parts)
         with self._hub.lock:
             self.link(peer)
-            if other := self._linked.get(peer):
+            other = self._linked.get(peer)
+            if other is not None:
                 other._events.put(partial(other._deliver, self._uid, head, copies))
 
     def _deliver(self, peer: int, head: bytes, parts: Sequence[Part]) -> None:

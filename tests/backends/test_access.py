@@ -48,7 +48,7 @@ def join(namespace, rank, size=None, **options):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, init_method=f"tcp://{STORE}", **options)
 
 
-def note(what):
+def record_run(what):
     ran.append(what)
 
 
@@ -62,7 +62,7 @@ def become(user, namespace):
 def call_as(namespace, user, rank):
     become(user, namespace)
     rpc.init_rpc(f"w{rank}", rank=rank, init_method=f"tcp://{STORE}", init_timeout=20)
-    rpc.rpc_sync("w0", note, (user,))
+    rpc.rpc_sync("w0", record_run, (user,))
     rpc.shutdown()
 
 
@@ -79,7 +79,8 @@ def test_another_user_of_the_host_runs_no_code(processes, two_hosts, open_folder
     def home_of(user):
         return {"HOME": str(open_folder / str(user)) if has_home else "/proc", "TMPDIR": str(open_folder)}
 
-    owner, host = NOBODY - 1, two_hosts[0]
+    owner = NOBODY - 1
+    host = two_hosts[0]
     ours, theirs = processes.pipe()
     server = processes.start(serve_as, host, owner, theirs, **home_of(owner))
     assert ours.poll(PATIENCE)
@@ -89,18 +90,18 @@ def test_another_user_of_the_host_runs_no_code(processes, two_hosts, open_folder
     assert server.result() == [owner]
 
 
-class Note:
+class RecordsWhenUnpickled:
     def __reduce__(self):
-        return note, ("a stranger's pickle",)
+        return record_run, ("a stranger's pickle",)
 
 
-def try_every_door(namespace, ports):
+def try_every_port(namespace, ports):
     move_to(namespace)
     store = dist.TCPStore("10.99.0.1", 29500)
     log = store.get("farcall/job/0")
     first = records.Record(**records.signing.read(b"", "record", log).fields)
     hello = handshake.Hello(first.incarnation, 7, "me", 1, first.incarnation, handshake.MAIN, False)
-    pickled = pickle.dumps(Note())
+    pickled = pickle.dumps(RecordsWhenUnpickled())
     greeting = handshake.pack(handshake.Dialling(b"", hello).greet())
     for port in ports:
         for data in (
@@ -123,7 +124,7 @@ def test_a_stranger_at_the_store_and_at_each_port_changes_nothing(processes, two
     assert ours.poll(PATIENCE)
     ports = ours.recv()
     assert len(ports) == 2
-    assert processes.start(try_every_door, two_hosts[1], ports).result() is None
+    assert processes.start(try_every_port, two_hosts[1], ports).result() is None
     assert processes.start(call_as, two_hosts[1], 0, 1).result() is None
     ours.send(None)
     assert server.result() == [0]
@@ -205,13 +206,14 @@ class Relay:
         return [(socket.AF_INET, listener.getsockname())]
 
     def _connect(self, listener, address):
-        near, far = listener.accept()[0], socket.create_connection(address)
+        near = listener.accept()[0]
+        far = socket.create_connection(address)
         threading.Thread(target=self._copy, args=(near, far), daemon=True).start()
         self._copy(far, near)
 
     def _copy(self, source, target):
         with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
+            for data in iter(lambda: source.recv(1 << 16), b""):
                 target.sendall(self.damage.pop()(data) if self.damage and len(data) > 1000 else data)
             target.shutdown(socket.SHUT_RDWR)
 

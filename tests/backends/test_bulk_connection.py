@@ -21,7 +21,8 @@ SIZE = 20 << 20
 
 class Pair:
     def __init__(self, wrap):
-        self.poller, self.arrived = Poller(), []
+        self.poller = Poller()
+        self.arrived = []
         self.ends = [
             BulkConnection(Settings(), self.poller, BufferPool(), self._deliver, pytest.fail) for _ in range(2)
         ]
@@ -50,7 +51,8 @@ class Pair:
 
 @pytest.fixture(params=[echo, encrypted], ids=["plain", "encrypted"])
 def pair(request):
-    yield (made := Pair(request.param))
+    made = Pair(request.param)
+    yield made
     for each in (*made.ends, made.poller):
         each.close()
 

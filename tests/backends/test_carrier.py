@@ -47,7 +47,8 @@ def test_ctrl_c_while_torch_sends_costs_one_call(farcall_job, monkeypatch):
 
 def messages_for_a_burst(monkeypatch):
     rpc.rpc_sync(1, int)
-    messages, send = [], carrier().endpoint.send
+    messages = []
+    send = carrier().endpoint.send
     monkeypatch.setattr(carrier().endpoint, "send", lambda *message: send(*message) or messages.append(message))
     monkeypatch.setattr("farcall.rpc.timing.BURST_GAP", PATIENCE)
     slow = rpc.rpc_async(1, wait_event, ("the others are here",))
@@ -66,11 +67,14 @@ def test_the_calls_of_a_burst_share_messages_and_none_waits_for_a_slow_one(farca
 @pytest.mark.farcall(backend="tensorpipe", carrier="tensorpipe")
 def test_the_carrier_carries_every_call_reply_and_tensor(farcall_job):
     tensors = [torch.ones(size, dtype=torch.uint8) for size in (40_000, 100_000, 5 << 20)]
-    mine, theirs = received(), rpc.rpc_sync(1, received)
+    mine = received()
+    theirs = rpc.rpc_sync(1, received)
     for tensor in tensors:
-        rpc.rpc_sync(1, echo, (tensor,)), rpc.rpc_async(1, echo, (tensor,)).wait()
+        rpc.rpc_sync(1, echo, (tensor,))
+        rpc.rpc_async(1, echo, (tensor,)).wait()
     made = rpc.remote(1, echo, (tensors[0],))
-    made.to_here(), made._get_future().wait()
+    made.to_here()
+    made._get_future().wait()
     size = 2 * sum(map(len, tensors)) + len(tensors[0])
     assert rpc.rpc_sync(1, received) == (theirs[0] + 9, theirs[1] + size)
     assert received() == (mine[0] + 10, mine[1] + size)
@@ -108,7 +112,8 @@ def join(rank, port, backend, options):
     ],
 )
 def test_the_variable_is_the_default_and_a_pair_needs_two_carriers(processes, backend, options, has_carried):
-    processes.environment["FARCALL_CARRIER"], port = "tensorpipe", free_port()
+    processes.environment["FARCALL_CARRIER"] = "tensorpipe"
+    port = free_port()
     assert processes.run(join, *[(rank, port, backend, options[rank]) for rank in range(2)]) == has_carried
 
 
@@ -123,7 +128,8 @@ def test_the_variable_is_the_default_and_a_pair_needs_two_carriers(processes, ba
     ],
 )
 def test_gpus_bring_the_carrier_only_on_a_trusted_network(worker, is_needed):
-    chosen, me = Choice.of(False, ["shm", "uv"], ["cma"]), Identity(1, "a", "job", **worker)
+    chosen = Choice.of(False, ["shm", "uv"], ["cma"])
+    me = Identity(1, "a", "job", **worker)
     assert chosen.is_needed(me, trusts_network=True) == is_needed
     assert not chosen.is_needed(me, trusts_network=False)
 

@@ -29,7 +29,8 @@ HUB = Hub()
 
 
 def without_linux(**settings):
-    network.has_local_sockets = arena.available = lambda: False
+    network.has_local_sockets = lambda: False
+    arena.available = lambda: False
     del select.epoll, socket.TCP_USER_TIMEOUT, socket.TCP_KEEPIDLE
     return DirectBackend(Settings(**settings))
 
@@ -74,8 +75,12 @@ class End:
     """Echoes requests, which start with Q, except `Qhold`. Everything else goes to `inbox`."""
 
     def __init__(self, kind, uid, pipe):
-        self.backend, self.peer, self.pipe = BACKENDS[kind][0](), 3 - uid, pipe
-        self.inbox, self.losses, self._stopped = queue.Queue(), queue.Queue(), False
+        self.backend = BACKENDS[kind][0]()
+        self.peer = 3 - uid
+        self.pipe = pipe
+        self.inbox = queue.Queue()
+        self.losses = queue.Queue()
+        self._stopped = False
         self.backend.start(Identity(uid, f"end{uid}", "job"), self)
         pipe.send(self.backend.contact)
         self.backend.add_peer(self.peer, f"end{self.peer}", pipe.recv(), {})
@@ -167,7 +172,9 @@ def large_frames_cross_without_deadlock(end):
 
 
 def what_was_sent_is_what_arrives_and_stays(end):
-    rng, expected, kept = random.Random(end.peer), [], []
+    rng = random.Random(end.peer)
+    expected = []
+    kept = []
     edges = [1, 2048, routing.SHARED_FROM, routing.STREAMED_FROM, 256 << 10, 4 << 20]
     for _ in range(25):
         for _ in range(rng.randrange(1, 4)):
@@ -176,13 +183,16 @@ def what_was_sent_is_what_arrives_and_stays(end):
             expected.append(digest(sent))
             if rng.random() < 0.5:
                 end.backend.request(end.peer, head, sent, False)
-            elif reply := end.backend.exchange(end.peer, head, sent, time.monotonic() + PATIENCE):
-                end.inbox.put(reply)
+            else:
+                reply = end.backend.exchange(end.peer, head, sent, time.monotonic() + PATIENCE)
+                if reply is not None:
+                    end.inbox.put(reply)
             scribble_on(sent)
         while expected:
             parts = end.take()[1]
             expected.remove(digest(parts))
-            kept.append((chosen := rng.choice(parts), digest([chosen])))
+            chosen = rng.choice(parts)
+            kept.append((chosen, digest([chosen])))
         del kept[rng.randrange(len(kept))]
     assert [digest([each]) for each, _ in kept] == [wanted for _, wanted in kept]
 
@@ -196,20 +206,22 @@ def a_kept_part_does_not_keep_its_frame(end):
 def a_frame_that_does_not_fit_costs_only_itself(end):
     if isinstance(end.backend, MemoryBackend):  # Its ends share one process.
         return
-    limits, size = resource.getrlimit(resource.RLIMIT_AS), 150 << 20
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    size = 150 << 20
     if end.peer == 1:
         cap_memory(100 << 20)
     end.meet()
     if end.peer == 2:
         assert end.exchange(b"Qtoo large ", [memoryview(bytearray(size))])[0] == b"Rtoo large %d" % size
-        assert digest(end.exchange(b"Qx", sent := [part(300_000)])[1]) == digest(sent)
+        sent = [part(300_000)]
+        assert digest(end.exchange(b"Qx", sent)[1]) == digest(sent)
     end.meet()
     resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 def posts_arrive(end):
-    end.backend.post(end.peer, b"note")
-    assert end.take()[0] == b"note"
+    end.backend.post(end.peer, b"posted")
+    assert end.take()[0] == b"posted"
 
 
 SCENARIOS = [
@@ -228,7 +240,8 @@ def count_routes():
     counts = collections.Counter()
 
     def pick(parts, carried_from, can_share):
-        counts[route := routing.pick(parts, carried_from, can_share)] += 1
+        route = routing.pick(parts, carried_from, can_share)
+        counts[route] += 1
         counts[SHARED] -= not can_share and counts[SHARED] > 0  # It was picked, and had no room.
         return route
 
@@ -238,7 +251,8 @@ def count_routes():
 
 def play(kind, uid, pipe):
     """Both ends play every scenario at once. Then the second closes, and the first must hear of it."""
-    end, played = End(kind, uid, pipe), []
+    end = End(kind, uid, pipe)
+    played = []
     end.exchange(b"Qx", ())  # Shared memory is offered with the first connection.
     end.meet()
     routes = count_routes() if BACKENDS[kind][1] else {}

@@ -56,7 +56,8 @@ def test_a_nonce_is_four_zeros_and_a_big_endian_number():
 
 def shake_hands(on_the_way=lambda number, message: message, secret=b"key"):
     """Returns the four messages."""
-    dialler, listener = Dialling(secret, HELLO), Listening(b"key")
+    dialler = Dialling(secret, HELLO)
+    listener = Listening(b"key")
     greeting = on_the_way(0, dialler.greet())
     response = on_the_way(1, listener.respond(greeting))
     confirmation = on_the_way(2, dialler.confirm(response))

@@ -83,7 +83,8 @@ def program(tmp_path):
             rpc.shutdown()
         os.write(1, f"finished {gathered}\\n".encode())
     """
-    (path := tmp_path / "program.py").write_text(textwrap.dedent(source))
+    path = tmp_path / "program.py"
+    path.write_text(textwrap.dedent(source))
     return str(path)
 
 
@@ -125,7 +126,8 @@ def test_two_torchrun_nodes_restart_together(tmp_path):
         rpc.shutdown()
         print("finished")
     """
-    (path := tmp_path / "program.py").write_text(textwrap.dedent(source))
+    path = tmp_path / "program.py"
+    path.write_text(textwrap.dedent(source))
     node = [*TORCHRUN, "--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
     node += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=1", path, tmp_path / "crashed"]
     assert outputs(node, node) == [("finished\n", 0)] * 2

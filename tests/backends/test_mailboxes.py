@@ -57,10 +57,14 @@ def test_it_fits_its_place_in_the_arena():
 
 
 def test_frames_arrive_whole_and_in_order_as_the_ring_wraps(ends):
-    (caller, callee), rng = ends, random.Random(0)
+    caller, callee = ends
+    rng = random.Random(0)
     for _ in range(50):
         sent = []
-        while caller.post(wire.bare(head := rng.randbytes(rng.choice((0, 1, 77, 30_000))))):
+        while True:
+            head = rng.randbytes(rng.choice((0, 1, 77, 30_000)))
+            if not caller.post(wire.bare(head)):
+                break
             sent.append((head, b""))
         assert sent and callee.take() == sent
 
@@ -81,7 +85,8 @@ def test_each_reply_finds_the_thread_that_waits_for_it(ends, spin):
     with round_trip(*ends, 1, spin) as first, round_trip(*ends, 2, spin) as second:
         assert not callee.answer(frame(3))
         assert callee.answer(frame(2, 5)) and callee.answer(frame(1, 9)) and not callee.answer(frame(1))
-    assert (first, second) == ([(frame(1, 9)[8:], b"")], [(frame(2, 5)[8:], b"")])
+    assert first == [(frame(1, 9)[8:], b"")]
+    assert second == [(frame(2, 5)[8:], b"")]
 
 
 def test_a_wait_also_ends_for_a_reply_that_goes_another_way_and_on_closing(ends):
@@ -115,8 +120,10 @@ def test_a_sender_that_is_killed_in_mid_write_leaves_only_whole_frames(memory):
     callee = compiled.extension.Mailbox(*memory[::-1])
     callee.open()
     for _ in range(10):
-        if not (child := os.fork()):
-            caller, frames = compiled.extension.Mailbox(*memory), [wire.bare(bytes([n]) * 30_001) for n in range(7)]
+        child = os.fork()
+        if not child:
+            caller = compiled.extension.Mailbox(*memory)
+            frames = [wire.bare(bytes([n]) * 30_001) for n in range(7)]
             while True:
                 for each in frames:
                     caller.post(each)
@@ -130,11 +137,12 @@ def test_a_sender_that_is_killed_in_mid_write_leaves_only_whole_frames(memory):
 
 def test_a_reply_counts_only_once_it_is_committed(ends, memory):
     """As after a death in mid-write: all of the reply is there, and the reply slot's state has not changed."""
-    (caller, callee), hole = ends, 256 + (128 << 10)
+    caller, callee = ends
+    slot = 256 + (128 << 10)
     with round_trip(*ends, 1) as unread:
-        memory[1][hole + 4 : hole + 8] = len(frame(1)).to_bytes(4, "little")
-        memory[1][hole + 24 : hole + 24 + len(frame(1))] = frame(1)
-        assert memory[1][hole + 8 : hole + 16] == frame(1)[10:]
+        memory[1][slot + 4 : slot + 8] = len(frame(1)).to_bytes(4, "little")
+        memory[1][slot + 24 : slot + 24 + len(frame(1))] = frame(1)
+        assert memory[1][slot + 8 : slot + 16] == frame(1)[10:]
         caller.close()
     assert not unread and not callee.take()
 
@@ -158,7 +166,8 @@ def test_copies_stay_inside_their_memory(start, size):
 
 @pytest.mark.parametrize("is_long", [False, True])
 def test_parts_of_any_size_and_alignment_are_copied_in_and_out(is_long):
-    rng, memory = random.Random(0), mmap.mmap(-1, 16 << 20)
+    rng = random.Random(0)
+    memory = mmap.mmap(-1, 16 << 20)
     for _ in range(20):
         parts = [rng.randbytes(rng.choice((0, 16, 4096, 512 << 10, 1100 << 10)) + rng.randrange(3)) for _ in range(8)]
         starts = [(number << 21) + rng.choice((0, 1, 32)) for number in range(8)]

@@ -15,8 +15,8 @@ from farcall.backends.datapath import headroom, wire
 from farcall.backends.datapath import inbox as inbox_module
 from farcall.backends.datapath import outbox as outbox_module
 from farcall.backends.datapath.buffers import BufferPool
-from farcall.backends.datapath.inbox import Inbox
-from farcall.backends.datapath.outbox import Budget, NoRoomError, Outbox
+from farcall.backends.datapath.inbox import ArenaInbox
+from farcall.backends.datapath.outbox import ArenaOutbox, Budget, NoRoomError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 MIB = 1 << 20
@@ -24,10 +24,10 @@ MIB = 1 << 20
 
 class Arena:
     def __init__(self):
-        self.outbox = Outbox(Budget())
+        self.outbox = ArenaOutbox(Budget())
         with pytest.raises(NoRoomError):  # Until the receiver shows that it has mapped the arena.
             self.send(MIB)
-        self.inbox = Inbox(self.outbox.fd, BufferPool())
+        self.inbox = ArenaInbox(self.outbox.fd, BufferPool())
 
     def send(self, *sizes, byte=1):
         frame = self.outbox.frame_of(b"", [memoryview(bytes([byte]) * size) for size in sizes])
@@ -43,7 +43,8 @@ class Arena:
 
 @pytest.fixture
 def arena():
-    yield (made := Arena())
+    made = Arena()
+    yield made
     made.inbox.close()
     made.outbox.close()
     vars(made).clear()  # pytest keeps the fixture, and so would keep the mappings.
@@ -60,13 +61,16 @@ def test_blocks_are_reused_and_freed_when_idle(arena, monkeypatch):
 
 def test_small_parts_keep_no_shared_memory(arena):
     kept = [arena.send(MIB, 30_000, 4096)[1:] for _ in range(50)]
-    assert (arena.lent(), arena.resident(), kept[0][1]) == (0, 1, b"\1" * 4096)
+    assert arena.lent() == 0
+    assert arena.resident() == 1
+    assert kept[0][1] == b"\1" * 4096
 
 
 def test_kept_parts_never_fill_the_arena(arena, monkeypatch):
     monkeypatch.setattr(outbox_module, "PROCESS_BYTES", 4 * MIB)
     kept = [arena.send(MIB, byte=number)[0] for number in range(20)]
-    assert (arena.lent(), arena.resident()) == (3, 4)
+    assert arena.lent() == 3
+    assert arena.resident() == 4
     assert [set(each[::4099]) for each in kept] == [{number} for number in range(20)]
     with pytest.raises(NoRoomError):
         arena.send(MIB, MIB)
@@ -92,12 +96,14 @@ def test_a_sender_that_has_left_costs_only_the_kept_parts(arena):
 
 
 def in_a_child(check, meanwhile):
-    gate, opener = os.pipe()
-    if (pid := os.fork()) == 0:
-        os._exit(not (os.read(gate, 1) and check()))
+    read_end, write_end = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        os._exit(not (os.read(read_end, 1) and check()))
     meanwhile()
-    os.write(opener, b"!")
-    os.close(gate), os.close(opener)
+    os.write(write_end, b"!")
+    os.close(read_end)
+    os.close(write_end)
     return os.waitpid(pid, 0)[1] == 0
 
 
@@ -118,8 +124,19 @@ def test_after_a_fork_neither_process_nor_the_sender_changes_the_others_part(are
     assert in_a_child(check, in_the_parent) and held[0] == b"mine" + b"\1" * (MIB - 4)
 
 
+def test_dropping_a_part_that_was_made_private_does_not_return_its_block_again(arena):
+    private = arena.send(MIB)
+    inbox_module._make_all_private()
+    in_the_same_block = arena.send(MIB, byte=2)
+    del private
+    arena.send(MIB, byte=3)
+    assert in_the_same_block == [b"\2" * MIB]
+
+
 def test_a_fork_loses_no_write_of_another_thread(arena):
-    counters, rounds, stop = np.frombuffer(arena.send(32 * MIB, byte=0)[0], np.int64), [], threading.Event()
+    counters = np.frombuffer(arena.send(32 * MIB, byte=0)[0], np.int64)
+    rounds = []
+    stop = threading.Event()
     started = threading.Event()
 
     def count():
@@ -127,7 +144,8 @@ def test_a_fork_loses_no_write_of_another_thread(arena):
             rounds.append(np.add(counters, 1, out=counters))
             started.set()
 
-    (thread := threading.Thread(target=count)).start()
+    thread = threading.Thread(target=count)
+    thread.start()
     assert started.wait(PATIENCE) and in_a_child(lambda: True, stop.set)
     thread.join()
     assert (counters == len(rounds)).all()

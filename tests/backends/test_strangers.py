@@ -30,7 +30,8 @@ def record_of(rank):
 
 
 def test_garbage_and_silence_cost_only_that_connection(farcall_job):
-    record, rng = record_of(1), random.Random(0)
+    record = record_of(1)
+    rng = random.Random(0)
     hello = handshake.pack(handshake.Dialling(b"other", HELLO).greet())
     junk = [b"", b"GET / HTTP/1.1\r\n\r\n", rng.randbytes(100_000), hello, hello[:9], b"FARC\xff\xff", b"FARC\2\0[]"]
     with contextlib.ExitStack() as stack:
@@ -103,7 +104,8 @@ class Touch:
 
 @pytest.mark.farcall(secret="right", elastic=True)
 def test_nothing_is_unpickled_or_told_without_the_secret(farcall_job, farcall_backend, processes, tmp_path):
-    record, job = record_of(1), rpc.api._get_current_rpc_agent().admission.job
+    record = record_of(1)
+    job = rpc.api._get_current_rpc_agent().admission.job
     uid = rpc.hooks.incarnation(1)
     with pytest.raises(RefusedError, match="another key"):
         observer.ask(record.contact, job, uid, b"wrong", False, b"\7ping", 5)

@@ -1,4 +1,4 @@
-"""Mechanism only. Policy and protocol stay in Python."""
+"""The functions of the C extension. Decisions about routes and protocol stay in Python."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, final
@@ -19,7 +19,7 @@ def use_tensors(
     """Takes a sample of each dtype that counts as plain, by name. False if torch's DLPack table is not a known one."""
 
 def store_release(memory: Buffer, index: int, value: int, /) -> None:
-    """Store a byte. Whoever then reads it with `load_acquire` comes after all that this thread has done."""
+    """Store a byte. Whoever reads it with `load_acquire` also sees all that this thread did before."""
 
 def load_acquire(memory: Buffer, index: int, /) -> int: ...
 def send_record(self: Any, data: Any, /) -> int:
@@ -29,7 +29,7 @@ def recv_record(self: Any, size: int, /) -> bytes:
     """Likewise for `_recv_any`."""
 
 def dense(*args: Any) -> Tensor:
-    """Like the reference, to which it leaves all but contiguous tensors whose shape fits their bytes."""
+    """Makes a contiguous tensor whose shape fits its bytes. Any other is left to `reference_dense`."""
 
 def walk(
     reduce: Callable[[Any, list[Any], list[Any]], Any],
@@ -42,7 +42,9 @@ def walk(
     most_tensors: int,
     /,
 ) -> tuple[bytes, Sequence[memoryview], int, Sequence[Any], Sequence[Any]] | None:
-    """A pickle, its parts, the bytes of both and what `reduce` set aside; or None if the value is not plain or too big.
+    """The fast pickler. Returns None if the value is not plain, or is too big.
+
+    Otherwise it returns a pickle, its parts, the total size of both, and the two lists that `reduce` has filled.
 
     `reduce` is asked about every other kind of object and about tensors that require grad, and is given two lists for
     setting things aside. It returns what `__reduce__` would, or opcodes that push the object, or None to give up. A
@@ -64,7 +66,7 @@ def await_mail(mailboxes: Iterable[Mailbox], fd: int, spin: float, displaced: fl
 class Mailbox:
     """A frame goes in as bytes, and comes out as its head and its rest. What is malformed raises ProtocolError.
 
-    The methods that wait return the reply, if one came, and whether their spin missed.
+    The methods that wait return the reply, if one came, and whether their spin missed, which means that it was wasted.
     """
 
     is_diverted: bool  # Earlier frames may be in the socket, and `post` must not overtake them.

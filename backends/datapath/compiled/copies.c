@@ -18,7 +18,7 @@ typedef struct {
     char *to;
 } Move;
 
-// The peer may have written these numbers.
+// The peer may have written these numbers, so they are checked.
 static bool read_start(PyObject *number, Py_ssize_t size, const Py_buffer *memory, Py_ssize_t *start)
 {
     if ((*start = PyLong_AsSsize_t(number)) >= 0 && size >= 0 && size <= memory->len - *start)
@@ -28,7 +28,7 @@ static bool read_start(PyObject *number, Py_ssize_t size, const Py_buffer *memor
 }
 
 #ifdef __x86_64__
-// To the start of a line. Returns how many of the bytes it copied.
+// `to` must be the start of a cache line. Returns how many of the bytes it copied.
 __attribute__((target("avx"))) static size_t stream_lines(char *to, const char *from, size_t size)
 {
     size_t done = 0;
@@ -44,7 +44,7 @@ __attribute__((target("avx"))) static size_t stream_lines(char *to, const char *
 }
 #endif
 
-// An ordinary store first reads its line into the cache.
+// An ordinary store first reads its cache line, which is wasted work in a copy that is larger than the cache.
 static void copy_past_cache(char *to, const char *from, size_t size)
 {
     size_t done = 0;
@@ -58,7 +58,7 @@ static void copy_past_cache(char *to, const char *from, size_t size)
         memcpy(to + done, from + done, size - done);
 }
 
-// Two threads take pieces in turn, so that neither waits long for the other.
+// Two threads each take the next piece that is left, so that neither waits long for the other.
 typedef struct {
     const Move *moves;  // They end with one that has no target.
     _Atomic size_t taken;
@@ -104,7 +104,7 @@ static void copy(char *to, const char *from, Py_ssize_t size, Py_ssize_t *copied
     }
 }
 
-// Copies both sequences, since other threads run meanwhile.
+// Copies both sequences, since other threads may change them meanwhile.
 static bool as_tuples(PyObject *const *args, PyObject **first, PyObject **second)
 {
     *second = (*first = PySequence_Tuple(args[0])) ? PySequence_Tuple(args[1]) : NULL;

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Parting with the GIL costs about as much as a copy of this size, and far more if another thread takes it.
+// Releasing the GIL costs about as much as a copy of this size, and far more if another thread takes it.
 #define COPY_WITHOUT_GIL_FROM (2 << 20)
 
 static inline bool takes(const char *name, Py_ssize_t given, Py_ssize_t wanted)

@@ -4,7 +4,7 @@
 // with one compare-and-swap. If that fails, or it dies before, the frame was never there, and takes the socket instead.
 // Zeros mean closed, so a worker without this extension needs to do nothing.
 //
-// The *ring* is for whichever thread polls. A *reply slot* is for one thread that waits for one reply.
+// The ring buffer is read by whichever thread polls. A *reply slot* is read by one thread that waits for one reply.
 //
 // The GIL orders the threads of one process: only the waits are without it, and they change nothing but their own slot.
 // The peer may write anything at any moment, so each of its numbers is read once and checked.
@@ -27,7 +27,8 @@
 #define SLOT_BYTES ((40 << 10) - 24)
 #define PREFIX_BYTES 8  // See `wire.py`.
 #define TAG_START (PREFIX_BYTES + 2)  // See `base.py`.
-// A system call slows the other thread of a core far more than a look does. So yields that nobody takes grow rarer.
+// A system call slows the core's other hardware thread far more than a read of memory does.
+// So a spin yields less often while no other thread takes the core.
 #define FEWEST_LOOKS_A_YIELD 32
 #define MOST_LOOKS_A_YIELD 512
 #define UNTAKEN_YIELD 1.5e-6
@@ -65,7 +66,7 @@ typedef struct {
     char is_diverted;
 } Mailbox;
 
-// Spinning. See `net/spinner.py`, whose rules these are.
+// Spinning, by the same rules as in `net/spinner.py`.
 
 typedef struct {
     double longest, displaced_from;
@@ -97,7 +98,7 @@ static inline void relax(void)
 #endif
 }
 
-// Yields the core. Returns whether to go on looking.
+// Yields the core. Returns whether to go on spinning.
 static bool spin_on(Spin *spin)
 {
     double before = now();
@@ -262,7 +263,7 @@ PyObject *await_mail(PyObject *module, PyObject *const *args, Py_ssize_t count)
         }
     bool has_found = false, is_readable = false;
     Py_BEGIN_ALLOW_THREADS
-    // Sockets get a look each time, or a busy mailbox would starve them.
+    // The sockets are checked each time, or a busy mailbox would starve them.
     while (!(is_readable = poll(&descriptor, 1, 0) != 0)) {
         for (int look = 0; look < spin.looks && !has_found; look++, relax())
             for (Mailbox **each = first; each < end; each++)
@@ -321,7 +322,7 @@ static PyObject *answer(Mailbox *self, PyObject *frame)
     return is_frame(frame) ? PyBool_FromLong(!self->is_closed && fill(self, frame, true)) : NULL;
 }
 
-// Returns its number, or -1.
+// Returns the slot's number, or -1.
 static int open_slot(Mailbox *self, uint64_t tag, bool takes_parts, uint32_t *use)
 {
     for (int number = 0; number < SLOTS && !self->is_closed; number++)
@@ -361,7 +362,7 @@ static bool spin_at(Mailbox *self, ReplySlot *slot, uint32_t use, Spin *spin, co
     return false;
 }
 
-// Without the GIL. A signal ends it early, and the reply then takes the polling thread's way.
+// Without the GIL. A signal ends it early, and the reply then goes to the polling thread.
 static void sleep_at(Mailbox *self, ReplySlot *slot, uint32_t use, double deadline)
 {
     uint32_t awake = use + AWAKE;

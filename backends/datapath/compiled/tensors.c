@@ -62,7 +62,7 @@ static int64_t ask(PyObject *value, PyObject *method)
     return number;
 }
 
-// A view of a storage with no memory has its offset for an address. Nearly all real ones are far too high to be that.
+// If a storage has no memory, a view's address is just its offset. A high address is real, which saves asking torch.
 static bool has_memory(PyObject *tensor, uint64_t address, int itemsize)
 {
     return address >> 40 || (address != (uint64_t)ask(tensor, names.storage_offset) * itemsize && !PyErr_Occurred());
@@ -152,7 +152,7 @@ static PyObject *storage_of(PyObject *tensor, const Plain *plain)
     return storage;
 }
 
-// A tensor's storage and not the tensor, which `tensor.data = other` would part from this memory.
+// For a tensor this is its storage, since after `tensor.data = other` the tensor no longer keeps this memory alive.
 static PyObject *owner_of(PyObject *value, const Plain *plain)
 {
     return (PyObject *)Py_TYPE(value) == tensor_type ? storage_of(value, plain) : Py_NewRef(value);
@@ -172,7 +172,7 @@ PyObject *copy_in_order(PyObject *value, Plain *plain)
         return NULL;
     bool is_tensor = (PyObject *)Py_TYPE(value) == tensor_type;
     PyObject *copy = PyObject_CallMethodNoArgs(value, is_tensor ? names.contiguous : names.copy);
-    // Under a torch mode it may be anything.
+    // Under a torch mode the call may have returned anything.
     if (copy && !(Py_TYPE(copy) == Py_TYPE(value) && (is_tensor ? describe_tensor : describe_array)(copy, plain) &&
                   plain->layout != SCATTERED))
         Py_CLEAR(copy);

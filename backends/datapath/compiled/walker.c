@@ -1,4 +1,4 @@
-// Pickles plain values: scalars, the builtin containers, plain tensors and arrays, and what Python says how to reduce.
+// The fast pickler, for scalars, the builtin containers, plain tensors and arrays, and whatever `reduce` accepts.
 //
 // It writes an ordinary pickle, which `pickle.loads` reads. At anything else it gives up, and Python's encoder starts
 // again and raises what there is to raise. A function here gives up by returning false, with or without an exception.
@@ -18,7 +18,8 @@ enum {
 // The places in the memo that the prologue fills.
 enum { MEMO_OF_DENSE, MEMO_OF_ARRAY };
 
-// It holds its object, so that no other gets the same address. A tensor's memory has an entry with no object.
+// An entry of the memo. It keeps its object alive, so that no other object gets the same address.
+// The entry for a tensor's memory has no object.
 typedef struct {
     const void *key;
     PyObject *object;
@@ -132,13 +133,13 @@ static bool enter(Walker *walker, const void *key, PyObject *object)
     return true;
 }
 
-// For what is on top of the stack. It gives up on a cycle through an object that has to be made from its contents.
+// Memoizes the top of the pickle's stack. It gives up on a cycle through an object that is made from its contents.
 static bool memoize(Walker *walker, PyObject *value, bool is_shared)
 {
     return !is_shared || (enter(walker, value, value) && put_op(walker, MEMOIZE));
 }
 
-// `reduce` may run while this holds the value, and so may any other thread.
+// Takes a reference to the value, since `reduce` or another thread may remove it from its container meanwhile.
 static bool save_held(Walker *walker, PyObject *value)
 {
     bool saved = save(walker, Py_NewRef(value));
@@ -317,7 +318,7 @@ static bool save_object(Walker *walker, PyObject *value, bool is_shared)
     return saved && memoize(walker, value, is_shared);
 }
 
-// The caller holds a reference of its own.
+// The caller must hold a reference to the value.
 static bool save(Walker *walker, PyObject *value)
 {
     if (value == Py_None)
@@ -333,7 +334,7 @@ static bool save(Walker *walker, PyObject *value)
         char bytes[9] = {BINFLOAT};
         return !PyFloat_Pack8(PyFloat_AS_DOUBLE(value), bytes + 1, false) && put(walker, bytes, sizeof bytes);
     }
-    // What only its container and the caller hold cannot be met again.
+    // A value that only its container and the caller refer to cannot come up again, so it needs no entry in the memo.
     bool is_shared = Py_REFCNT(value) > 2;
     Entry *entry = is_shared ? entry_of(walker, value) : NULL;
     if (entry && entry->key)
