@@ -117,7 +117,7 @@ LOOK_AT_ON_START = 0.25
 
 # For the coordinator to say that this worker's table of names is current. If it is stuck, the table must do.
 CURRENT_NAMES = 1.0
-CURRENT_NAMES_IN_A_HURRY = 0.25
+CURRENT_NAMES_AT_LEAST = 0.25  # A `lookup` waits this long for it even if its own timeout is shorter.
 # For a worker to keep a service's arguments, and for its own to end it. A stuck one is not waited for.
 SERVICE_HELPER = 5.0
 # Before a constructor that failed in a rebuild is tried again. It doubles, up to the longest pause of a restart.

@@ -18,14 +18,14 @@ from farcall.rpc.errors import RpcCancelledError, RpcError
 from farcall.rpc.observe import inspection
 from farcall.rpc.protocol.control import NamesChanged, PeerJoined, PeerLost
 from farcall.rpc.protocol.directory import CLAIM, RELEASE, UPDATE
-from farcall.rpc.protocol.notes import Entry, Version
+from farcall.rpc.protocol.notes import Entry
 from farcall.rpc.protocol.states import NEEDS_TURN
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.functions import async_execution
 from farcall.rpc.serving.steps import Backstage
 from farcall.rref.ledger import make_id
 
-from .names import Names
+from .names import KnownService, Names
 from .rebuilds import Rebuilds
 from .recipes import Recipe, Recipes, build
 
@@ -38,17 +38,22 @@ def taken_error(entry: Entry) -> RpcError:
 
 
 class Host:
-    """Every worker has one from its start, since it may be returning to its services, or have to keep a recipe."""
+    """Every worker has one from its start, since it may have services to rebuild, or recipes to store."""
 
     def __init__(self) -> None:
         agent = current.agent()
         self.lock = threading.RLock()
-        self._me, self._callee, self._replier = agent.me, agent.callee, agent.replier
-        self._references, self._new_id, self._phases = agent.references, agent.call_table.new_id, agent.shutdown_phases
-        self._names, self._recipes, self._stage = hooks.state(Names), hooks.state(Recipes), hooks.state(Backstage)
+        self._me = agent.me
+        self._callee = agent.callee
+        self._replier = agent.replier
+        self._references = agent.references
+        self._new_id = agent.call_table.new_id
+        self._phases = agent.shutdown_phases
+        self._names = hooks.state(Names)
+        self._recipes = hooks.state(Recipes)
+        self._background = hooks.state(Backstage)
         self._refs: dict[int, int] = {}  # Of the objects here, by the id of their service.
-        self._rebuilds = hooks.state(Rebuilds)
-        self._rebuilds.build = self._build_again
+        self.rebuilds = Rebuilds(self._build_again, _try_to_rebuild)
         self.is_expected_back = False  # If so, its services keep their names when it leaves an elastic job.
         agent.control_plane.subscribe(NamesChanged, self._on_names_changed)
         agent.control_plane.subscribe(PeerJoined, self._on_members_changed)
@@ -56,22 +61,22 @@ class Host:
         agent.shutdown_phases.at(DRAINED, self._end_all)
         inspection.inspector().sections["services"] = self._describe
 
-    def _on_names_changed(self, news: NamesChanged) -> None:
-        if news.services:
-            self._stage.soon(partial(self._review, news.services))
+    def _on_names_changed(self, change: NamesChanged) -> None:
+        if change.services:
+            self._background.soon(partial(self._review, change.services))
 
     def _on_members_changed(self, _: object) -> None:
-        self._stage.soon(self._review_all)
+        self._background.soon(self._review_all)
 
     def _review_all(self) -> None:
-        """This worker may now be one of those that keep a recipe."""
+        """After a change of members, this worker may have to store more recipes."""
         self._recipes.drop_closed()
         self._review(self._names.all())
 
     def _review(self, services: list[Entry]) -> None:
         """Bring this worker in line with what the table now says of these services."""
         if self._phases.phase < DRAINED:
-            self._rebuilds.review(services)
+            self.rebuilds.review(services)
         for service in services:
             entry = self._names.latest(service)
             if entry is None:
@@ -83,35 +88,39 @@ class Host:
     def _lacks_recipe_of(self, entry: Entry) -> bool:
         if entry.is_new or self._phases.phase >= DRAINED or self._recipes.get(entry.id) is not None:
             return False
-        return self._me in self._recipes.keepers(entry)
+        return self._me in self._recipes.replicas(entry)
 
     def _stamp(self) -> int:
-        """A number that is greater than any that this worker has drawn before, in this life or an earlier one."""
+        """A number that is greater than any that this worker has drawn before, even before a restart."""
         return make_id(self._me.uid, self._new_id())
 
-    def create(self, claim: Entry, recipe: Recipe, exist_ok: bool) -> tuple[Entry, Version]:
+    def create(self, claim: Entry, recipe: Recipe, exist_ok: bool) -> KnownService:
         names = self._names
         name = claim.name
-        while names.wish(CLAIM, claim) and (found := names.get(name)) != claim:
+        while True:
+            names.propose(CLAIM, claim)
+            holder = names.get(name)
+            if holder == claim:
+                break
             _check_wanted(name)
-            if found is not None and not exist_ok:
-                raise taken_error(found)
-            names.wait_until(f"service {name!r}", lambda: (now := names.get(name)) is None or not now.is_new)
-            version, found = names.directory.version, names.get(name)
-            if found is not None and not found.is_new:
-                return found, version
+            if holder is not None and not exist_ok:
+                raise taken_error(holder)
+            names.wait_until(f"service {name!r}", lambda: not names.is_being_built(name))
+            existing = names.find(name)
+            if existing is not None:
+                return existing
         try:
-            _check_wanted(name)  # The caller's word that it gave up may have come before the claim.
+            _check_wanted(name)  # If the caller gave up before the claim was made, nobody else will release the name.
             began = self._stamp()
             entry = self._build(claim, recipe, is_first_time=True)
             entry = entry._replace(began=began, ended=self._stamp())
             if names.latest(entry) is not None:
-                self._recipes.share(entry, recipe, names.directory.version)
+                self._recipes.replicate(entry, recipe, names.directory.version)
         except BaseException:
-            names.wish(RELEASE, claim)
+            names.propose(RELEASE, claim)
             raise
-        names.wish(UPDATE, entry)
-        return entry, names.directory.version
+        names.propose(UPDATE, entry)
+        return KnownService(entry, names.directory.version)
 
     def _build(self, entry: Entry, recipe: Recipe, is_first_time: bool) -> Entry:
         value = build(entry.name, recipe, is_first_time)
@@ -132,7 +141,8 @@ class Host:
     @hooks.locked
     def end(self, service: int) -> Slot | None:
         """The object goes when the caller drops the result, so its destructor does not run under the lock."""
-        if (ref := self._refs.pop(service, None)) is None:
+        ref = self._refs.pop(service, None)
+        if ref is None:
             return None
         slot = self._references.remove_named(ref)
         assert slot.error is not None
@@ -144,8 +154,9 @@ class Host:
     def _end_all(self) -> None:
         if not (self._me.record.world_size or self.is_expected_back):
             deadline = monotonic() + timing.LEAVING_FAREWELLS
-            for entry in [each for each in self._names.all() if each.worker == self._me.name]:
-                self._names.wish(RELEASE, entry, deadline)
+            for entry in self._names.all():
+                if entry.worker == self._me.name:
+                    self._names.propose(RELEASE, entry, deadline)
         self.close()
 
     def close(self) -> None:
@@ -159,8 +170,11 @@ class Host:
     def _state_of(self, entry: Entry) -> str:
         agent = current.agent()
         if not agent.membership.peer_of(entry.life).gone:
-            return "being built" if entry.is_new else f"failed: {entry.failure}" if entry.failure else "serving"
-        if (latest := agent.membership.addressed.get(entry.worker)) is not None and not latest.gone:
+            if entry.is_new:
+                return "being built"
+            return f"failed: {entry.failure}" if entry.failure else "serving"
+        latest = agent.membership.addressed.get(entry.worker)
+        if latest is not None and not latest.gone:
             return f"being built again, after {entry.failure}" if entry.failure else "being built again"
         return "lost for good" if agent.restarts.is_gone_for_good(entry.worker) else "waiting for its worker"
 
@@ -175,11 +189,16 @@ def _check_wanted(name: str) -> None:
 @async_execution
 def wait_for_rebuilds(name: str) -> Future[None]:
     """Ends when the constructor of a new service with this name would not run beside that of an older one."""
-    return hooks.state(Rebuilds).turn_of_new(name)
+    return hooks.state(Host).rebuilds.queue_new_service(name)
 
 
 @unlogged
-def create_service(claim: Entry, recipe: Recipe, exist_ok: bool) -> tuple[Entry, Version]:
+def _try_to_rebuild(service: int) -> None:
+    hooks.state(Host).rebuilds.try_once(service)
+
+
+@unlogged
+def create_service(claim: Entry, recipe: Recipe, exist_ok: bool) -> KnownService:
     return hooks.state(Host).create(claim, recipe, exist_ok)
 
 

@@ -19,7 +19,7 @@ from functools import partial
 from farcall.rpc import hooks, timing
 from farcall.rpc.codec import failures
 from farcall.rpc.core import current
-from farcall.rpc.core.calls.bookkeeping import unlogged
+from farcall.rpc.core.calls.request import current_request
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.directory import UPDATE
@@ -34,7 +34,8 @@ log = logging.getLogger("farcall")
 _LONGEST_FAILURE = 2000  # Characters. Every worker gets the text.
 _RETRIES_WITHOUT_LAUNCHER = 2  # Where farcall does not restart the worker, it has no count of restarts to go by.
 
-_is_rebuilding: ContextVar[bool] = ContextVar("farcall_rebuilding", default=False)
+# It is set while a constructor is being run again.
+_rebuilding: ContextVar[Rebuilds | None] = ContextVar("farcall_rebuilding", default=None)
 
 
 @dataclass
@@ -43,27 +44,28 @@ class _Rebuild:
     retries_left: int
     pause: float  # Before the next try.
     has_started: bool = False
-    call: Future[None] | None = None  # The present try.
 
 
 class Rebuilds:
-    build: Callable[[Entry], Entry]  # Runs a service's constructor, and returns its new entry. The host sets it.
-
-    def __init__(self) -> None:
+    def __init__(self, build: Callable[[Entry], Entry], remote_try_once: Callable[[int], None]) -> None:
+        """`build` runs a constructor, and returns the new entry. A call of `remote_try_once` leads to `try_once`."""
         agent = current.agent()
+        self._build = build
+        self._remote_try_once = remote_try_once
         self.lock = threading.RLock()
         self._me = agent.me
         self._caller = agent.caller
         self._phases = agent.shutdown_phases
         self._place = agent.replier.place
         self._names = hooks.state(Names)
-        self._stage = hooks.state(Backstage)
-        self._seen: set[int] = set()  # The services from earlier lives that were ever in `_unfinished`.
+        self._background = hooks.state(Backstage)
+        self._seen: set[int] = set()  # The services from earlier incarnations that were ever in `_unfinished`.
         self._unfinished: OrderedDict[int, _Rebuild] = OrderedDict()  # By the service's id, in the order of building.
         self._first: _Rebuild | None = None
         self._has_read_table = False
         self._needed: set[str] = set()  # The names that constructors have asked for.
-        self._newcomers: list[tuple[str, Future[None]]] = []  # New services that wait for the rebuilds, by name.
+        # The names of the new services that wait for the rebuilds. An entry may be removed without the lock.
+        self._new_services: dict[Future[None], str] = {}
 
     @hooks.locked
     def review(self, services: list[Entry]) -> None:
@@ -76,11 +78,11 @@ class Rebuilds:
         self._advance()
 
     def _is_due(self, entry: Entry) -> bool:
-        is_from_earlier_life = entry.worker == self._me.name and entry.life < self._me.uid
-        return is_from_earlier_life and not entry.is_new and entry.id not in self._seen
+        was_built_earlier = entry.worker == self._me.name and entry.life < self._me.uid
+        return was_built_earlier and not entry.is_new and entry.id not in self._seen
 
     def _read_table(self) -> None:
-        """All are taken at once, since reviews run on several threads and may come in any order."""
+        """Queue every service that is due, and not only those under review, since reviews may come in any order."""
         self._has_read_table = True
         restarts_left = self._me.record.restarts_left
         retries = restarts_left if restarts_left >= 0 else _RETRIES_WITHOUT_LAUNCHER
@@ -92,70 +94,67 @@ class Rebuilds:
         first = next(iter(self._unfinished.values()), None)
         if first is not None and first is not self._first:
             self._start(first)
-            self._stage.later(timing.REBUILD_ALONE, partial(self._start_companions, first))
+            self._background.later(timing.REBUILD_ALONE, partial(self._start_overlapping, first))
         self._first = first
         if first is None:
             self._needed.clear()
-            self._let_newcomers_in()
+            self._release_new_services()
 
     @hooks.locked
-    def _start_companions(self, first: _Rebuild) -> None:
-        """Constructors that overlapped at first have no order, and the slow one may be waiting for another."""
+    def _start_overlapping(self, first: _Rebuild) -> None:
+        """Start the constructors that first ran beside this slow one, since it may be waiting for one of them."""
         if first is self._first:
             for rebuild in self._unfinished.values():
                 if rebuild.entry.began < first.entry.ended:
                     self._start(rebuild)
 
     @hooks.locked
-    def hurry(self, name: str) -> None:
+    def prioritize(self, name: str) -> None:
         """A constructor is about to wait for this service."""
         self._needed.add(name)
-        self._let_newcomers_in()
+        self._release_new_services()
         entry = self._names.get(name)
         if entry is not None and entry.id in self._unfinished:
             self._start(self._unfinished[entry.id])
 
     @hooks.locked
-    def turn_of_new(self, name: str) -> Future[None]:
-        if not self._has_read_table:  # The question may have overtaken the first review.
+    def queue_new_service(self, name: str) -> Future[None]:
+        """The future ends when the new service may be built. The current call is the one that waits for it."""
+        if not self._has_read_table:  # The call may have overtaken the first review.
             self._read_table()
-        turn: Future[None] = Future()
-        self._newcomers.append((name, turn))
+        may_build: Future[None] = Future()
+        self._new_services[may_build] = name
+        request = current_request.get()
+        assert request is not None
+        request.when_unwanted(partial(self._new_services.pop, may_build, None))
         self._advance()
-        self._let_newcomers_in()
-        return turn
+        self._release_new_services()
+        return may_build
 
-    def _let_newcomers_in(self) -> None:
-        still_waiting = []
-        for name, turn in self._newcomers:
-            if self._unfinished and name not in self._needed:
-                still_waiting.append((name, turn))
-            else:
-                turn._finish(None, None, self._stage.pool)
-        self._newcomers = still_waiting
+    def _release_new_services(self) -> None:
+        for may_build, name in self._new_services.copy().items():
+            if not self._unfinished or name in self._needed:
+                self._new_services.pop(may_build, None)
+                may_build._finish(None, None, self._background.pool)
 
     def _start(self, rebuild: _Rebuild) -> None:
         if not rebuild.has_started:
             rebuild.has_started = True
-            self._stage.soon(partial(self._submit, rebuild))
+            self._background.soon(partial(self._submit, rebuild))
 
     def _submit(self, rebuild: _Rebuild) -> None:
         """Each try is a call to this worker, so that it waits for `on_start` and for a thread as any function does."""
         if self._phases.phase >= DRAINED:
             return
         with contextlib.suppress(RpcError):  # This worker has shut down.
-            call = self._caller.start(self._me, _try_to_rebuild, (rebuild.entry.id,), None, 0)
-            rebuild.call = call
-            call._listen(partial(self._stage.soon, partial(self._after_try, rebuild, call)))
+            call = self._caller.start(self._me, self._remote_try_once, (rebuild.entry.id,), None, 0)
+            call._listen(partial(self._background.soon, partial(self._after_try, rebuild)))
 
     @hooks.locked
-    def _after_try(self, rebuild: _Rebuild, call: Future[None]) -> None:
+    def _after_try(self, rebuild: _Rebuild) -> None:
         """A service that is still unfinished has failed, or its call was refused for lack of a thread."""
-        if rebuild.call is not call:  # A listener may be called twice.
-            return
-        rebuild.call = None
         if rebuild.entry.id in self._unfinished:
-            self._stage.later(rebuild.pause, partial(self._submit, rebuild))
+            self._background.later(rebuild.pause, partial(self._submit, rebuild))
             rebuild.pause = min(2 * rebuild.pause, timing.LONGEST_RESTART_PAUSE)
 
     def try_once(self, service: int) -> None:
@@ -163,19 +162,19 @@ class Rebuilds:
         if rebuild is None:  # It has been closed.
             return
         entry = rebuild.entry
-        token = _is_rebuilding.set(True)
+        token = _rebuilding.set(self)
         try:
-            entry = self.build(entry)
+            entry = self._build(entry)
         except BaseException as error:
-            entry = self._note_failure(rebuild, error)
+            entry = self._record_failure(rebuild, error)
         finally:
-            _is_rebuilding.reset(token)
-        self._names.wish(UPDATE, entry)
+            _rebuilding.reset(token)
+        self._names.propose(UPDATE, entry)
         if entry.life == self._me.uid:
             self._finish(service)
 
-    def _note_failure(self, rebuild: _Rebuild, error: BaseException) -> Entry:
-        """Returns the service's new entry. Calls keep waiting for as long as that names an earlier life."""
+    def _record_failure(self, rebuild: _Rebuild, error: BaseException) -> Entry:
+        """Returns the service's new entry. Calls keep waiting for as long as that names an earlier incarnation."""
         entry = rebuild.entry._replace(ref=0, failure=failures.describe(error)[:_LONGEST_FAILURE])
         summary = failures.summary(failures.stored(error, self._place))
         if not rebuild.retries_left:
@@ -193,12 +192,8 @@ class Rebuilds:
         self._advance()
 
 
-def note_need(name: str) -> None:
-    """Call before waiting for a service. If a constructor that is being run again waits, that service goes first."""
-    if _is_rebuilding.get():
-        hooks.state(Rebuilds).hurry(name)
-
-
-@unlogged
-def _try_to_rebuild(service: int) -> None:
-    hooks.state(Rebuilds).try_once(service)
+def before_waiting_for(name: str) -> None:
+    """If it is a constructor that waits for this service in a rebuild, the service goes first."""
+    rebuilds = _rebuilding.get()
+    if rebuilds is not None:
+        rebuilds.prioritize(name)

@@ -1,4 +1,4 @@
-"""What a service is built from, and who keeps that: its worker, and the two oldest others."""
+"""What a service is built from, its *recipe*. The service's worker stores it, and so do the two oldest others."""
 
 from __future__ import annotations
 
@@ -23,28 +23,28 @@ from farcall.rpc.serving.steps import Backstage
 
 from .names import Names
 
-_OTHER_KEEPERS = 2
-_Opened = tuple[Callable[..., Any], Any, Any]  # The class, the arguments and the keywords.
+_REPLICAS = 2
 
 
 class Recipe(NamedTuple):
     parcel: Parcel  # The class, the arguments and the keywords.
     creator: int
-    # By version, what the service's worker lacks of the creator's `__main__`, for when the creator cannot give it.
+    # The definitions from the creator's `__main__` that the first build fetched, by version. A rebuild may need them.
     definitions: dict[int, definitions.Packed]
 
 
-class _Kept(NamedTuple):
+class _StoredRecipe(NamedTuple):
     recipe: Recipe
     service: Entry
-    version: Version  # Of a table that has the service. This worker's own may be behind that.
+    version: Version  # Of a table of names that lists the service. This worker's own table may be older.
 
 
-class _Recording:
-    """Notes the definitions that are fetched through it."""
+class _RecordingSender:
+    """Records the definitions that are fetched through it."""
 
     def __init__(self, sender: Sender) -> None:
-        self._sender, self.shared_globals = sender, sender.shared_globals
+        self._sender = sender
+        self.shared_globals = sender.shared_globals
         self.versions: set[int] = set()
 
     def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
@@ -55,31 +55,31 @@ class _Recording:
 def build(name: str, recipe: Recipe, is_first_time: bool) -> object:
     """A constructor from a notebook sees the globals as they were when the service was made."""
     bindings: Bindings = {}
-    make, args, kwargs = _open_recipe(name, recipe, is_first_time, bindings)
+    construct = _open_recipe(name, recipe, is_first_time, bindings)
     token = shared_globals.of_call.set(bindings)
     try:
-        return make(*args, **kwargs)
+        return construct()
     finally:
         shared_globals.of_call.reset(token)
 
 
-def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindings) -> _Opened:
+def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindings) -> Callable[[], object]:
     agent = current.agent()
     creator = agent.membership.peer_of(recipe.creator)
     if is_first_time:
-        sender = _Recording(creator.definitions)
-        opened = _open(name, recipe, sender, bindings)
+        sender = _RecordingSender(creator.definitions)
+        construct = _open(name, recipe, sender, bindings)
         for version in sender.versions:
             wanted = definitions.Wanted(version, definitions.present_names(), {})
             recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
-        return opened
-    # The creator's definitions come first, since they share their globals with all else that it sends. But once a class
-    # has changed there, they would build another service than the first time.
+        return construct
+    # The creator's present definitions are preferred, since they share their globals with all else that it sends. If a
+    # class has changed there, they would build a different service, so the stored ones are used.
     if not creator.gone:
         try:
             if not recipe.definitions or agent.caller.sync(creator, _are_current, (list(recipe.definitions),)):
                 return _open(name, recipe, creator.definitions, bindings)
-        except Exception:  # After many changes it no longer has these versions.
+        except Exception:  # After many changes the creator no longer has these versions.
             if not recipe.definitions:
                 raise
     stored = definitions.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on)
@@ -91,46 +91,47 @@ def _are_current(numbers: list[int]) -> bool:
     return all(versions.definitions.at(version).watched().are_classes_current() for version in numbers)
 
 
-def _open(name: str, recipe: Recipe, sender: Sender, bindings: Bindings) -> _Opened:
+def _open(name: str, recipe: Recipe, sender: Sender, bindings: Bindings) -> Callable[[], object]:
     try:
-        opened: _Opened = recipe.parcel.open(sender, bindings)
+        make, args, kwargs = recipe.parcel.open(sender, bindings)
     except Exception as cause:
         me = current.agent().me.name
         what = f"the class or the arguments of service {name!r} on {me!r}"
         raise failures.caused(decoding_error(cause, what, len(recipe.parcel.data), me), cause) from cause
-    return opened
+    return lambda: make(*args, **kwargs)
 
 
 class Recipes:
     def __init__(self) -> None:
         agent = current.agent()
-        self._caller, self._membership = agent.caller, agent.membership
+        self._caller = agent.caller
+        self._membership = agent.membership
         self._names = hooks.state(Names)
-        self._stage = hooks.state(Backstage)
-        self._by_id: dict[int, _Kept] = {}
-        self.lock = threading.RLock()
+        self._background = hooks.state(Backstage)
+        self._by_id: dict[int, _StoredRecipe] = {}
+        self.lock = threading.RLock()  # Guards `_wanted` and `_is_fetching`.
         self._wanted: dict[int, Entry] = {}  # The services whose recipes are yet to be fetched.
         self._is_fetching = False
 
-    def keepers(self, entry: Entry) -> list[Peer]:
+    def replicas(self, entry: Entry) -> list[Peer]:
         others = [each for each in list(self._membership.live.values()) if each.name != entry.worker and not each.gone]
-        return sorted(others, key=lambda peer: peer.uid)[:_OTHER_KEEPERS]
+        return sorted(others, key=lambda peer: peer.uid)[:_REPLICAS]
 
     def get(self, service: int) -> Recipe | None:
-        kept = self._by_id.get(service)
-        return None if kept is None else kept.recipe
+        stored = self._by_id.get(service)
+        return None if stored is None else stored.recipe
 
-    def keep(self, service: Entry, recipe: Recipe, version: Version) -> None:
-        self._by_id[service.id] = _Kept(recipe, service, version)
+    def store(self, service: Entry, recipe: Recipe, version: Version) -> None:
+        self._by_id[service.id] = _StoredRecipe(recipe, service, version)
         self.drop_if_closed(service.id)
 
-    def share(self, service: Entry, recipe: Recipe, version: Version) -> None:
-        self.keep(service, recipe, version)
-        calls = [self._caller.start(peer, _keep, (service, recipe, version)) for peer in self.keepers(service)]
+    def replicate(self, service: Entry, recipe: Recipe, version: Version) -> None:
+        self.store(service, recipe, version)
+        calls = [self._caller.start(peer, _store, (service, recipe, version)) for peer in self.replicas(service)]
         wait(calls, len(calls), timing.SERVICE_HELPER)
 
     def obtain(self, service: Entry) -> Recipe | None:
-        """From whoever has it. All are asked at once, so that a stuck worker does not matter."""
+        """Fetch the recipe if it is not here. All workers are asked at once, so that a stuck one does not matter."""
         recipe = self.get(service.id)
         if recipe is not None:
             return recipe
@@ -142,7 +143,7 @@ class Recipes:
                     if answer.wait():
                         recipe = self._caller.sync(asked[answer], _give, (service.id,))
                 if recipe is not None:
-                    self.keep(service, recipe, self._names.directory.version)
+                    self.store(service, recipe, self._names.directory.version)
                     break
         finally:
             for answer in asked:
@@ -151,11 +152,11 @@ class Recipes:
 
     @hooks.locked
     def obtain_soon(self, service: Entry) -> None:
-        """One thread fetches them all in turn, since a thread for each could use up the pool."""
+        """One thread fetches them one by one, since a thread for each could use up the pool."""
         self._wanted[service.id] = service
         if not self._is_fetching:
             self._is_fetching = True
-            self._stage.soon(self._fetch_wanted)
+            self._background.soon(self._fetch_wanted)
 
     def _fetch_wanted(self) -> None:
         for service in iter(self._next_wanted, None):
@@ -165,14 +166,17 @@ class Recipes:
 
     @hooks.locked
     def _next_wanted(self) -> Entry | None:
-        self._is_fetching = bool(self._wanted)
-        return self._wanted.popitem()[1] if self._wanted else None
+        if not self._wanted:
+            self._is_fetching = False
+            return None
+        _, service = self._wanted.popitem()
+        return service
 
     def drop_if_closed(self, service: int) -> None:
-        kept = self._by_id.get(service)
-        if kept is None or self._names.directory.version < kept.version:
+        stored = self._by_id.get(service)
+        if stored is None or self._names.directory.version < stored.version:
             return
-        if self._names.latest(kept.service) is None:
+        if self._names.latest(stored.service) is None:
             self._by_id.pop(service, None)
 
     def drop_closed(self) -> None:
@@ -184,8 +188,8 @@ class Recipes:
 
 
 @hooks.bookkeeping
-def _keep(service: Entry, recipe: Recipe, version: Version) -> None:
-    hooks.state(Recipes).keep(service, recipe, version)
+def _store(service: Entry, recipe: Recipe, version: Version) -> None:
+    hooks.state(Recipes).store(service, recipe, version)
 
 
 @hooks.bookkeeping

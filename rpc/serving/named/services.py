@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from farcall.backends.interrupts import Deferred
 from farcall.rpc import hooks, timing
 from farcall.rpc.codec import versions
 from farcall.rpc.codec.parcels import Parcel
@@ -30,9 +30,9 @@ from farcall.rref.ledger import make_id
 from farcall.rref.proxy import How, Proxy, SyncProxy
 
 from . import hosting, rebuilds
-from .names import Names
+from .names import KnownService, Names
 from .recipes import Recipe
-from .service_calls import ServiceCalls, Sighting, left_until
+from .service_calls import ServiceCalls, deadline_in, left_until
 
 T = TypeVar("T")
 _LONGEST_NAME = 256
@@ -40,24 +40,25 @@ _MOST_LISTED = 32
 
 
 class Service(Generic[T]):
-    """A handle to a named object. It follows the object from life to life, and can be sent to other workers."""
+    """A handle to a named object. It stays valid when the object is rebuilt, and can be sent to other workers."""
 
-    def __init__(self, sighting: Sighting) -> None:
-        self._sighting, self._calls = sighting, hooks.state(ServiceCalls)
+    def __init__(self, known: KnownService) -> None:
+        self._known = known
+        self._calls = hooks.state(ServiceCalls)
 
     @property
     def name(self) -> str:
-        return self._sighting.entry.name
+        return self._known.entry.name
 
     def owner_name(self) -> str:
-        return self._sighting.entry.worker
+        return self._known.entry.worker
 
     @never_compiled
     def _call_method(self, how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any) -> Any:
         if how != "stream":
-            return self._calls.call(self._sighting, how, name, (args, kwargs), option)
-        route = self._calls.wait_for_route(self._sighting, name, UNSET_RPC_TIMEOUT)[0]
-        body = self._calls.body_for(self._sighting, (args, kwargs))
+            return self._calls.call(self._known, how, name, (args, kwargs), option)
+        route, _ = self._calls.wait_for_route(self._known, name, UNSET_RPC_TIMEOUT)
+        body = self._calls.body_for(self._known, (args, kwargs))
         return streaming.Stream(self._calls.send(route, "remote", name, body, 0), route.target._id, option)
 
     def rpc_sync(self, timeout: Seconds = UNSET_RPC_TIMEOUT) -> Any:
@@ -69,7 +70,7 @@ class Service(Generic[T]):
         return Proxy(self, "rpc_async", timeout)
 
     def remote(self, timeout: Seconds = UNSET_RPC_TIMEOUT) -> Any:
-        """Like `rpc_sync`, but the methods return references, which are lost with the life that made them."""
+        """Like `rpc_sync`, but the methods return references, which are lost when the worker restarts."""
         return Proxy(self, "remote", timeout)
 
     def stream(self, *, prefetch: int = DEFAULT_PREFETCH) -> Any:
@@ -80,12 +81,12 @@ class Service(Generic[T]):
         """End the service and free its name. Later calls raise `ClosedError`."""
         with contextlib.suppress(ClosedError):
             self._calls.names.check_open()
-            self._calls.methods.pop(self._sighting.entry.id, None)
-            if (entry := self._calls.entry_of(self._sighting)) is None:
+            self._calls.methods.pop(self._known.entry.id, None)
+            entry = self._calls.entry_of(self._known)
+            if entry is None:
                 return
             agent = current.agent()
-            seconds = agent.caller.default_timeout
-            if not self._calls.names.wish(RELEASE, entry, monotonic() + seconds if seconds else timing.NEVER):
+            if not self._calls.names.propose(RELEASE, entry, deadline_in(agent.caller.default_timeout)):
                 raise _no_coordinator_error(f"Service {self.name!r} is not closed yet")
             with contextlib.suppress(RpcError):  # If it is only slow, it will see that the name is gone.
                 host = agent.membership.peer_of(entry.life)
@@ -93,13 +94,11 @@ class Service(Generic[T]):
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, Service)
-            and self._calls is other._calls
-            and self._sighting.entry.id == other._sighting.entry.id
+            isinstance(other, Service) and self._calls is other._calls and self._known.entry.id == other._known.entry.id
         )
 
     def __hash__(self) -> int:
-        return self._sighting.entry.id
+        return self._known.entry.id
 
     if not TYPE_CHECKING:  # Type checkers should still reject such a name.
 
@@ -112,7 +111,7 @@ class Service(Generic[T]):
                 f"A service's handle can only be sent in a call. Store its name, {self.name!r}, for lookup."
             )
         self._calls.names.check_open()
-        return Service, (self._sighting,)
+        return Service, (self._known,)
 
     def __copy__(self) -> Service[T]:
         return self
@@ -135,11 +134,6 @@ def _check_name(name: str) -> None:
         raise ValueError(f"A service's name has 1 to {_LONGEST_NAME} characters, not {len(name)}.")
 
 
-def _sighting_of(names: Names, name: str) -> Sighting | None:
-    version, entry = names.directory.version, names.get(name)
-    return None if entry is None or entry.is_new else Sighting(entry, version)
-
-
 def service(
     name: str,
     to: str | int | WorkerInfo,
@@ -159,16 +153,17 @@ def service(
     if not callable(cls):
         raise TypeError(f"Write rpc.service(name, worker, cls, args), with a class or a function, not {cls!r}.")
     body = cls, () if args is None else as_arguments(args), dict(kwargs or {})
-    agent, names = current.agent(), hooks.state(Names)
+    agent = current.agent()
+    names = hooks.state(Names)
     seconds = agent.caller.seconds(timeout)
     names.catch_up()
-    known = _sighting_of(names, name)
+    known = names.find(name)
     if known is not None:
         if not exist_ok:
             raise hosting.taken_error(known.entry)
         if not hooks.state(ServiceCalls).is_lost_for_good(known):
             return Service(known)
-    deadline = monotonic() + seconds if seconds else timing.NEVER
+    deadline = deadline_in(seconds)
     host = agent.membership.find(to)
     if host.gone:
         raise host.lost_error(f"Service {name!r} cannot be made there.")
@@ -176,8 +171,8 @@ def service(
     encoded = hooks.state(Backstage).encode(body, f"the arguments of service {name!r}", host.request_terms)
     named = versions.definitions.named_since(mark)
     parcel = Parcel.of(encoded)
-    # The wish names the lost service's id, so of several workers that replace it none removes another's new one.
-    if known is not None and not names.wish(RELEASE, known.entry, deadline):
+    # The proposal has the lost service's id. So if several workers replace it at once, none removes another's new one.
+    if known is not None and not names.propose(RELEASE, known.entry, deadline):
         raise _no_coordinator_error(f"The lost service {name!r} is not replaced yet")
     try:
         made = _create(name, host, Recipe(parcel, agent.uid, {}), exist_ok, deadline)
@@ -190,38 +185,43 @@ def service(
     return Service(made)
 
 
-def _create(name: str, host: Peer, recipe: Recipe, exist_ok: bool, deadline: float) -> Sighting:
+def _create(name: str, host: Peer, recipe: Recipe, exist_ok: bool, deadline: float) -> KnownService:
     agent = current.agent()
     # A rebuild may be waiting for `on_start` or for a called function, so those must not wait for it in turn.
     if current_request.get() is None and not waits.this_thread().depth:
         agent.caller.sync(host, hosting.wait_for_rebuilds, (name,), None, left_until(deadline))
     claim = Entry(name, make_id(agent.uid, agent.call_table.new_id()), host.name, host.uid)
+    args = (claim, recipe, exist_ok)
     try:
-        made = agent.caller.sync(host, hosting.create_service, (claim, recipe, exist_ok), None, left_until(deadline))
+        made: KnownService = agent.caller.sync(host, hosting.create_service, args, None, left_until(deadline))
     except BaseException:
-        # After a timeout or Ctrl-C the host may be at any point of its work. It undoes a claim that it has yet to make,
-        # and this worker one that is made, so that the name is free for a second try at once.
-        with contextlib.suppress(RpcError):
+        # After a timeout or Ctrl-C the host may be at any point of its work. It releases a claim that it makes later.
+        # This worker releases one that is made already, so that the name is free for a second try at once.
+        with Deferred(), contextlib.suppress(RpcError):
             hooks.notify(host.info, hosting.abandon_service, claim)
             hooks.state(Names).release_soon(claim)
         raise
-    return Sighting(*made)
+    return made
 
 
 def lookup(name: str, timeout: Seconds | None = None) -> Service[Any]:
     """The handle of the service with this name, once it exists. A `timeout` of None is no limit; 0 does not wait."""
     _check_name(name)
-    deadline, names, ending = deadline_after(timeout), hooks.state(Names), current.agent().shutdown_phases
+    deadline = deadline_after(timeout)
+    names = hooks.state(Names)
+    shutdown = current.agent().shutdown_phases
     names.catch_up(deadline)
-    rebuilds.note_need(name)
+    rebuilds.before_waiting_for(name)
 
-    def is_in_vain() -> bool:
-        return ending.phase >= GATHERED and names.get(name) is None
+    def will_never_exist() -> bool:
+        return shutdown.phase >= GATHERED and names.get(name) is None
 
-    while (found := _sighting_of(names, name)) is None:
-        if is_in_vain():
+    while True:
+        found = names.find(name)
+        if found is not None:
+            return Service(found)
+        if will_never_exist():
             raise ClosedError(f"There is no service {name!r}, and the job is shutting down.")
-        if not names.wait_until(f"service {name!r}", lambda: _sighting_of(names, name) or is_in_vain(), deadline):
+        if not names.wait_until(f"service {name!r}", lambda: names.find(name) or will_never_exist(), deadline):
             others = sorted(each.name for each in names.all() if not each.is_new)[:_MOST_LISTED]
             raise RpcTimeoutError(f"No service {name!r} was made in time. Call rpc.service; the job has {others}.")
-    return Service(found)

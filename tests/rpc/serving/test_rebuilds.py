@@ -1,4 +1,4 @@
-"""What happens to services, and what a new life knows, when a worker returns."""
+"""What happens to services, and what a new incarnation knows, when a worker returns."""
 
 import os
 import sys
@@ -6,10 +6,11 @@ import threading
 
 import pytest
 import torch
-from support import PATIENCE, eventually, set_event, wait_event
+from support import PATIENCE, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
 from farcall.rpc.codec import versions
+from farcall.rpc.serving.named.hosting import Host
 
 built = []
 
@@ -53,13 +54,13 @@ def add_faults(folder, count):
         (folder / str(number)).touch()
 
 
-def test_services_are_rebuilt_in_their_order_in_every_life(farcall_job):
+def test_services_are_rebuilt_in_their_order_after_every_restart(farcall_job):
     services = [rpc.service(name, "worker1", Seeded) for name in "qwertyuiop"]
-    lives = [read_all(services)]
+    readings = [read_all(services)]
     for _ in range(2):
         renew(farcall_job, "worker1")
-        lives.append(read_all(services))
-    assert lives[1:] == [lives[0]] * 2
+        readings.append(read_all(services))
+    assert readings[1:] == [readings[0]] * 2
 
 
 def test_a_failed_rebuild_is_tried_again_before_later_ones(farcall_job, tmp_path):
@@ -75,6 +76,26 @@ def test_a_new_service_is_built_after_the_old_ones(farcall_job, tmp_path):
     add_faults(tmp_path, 1)
     renew(farcall_job, "worker1")
     assert rpc.service("new", "worker1", Seeded).rpc_sync().read()[1] == 1
+
+
+def block_if_exists(path):
+    if path.exists():
+        wait_event("go on")
+
+
+def count_waiting_new_services():
+    return len(rpc.hooks.state(Host).rebuilds._new_services)
+
+
+def test_a_new_service_that_times_out_behind_a_rebuild_is_forgotten(farcall_job, tmp_path):
+    rpc.service("old", "worker1", block_if_exists, (tmp_path / "block",))
+    (tmp_path / "block").touch()
+    renew(farcall_job, "worker1")
+    until_started("worker1", "go on")
+    with pytest.raises(rpc.RpcTimeoutError):
+        rpc.service("new", "worker1", dict, timeout=0.2)
+    eventually(lambda: rpc.rpc_sync("worker1", count_waiting_new_services) == 0, PATIENCE / 2)
+    rpc.rpc_sync("worker1", set_event, ("go on",))
 
 
 def test_closing_a_service_that_keeps_failing_lets_later_ones_go_on(farcall_job, tmp_path):
@@ -234,9 +255,9 @@ def unblock():
 
 @pytest.mark.parametrize("lost", ["worker2", 2])
 @pytest.mark.farcall(world_size=3)
-def test_a_new_life_knows_who_was_lost_before_it(farcall_job, lost):
+def test_a_new_incarnation_knows_who_was_lost_before_it(farcall_job, lost):
     lose(farcall_job, "worker2")
-    for _ in range(2):  # The first life to return records the loss, and the second only reads of it.
+    for _ in range(2):  # The first incarnation to return records the loss, and the second only reads of it.
         renew(farcall_job, "worker1")
         with pytest.raises(rpc.WorkerLostError, match="'worker2' is lost"):
             rpc.rpc_sync("worker1", rpc.rpc_sync, (lost, int))

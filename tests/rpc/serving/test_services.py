@@ -95,7 +95,7 @@ def test_of_many_claims_one_wins(farcall_job, exist_ok):
     assert len(set(owners) - {None}) == 1 and owners.count(None) == (0 if exist_ok else 3)
 
 
-def test_handles_follow_the_object_into_its_next_life(farcall_job):
+def test_handles_follow_the_object_into_its_next_incarnation(farcall_job):
     opening = [torch.zeros(100_000)]
     books = rpc.service("books", "worker1", Ledger, (opening,))
     opening[0].fill_(1)
@@ -152,7 +152,8 @@ def test_an_object_whose_maker_gave_up_is_dropped(farcall_job):
 
 def test_making_and_closing_a_service_does_not_look_at_the_others(farcall_job, monkeypatch):
     looked_at = []
-    latest, every = Names.latest, Names.all
+    latest = Names.latest
+    every = Names.all
     monkeypatch.setattr(Names, "latest", lambda names, entry: looked_at.append(entry) or latest(names, entry))
     monkeypatch.setattr(Names, "all", lambda names: looked_at.extend(every(names)) or every(names))
     services = [rpc.service(f"table{number}", number % 2, dict) for number in range(100)]
@@ -182,14 +183,18 @@ def outlive_everyone(url, pipe):
 
 
 def test_a_name_outlives_its_creator_its_worker_and_the_coordinator(processes, tmp_path):
-    url, (ours, theirs) = f"file://{tmp_path}/store", processes.pipe()
+    url = f"file://{tmp_path}/store"
+    ours, theirs = processes.pipe()
     for rank in range(3):
         processes.start(member, rank, url)
         eventually(
             lambda rank=rank: (tmp_path / "store").exists() and b'"w%d"' % rank in (tmp_path / "store").read_bytes()
         )
     driver = processes.start(outlive_everyone, url, theirs)
-    while ours.poll(30) and (rank := ours.recv()) is not None:
+    while ours.poll(30):
+        rank = ours.recv()
+        if rank is None:
+            break
         processes.start(member, rank, url)
     assert driver.result() is None
 
@@ -283,13 +288,16 @@ def test_an_object_keeps_to_its_own_thread(farcall_job):
 
 
 def test_a_coroutine_that_is_cancelled_before_that_thread_gets_to_it_is_dropped():
-    thread, may_go_on, ran = OwnThread("Busy"), threading.Event(), []
+    thread = OwnThread("Busy")
+    may_go_on = threading.Event()
+    ran = []
 
     async def method(_):
         ran.append("method")
 
     async def start_and_cancel():
-        weakref.finalize(argument := torch.ones(1), ran.append, "freed")
+        argument = torch.ones(1)
+        weakref.finalize(argument, ran.append, "freed")
         task = asyncio.create_task(thread.run_async(functools.partial(method, argument)))
         del argument
         await asyncio.sleep(0)
@@ -312,14 +320,16 @@ def test_a_coroutine_keeps_that_thread_whatever_its_tasks_raise(ending):
         raise ending
 
     async def method():
-        await asyncio.wait([task := asyncio.create_task(end())])
+        task = asyncio.create_task(end())
+        await asyncio.wait([task])
         return type(task.exception())
 
     assert asyncio.run(OwnThread("Parent").run_async(method)) is ending
 
 
 def test_a_coroutine_that_a_leftover_task_cancels_before_it_starts_says_so():
-    thread, leftovers = OwnThread("Swept"), []
+    thread = OwnThread("Swept")
+    leftovers = []
 
     async def sweep():
         await asyncio.sleep(0)
@@ -346,7 +356,8 @@ def test_a_coroutine_that_fails_on_that_thread_does_not_keep_its_object():
 
     gc.disable()
     try:
-        asyncio.run(call(instance := Failing()))
+        instance = Failing()
+        asyncio.run(call(instance))
         watched = weakref.ref(instance)
         del instance
         eventually(lambda: watched() is None)
