@@ -183,6 +183,7 @@ def test_a_notebooks_class_is_rebuilt_with_the_globals_that_it_first_had(farcall
 
 def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_job, monkeypatch):
     notebook = sys.modules["__main__"]
+    monkeypatch.delattr(notebook, "__file__", raising=False)  # A script's globals are not sent again.
     monkeypatch.setattr(notebook, "Tuned", None, raising=False)
     monkeypatch.setattr(notebook, "tuning", {"lr": 1}, raising=False)
     exec("class Tuned:\n def read(self): return tuning['lr']", vars(notebook))
