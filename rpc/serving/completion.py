@@ -48,7 +48,7 @@ def _new_stand_in(item: Any) -> Future[Any]:
 
 
 def _ask_owner(handle: RRef[Any]) -> Future[None]:
-    """It is asked by incarnation, so a lost one ends the future with `WorkerLostError`."""
+    """The question goes to the incarnation that made the handle, so its loss ends the future with `WorkerLostError`."""
     agent = current.agent()
     return agent.caller.start(agent.handles.owner_peer(handle), _when_made, (handle,), None, 0)
 
@@ -61,7 +61,9 @@ def _future_of(item: object) -> Future[Any]:
         raise TypeError(
             f"Only futures and RRefs can be waited for, not {item!r}. Pass what rpc_async or remote returns."
         )
-    return _stand_ins.get(item) or _stand_ins.setdefault(item, _new_stand_in(item))
+    if item in _stand_ins:
+        return _stand_ins[item]
+    return _stand_ins.setdefault(item, _new_stand_in(item))
 
 
 def _listed(items: Iterable[Awaited]) -> list[Awaited]:
@@ -70,28 +72,28 @@ def _listed(items: Iterable[Awaited]) -> list[Awaited]:
     return list(items)
 
 
-class _Watch:
-    """Notes the places of futures as they end. It leaves nothing on those that are still pending."""
+class _EndingOrder:
+    """Lists the indices of futures as they end. After `stop` it leaves nothing on those that are still pending."""
 
     def __init__(self, futures: Sequence[Future[Any]]) -> None:
         self.ended: deque[int] = deque()
         # It names no causes, since any one future will do, and the search for deadlocks takes each as needed.
         self.changed = Notifier(f"the first of {len(futures)} futures")
-        self._pending = {place: (future, partial(self._note, place)) for place, future in enumerate(futures)}
+        self._pending = {index: (future, partial(self._on_ended, index)) for index, future in enumerate(futures)}
 
     def start(self) -> None:
-        for future, listener in list(self._pending.values()):
+        for future, listener in self._pending.copy().values():
             future._listen(listener)
 
-    def _note(self, place: int) -> None:
-        if self._pending.pop(place, None):  # A listener may be called twice.
-            self.ended.append(place)
+    def _on_ended(self, index: int) -> None:
+        self._pending.pop(index, None)
+        self.ended.append(index)
         self.changed.notify()
 
     def stop(self) -> None:
-        pending, self._pending = self._pending, {}
-        for future, listener in list(pending.values()):
-            future._notifier.listeners.pop(listener, None)
+        for future, listener in self._pending.copy().values():
+            future._stop_listening(listener)
+        self._pending.clear()
 
 
 def wait(
@@ -103,38 +105,45 @@ def wait(
     """
     if not isinstance(count, int) or count < 0:
         raise ValueError(f"`count` is how many futures to wait for, not {count!r}. Pass seconds as `timeout=`.")
-    items, deadline = _listed(futures), deadline_after(timeout)
-    watched = list(map(_future_of, items))
-    pending = [each for each in watched if not each.done()]
-    if (missing := min(count, len(items)) - len(items) + len(pending)) > 0 and deadline > monotonic():
-        watch = _Watch(pending)
+    items = _listed(futures)
+    deadline = deadline_after(timeout)
+    watched = [_future_of(item) for item in items]
+    unfinished = [future for future in watched if not future.done()]
+    missing = min(count, len(items)) - (len(items) - len(unfinished))
+    if missing > 0 and deadline > monotonic():
+        order = _EndingOrder(unfinished)
         try:
-            watch.start()
-            watch.changed.wait_until(lambda: len(watch.ended) >= missing, deadline)
+            order.start()
+            order.changed.wait_until(lambda: len(order.ended) >= missing, deadline)
         finally:
-            watch.stop()
-    lists: tuple[list[Awaited], list[Awaited]] = [], []
+            order.stop()
+    done = []
+    pending = []
     for item, future in zip(items, watched, strict=True):
-        lists[not future.done()].append(item)
-    return lists
+        if future.done():
+            done.append(item)
+        else:
+            pending.append(item)
+    return done, pending
 
 
 def as_completed(futures: Iterable[Awaited], timeout: Seconds | None = None) -> Iterator[Awaited]:
     """Yield the futures and references as they end. `timeout` is for all of them, and counts from this call."""
     items = _listed(futures)
-    return _in_order_of_ending(items, list(map(_future_of, items)), deadline_after(timeout))
+    return _in_order_of_ending(items, [_future_of(item) for item in items], deadline_after(timeout))
 
 
 def _in_order_of_ending(items: list[Any], watched: list[Future[Any]], deadline: float) -> Iterator[Any]:
-    watch = _Watch(watched)
+    order = _EndingOrder(watched)
     watched.clear()
     try:
-        watch.start()
+        order.start()
         for left in range(len(items), 0, -1):
-            if not watch.changed.wait_until(lambda: watch.ended, deadline):
+            if not order.changed.wait_until(lambda: order.ended, deadline):
                 raise RpcTimeoutError(f"{left} of {len(items)} futures did not end in time. Pass a larger `timeout`.")
-            place = watch.ended.popleft()
-            item, items[place] = items[place], None  # So that a result goes when the program is done with it.
+            index = order.ended.popleft()
+            item = items[index]
+            items[index] = None  # So that a result goes when the program is done with it.
             yield item
     finally:
-        watch.stop()
+        order.stop()

@@ -5,8 +5,8 @@ Such a generator yields a future, and goes on when that is done.
 
 from __future__ import annotations
 
-import contextlib
 import logging
+import operator
 import threading
 import weakref
 from collections import deque
@@ -15,6 +15,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from farcall.backends.interrupts import CriticalSection, is_interruption
+from farcall.backends.locks import critical
 from farcall.rpc import hooks, streams, timing
 from farcall.rpc.codec import encoder, failures, parcels
 from farcall.rpc.codec.message import Encoded
@@ -59,13 +61,16 @@ def outcome_of(future: Future[T]) -> Steps[T]:
 
 
 def run_here(steps: Steps[T]) -> T:
-    """If Ctrl-C ends this, the call that it was waiting for is cancelled."""
+    """If a signal's handler ends this, the call that it was waiting for is cancelled."""
     future = None
     try:
         while True:
             future = next(steps)
-            with contextlib.suppress(Exception):  # That is for the generator.
+            try:
                 future.wait()
+            except Exception as error:  # The generator gets the future's own error from its `value`.
+                if is_interruption(error):
+                    raise
     except StopIteration as stop:
         result: T = stop.value
         return result
@@ -77,10 +82,14 @@ def run_here(steps: Steps[T]) -> T:
 
 
 class Waiter(Waitable, Generic[T]):
-    """What stands behind a future that is no one call's. A shutdown ends it, if nothing else has."""
+    """The source of a future that no single call finishes. A shutdown ends it, if nothing else has."""
 
-    def __init__(self, what: str, on_cancel: Callable[[], object], future: Future[T] | None = None) -> None:
-        self._what, self._on_cancel, self._stage = what, on_cancel, hooks.state(Backstage)
+    def __init__(
+        self, what: str, on_cancel: Callable[[], object] = lambda: None, future: Future[T] | None = None
+    ) -> None:
+        self._what = what
+        self._on_cancel = on_cancel
+        self._stage = hooks.state(Backstage)
         self.future: Future[T] = future or Future()
         self.future._source = self
         self._stage.waiters[self] = None
@@ -102,9 +111,11 @@ class Waiter(Waitable, Generic[T]):
         return self.future._finish(result, error, self._stage.pool, streams.mark())
 
     def give_up(self, error: BaseException) -> bool:
-        if gave_up := self.fail(error):
-            self._on_cancel()
-        return gave_up
+        with hooks.Deferred():
+            gave_up = self.fail(error)
+            if gave_up:
+                self._on_cancel()
+            return gave_up
 
     def cancel(self) -> bool:
         return self.give_up(RpcCancelledError(f"The wait for {self._what} was cancelled."))
@@ -112,7 +123,7 @@ class Waiter(Waitable, Generic[T]):
 
 def pause(what: str, seconds: float) -> Steps[None]:
     """A step that only lets time pass, between two attempts at `what`."""
-    waiter: Waiter[None] = Waiter(what, lambda: None)
+    waiter: Waiter[None] = Waiter(what)
     hooks.state(Backstage).later(seconds, partial(waiter.finish, None))
     yield from outcome_of(waiter.future)
 
@@ -121,45 +132,40 @@ def shut_down_error(what: str) -> ClosedError:
     return ClosedError(f"The wait for {what} has ended, since this worker has shut down.")
 
 
-class _Background(Generic[T]):
-    def __init__(self, what: str, steps: Steps[T], awaited: Future[Any], on_cancel: Callable[[], object]) -> None:
-        self._steps, self._stage = steps, hooks.state(Backstage)
-        self._awaited: Future[Any] | None = awaited
-        self._on_cancel = on_cancel
-        self.waiter: Waiter[T] = Waiter(what, self._cancel)
-        self._listen()
+class _BackgroundSteps(Waiter[T]):
+    """Takes each step on a pool thread, when the future that the step before it has yielded is done."""
 
-    def _cancel(self) -> None:
-        self._cancel_awaited()
-        self._on_cancel()
+    def __init__(self, what: str, steps: Steps[T], on_cancel: Callable[[], object]) -> None:
+        self._steps = steps
+        self._awaited: Future[Any] | None = None
+        super().__init__(what, on_cancel)
 
-    def _cancel_awaited(self) -> None:
-        if (awaited := self._awaited) is not None:
+    def give_up(self, error: BaseException) -> bool:
+        gave_up = super().give_up(error)
+        awaited = self._awaited
+        if gave_up and awaited is not None:
+            awaited.cancel()
+        return gave_up
+
+    def go_on_after(self, awaited: Future[Any]) -> None:
+        self._awaited = awaited
+        awaited._listen(partial(self._stage.soon, self._take_step))
+        if self.future.done():  # It was given up before `_awaited` was set.
             awaited.cancel()
 
-    def _listen(self) -> None:
-        assert self._awaited is not None
-        self._awaited._listen(partial(self._stage.soon, partial(self._go_on, [None])))
-        if self.waiter.future.done():
-            self._cancel_awaited()
-
-    def _go_on(self, once: list[None]) -> None:
-        try:
-            once.pop()  # A listener may be called twice.
-        except IndexError:
-            return
+    def _take_step(self) -> None:
         self._awaited = None
         try:
-            if self.waiter.future.done():
+            if self.future.done():
                 self._steps.close()
                 return
-            self._awaited = next(self._steps)
+            awaited = next(self._steps)
         except StopIteration as stop:
-            self.waiter.finish(stop.value)
+            self.finish(stop.value)
         except BaseException as error:
-            self.waiter.fail(error)
+            self.fail(error)
         else:
-            self._listen()
+            self.go_on_after(awaited)
 
 
 def run_in_background(what: str, steps: Steps[T], on_cancel: Callable[[], object] = lambda: None) -> Future[T]:
@@ -167,23 +173,30 @@ def run_in_background(what: str, steps: Steps[T], on_cancel: Callable[[], object
     try:
         awaited = next(steps)
     except StopIteration as stop:
-        (future := Future[T]()).set_result(stop.value)
+        future: Future[T] = Future()
+        future.set_result(stop.value)
         return future
-    return _Background(what, steps, awaited, on_cancel).waiter.future
+    with hooks.Deferred():
+        background = _BackgroundSteps(what, steps, on_cancel)
+        background.go_on_after(awaited)
+    return background.future
 
 
 class Backstage:
-    """What the features of one worker share."""
+    """What the features of one worker share: its threads, its encoder, and the waits that a shutdown must end."""
 
     def __init__(self) -> None:
         agent = current.agent()
-        self.pool, self.timer, self._packer, self._me = agent.executor, agent.timer, agent.packer, agent.me
+        self.pool = agent.executor
+        self.timer = agent.timer
+        self._packer = agent.packer
+        self._me = agent.me
         self.waiters: dict[Waiter[Any], None] = {}
         self.is_closed = False
 
     def soon(self, action: Callable[[], object]) -> None:
-        """Run it on a thread that Ctrl-C cannot strike and that no limit holds up."""
-        self.pool.submit(self.pool.urgent, _call, action)
+        """Run a quick action on a pool thread, ahead of users' functions and whatever the limit on threads."""
+        self.pool.submit(self.pool.urgent, operator.call, action)
 
     def later(self, seconds: float, action: Callable[[], object]) -> Scheduled:
         return self.timer.later(seconds, partial(self.soon, action))
@@ -205,35 +218,31 @@ class Backstage:
             waiter.give_up(shut_down_error(waiter.describe()))
 
 
-def _call(action: Callable[[], object]) -> None:
-    action()
-
-
 class Backlog:
-    """Runs one object's quick actions one after the other, on threads that Ctrl-C cannot strike.
+    """Runs one object's quick actions in order and one at a time, on pool threads. Adding one is safe anywhere.
 
     Thousands of waits can end at once. If each had a task that took the object's lock, the pool would see blocked
     threads and start more, which would only slow the one that holds the lock.
     """
 
     def __init__(self) -> None:
-        self._stage = hooks.state(Backstage)
+        self._serving = hooks.state(Backstage)
         self._actions: deque[Callable[[], object]] = deque()
         self._working = threading.Lock()
 
     def add(self, action: Callable[[], object]) -> None:
         self._actions.append(action)
-        self._stage.soon(self._work)
+        self._serving.soon(self._work)
 
     def deferred(self, function: Callable[..., object], *args: object) -> Callable[[], None]:
         """A callback that adds this call."""
         return partial(self.add, partial(function, *args))
 
     def later(self, seconds: float, function: Callable[..., object], *args: object) -> Scheduled:
-        return self._stage.timer.later(seconds, self.deferred(function, *args))
+        return self._serving.timer.later(seconds, self.deferred(function, *args))
 
     def _work(self) -> None:
-        # The second look finds an action that was added just before the release, and whose own task was turned away.
+        # An action may be added just before the release, and its own task find the lock taken. So this looks again.
         while self._actions and self._working.acquire(blocking=False):
             try:
                 while self._actions:
@@ -247,31 +256,31 @@ class Backlog:
 class DeadlineTimer:
     """Calls a method at the earliest time that was asked for.
 
-    It has one entry on the clock at most. It does not keep the method's object alive, and the entry goes with that.
+    It does not keep the method's object alive, and its one entry on the timer thread goes with that object.
     """
 
     def __init__(self, method: Callable[[], object]) -> None:
-        self._stage = hooks.state(Backstage)
+        self.lock = threading.RLock()
+        self._serving = hooks.state(Backstage)
         self._due = timing.NEVER
-        self._entries: list[Scheduled] = []
-        entries = self._entries
-        self._method = weakref.WeakMethod(method, lambda _: _cancel_all(entries))
+        self._scheduled: Scheduled | None = None
+        self._method = weakref.WeakMethod(method, lambda _: self._cancel())
 
+    @critical
     def fire_by(self, deadline: float) -> None:
-        """The method must ask again for the times that it still needs. Only one thread at a time may ask."""
-        if deadline < self._due or self._due < monotonic() - timing.OVERDUE_WAKING:  # Ctrl-C may have cut this short.
+        """The method may be called early, and must ask again for the times that it still needs."""
+        if deadline < self._due:
             self._due = deadline
-            _cancel_all(self._entries)
-            if deadline != timing.NEVER:
-                seconds = max(deadline - monotonic(), timing.TICK)
-                self._entries.append(self._stage.later(seconds, partial(self._ring, deadline)))
+            self._cancel()
+            self._scheduled = self._serving.later(max(deadline - monotonic(), timing.TICK), self._fire)
 
-    def _ring(self, deadline: float) -> None:
-        if deadline == self._due and (method := self._method()) is not None:
+    def _cancel(self) -> None:
+        if self._scheduled is not None:
+            self._scheduled.cancel()
+
+    def _fire(self) -> None:
+        with CriticalSection(self.lock):
             self._due = timing.NEVER
+        method = self._method()
+        if method is not None:
             method()
-
-
-def _cancel_all(entries: list[Scheduled]) -> None:
-    while entries:
-        entries.pop().cancel()

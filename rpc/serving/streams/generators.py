@@ -7,12 +7,11 @@ exception, the loss of either worker and cancelling all take the way that they t
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import threading
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +19,7 @@ from farcall.rpc import hooks, streams
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.bookkeeping import unlogged
-from farcall.rpc.core.calls.request import WANTED, Request, current_request
+from farcall.rpc.core.calls.request import Request, this_request
 from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.errors import ClosedError, RpcError
 from farcall.rpc.runtime import activities, fifo_lock, modes
@@ -34,25 +33,39 @@ from farcall.rpc.serving.serial import serial_objects
 from farcall.rpc.serving.steps import Backstage
 from farcall.rref.handle import RRef
 
-from .item_buffers import deliver
+from .item_buffers import RETURN_VALUE, deliver
 
-RETURN_VALUE = -1  # The place in the reader's inbox of what the generator returns.
+_EXHAUSTED = object()
+
+
+class _StreamCall(NamedTuple):
+    request: Request
+    number: int  # The reader's for the stream.
+    prefetch: int
+    subject: object  # The value whose method has made the generator, or None.
+    ended: Future[None]
 
 
 class _Producer:
     """Counts the items, and decides when the call ends. Nothing under the lock waits or runs the generator."""
 
-    def __init__(self, request: Request, number: int, prefetch: int, subject: object, ended: Future[None]) -> None:
-        agent = current.agent()
+    def __init__(self, call: _StreamCall) -> None:
         self.lock = threading.RLock()
-        self.request, self.key, self._subject = request, (request.peer.uid, number), subject
-        self._caller, self._stage, self._table = agent.caller, hooks.state(Backstage), hooks.state(_Producers)
-        self._status, self.ended = agent.status, ended
-        self._allowed, self._sent = prefetch, 0
+        self.request = call.request
+        self.ended = call.ended
+        self.key = call.request.peer.uid, call.number
+        self._number = call.number
+        self._subject = call.subject
+        self._agent = current.agent()
+        self._serving = hooks.state(Backstage)
+        self._producers = hooks.state(_Producers)
+        self._allowed = call.prefetch
+        self._sent = 0
         self._undelivered: dict[int, Future[None]] = {}
-        self._is_stopped = self._is_over = False
+        self._is_stopped = False
+        self._is_over = False
         self._modes = modes.OwnModes(modes.DEFAULT)
-        self._error: tuple[int, BaseException] | None = None  # With the place of the item that it stands for.
+        self._errors: dict[int, BaseException] = {}  # By the index of the item that each stands for. The first counts.
 
     def start(self) -> None:
         raise NotImplementedError
@@ -69,57 +82,56 @@ class _Producer:
     @hooks.locked
     def stop(self, error: BaseException | None = None) -> None:
         if error is not None and not self._is_over:
-            self._note(self._sent, error)
+            self._errors.setdefault(self._sent, error)
         self._is_stopped = True
         self._resume()
 
-    def _note(self, place: int, error: BaseException) -> None:
-        if self._error is None or place < self._error[0]:
-            self._error = place, error
-
     def _send(self, item: object, is_returned: bool = False) -> None:
-        """Outside the generator's modes, which must not see how it is encoded, but in the order of its CUDA streams."""
-        if self._status.is_forked_child:
+        """The item is encoded on the generator's CUDA streams, but outside its modes, which must not see that."""
+        if self._agent.status.is_forked_child:
             end_forked_child(
                 RuntimeError("A forked child cannot yield, because the stream is its parent's. Return or exit.")
             )
         if self._is_stopped:
             return
-        place = self._sent
-        arguments = self.key[1], RETURN_VALUE if is_returned else place, item
+        index = self._sent
+        arguments = self._number, RETURN_VALUE if is_returned else index, item
         try:
             with streams.Using(self._modes.streams):
-                delivery = self._caller.start(self.request.peer, deliver, arguments, None, 0)
+                delivery = self._agent.caller.start(self.request.peer, deliver, arguments, None, 0)
         except RpcError as error:
-            what = "the return value" if is_returned else f"item {place}"
+            what = "the return value" if is_returned else f"item {index}"
             error.add_note(f"That call carries {what} of a stream, which ends here.")
             raise
-        self._undelivered[place], self._sent = delivery, place + 1
-        delivery._listen(partial(self._stage.soon, partial(self._on_delivery, place)))
+        self._undelivered[index] = delivery
+        self._sent += 1
+        delivery._listen(partial(self._serving.soon, partial(self._on_delivery, index)))
 
     @hooks.locked
-    def _on_delivery(self, place: int) -> None:
-        if (delivery := self._undelivered.pop(place, None)) is not None and delivery._outcome is not None:
-            if (error := delivery._outcome.error) is not None:
-                self._note(place, error)
-                self.stop()
-            self._end_if_delivered()
+    def _on_delivery(self, index: int) -> None:
+        outcome = self._undelivered.pop(index)._outcome
+        if outcome is not None and outcome.error is not None:
+            self._errors.setdefault(index, outcome.error)
+            self.stop()
+        self._end_if_delivered()
 
     @hooks.locked
     def _finish(self, error: BaseException | None) -> None:
         if error is not None:
-            self._note(self._sent, error)
-        self._is_over, self._subject = True, None
+            self._errors.setdefault(self._sent, error)
+        self._is_over = True
+        self._subject = None
         self._end_if_delivered()
 
     def _end_if_delivered(self) -> None:
         if self._is_over and not self._undelivered:
-            self._table.remove(self)
-            self.ended._finish(None, self._error and self._error[1], self._stage.pool)
-            self._error = None
+            self._producers.by_key.pop(self.key, None)
+            error = self._errors[min(self._errors)] if self._errors else None
+            self._errors.clear()
+            self.ended._finish(None, error, self._serving.pool)
 
 
-class _Reader(Waitable):
+class _StreamReader(Waitable):
     """Like the callee of a call, the reader may need this worker to serve it before it answers."""
 
     def is_call(self) -> bool:
@@ -130,16 +142,15 @@ class _Reader(Waitable):
 
 
 class _PlainProducer(_Producer):
-    """Each step is a task of its own, so a generator that has run ahead, or waits for its turn, holds no thread."""
+    """Each step is a task of its own, so a generator holds no thread while it is ahead or its object is busy."""
 
-    def __init__(self, iterable: Iterable[Any], *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(self, iterable: Iterable[Any], call: _StreamCall) -> None:
+        super().__init__(call)
         with EndingForkedChild():
-            self._iterator, self._context = iter(iterable), contextvars.copy_context()
+            self._iterator = iter(iterable)
+        self._context = contextvars.copy_context()
         self._is_queued = False
-        self._kept_thread: Future[LockTicket | None] | None = (
-            None  # What a thread that stays for the next step waits for.
-        )
+        self._next_ticket: Future[LockTicket | None] | None = None  # Set if a thread stays for the next step.
 
     @hooks.locked
     def start(self) -> None:
@@ -150,31 +161,31 @@ class _PlainProducer(_Producer):
             self._is_queued = True
             serial_objects.when_turn_comes(self._subject, self._give_to_thread)
 
-    def _give_to_thread(self, turn: LockTicket | None) -> None:
-        pool = self._stage.pool
-        if self._kept_thread is None:
-            pool.submit(pool.nested, self._run, turn)
+    def _give_to_thread(self, ticket: LockTicket | None) -> None:
+        pool = self._serving.pool
+        if self._next_ticket is None:
+            pool.submit(pool.nested, self._run, ticket)
         else:
-            self._kept_thread._finish(turn, None, pool)
+            self._next_ticket._finish(ticket, None, pool)
 
-    def _run(self, turn: LockTicket | None) -> None:
+    def _run(self, ticket: LockTicket | None) -> None:
         """torch's profiler and some of its guards cannot move, so a generator that has one open keeps its thread."""
         was_profiling = torch.autograd._profiler_enabled()
-        while self._take_step(turn):
+        while self._take_step(ticket):
             has_profiler = torch.autograd._profiler_enabled() and not was_profiling
             if not (has_profiler or self._modes.have_guard_on_thread()):
                 self._go_on(None)
                 return
-            next_turn: Future[LockTicket | None] = Future()
-            self._go_on(next_turn)
-            next_turn._notifier.wait_until(next_turn.done, on=_Reader())
-            turn = next_turn.value()
+            next_ticket: Future[LockTicket | None] = Future()
+            self._go_on(next_ticket)
+            next_ticket._notifier.wait_until(next_ticket.done, on=_StreamReader())
+            ticket = next_ticket.value()
 
-    def _take_step(self, turn: LockTicket | None) -> bool:
+    def _take_step(self, ticket: LockTicket | None) -> bool:
         """Returns whether there are more."""
         error = None
         try:
-            if self._context.run(serial_objects.in_turn, self._subject, turn, self._step):
+            if self._context.run(serial_objects.in_turn, self._subject, ticket, self._step):
                 return True
         except BaseException as raised:
             error = failures.stored(raised, "in a stream")
@@ -183,8 +194,8 @@ class _PlainProducer(_Producer):
         return False
 
     @hooks.locked
-    def _go_on(self, kept_thread: Future[LockTicket | None] | None) -> None:
-        self._kept_thread = kept_thread
+    def _go_on(self, next_ticket: Future[LockTicket | None] | None) -> None:
+        self._next_ticket = next_ticket
         self._is_queued = False
         self._resume()
 
@@ -194,8 +205,8 @@ class _PlainProducer(_Producer):
             try:
                 has_more = not self._is_stopped and self._send_next()
             finally:
-                if not has_more and (close := getattr(self._iterator, "close", None)) is not None:
-                    self._modes.step(close)
+                if not has_more and hasattr(self._iterator, "close"):
+                    self._modes.step(self._iterator.close)
         return has_more
 
     def _send_next(self) -> bool:
@@ -206,7 +217,7 @@ class _PlainProducer(_Producer):
         else:
             self._send(item)
             return True
-        if returned is not None and not self._status.is_forked_child:
+        if returned is not None and not self._agent.status.is_forked_child:
             self._send(returned, is_returned=True)
         return False
 
@@ -241,25 +252,25 @@ def _go_on_with(steps: Coroutine[Any, None, Any], thrown: list[BaseException]) -
 
 
 class _AsyncProducer(_Producer):
-    def __init__(self, iterable: AsyncIterable[Any], *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(self, iterable: AsyncIterable[Any], call: _StreamCall) -> None:
+        super().__init__(call)
         self._iterable: AsyncIterable[Any] | None = iterable
         self._context = contextvars.copy_context()
         self._room: Future[None] = Future()
         self._running: Running | None = None
-        self._may_cancel = False  # Only while the generator runs, and only once.
+        self._may_cancel = False  # The task is cancelled only once, and only while the generator runs.
 
     def start(self) -> None:
         def failed(error: BaseException) -> None:
             is_ours = self._is_stopped and isinstance(error, asyncio.CancelledError)
             self._finish(None if is_ours else failures.stored(error, "in a stream"))
 
-        self._loop = current.agent().event_loop
-        self._running = self._loop.run(self._run(), self._finish, failed)
+        self._running = self._agent.event_loop.run(self._run(), self._finish, failed)
 
     def _resume(self) -> None:
-        self._room._finish(None, None, self._stage.pool)
-        if self._is_stopped and (running := self._running) is not None and (task := running.task) is not None:
+        self._room._finish(None, None, self._serving.pool)
+        task = None if self._running is None else self._running.task
+        if self._is_stopped and task is not None:
             task.get_loop().call_soon_threadsafe(self._cancel, task)
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
@@ -270,14 +281,16 @@ class _AsyncProducer(_Producer):
     async def _run(self) -> None:
         assert self._iterable is not None
         with EndingForkedChild():
-            iterator, self._iterable = aiter(self._iterable), None
+            iterator = aiter(self._iterable)
+        self._iterable = None
         aclose: Any = getattr(iterator, "aclose", None)
 
         async def step() -> bool:
             with EndingForkedChild():
-                if (item := await self._as_generator(anext(iterator, self))) is not self:
+                item = await self._as_generator(anext(iterator, _EXHAUSTED))
+                if item is not _EXHAUSTED:
                     self._send(item)
-            return item is not self
+            return item is not _EXHAUSTED
 
         async def close() -> None:
             with EndingForkedChild():
@@ -305,49 +318,35 @@ class _AsyncProducer(_Producer):
 
     async def _has_room(self) -> bool:
         while True:
-            self._room = room = Future[None]()
+            self._room = Future()  # It is set before the look, so that whoever makes room after that finishes it.
             if self._is_stopped or self._sent < self._allowed:
                 return not self._is_stopped
-            await room
+            await self._room
 
 
 class _Producers:
     def __init__(self) -> None:
-        agent = current.agent()
-        self._phases = agent.shutdown_phases
-        self._by_reader: dict[int, dict[int, _Producer]] = {}
-        self.lock = threading.RLock()
-        agent.shutdown_phases.at(GATHERED, self._stop_if_ending)
+        self.by_key: dict[tuple[int, int], _Producer] = {}  # By the reader, and its number for the stream.
+        self._phases = current.agent().shutdown_phases
+        self._phases.at(GATHERED, self._stop_if_ending)
 
     def start(self, producer: _Producer) -> None:
-        self._add(producer)
+        self.by_key[producer.key] = producer
         producer.start()
         request = producer.request
-        request.on_unwanted = partial(self._stop, *producer.key)
-        if request.peer.lost or request.interest != WANTED:
+        request.when_unwanted(partial(self._stop, producer.key))  # The request must not keep the generator alive.
+        if request.peer.lost:
             producer.stop()
         self._stop_if_ending()
 
-    @hooks.locked
-    def _add(self, producer: _Producer) -> None:
-        self._by_reader.setdefault(producer.key[0], {})[producer.key[1]] = producer
-
-    @hooks.locked
-    def remove(self, producer: _Producer) -> None:
-        (theirs := self._by_reader.get(producer.key[0], {})).pop(producer.key[1], None)
-        if not theirs:
-            self._by_reader.pop(producer.key[0], None)
-
-    def find(self, reader: int, number: int) -> _Producer | None:
-        return self._by_reader.get(reader, {}).get(number)
-
-    def _stop(self, reader: int, number: int) -> None:
-        if (producer := self.find(reader, number)) is not None:
+    def _stop(self, key: tuple[int, int]) -> None:
+        producer = self.by_key.get(key)
+        if producer is not None:
             producer.stop()
 
     def _stop_if_ending(self) -> None:
-        for theirs in list(self._by_reader.values()) if self._phases.phase >= GATHERED else ():
-            for producer in list(theirs.values()):
+        if self._phases.phase >= GATHERED:
+            for producer in self.by_key.copy().values():
                 producer.stop(ClosedError("This stream has ended, since the worker that runs it is shutting down."))
 
 
@@ -355,32 +354,32 @@ class _Producers:
 @async_execution
 def produce(made: RRef[Any], subject: RRef[Any] | int, number: int, prefetch: int) -> Future[None]:
     """`subject` is the value whose method makes the generator: its handle, a service's id for it, or 0."""
-    agent, request, ended = current.agent(), current_request.get(), Future[None]()
-    assert request is not None
+    agent = current.agent()
+    request = this_request()
+    ended: Future[None] = Future()
     slot = subject._slot if isinstance(subject, RRef) else agent.references.named(subject)
-    unstarted = [contextvars.copy_context()]
+    context = contextvars.copy_context()
 
     def begin() -> None:
         try:
-            if not isinstance(iterable := made.local_value(), AsyncIterable | Iterable):
+            iterable = made.local_value()
+            if not isinstance(iterable, AsyncIterable | Iterable):
                 raise TypeError(f"A stream needs a generator, but got {type(iterable).__name__}. Use `yield`.")
             shared_globals.of_call.set(made._slot.bindings)
+            call = _StreamCall(request, number, prefetch, None if slot is None else slot.value, ended)
             kind: Any = _AsyncProducer if isinstance(iterable, AsyncIterable) else _PlainProducer
-            hooks.state(_Producers).start(kind(iterable, request, number, prefetch, slot and slot.value, ended))
+            hooks.state(_Producers).start(kind(iterable, call))
         except BaseException as error:
             ended._finish(None, failures.bare(error), agent.executor)
 
-    def begin_soon() -> None:
-        with contextlib.suppress(IndexError):  # A listener may be called twice.
-            agent.executor.submit(agent.executor.nested, unstarted.pop().run, begin)
-
     ended._notifier.causes = (made._slot,)  # So that a method that reads a stream of its own object is seen as a cycle.
-    made._slot.when_filled(begin_soon)
+    made._slot.when_filled(partial(agent.executor.submit, agent.executor.nested, context.run, begin))
     return ended
 
 
 def allow(reader: int, number: int, count: int) -> None:
-    if (producer := hooks.state(_Producers).find(reader, number)) is not None:
+    producer = hooks.state(_Producers).by_key.get((reader, number))
+    if producer is not None:
         producer.allow(count)
 
 
@@ -388,7 +387,8 @@ def allow(reader: int, number: int, count: int) -> None:
 @async_execution
 def until_ended(reader: int, number: int) -> Future[None]:
     over: Future[None] = Future()
-    if (producer := hooks.state(_Producers).find(reader, number)) is None:
+    producer = hooks.state(_Producers).by_key.get((reader, number))
+    if producer is None:
         over.set_result(None)
     else:
         producer.stop()

@@ -20,9 +20,10 @@ from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import DEFAULT_PREFETCH, RRef
 
 from . import generators
-from .item_buffers import ItemBuffer, ItemBuffers
+from .item_buffers import RETURN_VALUE, ItemBuffer, ItemBuffers
 
 T = TypeVar("T")
+_NOT_YET = object()
 
 
 class Stream(Generic[T]):
@@ -30,67 +31,53 @@ class Stream(Generic[T]):
 
     def __init__(self, made: RRef[Any], subject: RRef[Any] | int, prefetch: int) -> None:
         agent = current.agent()
-        self._control_plane, self._timer, self._caller, self._status = (
-            agent.control_plane,
-            agent.timer,
-            agent.caller,
-            agent.status,
-        )
-        self._owner, self._me, self._prefetch = agent.handles.owner_peer(made), agent.uid, prefetch
-        self._number, self._taken, self._is_over = agent.call_table.new_id(), 0, False
-        self._inboxes = inboxes = hooks.state(ItemBuffers)
+        self._agent = agent
+        self._owner = agent.handles.owner_peer(made)
+        self._prefetch = prefetch
+        self._number = agent.call_table.new_id()
+        self._is_over = False
         self._returned: hooks.Handover[Any] | None = None
-        self._inbox = inbox = inboxes.by_number[self._number] = ItemBuffer(
-            f"an item from {self._owner.name!r}", Future()
-        )
-        self._drop = weakref.finalize(self, inboxes.drop, self._number)
-        self._drop.atexit = False
-        inbox.call = agent.caller.start(
-            self._owner, generators.produce, (made, subject, self._number, prefetch), None, 0
-        )
-        inbox.changed.causes = (inbox.call._notifier,)
-        inbox.call._listen(inbox.changed.notify)
+        self._buffer = ItemBuffer(f"an item from {self._owner.name!r}")
+        self._buffers = hooks.state(ItemBuffers)
+        with hooks.Deferred():
+            self._buffers.by_number[self._number] = self._buffer
+            weakref.finalize(self, self._buffers.drop, self._number).atexit = False
+            arguments = made, subject, self._number, prefetch
+            self._buffer.follow(agent.caller.start(self._owner, generators.produce, arguments, None, 0))
 
-    def _is_ready(self) -> bool:
-        return self._taken in self._inbox.items or self._inbox.call.done()
-
-    def _take(self, end: type[Exception]) -> list[T]:
-        """Nothing if the next item has yet to come, or if another thread was quicker.
-
-        Ctrl-C strikes, and threads switch, only at a call or a loop. There is none between the taking of the item
-        and the return from `__next__`, so an interrupted call takes nothing. Leaving a lock would be such a call.
-        """
-        has_ended = self._inbox.call.done()  # Read first, since that comes after all the items.
-        items = self._inbox.items
-        place = self._taken
-        arrived = items.get(place)
+    def _take(self, end: type[Exception]) -> Any:
+        """The next item, or `_NOT_YET`. If it is interrupted, it takes nothing."""
         if self._is_over:
             raise end
-        if arrived is None:
-            if has_ended and self._taken == place:
-                self._raise_ending(end)
-            return []
-        if not has_ended:
-            self._allow(place + 1 + self._prefetch)
-        taken = [arrived.take()]
-        if place not in items:
-            return []
-        del items[place]
-        self._taken = place + 1
-        return taken
+        has_ended = self._buffer.call.done()  # This is read first, since the call ends after all items have arrived.
+        item = None
+        try:
+            with hooks.Deferred():
+                item = self._buffer.pop()
+            if item is not None:
+                if not has_ended:
+                    self._allow_more()
+                return item.take()
+        except BaseException:
+            if item is not None:
+                self._buffer.put_back(item)
+            raise
+        if has_ended:
+            self._raise_ending(end)
+        return _NOT_YET
 
-    def _allow(self, count: int) -> None:
-        """Let the generator make this many items in all. Twice does no harm."""
-        allowance = generators.allow, (self._me, self._number, count)
-        self._control_plane.post(self._owner.uid, Notify(pickle.dumps(allowance)))
-        if len(self._inbox.items) <= self._prefetch // 2 + 1:  # Else the next tick is soon enough.
-            self._timer.wake()
+    def _allow_more(self) -> None:
+        """Tell the generator how many items it may have made in all."""
+        count = self._buffer.next_index + self._prefetch
+        allowance = generators.allow, (self._agent.uid, self._number, count)
+        self._agent.control_plane.post(self._owner.uid, Notify(pickle.dumps(allowance)))
+        if len(self._buffer.items) <= self._prefetch // 2:  # With more items in hand, the next tick is soon enough.
+            self._agent.timer.wake()
 
     def _raise_ending(self, end: type[Exception]) -> NoReturn:
         """The stream counts as over only at the last moment, so that Ctrl-C loses neither an error nor a result."""
-        if (returned := self._inbox.items.get(generators.RETURN_VALUE)) is not None:
-            self._returned = returned
-        self._inboxes.drop(self._number)
+        self._returned = self._buffer.items.get(RETURN_VALUE, self._returned)
+        self._buffers.drop(self._number)
         try:
             self._check_call()
             raise end() if self._returned is None else end(self._returned.take())
@@ -101,9 +88,9 @@ class Stream(Generic[T]):
 
     def _check_call(self) -> None:
         try:
-            self._inbox.call.value()
+            self._buffer.call.value()
         except RpcError:
-            if self._status.closed or self._inbox.is_cut_short:
+            if self._agent.status.closed or self._buffer.is_cut_short:
                 raise ClosedError("This stream has ended, since this worker has shut down.") from None
             raise
 
@@ -111,45 +98,56 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        while not (taken := self._take(StopIteration)):
+        while True:
+            item: T = self._take(StopIteration)
+            if item is not _NOT_YET:
+                return item
             check_may_wait("an item")
-            self._inbox.changed.wait_until(self._is_ready)
-        return taken[0]
+            self._buffer.changed.wait_until(self._buffer.is_ready)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        while not (taken := self._take(StopAsyncIteration)):
-            changed: Future[None] = Future()
-            changed._notifier.causes, listeners = (self._inbox.changed,), self._inbox.changed.listeners
-            listeners[listener := partial(changed._finish, None, None, None)] = None
-            try:
-                if not self._is_ready():
-                    await changed
-            finally:
-                listeners.pop(listener, None)
-        return taken[0]
+        while True:
+            item: T = self._take(StopAsyncIteration)
+            if item is not _NOT_YET:
+                return item
+            await self._until_changed()
+
+    async def _until_changed(self) -> None:
+        notifier = self._buffer.changed
+        changed: Future[None] = Future()
+        changed._notifier.causes = (notifier,)
+        listener = partial(changed._finish, None, None, None)
+        try:
+            notifier.listeners[listener] = None
+            if not self._buffer.is_ready():
+                await changed
+        finally:
+            notifier.listeners.pop(listener, None)
 
     def _stop(self) -> Future[None] | None:
         """Returns a short wait for the generator's `finally`, if that has yet to run."""
-        was_running, self._is_over = not self._inbox.call.done(), True
-        self._drop()
-        if not was_running or self._status.closed:
+        was_running = not self._buffer.call.done()
+        self._is_over = True
+        self._buffers.drop(self._number)
+        if not was_running or self._agent.status.closed:
             return None
-        return self._caller.start(
-            self._owner, generators.until_ended, (self._me, self._number), None, timing.CLOSING_STREAM
-        )
+        arguments = self._agent.uid, self._number
+        return self._agent.caller.start(self._owner, generators.until_ended, arguments, None, timing.CLOSING_STREAM)
 
     def close(self) -> None:
         """Stop the generator, which runs its `finally`. Dropping the iterator does the same."""
-        strand = waits.this_thread()
-        if (ending := self._stop()) is not None and strand.may_wait() and not strand.runs_event_loop:
+        ending = self._stop()
+        thread = waits.this_thread()
+        if ending is not None and thread.may_wait() and not thread.runs_event_loop:
             with contextlib.suppress(RpcError):
                 ending.wait()
 
     async def aclose(self) -> None:
-        if (ending := self._stop()) is not None:
+        ending = self._stop()
+        if ending is not None:
             with contextlib.suppress(RpcError):
                 await ending
 

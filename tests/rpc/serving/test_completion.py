@@ -19,25 +19,26 @@ def ended(result=None):
 
 
 def test_wait_returns_all_that_have_ended_in_their_order():
-    open_one, failed, torchs = rpc.Future(), rpc.Future(), torch.futures.Future()
+    open_one = rpc.Future()
+    failed = rpc.Future()
+    torchs = torch.futures.Future()
+    done = ended()
     failed.set_exception(ValueError())
-    futures = [open_one, failed, torchs, done := ended()]
-    assert (
-        rpc.wait(futures)
-        == rpc.wait(futures, 3, 0)
-        == rpc.wait(futures, 3, 0.01)
-        == ([failed, done], [open_one, torchs])
-    )
+    futures = [open_one, failed, torchs, done]
+    for arguments in ((), (3, 0), (3, 0.01)):
+        assert rpc.wait(futures, *arguments) == ([failed, done], [open_one, torchs])
     threading.Thread(target=torchs.set_result, args=(1,)).start()
     assert rpc.wait(iter(futures), count=3) == ([failed, torchs, done], [open_one])
     assert rpc.wait([]) == ([], []) and rpc.wait([done], count=5) == ([done], [])
 
 
 def test_waits_leave_nothing_on_what_is_still_pending():
-    futures, torchs = [rpc.Future() for _ in range(10_000)], torch.futures.Future()
+    futures = [rpc.Future() for _ in range(10_000)]
+    torchs = torch.futures.Future()
+    done = ended()
     for _ in range(3):
         assert not rpc.wait([*futures, torchs], timeout=0.05)[0]
-    assert next(rpc.as_completed([*futures, done := ended()])) is done
+    assert next(rpc.as_completed([*futures, done])) is done
     assert not any(each._notifier.listeners for each in futures)
     torchs = weakref.ref(torchs)
     gc.collect()
@@ -47,9 +48,9 @@ def test_waits_leave_nothing_on_what_is_still_pending():
 def test_as_completed_follows_the_order_of_ending_and_times_out():
     futures = [rpc.Future() for _ in range(3)]
     order = rpc.as_completed(futures, timeout=0)
-    for place in (2, 0):
-        futures[place].set_result(place)
-        assert next(order) is futures[place]
+    for index in (2, 0):
+        futures[index].set_result(index)
+        assert next(order) is futures[index]
     with pytest.raises(rpc.RpcTimeoutError, match="1 of 3 futures"):
         next(order)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -55,8 +56,9 @@ def test_items_are_copies_and_the_error_comes_after_them(farcall_job, generator)
         async for item in rpc.stream("worker1", generator, (20, KeyError("at the end"))):
             got.append(int(item[0]))
 
+    got = []
     with pytest.raises(KeyError, match="(?s)at the end.*in counting"):
-        asyncio.run(read(got := []))
+        asyncio.run(read(got))
     assert got == list(range(20))
 
 
@@ -65,7 +67,8 @@ def test_items_are_copies_and_the_error_comes_after_them(farcall_job, generator)
 def test_it_runs_only_so_far_ahead_and_is_stopped(farcall_job, generator, ending):
     items = rpc.stream("worker1", generator, prefetch=3)
     eventually(lambda: rpc.rpc_sync(1, count_made) == 3)
-    next(items), next(items)
+    next(items)
+    next(items)
     eventually(lambda: rpc.rpc_sync(1, count_made) == 5)
     if ending == "close":
         items.close()
@@ -79,7 +82,8 @@ kept = []
 
 
 def open_stream(generator):
-    kept.append(items := rpc.stream("worker2", generator))
+    items = rpc.stream("worker2", generator)
+    kept.append(items)
     next(items)
 
 
@@ -89,7 +93,8 @@ def test_a_death_at_either_end(farcall_job, generator):
     rpc.rpc_sync("worker1", open_stream, (generator,))
     farcall_job.kill("worker1")
     rpc.rpc_sync("worker2", wait_event, ("ended",))
-    next(items := rpc.stream("worker2", generator))
+    items = rpc.stream("worker2", generator)
+    next(items)
     farcall_job.kill("worker2")
     with pytest.raises(rpc.WorkerLostError):
         list(items)
@@ -201,6 +206,13 @@ def test_ctrl_c_at_any_point_loses_no_item(farcall_job, prefetch):
     assert got == list(range(len(got)))
 
 
+def test_threads_that_share_a_stream_get_each_item_once(farcall_job):
+    items = rpc.stream(1, range, (500,))
+    with ThreadPoolExecutor(4) as pool:
+        shares = list(pool.map(list, [items] * 4))
+    assert sorted(itertools.chain(*shares)) == list(range(500))
+
+
 def failing():
     raise KeyError("at the end")
     yield
@@ -209,7 +221,7 @@ def failing():
 @pytest.mark.parametrize(("generator", "ending"), [(lambda: returning("done", 0), "done"), (failing, "at the end")])
 def test_ctrl_c_at_any_point_loses_no_ending(farcall_job, generator, ending):
     items = rpc.stream(1, generator)
-    eventually(items._is_ready)
+    eventually(items._buffer.is_ready)
     endings = []
 
     def read_the_end():
@@ -247,7 +259,8 @@ def test_closing_a_stream_does_not_look_at_the_others(farcall_job):
 @rpc.serial
 class Log:
     def __init__(self):
-        self.lines, self.is_busy = [], False
+        self.lines = []
+        self.is_busy = False
 
     def add(self, line):
         assert not self.is_busy
@@ -264,7 +277,7 @@ class Log:
             yield line
 
 
-def test_a_methods_steps_take_turns_with_other_calls(farcall_job):
+def test_a_methods_steps_alternate_with_other_calls(farcall_job):
     for log in (rpc.remote(1, Log), rpc.service("log", 1, Log)):
         for number in range(30):
             log.rpc_async().add(number)
@@ -292,7 +305,8 @@ def test_an_open_stream_does_not_hold_up_shutdown(processes, tmp_path, is_elasti
 def leave_a_stream_open(rank, size, url):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, init_method=url)
     rpc.wait_for_worker(f"w{1 - rank}")
-    next(items := rpc.stream(1 - rank, counting))
+    items = rpc.stream(1 - rank, counting)
+    next(items)
     rpc.barrier()
     rpc.shutdown(check_leaks=True)
     wait_event("ended")
