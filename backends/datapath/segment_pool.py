@@ -1,4 +1,4 @@
-"""The poster's side of `postings`."""
+"""The writer's side of `segments`."""
 
 from __future__ import annotations
 
@@ -6,85 +6,130 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import weakref
-from collections import deque
 from collections.abc import Sequence
+from time import monotonic
 
-from . import arena, segments
+from farcall.backends.locks import locked
+
+from . import arena
 from .buffers import LARGE_PART, has_room_for, scatter, size_class
 from .segment_reader import SegmentReader
-from .segments import DOOR, STAMP_BYTES, WHOLE, Layout, Posting, Stretch
+from .segments import STAMP_BYTES, Layout, PageLocks, Pages, SegmentLocation
 
-_MOST_WATCHED = 32  # Sheets that readers still use. Each costs a descriptor.
+# Each file costs a descriptor, so further segments share these. One file for all would do, but once its writer is dead
+# nobody frees a part of a file, and a reader that kept one tensor would keep every value.
+MAX_FILES = 16
+_MAX_TRIED = 32  # Asking whether a retired segment is free costs a system call.
+
+
+class _SegmentFile:
+    """It is closed with its last segment. No range is given out twice: a freed one is a hole, and costs nothing."""
+
+    def __init__(self) -> None:
+        self.name = f"farcall-{os.urandom(8).hex()}"
+        self.fd = arena.new_memfd(self.name)
+        self.size = 0
+        weakref.finalize(self, os.close, self.fd).atexit = False
 
 
 class SharedSegment:
-    def __init__(self, size: int) -> None:
-        self._name = f"farcall-{os.urandom(8).hex()}"
-        self._fd = fd = arena.new_memfd(self._name)
-        weakref.finalize(self, os.close, fd).atexit = False
-        os.ftruncate(fd, size)
-        os.posix_fallocate(fd, 0, size)  # A lack of memory is then an error here, and no SIGBUS later.
-        self._memory = arena.map_shared(fd, 0, size)
-        self.size, self.is_whole = size, True
-        self._filled: list[Stretch] = []
+    def __init__(self, file: _SegmentFile, size: int) -> None:
+        self._file = file
+        self._offset = file.size
+        try:
+            os.posix_fallocate(file.fd, file.size, size)  # A lack of memory is then an error here, and no SIGBUS later.
+            self._memory = arena.map_shared(file.fd, file.size, size)
+        except OSError:
+            os.ftruncate(file.fd, file.size)
+            raise
+        file.size += size
+        self._locks = PageLocks(file.fd, self._offset)
+        self._filled: list[Pages] = []
+        self.size = size
+        self.has_holes = False
 
-    def post(self, parts: Sequence[memoryview]) -> Posting:
-        layout = Layout(sizes := list(map(len, parts)))
-        self._filled = [*layout.large.values(), (layout.small_from, self.size - layout.small_from)]
+    def write(self, parts: Sequence[memoryview]) -> SegmentLocation:
+        sizes = [len(part) for part in parts]
+        layout = Layout(sizes)
+        self._filled = [*layout.large.values(), Pages(layout.small_from, self.size - layout.small_from)]
         scatter(memoryview(self._memory), layout.starts, parts)
-        self._memory[:STAMP_BYTES] = stamp = os.urandom(STAMP_BYTES)
-        return Posting(f"/proc/{os.getpid()}/fd/{self._fd}", self._name, stamp, sizes)
+        stamp = os.urandom(STAMP_BYTES)
+        self._memory[:STAMP_BYTES] = stamp
+        path = f"/proc/{os.getpid()}/fd/{self._file.fd}"
+        return SegmentLocation(path, self._file.name, self._offset, self.size, stamp, sizes)
 
     def withdraw(self) -> bool:
         """Let no new reader in. Returns whether none is left."""
         self._memory[:STAMP_BYTES] = bytes(STAMP_BYTES)
-        return not segments.is_locked(self._fd, WHOLE)
+        return not self._locks.is_locked_elsewhere(Pages(0, self.size))
 
-    def shed(self) -> bool:
+    def free_unused(self) -> bool:
         """Withdraw, and free the pages that no reader uses, whoever has them mapped. Returns whether that was all."""
-        is_free = self.withdraw()
-        if not segments.is_locked(self._fd, DOOR):
-            self.is_whole, filled, self._filled = False, self._filled, []
-            for stretch in [each for each in filled if each[1]]:
-                if segments.is_locked(self._fd, stretch):
-                    self._filled.append(stretch)
-                else:
-                    arena.punch(self._memory, *stretch)
-        return is_free
+        self.has_holes = True
+        if self.withdraw():
+            arena.punch(self._memory, 0, self.size)
+            return True
+        still_used = []
+        for pages in self._filled:
+            if self._locks.is_locked_elsewhere(pages):
+                still_used.append(pages)
+            elif pages.size:
+                arena.punch(self._memory, pages.start, pages.size)
+        self._filled = still_used
+        return False
 
 
 class SegmentPool:
-    """For one thread at a time."""
+    """All the segments that one worker writes."""
 
     def __init__(self) -> None:
-        self._retired: deque[SharedSegment] = deque()  # Oldest first.
+        self.lock = threading.RLock()
+        self._files: weakref.WeakSet[_SegmentFile] = weakref.WeakSet()
+        self._retired: dict[SharedSegment, float] = {}  # With the time, oldest first.
 
-    def take_sheet(self, sizes: Sequence[int]) -> SharedSegment | None:
+    @locked
+    def take(self, part_sizes: Sequence[int]) -> SharedSegment | None:
         """One that was used before if possible, since fresh memory is slow. None if there can be none."""
-        size = size_class(Layout(sizes).end)
-        for sheet in self._retired:
-            if sheet.is_whole and sheet.size == size and sheet.withdraw():
-                self._retired.remove(sheet)
-                return sheet
-        for sheet in [each for each in self._retired if each.withdraw()]:
-            sheet.shed()
-            self._retired.remove(sheet)
+        size = size_class(Layout(part_sizes).end)
+        candidates = [each for each in self._retired.copy() if each.size == size and not each.has_holes]
+        for segment in reversed(candidates[-_MAX_TRIED:]):  # Newest first, so that a surplus grows old and is freed.
+            if segment.withdraw():
+                del self._retired[segment]
+                return segment
+        if not has_room_for(size):
+            self.trim(monotonic())
         with contextlib.suppress(OSError):
-            return SharedSegment(size) if _is_supported() and has_room_for(size) else None
+            if _is_supported() and has_room_for(size):
+                return SharedSegment(self._choose_file(), size)
         return None
 
-    def retire(self, sheet: SharedSegment) -> None:
-        self._retired.append(sheet)
-        if len(self._retired) > _MOST_WATCHED:
-            self._retired.popleft().shed()
+    def _choose_file(self) -> _SegmentFile:
+        files = list(self._files)
+        if len(files) >= MAX_FILES:
+            return min(files, key=lambda file: file.size)
+        file = _SegmentFile()
+        self._files.add(file)
+        return file
 
-    def trim(self, spare: int) -> bool:
-        """Free all that no reader has, less the `spare` latest sheets. Returns whether more may come free."""
-        for sheet in list(self._retired)[: -spare or None]:
-            if sheet.shed():
-                self._retired.remove(sheet)
+    def retire(self, segment: SharedSegment) -> None:
+        """Its value is no longer offered, though readers may still use it. Safe in a destructor."""
+        self._retired[segment] = monotonic()
+
+    @locked
+    def trim(self, retired_by: float) -> bool:
+        """Free what no reader uses of the segments that were retired by then. Returns whether more may come free."""
+        for segment, retired_at in self._retired.copy().items():
+            if retired_at <= retired_by and segment.free_unused():
+                del self._retired[segment]
         return bool(self._retired)
+
+    @locked
+    def close(self) -> None:
+        """What readers still use goes with its file."""
+        self.trim(monotonic())
+        self._retired.clear()
 
 
 @functools.cache
@@ -92,6 +137,6 @@ def _is_supported() -> bool:
     """Sandboxes that imitate Linux need not keep a lock for a mapping."""
     if sys.platform != "linux" or not arena.available():
         return False
-    sheet = SharedSegment(2 * LARGE_PART)
-    parts = SegmentReader().read(sheet.post([memoryview(bytearray(LARGE_PART))]))
-    return parts is not None and not sheet.withdraw()
+    segment = SharedSegment(_SegmentFile(), 2 * LARGE_PART)
+    parts = SegmentReader().read(segment.write([memoryview(bytearray(LARGE_PART))]))
+    return parts is not None and not segment.withdraw()

@@ -1,10 +1,11 @@
-"""The reader's side of `postings`. It keeps its mappings, since filling their page tables costs as much as a copy."""
+"""The reader's side of `segments`. It keeps its mappings, since filling their page tables costs as much as a copy."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 from time import monotonic
 from typing import Any
@@ -12,54 +13,72 @@ from typing import Any
 import numpy as np
 
 from farcall.backends import timing
+from farcall.backends.locks import locked
 
-from . import arena, segments
+from . import arena
 from .buffers import BufferPool
-from .segments import DOOR, STAMP_BYTES, WHOLE, Layout, Posting, Stretch
+from .segments import STAMP_BYTES, Layout, PageLocks, Pages, SegmentLocation
 
-_MOST_VIEWS = 32  # Each costs a descriptor. The stretches of one that is forgotten stay locked until all are free.
-_PRESENT, _SWAPPED = 4, 2  # The top three bits of an entry in /proc/self/pagemap, for a page that is no file's.
+MAX_VIEWS = 32  # Each costs a descriptor. The pages of one that is forgotten stay locked until all its parts are gone.
+# The top three bits of an entry in /proc/self/pagemap, for a page that is no file's.
+_PRESENT = 4
+_SWAPPED = 2
 
+# Their lengths are counters, which any number of threads can raise at once.
 _forks_begun: list[None] = []
 _forks_ended: list[None] = []
 
 
-class _View:
-    """One private mapping of a sheet. It serves one reading at a time, since each must be able to write."""
+class _SegmentView:
+    """One private mapping of a segment. It serves one read at a time, since each reader must be able to write."""
 
-    def __init__(self, posting: Posting) -> None:
-        if os.readlink(posting.path) != (expected := f"/memfd:{posting.name} (deleted)"):
-            raise FileNotFoundError(posting.path)
-        self.name, self._fd = posting.name, os.open(posting.path, os.O_RDONLY | os.O_NONBLOCK)
+    def __init__(self, location: SegmentLocation) -> None:
+        expected = f"/memfd:{location.file_name} (deleted)"
+        if os.readlink(location.path) != expected:
+            raise FileNotFoundError(location.path)
+        self._fd = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self._fd).atexit = False
         if os.readlink(f"/proc/self/fd/{self._fd}") != expected:  # The number has gone to another file meanwhile.
-            raise FileNotFoundError(posting.path)
-        self._mapping = arena.map_private(self._fd, 0, os.fstat(self._fd).st_size)
-        self.lent: list[tuple[weakref.ref[Any], Stretch]] = []
-        self.used_at, self._forks = 0.0, 0
+            raise FileNotFoundError(location.path)
+        self._location = location
+        self._mapping = arena.map_private(self._fd, location.offset, location.size)
+        self._locks = PageLocks(self._fd, location.offset)
+        self._whole = Pages(0, location.size)
+        self._forks_before_read = 0
+        self.lent: dict[Pages, weakref.ref[Any]] = {}  # The arrays through which the program has the large parts.
+        self.used_at = 0.0
 
-    def lend(self, posting: Posting, pool: BufferPool) -> list[memoryview] | None:
+    def can_read(self, location: SegmentLocation) -> bool:
+        own = self._location
+        return not self.lent and own.file_name == location.file_name and own.offset == location.offset
+
+    def read(self, location: SegmentLocation) -> list[memoryview] | None:
         if self.used_at and self._may_be_written():
             self._mapping.madvise(mmap.MADV_DONTNEED)
-        self.used_at, self._forks = monotonic(), len(_forks_ended)
-        segments.lock(self._fd, WHOLE)
-        if self._mapping[:STAMP_BYTES] != posting.stamp:
-            segments.unlock(self._fd, WHOLE)
+        self.used_at = monotonic()
+        self._forks_before_read = len(_forks_ended)
+        self._locks.lock(self._whole)
+        # If the segment has been freed, a look through the mapping would give it a page again.
+        if os.pread(self._fd, STAMP_BYTES, location.offset) != location.stamp:
+            self._locks.unlock(self._whole)
             return None
-        layout, sizes, parts = Layout(posting.sizes), posting.sizes, {}
-        for place, stretch in layout.large.items():
-            array = np.frombuffer(self._mapping, np.uint8, sizes[place], stretch[0])
-            self.lent.append((weakref.ref(array), stretch))
-            parts[place] = array.data
-        if small := layout.small:
-            starts, lengths = [layout.starts[each] for each in small], [sizes[each] for each in small]
-            parts.update(zip(small, pool.gather(memoryview(self._mapping), starts, lengths), strict=True))
-        segments.unlock(self._fd, (layout.small_from, 0))
-        segments.unlock(self._fd, DOOR)
-        return [parts[place] for place in range(len(sizes))]
+        sizes = location.part_sizes
+        layout = Layout(sizes)
+        parts = {}
+        for index, pages in layout.large.items():
+            array = np.frombuffer(self._mapping, np.uint8, sizes[index], pages.start)
+            self.lent[pages] = weakref.ref(array)
+            parts[index] = array.data
+        if layout.small:
+            starts = [layout.starts[index] for index in layout.small]
+            copies = BufferPool().gather(memoryview(self._mapping), starts, [sizes[index] for index in layout.small])
+            parts.update(zip(layout.small, copies, strict=True))
+        self._locks.unlock(Pages(layout.small_from, location.size - layout.small_from))
+        self._locks.unlock(Pages(0, mmap.PAGESIZE))
+        return [parts[index] for index in range(len(sizes))]
 
     def _may_be_written(self) -> bool:
-        """A page that was written is this process's own, and would hide the sheet's."""
+        """A page that was written is this process's own, and would hide the segment's."""
         first = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping)) // mmap.PAGESIZE
         size = 8 * (len(self._mapping) // mmap.PAGESIZE)
         try:
@@ -70,55 +89,64 @@ class _View:
         flags = np.frombuffer(entries, np.uint64) >> np.uint64(61)
         return len(entries) < size or bool(((flags == _PRESENT) | (flags == _SWAPPED)).any())
 
-    def take_back(self, piecemeal: bool) -> bool:
+    def unlock_dropped(self, part_by_part: bool) -> bool:
         """Unlock what the program has dropped. Returns False if a fork shares the locks, which must then stay."""
         if not self.lent:
             return True
-        dropped = {stretch for array, stretch in self.lent if array() is None}
-        if len(_forks_begun) != self._forks:
+        dropped = [pages for pages, array in self.lent.items() if array() is None]
+        if len(_forks_begun) != self._forks_before_read:
             return False
         if len(dropped) == len(self.lent):
-            self.lent = []
-            segments.unlock(self._fd, WHOLE)
-        elif piecemeal:
-            self.lent = [each for each in self.lent if each[1] not in dropped]
-            for stretch in dropped:
-                self._mapping.madvise(mmap.MADV_DONTNEED, *stretch)
-                segments.unlock(self._fd, stretch)
+            self.lent = {}
+            self._locks.unlock(self._whole)
+        elif part_by_part:
+            for pages in dropped:
+                del self.lent[pages]
+                self._mapping.madvise(mmap.MADV_DONTNEED, pages.start, pages.size)
+                self._locks.unlock(pages)
         return True
 
 
 class SegmentReader:
-    """For one thread at a time. A view is out of the list while it changes, so Ctrl-C only costs that view."""
-
     def __init__(self) -> None:
-        self._views: list[_View] = []
+        self.lock = threading.RLock()
+        self._views: list[_SegmentView] = []  # The one that was used last is last.
         _readers.add(self)
 
-    def read(self, posting: Posting) -> list[memoryview] | None:
-        """The parts, each the reader's own. None if the posting is withdrawn, or out of this process's reach."""
-        self._take_back(piecemeal=len(self._views) >= _MOST_VIEWS)
-        idle = [each for each in self._views if each.name == posting.name and not each.lent]
+    @locked
+    def read(self, location: SegmentLocation) -> list[memoryview] | None:
+        """The parts, each the reader's own. None if the segment is withdrawn, or out of this process's reach."""
+        self._unlock_dropped(part_by_part=len(self._views) >= MAX_VIEWS)
         try:
-            view = self._views.pop(self._views.index(idle[0])) if idle else _View(posting)
-            parts = view.lend(posting, BufferPool())
+            view = self._take_view(location)
+            parts = view.read(location)
         except OSError:
             return None
-        self._views = [*self._views[1 - _MOST_VIEWS :], view]
+        self._views.append(view)
+        del self._views[:-MAX_VIEWS]
         return parts
 
-    def _take_back(self, piecemeal: bool) -> None:
-        views, self._views = self._views, []
-        self._views = [each for each in views if each.take_back(piecemeal)]
+    def _take_view(self, location: SegmentLocation) -> _SegmentView:
+        """It leaves the list, so that if the read fails, it goes and takes its locks along."""
+        for view in self._views:
+            if view.can_read(location):
+                self._views.remove(view)
+                return view
+        return _SegmentView(location)
 
+    def _unlock_dropped(self, part_by_part: bool) -> None:
+        self._views = [view for view in self._views if view.unlock_dropped(part_by_part)]
+
+    @locked
     def trim(self) -> bool:
         """Returns whether there may be more to do later."""
-        self._take_back(piecemeal=True)
+        self._unlock_dropped(part_by_part=True)
         oldest_kept = monotonic() - timing.IDLE_MEMORY
-        self._views = [each for each in self._views if each.lent or each.used_at > oldest_kept]
+        self._views = [view for view in self._views if view.lent or view.used_at > oldest_kept]
         return bool(self._views)
 
     def close(self) -> None:
+        """It takes no lock, since in a forked child the lock's holder may be gone."""
         self._views = []
 
 

@@ -1,11 +1,14 @@
-"""The format of shared memory in which one process posts parts, and from which any other on its host can map them.
+"""A segment: shared memory into which one process writes a value's parts, and which any other on its host can map.
 
-A *sheet* is a memfd with one posting. A reader opens it through /proc and maps it privately, so it may write. It holds
-a read lock on each stretch that it uses. The lock belongs to the open file, which the mapping keeps, so it passes to
-forks and ends with a death. So the poster can see which pages are free to use again.
+A segment is a range of a memfd. A reader opens the file through /proc and maps the range privately, so it may write. It
+holds a read lock on the pages that it uses. The lock belongs to the open file, which the mapping keeps, so it passes to
+forks and ends with a death. So the writer can see which pages are free to use again.
 
-A sheet begins with its posting's stamp. The poster wipes that before it looks at the locks, and a reader checks it
-after taking one, so one of the two always sees the other.
+The first page holds a stamp, which is new for each value. The writer wipes it before it looks at the locks, and a
+reader checks it after taking one, so one of the two always sees the other.
+
+Messages do not use segments. A message has one receiver, which may write to the very pages and gives them back with one
+store (see `arena.py`). That is much quicker, but cannot serve several readers that may each write, or die.
 """
 
 from __future__ import annotations
@@ -19,53 +22,70 @@ from typing import NamedTuple
 from .buffers import LARGE_PART
 
 STAMP_BYTES = 16
-_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # Linux's, which a Python that was built against an old libc lacks.
+# These are Linux's values, which a Python that was built against an old libc lacks.
+_F_OFD_GETLK = 36
+_F_OFD_SETLK = 37
 _F_RDLCK, _F_WRLCK, _F_UNLCK = range(3)
 _LOCK = struct.Struct("hhqqi4x")
 
-Stretch = tuple[int, int]  # A start and a size. Size 0 goes on to the end.
-WHOLE, DOOR = (0, 0), (0, mmap.PAGESIZE)
+
+class Pages(NamedTuple):
+    """Counted in bytes, from the start of a segment."""
+
+    start: int
+    size: int
 
 
-class Posting(NamedTuple):
+class SegmentLocation(NamedTuple):
     """Where a reader finds the parts."""
 
     path: str
-    name: str
+    file_name: str
+    offset: int
+    size: int
     stamp: bytes
-    sizes: list[int]
+    part_sizes: list[int]
 
 
 class Layout:
-    """The large parts come first, on pages of their own."""
+    """After the stamp come the large parts, on pages of their own, and then the small ones."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.starts, end = [0] * len(sizes), mmap.PAGESIZE
-        self.large: dict[int, Stretch] = {}  # By their place among the parts.
-        for place, size in enumerate(sizes):
+        self.starts = [0] * len(sizes)
+        self.large: dict[int, Pages] = {}  # By the part's index.
+        self.end = mmap.PAGESIZE
+        for index, size in enumerate(sizes):
             if size >= LARGE_PART:
-                self.large[place] = end, (pages := -(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
-                self.starts[place], end = end, end + pages
-        self.small_from, self.small = end, [place for place in range(len(sizes)) if place not in self.large]
-        for place in self.small:
-            self.starts[place], end = end, end + sizes[place]
-        self.end = end
+                self.starts[index] = self.end
+                self.large[index] = Pages(self.end, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
+                self.end += self.large[index].size
+        self.small_from = self.end
+        self.small = [index for index in range(len(sizes)) if index not in self.large]
+        for index in self.small:
+            self.starts[index] = self.end
+            self.end += sizes[index]
 
 
-def _ask(fd: int, command: int, kind: int, stretch: Stretch) -> int:
-    import fcntl
+class PageLocks:
+    """The locks on one segment, as seen through one open file."""
 
-    return int(_LOCK.unpack(fcntl.fcntl(fd, command, _LOCK.pack(kind, os.SEEK_SET, *stretch, 0)))[0])
+    def __init__(self, fd: int, offset: int) -> None:
+        self._fd = fd
+        self._offset = offset
 
+    def lock(self, pages: Pages) -> None:
+        self._request(_F_OFD_SETLK, _F_RDLCK, pages)
 
-def lock(fd: int, stretch: Stretch) -> None:
-    _ask(fd, _F_OFD_SETLK, _F_RDLCK, stretch)
+    def unlock(self, pages: Pages) -> None:
+        self._request(_F_OFD_SETLK, _F_UNLCK, pages)
 
+    def is_locked_elsewhere(self, pages: Pages) -> bool:
+        return self._request(_F_OFD_GETLK, _F_WRLCK, pages) != _F_UNLCK
 
-def unlock(fd: int, stretch: Stretch) -> None:
-    _ask(fd, _F_OFD_SETLK, _F_UNLCK, stretch)
+    def _request(self, command: int, kind: int, pages: Pages) -> int:
+        import fcntl
 
-
-def is_locked(fd: int, stretch: Stretch) -> bool:
-    """Through some other open file."""
-    return _ask(fd, _F_OFD_GETLK, _F_WRLCK, stretch) != _F_UNLCK
+        if not pages.size:  # The kernel would take it for the rest of the file.
+            return _F_UNLCK
+        request = _LOCK.pack(kind, os.SEEK_SET, self._offset + pages.start, pages.size, 0)
+        return int(_LOCK.unpack(fcntl.fcntl(self._fd, command, request))[0])

@@ -1,5 +1,6 @@
-"""The board, alone."""
+"""Shared segments, without a job."""
 
+import math
 import os
 
 import pytest
@@ -13,67 +14,103 @@ SIZES = [LARGE_PART + 1, 10, 4 * LARGE_PART, 0, 3000]
 
 @pytest.fixture
 def reader():
-    yield (reader := SegmentReader())
+    reader = SegmentReader()
+    yield reader
     reader.close()
 
 
-def post(on, fill):
-    sheet = on.take_sheet(SIZES)
-    return sheet, sheet.post([memoryview(bytearray([fill + place]) * size) for place, size in enumerate(SIZES)])
+@pytest.fixture(params=["own files", "one file"])
+def pool(request, monkeypatch):
+    if request.param == "one file":
+        monkeypatch.setattr(segment_pool, "MAX_FILES", 1)
+    pool = segment_pool.SegmentPool()
+    yield pool
+    pool.close()
+
+
+def write(pool, fill):
+    segment = pool.take(SIZES)
+    return segment, segment.write([memoryview(bytearray([fill + index]) * size) for index, size in enumerate(SIZES)])
 
 
 def holds(parts, fill):
-    return [bytes(part) for part in parts] == [bytes([fill + place]) * size for place, size in enumerate(SIZES)]
+    return [bytes(part) for part in parts] == [bytes([fill + index]) * size for index, size in enumerate(SIZES)]
 
 
-def test_a_sheet_is_used_again_only_when_no_process_has_it_mapped(reader):
-    first, posting = post(posts := segment_pool.SegmentPool(), 1)
-    parts = reader.read(posting)
+def bytes_in_file(location):
+    return os.stat(location.path).st_blocks * 512
+
+
+def test_a_segment_is_used_again_only_when_no_process_has_it_mapped(pool, reader):
+    first, location = write(pool, 1)
+    parts = reader.read(location)
     parts[0][0] = 9
-    assert holds(reader.read(posting), 1)
+    assert holds(reader.read(location), 1)
     reading, writing = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         os._exit(os.read(reading, 1) != b"." or bytes(parts[2]) != bytes([3]) * SIZES[2])
     del parts
     reader.trim()
-    posts.retire(first)
-    assert post(posts, 2)[0] is not first
+    pool.retire(first)
+    assert write(pool, 2)[0] is not first
     os.write(writing, b".")
     assert os.waitpid(child, 0)[1] == 0
-    again, fresh = post(posts, 3)
-    assert again is first and holds(reader.read(fresh), 3)
-    assert reader.read(posting) is None
+    again, fresh = write(pool, 3)
+    assert again is first
+    assert holds(reader.read(fresh), 3)
+    assert reader.read(location) is None
     for fd in (reading, writing):
         os.close(fd)
 
 
-def test_a_part_that_is_kept_keeps_only_itself(reader):
-    sheet, posting = post(posts := segment_pool.SegmentPool(), 1)
-    kept = reader.read(posting)[0]
-    posts.retire(sheet)
+def test_a_part_that_is_kept_keeps_only_itself(pool, reader):
+    segment, location = write(pool, 1)
+    kept = reader.read(location)[0]
+    pool.retire(segment)
     reader.trim()
-    assert posts.trim(spare=0)
-    assert os.stat(posting.path).st_blocks * 512 < 1.1 * LARGE_PART and bytes(kept) == b"\1" * SIZES[0]
+    assert pool.trim(math.inf)
+    assert bytes_in_file(location) < 1.1 * LARGE_PART
+    assert bytes(kept) == b"\1" * SIZES[0]
     del kept
     reader.trim()
-    assert not posts.trim(spare=0)
+    assert not pool.trim(math.inf)
 
 
-def test_a_mapping_that_was_written_shows_the_next_posting_all_the_same(reader):
-    posts, sheets = segment_pool.SegmentPool(), set()
+def test_a_segment_is_freed_whatever_becomes_of_its_neighbours(pool, reader):
+    _before, location_before = write(pool, 1)
+    bytes_in_one = bytes_in_file(location_before)
+    middle, location = write(pool, 2)
+    _after, location_after = write(pool, 3)
+    parts_before = reader.read(location_before)
+    parts_after = reader.read(location_after)
+    bytes_with_it = bytes_in_file(location)
+    pool.retire(middle)
+    assert not pool.trim(math.inf)
+    assert reader.read(location) is None
+    assert bytes_in_file(location) == bytes_with_it - bytes_in_one
+    assert holds(parts_before, 1)
+    assert holds(parts_after, 3)
+
+
+def test_a_mapping_that_was_written_shows_the_next_value_all_the_same(pool, reader):
+    segments = set()
     for fill in range(1, 7):
-        sheet, posting = post(posts, fill)
-        parts = reader.read(posting)
+        segment, location = write(pool, fill)
+        parts = reader.read(location)
         assert holds(parts, fill)
         if fill % 3:
             parts[2][-fill] = 0
         del parts
-        posts.retire(sheet)
-        sheets.add(sheet)
-    assert len(sheets) == len(reader._views) == 2
+        pool.retire(segment)
+        segments.add(segment)
+    assert len(segments) == 2
+    assert len(reader._views) == 2
 
 
-@pytest.mark.parametrize("change", [{"name": "farcall-other"}, {"path": "/proc/0/fd/3"}, {"stamp": bytes(range(16))}])
-def test_a_posting_that_is_not_there_is_not_read(reader, change):
-    _sheet, posting = post(segment_pool.SegmentPool(), 1)
-    assert reader.read(posting._replace(**change)) is None
+@pytest.mark.parametrize(
+    "change", [{"file_name": "farcall-other"}, {"path": "/proc/0/fd/3"}, {"stamp": bytes(range(16))}]
+)
+def test_a_segment_that_is_not_there_is_not_read(pool, reader, change):
+    _segment, location = write(pool, 1)
+    assert reader.read(location._replace(**change)) is None

@@ -7,7 +7,7 @@ import operator
 from time import monotonic
 from typing import Any, Generic
 
-from farcall.rpc import timing
+from farcall.rpc import hooks, timing
 from farcall.rpc.codec import failures
 from farcall.rpc.codec.decoder import Incoming, decoding_error
 from farcall.rpc.core import current
@@ -16,25 +16,22 @@ from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving import resident
+from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.steps import Steps, check_may_wait, deadline_after, outcome_of, run_here, run_in_background
 
-from . import versions
-from .latest_state import LatestState, News, relay_edition
-from .versions import PublishedVersion
-
-_WHAT = "a published value"
+from .latest_state import WHAT, LatestState, VersionOffer, relay_version
+from .versions import PublishedVersion, VersionMemory
 
 
-class Latest(resident.Handle, Generic[T]):
+class Latest(owned_state.StateHandle, Generic[T]):
     """The newest of the values that are published to it. It lives on the worker that made it, and can be sent."""
 
     def __init__(self) -> None:
-        self._found(LatestState())
+        super().__init__(LatestState())
 
     def publish(self, value: T) -> int:
         """Take a copy of the value, and return its version, which counts from 1. No reader holds this up."""
-        resident.check_in_job(self._ref)
+        owned_state.check_in_job(self._ref)
         if self._ref.is_owner():
             return int(self._ref._slot.value.publish(value))
         return int(self._call("publish", value, timeout=-1).wait())
@@ -44,56 +41,67 @@ class Latest(resident.Handle, Generic[T]):
 
         A `timeout` of None is no limit, and 0 does not wait. When it passes, `RpcTimeoutError` is raised.
         """
-        check_may_wait(_WHAT)
+        check_may_wait(WHAT)
         return run_here(self._get(newer_than, deadline_after(timeout)))
 
     def get_async(self, newer_than: int = 0, timeout: Seconds | None = None) -> Future[tuple[int, T]]:
         """Like `get`, but returns a future."""
-        return run_in_background(_WHAT, self._get(newer_than, deadline_after(timeout)))
+        return run_in_background(WHAT, self._get(newer_than, deadline_after(timeout)))
 
     def _get(self, newer_than: int, deadline: float) -> Steps[tuple[int, T]]:
         if not hasattr(newer_than, "__index__"):
             raise TypeError(f"`newer_than` is a version, not {newer_than!r}. Pass seconds as `timeout=`.")
-        newer_than, (seconds, call_timeout) = max(operator.index(newer_than), 0), resident.time_left(deadline)
-        news: News | None = None
+        newer_than = max(operator.index(newer_than), 0)
+        seconds = owned_state.seconds_until(deadline)
+        offer: VersionOffer | None = None
         try:
             with contextlib.suppress(RpcTimeoutError):
-                news = yield from outcome_of(self._call("watch", newer_than, seconds, timeout=call_timeout))
-            if news is not None:
-                return (yield from self._collect(news, deadline))
+                watch = self._call("watch", newer_than, seconds, timeout=owned_state.call_timeout(deadline))
+                offer = yield from outcome_of(watch)
+            if offer is not None:
+                return (yield from self._collect(offer, deadline))
         except RpcError:
-            resident.check_in_job(self._ref)
+            owned_state.check_in_job(self._ref)
             raise
         raise RpcTimeoutError(
             f"No version above {newer_than} came from {self._ref.owner_name()!r} in time. Pass a larger `timeout`."
         )
 
-    def _collect(self, news: News, deadline: float) -> Steps[tuple[int, T]]:
-        edition, failed_relay, transfer = news.edition, 0, news.size * timing.RELAY_PER_BYTE
-        deadline = max(deadline, monotonic()) + transfer
-        if news.relay:
+    def _collect(self, offer: VersionOffer, deadline: float) -> Steps[tuple[int, T]]:
+        """Get the value from this host's shared memory if possible, and otherwise from the owner."""
+        transfer_time = offer.size * timing.RELAY_PER_BYTE
+        deadline = max(deadline, monotonic()) + transfer_time
+        published = offer.published
+        failed_relay = 0
+        if offer.relay:
             agent = current.agent()
-            relay = agent.membership.peer_of(news.relay)
-            patience = resident.time_left(deadline)[1] if relay.is_self else timing.RELAY + transfer
-            asking = agent.caller.start(relay, relay_edition, (self._ref, news.version), None, patience)
+            relay = agent.membership.peer_of(offer.relay)
+            timeout = owned_state.call_timeout(deadline) if relay.is_self else timing.RELAY + transfer_time
+            asking = agent.caller.start(relay, relay_version, (self._ref, offer.version), None, timeout)
             try:
-                edition = yield from outcome_of(asking)
+                published = yield from outcome_of(asking)
             except RpcError:
-                failed_relay = news.relay
-        parts = None if edition is None or edition.posting is None else versions.read(edition.posting)
-        if edition is None or (edition.posting is not None and parts is None):
-            edition = yield from outcome_of(self._call("fetch", failed_relay, timeout=resident.time_left(deadline)[1]))
-            assert edition is not None
-        if edition.parts is not None:
-            parts = [part.data for part in edition.parts]
-        return edition.version, edition.on_gpu if parts is None else self._decode(edition, parts)
+                failed_relay = offer.relay
+        if published is not None and published.location is not None:
+            parts = hooks.state(VersionMemory).read(published.location)
+            if parts is not None:
+                return published.version, self._decode(published, parts)
+            published = None
+        if published is None:
+            fetch = self._call("fetch", failed_relay, timeout=owned_state.call_timeout(deadline))
+            published = yield from outcome_of(fetch)
+            assert published is not None
+        if published.parts is None:
+            return published.version, published.on_gpu
+        return published.version, self._decode(published, [part.data for part in published.parts])
 
-    def _decode(self, edition: PublishedVersion, parts: list[memoryview]) -> Any:
+    def _decode(self, published: PublishedVersion, parts: list[memoryview]) -> Any:
         agent = current.agent()
         owner = agent.handles.owner_peer(self._ref)
         try:
             with modes.Using():
-                return Incoming(owner.definitions, parts[:-1], edition.handles, None).decode(parts[-1])
+                return Incoming(owner.definitions, parts[:-1], published.handles, None).decode(parts[-1])
         except Exception as cause:
-            what, size = f"version {edition.version} from {owner.name!r}", sum(map(len, parts))
+            what = f"version {published.version} from {owner.name!r}"
+            size = sum(map(len, parts))
             raise failures.caused(decoding_error(cause, what, size, agent.me.name), cause) from cause

@@ -3,85 +3,97 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
-from farcall.backends.datapath.segment_pool import SharedSegment
+import numpy as np
+
 from farcall.rpc import hooks, timing
+from farcall.rpc.codec import encoder
 from farcall.rpc.codec.device_buffers import DeviceBuffer
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.request import this_request
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.shutdown_phases import DRAINED
+from farcall.rpc.errors import RpcError
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
-from farcall.rpc.serving import resident
+from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.functions import async_execution
 from farcall.rpc.serving.steps import Backlog, Backstage, DeadlineTimer, Steps, outcome_of, run_in_background
 from farcall.rref.handle import RRef
 
-from . import versions
-from .versions import PublishedVersion, Shelf
+from .versions import PublishedVersion, StoredVersion, VersionMemory
+
+WHAT = "a published value"
 
 
-class News(NamedTuple):
-    """The answer to a reader: an edition, or else the worker to ask for this version."""
+class VersionOffer(NamedTuple):
+    """The answer to a reader. Without `published`, the reader asks the `relay`, or the owner if there is none."""
 
-    edition: PublishedVersion | None
-    version: int = 0
-    relay: int = 0
+    version: int
     size: int = 0
+    published: PublishedVersion | None = None
+    relay: int = 0
 
 
-class _Reader(NamedTuple):
+class _WaitingReader(NamedTuple):
     newer_than: int
     peer: Peer
     timer: Scheduled | None
 
 
-class LatestState(resident.Resident):
+_Answer = Future[VersionOffer | None]
+
+
+class LatestState(owned_state.OwnedState):
     def __init__(self) -> None:
         super().__init__("Latest")
-        self._shelf = Shelf()
-        self._stage = hooks.state(Backstage)
+        self.lock = threading.RLock()
+        self._serving = hooks.state(Backstage)
+        self._memory = hooks.state(VersionMemory)
         self._backlog = Backlog()
-        self.lock, self._host = self._shelf.lock, current.agent().record.host
-        self._version = 0
-        self._readers: dict[Future[News | None], _Reader] = {}  # By their answers.
+        self._host = current.agent().record.host
+        self._newest = StoredVersion(PublishedVersion())
+        self._readers: dict[_Answer, _WaitingReader] = {}
         self._relays: dict[str, Peer] = {}  # By host.
 
     def publish(self, value: object) -> int:
-        if self.closed:
-            raise self.closed_error()
-        encoded = self._stage.encode(value, "the published value")
-        made: tuple[PublishedVersion, SharedSegment | None]
+        """The copy takes long, so it is made without the lock."""
+        self._check_open()
+        encoded = self._serving.encode(value, "the published value")
         if DeviceBuffer in map(type, encoded.parts):
-            made = PublishedVersion(0, None, None, (), hooks.Handover(self._stage.copy(encoded))), None
+            stored = StoredVersion(PublishedVersion(on_gpu=hooks.Handover(self._serving.copy(encoded))))
         else:
-            made = self._shelf.copy_in(versions.parts_of(encoded), encoded.handles)
-        try:
-            return self._commit(*made)[0]
-        finally:
-            if self._readers:
-                self._stage.soon(self._answer_readers)
+            stored = self._memory.store([*encoded.parts, encoder.apart(encoded.data)], encoded.handles)
+        with hooks.Deferred():
+            self._replace_newest(stored)
+        return stored.published.version
+
+    def _check_open(self) -> None:
+        if self.close_reason:
+            raise self.closed_error()
 
     @hooks.locked
-    def _commit(self, edition: PublishedVersion, sheet: SharedSegment | None) -> tuple[int, PublishedVersion | None]:
-        if self.closed:
-            raise self.closed_error()
-        former = self._shelf.replace(edition._replace(version=(version := self._version + 1)), sheet)
-        self._version = version
-        return version, former
+    def _replace_newest(self, stored: StoredVersion) -> StoredVersion:
+        """Returns the former one, so that its destructors run outside the lock."""
+        self._check_open()
+        former = self._newest
+        stored.published = stored.published._replace(version=former.published.version + 1)
+        self._newest = stored
+        if self._readers:
+            self._serving.soon(self._answer_readers)  # However many there are, they do not hold up the publisher.
+        return former
 
     @async_execution
     @hooks.locked
-    def watch(self, newer_than: int, seconds: float) -> Future[News | None]:
+    def watch(self, newer_than: int, seconds: float) -> _Answer:
         """The result is None if the time ran out."""
         request = this_request()
-        answer: Future[News | None] = Future()
+        answer: _Answer = Future()
         timer = self._backlog.later(seconds, self._end, answer) if 0 < seconds < timing.NEVER else None
-        # Entered first, since `publish` looks for readers without the lock.
-        self._readers[answer] = _Reader(newer_than, request.peer, timer)
+        self._readers[answer] = _WaitingReader(newer_than, request.peer, timer)
         self._answer_if_due(answer)
         if not seconds:
             self._end(answer)
@@ -93,61 +105,81 @@ class LatestState(resident.Resident):
         for answer in list(self._readers):
             self._answer_if_due(answer)
 
-    def _answer_if_due(self, answer: Future[News | None]) -> None:
-        if (reader := self._readers.get(answer)) is None:
+    def _answer_if_due(self, answer: _Answer) -> None:
+        reader = self._readers.get(answer)
+        if reader is None:
             return
-        if self._version > reader.newer_than:
-            self._end(answer, self._news_for(reader.peer))
-        elif self.closed:
+        if self._newest.published.version > reader.newer_than:
+            self._end(answer, self._offer_for(reader.peer))
+        elif self.close_reason:
             self._end(answer, None, self.closed_error())
-        elif reader.peer.uid in self.dismissed:
-            self._end(answer, None, resident.leaving_error())
+        elif reader.peer.uid in self.leaving_workers:
+            self._end(answer, None, owned_state.leaving_error())
 
     @hooks.locked
-    def _end(self, answer: Future[News | None], news: News | None = None, error: BaseException | None = None) -> None:
-        answer._finish(news, error, self._stage.pool)
+    def _end(self, answer: _Answer, offer: VersionOffer | None = None, error: BaseException | None = None) -> None:
+        answer._finish(offer, error, self._serving.pool)
         reader = self._readers.pop(answer, None)
         if reader is not None and reader.timer is not None:
             reader.timer.cancel()
 
-    def _news_for(self, peer: Peer) -> News:
-        edition, host = self._shelf.newest(with_parts=False), peer.record.host
-        if edition.on_gpu is not None:
-            return News(None, edition.version)
-        size = sum(edition.posting.sizes) if edition.posting else 0
-        if edition.posting is None or host == self._host:
-            return News(edition, size=size)
-        if (relay := self._relays.get(host)) is None or relay.gone:
-            relay = self._relays[host] = peer
-        return News(None, edition.version, relay.uid, size)
+    def _offer_for(self, peer: Peer) -> VersionOffer:
+        published = self._newest.published
+        if published.on_gpu is not None:
+            return VersionOffer(published.version)
+        size = sum(published.location.part_sizes) if published.location else 0
+        host = peer.record.host
+        if published.location is None or host == self._host:
+            return VersionOffer(published.version, size, published)
+        if host not in self._relays or self._relays[host].gone:
+            self._relays[host] = peer
+        return VersionOffer(published.version, size, relay=self._relays[host].uid)
 
     def fetch(self, failed_relay: int = 0) -> PublishedVersion:
-        """The newest edition with its parts. A reader that a relay has failed takes its place."""
-        request = this_request()
-        if (relay := self._relays.get(request.peer.record.host)) is not None and relay.uid == failed_relay:
-            self._relays[request.peer.record.host] = request.peer
-        edition = self._shelf.newest(with_parts=True)
-        return edition if edition.on_gpu is None else edition._replace(on_gpu=edition.on_gpu.take())
+        """The newest version, for a reader that cannot map it. A reader whose relay has failed becomes the relay."""
+        peer = this_request().peer
+        relay = self._relays.get(peer.record.host)
+        if relay is not None and relay.uid == failed_relay:
+            self._relays[peer.record.host] = peer
+        stored = self._newest  # While this is held, the publisher does not use its segment again.
+        published = stored.published
+        if published.on_gpu is not None:
+            return published._replace(on_gpu=published.on_gpu.take())
+        if published.location is None:
+            return published
+        parts = self._memory.read(published.location)
+        if parts is None:
+            raise RpcError("A published value could not be mapped. Raise the limit on open files, or free some memory.")
+        return published._replace(parts=[np.asarray(part) for part in parts], location=None)
 
-    def dismiss(self, worker: int) -> None:
-        self.dismissed.add(worker)
+    def end_waits_of(self, worker: int) -> None:
+        self.leaving_workers.add(worker)
         self._answer_readers()
 
     @hooks.locked
-    def close(self, how: str = "it was closed") -> None:
-        self.closed = self.closed or how
+    def close(self, reason: str = "it was closed") -> None:
+        self.close_reason = self.close_reason or reason
         self._answer_readers()
 
 
+@dataclass
 class _Relay:
     """This host's copy of one `Latest`."""
 
-    def __init__(self) -> None:
-        self.shelf, self.used_at = Shelf(), monotonic()
-        self.fetching: Future[None] | None = None
+    newest: StoredVersion
+    used_at: float = 0.0
+    fetching: Future[None] | None = None
+
+    def fetch(self, ref: RRef[Any]) -> Steps[None]:
+        published: PublishedVersion = yield from outcome_of(owned_state.call(ref, "fetch", timeout=-1))
+        if published.parts is None:
+            self.newest = StoredVersion(published)
+        else:
+            parts = [part.data for part in published.parts]
+            self.newest = hooks.state(VersionMemory).store(parts, published.handles, published.version)
 
 
-class Relays:
+class _Relays:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._by_ref: dict[int, _Relay] = {}
@@ -155,16 +187,18 @@ class Relays:
         current.agent().shutdown_phases.at(DRAINED, self.close)
 
     def serve(self, ref: RRef[Any], version: int) -> Steps[PublishedVersion]:
-        """An edition of at least this version."""
+        """This version, or a later one."""
         relay = self._relay_of(ref)
-        while (edition := relay.shelf.edition) is None or edition.version < version:
+        while relay.newest.published.version < version:
             yield from outcome_of(self._fetching(relay, ref))
         relay.used_at = monotonic()
-        return edition
+        return relay.newest.published
 
     @hooks.locked
     def _relay_of(self, ref: RRef[Any]) -> _Relay:
-        relay = self._by_ref.get(ref._id) or self._by_ref.setdefault(ref._id, _Relay())
+        if ref._id not in self._by_ref:
+            self._by_ref[ref._id] = _Relay(StoredVersion(PublishedVersion()))
+        relay = self._by_ref[ref._id]
         relay.used_at = monotonic()
         self._timer.fire_by(relay.used_at + timing.IDLE_RELAY)
         return relay
@@ -172,31 +206,22 @@ class Relays:
     @hooks.locked
     def _fetching(self, relay: _Relay, ref: RRef[Any]) -> Future[None]:
         if relay.fetching is None or relay.fetching.done():
-            relay.fetching = run_in_background("a published value", _fetch(relay.shelf, ref))
+            relay.fetching = run_in_background(WHAT, relay.fetch(ref))
         return relay.fetching
 
     @hooks.locked
     def _drop_idle(self) -> None:
         oldest_kept = monotonic() - timing.IDLE_RELAY
-        self._by_ref = {key: each for key, each in self._by_ref.items() if each.used_at > oldest_kept}
-        self._timer.fire_by(
-            min((each.used_at for each in self._by_ref.values()), default=timing.NEVER) + timing.IDLE_RELAY
-        )
+        self._by_ref = {key: relay for key, relay in self._by_ref.items() if relay.used_at > oldest_kept}
+        if self._by_ref:
+            self._timer.fire_by(min(relay.used_at for relay in self._by_ref.values()) + timing.IDLE_RELAY)
 
+    @hooks.locked
     def close(self) -> None:
         self._by_ref = {}
 
 
-def _fetch(shelf: Shelf, ref: RRef[Any]) -> Steps[None]:
-    edition: PublishedVersion = yield from outcome_of(resident.call(ref, "fetch", timeout=-1))
-    if edition.parts is None:
-        shelf.replace(edition, None)
-    else:
-        kept, sheet = shelf.copy_in([part.data for part in edition.parts], edition.handles)
-        shelf.replace(kept._replace(version=edition.version), sheet)
-
-
 @hooks.bookkeeping
 @async_execution
-def relay_edition(ref: RRef[Any], version: int) -> Future[PublishedVersion]:
-    return run_in_background("a published value", hooks.state(Relays).serve(ref, version))
+def relay_version(ref: RRef[Any], version: int) -> Future[PublishedVersion]:
+    return run_in_background(WHAT, hooks.state(_Relays).serve(ref, version))

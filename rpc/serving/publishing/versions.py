@@ -2,121 +2,89 @@
 
 from __future__ import annotations
 
-import threading
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from farcall.backends.datapath import segment_pool
 from farcall.backends.datapath.buffers import LARGE_PART, private_copies
+from farcall.backends.datapath.segment_pool import SegmentPool, SharedSegment
 from farcall.backends.datapath.segment_reader import SegmentReader
-from farcall.backends.datapath.segments import Posting
+from farcall.backends.datapath.segments import SegmentLocation
 from farcall.backends.timing import IDLE_MEMORY
 from farcall.rpc import hooks
-from farcall.rpc.codec import encoder
-from farcall.rpc.codec.message import Encoded
-from farcall.rpc.errors import RpcError
-from farcall.rpc.serving.steps import DeadlineTimer
+from farcall.rpc.serving.steps import Backstage, DeadlineTimer
 from farcall.rref.handle import RRef
-
-Bytes = np.ndarray[Any, Any]
 
 
 class PublishedVersion(NamedTuple):
-    """The message's last part is its pickle. The parts are either here or in the posting."""
+    """One of `parts`, `location` and `on_gpu` is set. The last of the parts is the value's pickle."""
 
-    version: int
-    parts: list[Bytes] | None
-    posting: Posting | None
-    handles: Sequence[RRef[Any]]
-    on_gpu: Any = None  # In place of all that: the value itself, which goes to each reader as any result does.
-
-    def with_parts(self) -> PublishedVersion | None:
-        """For a reader that cannot reach the posting. None if that has been withdrawn."""
-        if self.posting is None:
-            return self
-        if (parts := read(self.posting)) is None:
-            return None
-        return self._replace(parts=list(map(np.asarray, parts)), posting=None)
+    version: int = 0
+    handles: Sequence[RRef[Any]] = ()
+    parts: list[np.ndarray[Any, Any]] | None = None
+    location: SegmentLocation | None = None
+    on_gpu: Any = None  # The value itself, which goes to each reader as any result does.
 
 
-class _Reading:
+@dataclass(eq=False)
+class StoredVersion:
+    """If the version is in a segment, readers can map that for as long as this object lives."""
+
+    published: PublishedVersion
+
+
+class VersionMemory:
+    """The segments that this worker writes, and its mappings of those that it reads. A timer frees what is idle."""
+
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self._reader, self._timer = SegmentReader(), DeadlineTimer(self._trim)
+        self._serving = hooks.state(Backstage)
+        self._pool = SegmentPool()
+        self._reader = SegmentReader()
+        self._timer = DeadlineTimer(self._trim)
 
-    @hooks.locked
-    def read(self, posting: Posting) -> list[memoryview] | None:
+    def store(self, parts: Sequence[Any], handles: Sequence[RRef[Any]], version: int = 0) -> StoredVersion:
+        """This is the one copy that is made of a value."""
+        sizes = [len(part) for part in parts]
+        stored = StoredVersion(PublishedVersion(version, handles))
+        segment = self._lend_segment(stored, sizes) if sum(sizes) >= LARGE_PART else None
+        if segment is None:
+            stored.published = stored.published._replace(parts=[np.asarray(part) for part in private_copies(parts)])
+        else:
+            stored.published = stored.published._replace(location=segment.write(parts))
+        return stored
+
+    def _lend_segment(self, holder: StoredVersion, sizes: list[int]) -> SharedSegment | None:
+        with hooks.Deferred():
+            segment = self._pool.take(sizes)
+            if segment is not None:
+                weakref.finalize(holder, self._retire, segment).atexit = False
+            return segment
+
+    def _retire(self, segment: SharedSegment) -> None:
+        """This is a destructor, so it takes no lock."""
+        if not self._serving.is_closed:
+            self._pool.retire(segment)
+            self._serving.timer.soon(self._trim_later)
+
+    def read(self, location: SegmentLocation) -> list[memoryview] | None:
+        with hooks.Deferred():
+            self._trim_later()
+            return self._reader.read(location)
+
+    def _trim_later(self) -> None:
         self._timer.fire_by(monotonic() + IDLE_MEMORY / 2)
-        return self._reader.read(posting)
 
-    @hooks.locked
     def _trim(self) -> None:
-        if self._reader.trim():
-            self._timer.fire_by(monotonic() + IDLE_MEMORY / 2)
+        has_views = self._reader.trim()
+        has_retired = self._pool.trim(monotonic() - IDLE_MEMORY)
+        if has_views or has_retired:
+            self._trim_later()
 
-    @hooks.locked
     def close(self) -> None:
         self._reader.trim()
         self._reader.close()
-
-
-def read(posting: Posting) -> list[memoryview] | None:
-    return hooks.state(_Reading).read(posting)
-
-
-def parts_of(encoded: Encoded) -> list[Any]:
-    return [*encoded.parts, encoder.apart(encoded.data)]
-
-
-class Shelf:
-    """Holds the newest edition, and frees the others."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.edition: PublishedVersion | None = None
-        self._board, self._timer = segment_pool.SegmentPool(), DeadlineTimer(self._trim)
-        self._sheet: segment_pool.SharedSegment | None = None
-        self._changed_at = 0.0
-
-    def copy_in(
-        self, parts: Sequence[Any], handles: Sequence[RRef[Any]]
-    ) -> tuple[PublishedVersion, segment_pool.SharedSegment | None]:
-        """The one copy. It takes long, so the lock is not held for it."""
-        sizes = list(map(len, parts))
-        if sum(sizes) >= LARGE_PART and (sheet := self._take_sheet(sizes)) is not None:
-            return PublishedVersion(0, None, sheet.post(parts), handles), sheet
-        return PublishedVersion(0, list(map(np.asarray, private_copies(parts))), None, handles), None
-
-    @hooks.locked
-    def _take_sheet(self, sizes: list[int]) -> segment_pool.SharedSegment | None:
-        return self._board.take_sheet(sizes)
-
-    @hooks.locked
-    def replace(self, edition: PublishedVersion, sheet: segment_pool.SharedSegment | None) -> PublishedVersion | None:
-        """Returns the former one, so that its destructors run outside the lock."""
-        former, former_sheet, self.edition, self._sheet = self.edition, self._sheet, edition, sheet
-        if former_sheet is not None:
-            self._board.retire(former_sheet)
-            self._changed_at = monotonic()
-            self._timer.fire_by(self._changed_at + IDLE_MEMORY)
-        return former
-
-    def newest(self, with_parts: bool) -> PublishedVersion:
-        """The lock would hold the publisher up, so it is taken only if the publisher was too quick."""
-        assert self.edition is not None
-        return (self.edition.with_parts() or self._newest_with_parts()) if with_parts else self.edition
-
-    @hooks.locked
-    def _newest_with_parts(self) -> PublishedVersion:
-        if self.edition is None or (edition := self.edition.with_parts()) is None:
-            raise RpcError("A published value could not be mapped. Raise the limit on open files, or free some memory.")
-        return edition
-
-    @hooks.locked
-    def _trim(self) -> None:
-        is_busy = monotonic() < self._changed_at + IDLE_MEMORY
-        if self._board.trim(spare=2 * is_busy):
-            self._timer.fire_by(monotonic() + IDLE_MEMORY)
+        self._pool.close()

@@ -1,16 +1,16 @@
-"""One worker's gets from one queue. They stand in line, and have at most one call open between them.
+"""One worker's gets from one queue. They wait in order, and have at most one call open between them.
 
-So they are served in order, and an item that comes too late for one goes to the next, or back to the head of the queue.
+That call either takes an item, or *watches*: it waits until the queue has one. An item that comes too late for one get
+goes to the next, or back to the head of the queue.
 """
 
 from __future__ import annotations
 
 import asyncio
 import queue
-import threading
-import weakref
 from collections import OrderedDict, deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,12 +20,12 @@ from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError, WorkerL
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.outcome import Outcome
 from farcall.rpc.runtime.timer_thread import Scheduled
-from farcall.rpc.serving import resident
+from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.steps import Backlog, Waiter, shut_down_error
 from farcall.rref.handle import RRef
 
 
-class _Promise(Future[Any]):
+class _ItemFuture(Future[Any]):
     """asyncio may cancel a task after its item has come, and before it has woken."""
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -39,74 +39,77 @@ class _Promise(Future[Any]):
 
 
 class Getter(Waiter[Any]):
-    def __init__(self, line: Line, deadline: float) -> None:
-        super().__init__(line.what, lambda: None, _Promise())
-        self._line = line
+    def __init__(self, gets: PendingGets, deadline: float) -> None:
+        self._gets = gets
         self.began = monotonic()
         self.deadline = deadline
+        super().__init__(gets.what, future=_ItemFuture())
+
+    def start(self) -> None:
+        self._gets.add(self)
 
     def give_up(self, error: BaseException) -> bool:
-        try:
-            return super().give_up(error)
-        finally:
-            self._line.leave(self)
+        gave_up = super().give_up(error)
+        self._gets.remove(self)
+        return gave_up
 
     def undo(self) -> None:
         """Its item, if it has one, has not reached the program and never will."""
-        if not self.cancel() and (outcome := self.future._outcome) is not None and outcome.error is None:
-            self.future._outcome = Outcome(None, RpcCancelledError("The get was cancelled."))
-            self._line.give_back(outcome.result)
+        with hooks.Deferred():
+            self.cancel()
+            outcome = self.future._outcome
+            if outcome is not None and outcome.error is None:
+                self.future._outcome = Outcome(None, RpcCancelledError("The get was cancelled."))
+                self._gets.give_back(outcome.result)
 
 
-class Line:
-    """Other threads only add to `_arrivals` and `_departures`, and ask for a review. The rest is under the lock."""
+class PendingGets:
+    """All its state is changed by actions of its backlog, which run one at a time, so it needs no lock.
+
+    That keeps the calls to the owner off the program's threads, and lets a destructor cancel a get.
+    """
 
     def __init__(self, ref: RRef[Any]) -> None:
-        agent = current.agent()
-        self.lock = threading.RLock()
-        self._ref, self._owner, self._me, self._status = ref, ref.owner_name(), agent.uid, agent.status
+        self._agent = current.agent()
+        self._ref = ref
+        self._owner = ref.owner_name()
         self.what = f"an item from the queue on {self._owner!r}"
         self._backlog = Backlog()
-        self._arrivals: deque[Getter] = deque()
-        self._departures: deque[Getter] = deque()
         self._getters: OrderedDict[Getter, Scheduled | None] = OrderedDict()  # Each with its timer.
-        self._overdue: dict[Getter, None] = {}  # Those whose time is up, and that are still owed a look at the queue.
+        self._overdue: dict[Getter, None] = {}  # Their time is up, but the queue has yet to be found empty for them.
         self._spare: deque[object] = deque()  # Items that have left the queue, and that nobody has.
         self._call: Future[Any] | None = None
-        self._is_watching = False  # Whether that call waits for items, or takes one.
-        self._asked_at = self._empty_at = 0.0  # When the latest take began, and the latest that found nothing.
+        self._is_watching = False  # Whether that call watches, or takes.
+        self._asked_at = 0.0  # When the latest take began.
+        self._empty_at = 0.0  # When the latest take began that found nothing.
 
-    def join(self, getter: Getter) -> None:
-        self._arrivals.append(getter)
-        self.review_soon()
+    def add(self, getter: Getter) -> None:
+        self._backlog.add(partial(self._change, self._enter, getter))
 
-    def leave(self, getter: Getter) -> None:
-        self._departures.append(getter)
-        self.review_soon()
+    def remove(self, getter: Getter) -> None:
+        self._backlog.add(partial(self._change, self._forget, getter))
 
     def give_back(self, item: object) -> None:
-        self._spare.append(item)
-        self.review_soon()
+        self._backlog.add(partial(self._change, self._spare.append, item))
 
-    def review_soon(self) -> None:
-        self._backlog.add(self._review)
+    def _change(self, action: Callable[[Any], None], argument: object) -> None:
+        action(argument)
+        self._review()
 
-    @hooks.locked
     def _review(self) -> None:
-        while self._arrivals:
-            self._enter(self._arrivals.popleft())
-        while self._departures:
-            self._remove(self._departures.popleft())
+        """Deal with the owner's answer if there is one, and make the call that the getters need now."""
         try:
             is_empty = self._is_watching and self._call is not None
-            if (call := self._call) is not None and call.done():
+            call = self._call
+            if call is not None and call.done():
                 self._call = None
-                is_empty = self._digest(call)
+                is_empty = self._read_answer(call)
                 self._hand_out()
-                for getter in list(self._overdue) if is_empty else ():
-                    self._expire(getter)
+                if is_empty:
+                    for getter in list(self._overdue):
+                        self._expire(getter)
             self._hand_out()
-            self._call_owner(is_empty and not self._overdue)
+            self._call_owner(may_watch=is_empty and not self._overdue)
         except RpcError as error:
             self._spare.clear()
             self._fail_all(error)
@@ -120,14 +123,15 @@ class Line:
         elif getter.deadline != timing.NEVER:
             self._set_timer(getter, getter.deadline)
 
-    def _remove(self, getter: Getter) -> None:
+    def _forget(self, getter: Getter) -> None:
         self._overdue.pop(getter, None)
-        if (timer := self._getters.pop(getter, None)) is not None:
+        timer = self._getters.pop(getter, None)
+        if timer is not None:
             timer.cancel()
 
     def _pop_first(self) -> Getter:
         getter = next(iter(self._getters))
-        self._remove(getter)
+        self._forget(getter)
         return getter
 
     def _set_timer(self, getter: Getter, due: float) -> None:
@@ -137,12 +141,11 @@ class Line:
         self._overdue[getter] = None
         self._set_timer(getter, getter.deadline + timing.OWNERS_GRACE)
 
-    @hooks.locked
     def _on_time_up(self, getter: Getter) -> None:
-        """A get is owed one look at the queue, and waits a little longer for the answer to a look."""
+        """Even a get with no time left asks the owner once, and waits `OWNERS_GRACE` longer for the answer."""
         self._review()
         if getter in self._overdue:
-            self._remove(getter)
+            self._forget(getter)
             getter.fail(queue.Empty(f"The queue on {self._owner!r} gave no item in time: that worker is slow."))
         elif getter in self._getters:
             self._make_overdue(getter)
@@ -153,10 +156,10 @@ class Line:
     def _expire(self, getter: Getter) -> None:
         """Fail an overdue getter if the queue has been found empty since it began."""
         if getter.began <= self._empty_at:
-            self._remove(getter)
+            self._forget(getter)
             getter.fail(queue.Empty(f"The queue on {self._owner!r} is empty. Pass a larger `timeout`."))
 
-    def _digest(self, call: Future[Any]) -> bool:
+    def _read_answer(self, call: Future[Any]) -> bool:
         """Returns whether the queue was found empty."""
         try:
             taken = call.value()
@@ -164,17 +167,19 @@ class Line:
             self._hand_out()
             self._fail_all(error)
         except Exception as error:  # An item that cannot travel costs one get.
-            while self._getters and not self._pop_first().fail(self._explained(error)):
-                pass
+            while self._getters:
+                if self._pop_first().fail(self._explained(error)):
+                    break
         else:
             if not self._is_watching:
                 self._spare += taken
-                self._empty_at = self._empty_at if taken else self._asked_at
+                if not taken:
+                    self._empty_at = self._asked_at
                 return not taken
         return False
 
     def _explained(self, error: BaseException) -> BaseException:
-        return shut_down_error(self.what) if self._status.closed else error
+        return shut_down_error(self.what) if self._agent.status.closed else error
 
     def _fail_all(self, error: BaseException) -> None:
         while self._getters:
@@ -187,28 +192,17 @@ class Line:
 
     def _call_owner(self, may_watch: bool) -> None:
         if self._call is not None and self._is_watching and not (self._getters and may_watch):
-            watching, self._call = self._call, None
-            watching.cancel()
+            self._call.cancel()
+            self._call = None
         if self._call is not None:
             return
         while self._spare:
-            resident.call(self._ref, "give_back", self._spare.pop())
+            owned_state.call(self._ref, "give_back", self._spare.pop())
         if self._getters:
             self._is_watching = may_watch
             if may_watch:
-                self._call = resident.call(self._ref, "watch", self._me)
+                self._call = owned_state.call(self._ref, "watch", self._agent.uid)
             else:
-                self._asked_at, self._call = monotonic(), resident.call(self._ref, "take")
-            self._call._listen(self.review_soon)
-
-
-class Lines:
-    """A line lives while it has a getter or a call, and holds its queue only that long."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self._by_ref: weakref.WeakValueDictionary[int, Line] = weakref.WeakValueDictionary()
-
-    @hooks.locked
-    def of(self, ref: RRef[Any]) -> Line:
-        return self._by_ref.get(ref._id) or self._by_ref.setdefault(ref._id, Line(ref))
+                self._asked_at = monotonic()
+                self._call = owned_state.call(self._ref, "take")
+            self._call._listen(self._backlog.deferred(self._review))

@@ -16,14 +16,14 @@ from farcall.rpc.core.calls.request import this_request
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.serving.functions import async_execution
-from farcall.rpc.serving.resident import Resident, leaving_error
+from farcall.rpc.serving.owned_state import OwnedState, leaving_error
 from farcall.rpc.serving.serial.serial_objects import called_in_order
 from farcall.rpc.serving.steps import Backlog, Backstage
 
 _REMEMBERED_PUTS = 4096
 
 
-class _Put(NamedTuple):
+class _BlockedPut(NamedTuple):
     value: hooks.Handover[Any]
     worker: int
     call: CurrentCall
@@ -32,8 +32,8 @@ class _Put(NamedTuple):
 
 
 @called_in_order
-class QueueState(Resident):
-    """Each put has a token, which no other has. A worker's tokens rise."""
+class QueueState(OwnedState):
+    """A put is known by its token, with which its sender can take it back. Each worker's tokens rise."""
 
     def __init__(self, maxsize: int) -> None:
         super().__init__("queue")
@@ -42,26 +42,27 @@ class QueueState(Resident):
         self._pool = hooks.state(Backstage).pool
         self._backlog = Backlog()
         self._items: OrderedDict[int, hooks.Handover[Any]] = OrderedDict()  # By token, as are the blocked puts.
-        self._blocked: OrderedDict[int, _Put] = OrderedDict()
+        self._blocked: OrderedDict[int, _BlockedPut] = OrderedDict()
         self._own_tokens = itertools.count(-1, -1)  # For items that are given back.
-        self._watchers: dict[int, Future[None]] = {}  # By worker: each has one line of getters.
-        self._admitted: OrderedDict[int, int] = OrderedDict()  # The workers of the latest puts, by token.
-        self._forgotten: dict[int, int] = {}  # Each worker's highest token that has dropped out of that.
+        self._watchers: dict[int, Future[None]] = {}  # By worker, since all of a worker's gets share one call.
+        # For `retract`: the senders of the latest items by token, and each worker's highest token that is older.
+        self._admitted: OrderedDict[int, int] = OrderedDict()
+        self._forgotten: dict[int, int] = {}
 
     @async_execution
     @hooks.locked
     def put(self, value: object, token: int, seconds: float, worker: int) -> Future[bool]:
         """The result is False if the time ran out."""
-        if self.closed:
+        if self.close_reason:
             raise self.closed_error()
         request = this_request()
         admitted: Future[bool] = Future()
-        put = _Put(hooks.Handover(value), worker, CurrentCall(request), admitted, None)
+        put = _BlockedPut(hooks.Handover(value), worker, CurrentCall(request), admitted, None)
         self._blocked[token] = put
         self._admit()
         if admitted.done():
             return admitted
-        if worker in self.dismissed:
+        if worker in self.leaving_workers:
             self._refuse(token, leaving_error())
         elif not seconds:
             self._refuse(token)
@@ -71,7 +72,7 @@ class QueueState(Resident):
             request.when_unwanted(self._backlog.deferred(self._refuse, token))
         return admitted
 
-    def _unblock(self, token: int) -> _Put:
+    def _unblock(self, token: int) -> _BlockedPut:
         put = self._blocked.pop(token)
         if put.timer is not None:
             put.timer.cancel()
@@ -101,7 +102,8 @@ class QueueState(Resident):
             self._forgotten[its_worker] = max(oldest, self._forgotten.get(its_worker, 0))
 
     def _wake_watchers(self, error: BaseException | None) -> None:
-        watchers, self._watchers = self._watchers, {}
+        watchers = self._watchers
+        self._watchers = {}
         for watcher in watchers.values():
             watcher._finish(None, error, self._pool)
 
@@ -124,7 +126,7 @@ class QueueState(Resident):
     def take(self) -> tuple[Any, ...]:
         """One item, or none."""
         if not self._items:
-            if self.closed:
+            if self.close_reason:
                 raise self.closed_error()
             return ()
         _, item = self._items.popitem(last=False)
@@ -145,10 +147,10 @@ class QueueState(Resident):
         """It ends when there is an item."""
         watcher: Future[None] = Future()
         self._watchers[worker] = watcher
-        if self._items or self.closed:
+        if self._items or self.close_reason:
             self._wake_watchers(None if self._items else self.closed_error())
-        elif worker in self.dismissed:
-            self.dismiss(worker)
+        elif worker in self.leaving_workers:
+            self.end_waits_of(worker)
         else:
             this_request().when_unwanted(self._backlog.deferred(self._drop_watcher, worker, watcher))
         return watcher
@@ -160,29 +162,30 @@ class QueueState(Resident):
         watcher._finish(None, None, self._pool)
 
     @hooks.locked
-    def dismiss(self, worker: int) -> None:
-        self.dismissed.add(worker)
+    def end_waits_of(self, worker: int) -> None:
+        self.leaving_workers.add(worker)
         for token in [token for token, put in self._blocked.items() if put.worker == worker]:
             self._refuse(token, leaving_error())
-        if (watcher := self._watchers.pop(worker, None)) is not None:
+        watcher = self._watchers.pop(worker, None)
+        if watcher is not None:
             watcher._finish(None, leaving_error(), self._pool)
 
     def qsize(self) -> int:
         return len(self._items)
 
     @hooks.locked
-    def close(self, how: str = "it was closed") -> None:
-        self.closed = self.closed or how
+    def close(self, reason: str = "it was closed") -> None:
+        self.close_reason = self.close_reason or reason
         for token in list(self._blocked):
             self._refuse(token, self.closed_error())
         self._wake_watchers(self.closed_error())
 
     @hooks.locked
     def take_after_shutdown(self) -> Any:
-        self.closed = self.closed or "its owner has shut down"
+        self.close_reason = self.close_reason or "its owner has shut down"
         self._blocked.clear()
         return self.take()[0]
 
     def describe(self) -> dict[str, Any]:
         sizes = {"depth": len(self._items), "maxsize": self._maxsize, "blocked_puts": len(self._blocked)}
-        return sizes | {"closed": bool(self.closed), "source": self.source}
+        return sizes | {"closed": bool(self.close_reason), "source": self.source}

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import queue
-from collections.abc import Callable
-from typing import Any, Generic
+import threading
+import weakref
+from typing import Any, Generic, TypeVar
 
+from farcall.backends.interrupts import is_interruption
 from farcall.rpc import hooks, timing
 from farcall.rpc.codec import failures
 from farcall.rpc.core import current
@@ -14,7 +16,7 @@ from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving import resident
+from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.steps import (
     Backstage,
     Steps,
@@ -25,14 +27,34 @@ from farcall.rpc.serving.steps import (
     run_here,
     run_in_background,
 )
+from farcall.rref.handle import RRef
 from farcall.rref.ledger import make_id
 
-from .getters import Getter, Lines
-from .putters import Rooms
+from .getters import Getter, PendingGets
+from .putters import PendingPuts
 from .queue_state import QueueState
 
+Pending = TypeVar("Pending", PendingGets, PendingPuts)
+_ROOM = "room in a queue"
 
-class Queue(resident.Handle, Generic[T]):
+
+class _PendingByQueue:
+    """This worker's `PendingGets` and `PendingPuts` for each queue. One lives only while it has something to do."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._table: weakref.WeakValueDictionary[tuple[type, int], Any] = weakref.WeakValueDictionary()
+
+    @hooks.locked
+    def get(self, kind: type[Pending], ref: RRef[Any]) -> Pending:
+        pending: Pending | None = self._table.get((kind, ref._id))
+        if pending is None:
+            pending = kind(ref)
+            self._table[kind, ref._id] = pending
+        return pending
+
+
+class Queue(owned_state.StateHandle, Generic[T]):
     """A queue that lives on the worker that made it, and can be sent to others. A `maxsize` of 0 is no limit.
 
     As in Python's `queue`, a timeout of None is no limit, and 0 does not wait.
@@ -41,19 +63,20 @@ class Queue(resident.Handle, Generic[T]):
     def __init__(self, maxsize: int = 0) -> None:
         if not isinstance(maxsize, int):
             raise TypeError(f"`maxsize` is a number of items, or 0 for no limit, not {maxsize!r}.")
-        self._found(QueueState(max(maxsize, 0)))
+        super().__init__(QueueState(max(maxsize, 0)))
 
     def put(self, item: T, timeout: Seconds | None = None) -> None:
         """Add a copy of the item. If the queue stays full for that long, add nothing and raise `queue.Full`.
 
         `RpcTimeoutError` means that the owner did not say in time whether the item was added.
         """
-        check_may_wait("room in a queue")
+        check_may_wait(_ROOM)
         token = self._new_token()
         try:
             run_here(self._put(item, token, deadline_after(timeout)))
-        except KeyboardInterrupt:
-            self._take_back(token)
+        except BaseException as error:
+            if is_interruption(error):
+                self._take_back(token)
             raise
 
     def put_async(self, item: T, timeout: Seconds | None = None) -> Future[None]:
@@ -64,39 +87,41 @@ class Queue(resident.Handle, Generic[T]):
         token = self._new_token()
         steps = self._put(item, token, deadline_after(timeout))
         try:
-            return run_in_background("room in a queue", steps, on_cancel=lambda: self._take_back(token))
-        except KeyboardInterrupt:
-            self._take_back(token)
-            raise
+            return run_in_background(_ROOM, steps, on_cancel=lambda: self._take_back(token))
         except queue.Full as error:
             failed: Future[None] = Future()
             failed.set_exception(failures.bare(error))
             return failed
+        except BaseException as error:
+            if is_interruption(error):
+                self._take_back(token)
+            raise
 
     def _new_token(self) -> int:
-        resident.check_in_job(self._ref)
+        owned_state.check_in_job(self._ref)
         agent = current.agent()
         return make_id(agent.uid, agent.call_table.new_id())
 
     def _take_back(self, token: int) -> None:
-        """Unlike the news that a call is cancelled, this cannot be overtaken by the worker's next get."""
+        """This is a call of its own, since this worker's next get could overtake the cancelling of the put."""
         with contextlib.suppress(RpcError):
             self._call("retract", token, current.agent().uid)
 
     def _put(self, item: T, token: int, deadline: float) -> Steps[None]:
-        room = hooks.state(Rooms).of(self._ref)
-        room.wait(deadline)
-        seconds, call_timeout = resident.time_left(deadline)
+        puts = hooks.state(_PendingByQueue).get(PendingPuts, self._ref)
+        puts.wait_for_room(deadline)
+        seconds = owned_state.seconds_until(deadline)
+        timeout = owned_state.call_timeout(deadline)
         try:
-            call = self._call("put", item, token, seconds, current.agent().uid, timeout=call_timeout)
-            room.hold_until_answered(call)
+            call = self._call("put", item, token, seconds, current.agent().uid, timeout=timeout)
+            puts.count_until_answered(call)
             was_added = yield from outcome_of(call)
         except RpcTimeoutError:
-            # The owner starts no call that is overdue. But it may be only the answer that is late.
+            # The owner starts no call that is overdue, but it may have added the item and be late with the answer.
             was_added = yield from self._retract(token)
             cause = "did not answer in time"
         except RpcError:
-            resident.check_in_job(self._ref)
+            owned_state.check_in_job(self._ref)
             raise
         else:
             cause = "is full"
@@ -116,10 +141,10 @@ class Queue(resident.Handle, Generic[T]):
         The call has no timeout and is never cancelled, so that it is carried out however late.
         """
         call = self._call("retract", token, current.agent().uid)
-        patience: Waiter[None] = Waiter("room in a queue", lambda: None)
-        call._listen(lambda: patience.finish(None))
-        hooks.state(Backstage).later(timing.OWNERS_GRACE / 2, lambda: patience.finish(None))
-        yield from outcome_of(patience.future)
+        answer_or_timeout: Waiter[None] = Waiter(_ROOM)
+        call._listen(lambda: answer_or_timeout.finish(None))
+        hooks.state(Backstage).later(timing.OWNERS_GRACE / 2, lambda: answer_or_timeout.finish(None))
+        yield from outcome_of(answer_or_timeout.future)
         was_taken: bool | None = call.value() if call.done() else None
         return was_taken
 
@@ -129,23 +154,28 @@ class Queue(resident.Handle, Generic[T]):
         if self._ref.is_owner() and current.agent_or_none() is None:
             left: T = self._ref._slot.value.take_after_shutdown()
             return left
-        item: T = self._get(timeout, Future.wait)
+        getter = self._new_getter(timeout)
+        try:
+            getter.start()
+            item: T = getter.future.wait()
+        except BaseException:  # Ctrl-C may have come just after the item.
+            getter.undo()
+            raise
         return item
 
     def get_async(self, timeout: Seconds | None = None) -> Future[T]:
         """Like `get`, but returns a future. One that is cancelled takes nothing."""
-        future: Future[T] = self._get(timeout, lambda future: future)
-        return future
-
-    def _get(self, timeout: Seconds | None, finish: Callable[[Future[Any]], Any]) -> Any:
-        resident.check_in_job(self._ref)
-        getter = Getter(line := hooks.state(Lines).of(self._ref), deadline_after(timeout))
+        getter = self._new_getter(timeout)
         try:
-            line.join(getter)
-            return finish(getter.future)
-        except BaseException:  # Ctrl-C may have come just after the item.
+            getter.start()
+        except BaseException:
             getter.undo()
             raise
+        return getter.future
+
+    def _new_getter(self, timeout: Seconds | None) -> Getter:
+        owned_state.check_in_job(self._ref)
+        return Getter(hooks.state(_PendingByQueue).get(PendingGets, self._ref), deadline_after(timeout))
 
     def qsize(self) -> int:
         """How many items it holds just now."""

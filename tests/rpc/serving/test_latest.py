@@ -1,6 +1,8 @@
 """`Latest`."""
 
+import contextlib
 import os
+import resource
 import signal
 import threading
 from pathlib import Path
@@ -11,6 +13,8 @@ import torch
 from support import eventually, hosts, move_to, suspend
 
 from farcall import rpc
+from farcall.backends.datapath import segment_pool, segment_reader
+from farcall.backends.datapath.buffers import LARGE_PART
 from farcall.rpc.serving.publishing import versions
 
 LARGE = 1 << 18
@@ -32,9 +36,14 @@ def read_and_spoil(latest, newer_than=0):
     return version, seen
 
 
-def sheets():
-    links = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
-    return sum("memfd:farcall-" in os.readlink(each) for each in links if each.is_symlink())
+def segment_files():
+    """The bytes in each that this process has open."""
+    sizes = []
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:farcall-" in os.readlink(link):
+                sizes.append(link.stat().st_blocks * 512)
+    return sizes
 
 
 @pytest.mark.also_on_carrier
@@ -50,20 +59,23 @@ def test_each_reader_gets_the_newest_as_its_own(farcall_job):
     assert rpc.rpc_sync(1, read_and_spoil, (latest, 1)) == (7, {7}) and extremes(kept) == {1}
     assert rpc.rpc_sync(1, latest.publish, ([rpc.RRef("referred to"), b"x" * LARGE],)) == 8
     assert latest.get_async(7).wait()[1][0].to_here() == "referred to"
-    latest.publish(small := [None])
+    small = [None]
+    latest.publish(small)
     small.clear()
     assert latest.get() == (9, [None])
 
 
 def test_waits_end(farcall_job):
-    latest, doomed = rpc.rpc_sync(1, rpc.Latest), rpc.rpc_sync(1, rpc.Latest)
+    latest = rpc.rpc_sync(1, rpc.Latest)
+    doomed = rpc.rpc_sync(1, rpc.Latest)
     for timeout in (0, 0.02):
         with pytest.raises(rpc.RpcTimeoutError, match="No version above 0"):
             latest.get(timeout=timeout)
     with pytest.raises(rpc.SerializationError):
         latest.publish(threading.Lock())
     latest.publish("only")
-    waiting, orphaned = latest.get_async(1), doomed.get_async()
+    waiting = latest.get_async(1)
+    orphaned = doomed.get_async()
     latest.close()
     for refused in (waiting.wait, lambda: latest.publish("more")):
         with pytest.raises(rpc.ClosedError):
@@ -89,9 +101,39 @@ def test_readers_race_a_publisher_and_old_versions_go(farcall_job, monkeypatch):
     for version in range(1, 201):
         latest.publish(weights(float(version)))
     rpc.wait_all(readers)
-    eventually(lambda: sheets() == 1)
+    eventually(lambda: len(segment_files()) == 1)
     del latest
-    eventually(lambda: sheets() == 0)
+    eventually(lambda: len(segment_files()) == 0)
+
+
+def limit_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+
+def publish_many(count, floats):
+    versions.IDLE_MEMORY = 0.05
+    published = [rpc.Latest() for _ in range(count)]
+    for number, latest in enumerate(published):
+        latest.publish(torch.full((floats,), float(number)))
+    return published
+
+
+@pytest.mark.parametrize("floats", [4, LARGE_PART // 4], ids=["private", "shared"])
+def test_descriptors_do_not_grow_with_the_number_of_values(farcall_job, floats):
+    rpc.rpc_sync(1, limit_descriptors)
+    published = rpc.rpc_sync(1, publish_many, (1100, floats))
+    values = [latest.get()[1] for latest in published]
+    assert [int(value[-1]) for value in values] == list(range(1100))
+    assert len(rpc.rpc_sync(1, segment_files)) <= segment_pool.MAX_FILES
+    assert len(segment_files()) <= segment_reader.MAX_VIEWS
+
+
+def test_a_tensor_that_outlives_its_latest_keeps_no_other_value(farcall_job):
+    published = rpc.rpc_sync(1, publish_many, (3 * segment_pool.MAX_FILES, LARGE))
+    kept = published[-1].get()[1]
+    del published
+    eventually(lambda: sum(rpc.rpc_sync(1, segment_files)) < 1.1 * kept.nbytes)
+    assert set(kept.tolist()) == {3 * segment_pool.MAX_FILES - 1}
 
 
 def fetches(latest):
@@ -108,7 +150,8 @@ def on_two_hosts(rank, namespaces):
         latest.publish(weights(1.0))
         assert [rpc.rpc_sync(reader, read_and_spoil, (latest,)) for reader in (1, 2, 3)] == [(1, {1})] * 3
         counts.append(fetches(latest))
-        suspend(relay := rpc.rpc_sync(1, os.getpid))
+        relay = rpc.rpc_sync(1, os.getpid)
+        suspend(relay)
         for version in (2, 3):
             latest.publish(weights(float(version)))
             assert [rpc.rpc_sync(reader, read_and_spoil, (latest,))[0] for reader in (2, 3)] == [version] * 2

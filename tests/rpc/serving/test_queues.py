@@ -18,7 +18,7 @@ from support import echo, eventually, owned_count, suspend
 from farcall import rpc
 from farcall.rpc import constants, timing
 from farcall.rpc.serving.queueing import queue_state
-from farcall.rpc.serving.queueing.getters import Line
+from farcall.rpc.serving.queueing.getters import PendingGets
 
 
 def blocked_puts(items):
@@ -66,7 +66,8 @@ def test_timeouts_add_and_take_nothing(farcall_job):
 
 
 def test_gets_that_time_out_at_any_moment_lose_nothing(farcall_job):
-    items, got = there(rpc.Queue, 2), []
+    items = there(rpc.Queue, 2)
+    got = []
     producer = rpc.rpc_async("worker1", lambda: [items.put(number) for number in range(300)])
     while len(got) < 300:
         future = items.get_async(len(got) % 3 * 1e-4)
@@ -86,16 +87,22 @@ def test_awaits_that_time_out_at_any_moment_lose_nothing(farcall_job):
                 async with asyncio.timeout(random.uniform(1e-4, 1e-3)):
                     got.append(await items.get_async())
 
-    items, got = there(rpc.Queue), []
+    items = there(rpc.Queue)
+    got = []
     there(lambda: [items.put(number) for number in range(500)])
     asyncio.run(take_all())
     assert got == list(range(500))
 
 
-def test_ctrl_c_just_as_a_get_joins_the_line_costs_no_item(farcall_job, monkeypatch):
-    items, join = rpc.Queue(), Line.join
+def test_ctrl_c_just_as_a_get_begins_costs_no_item(farcall_job, monkeypatch):
+    def add_and_interrupt(gets, getter):
+        add(gets, getter)
+        signal.raise_signal(signal.SIGINT)
+
+    items = rpc.Queue()
+    add = PendingGets.add
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Line, "join", lambda *args: (join(*args), signal.raise_signal(signal.SIGINT)))
+        patch.setattr(PendingGets, "add", add_and_interrupt)
         items.get()
     items.put("kept")
     assert items.get(5) == "kept"
@@ -103,7 +110,8 @@ def test_ctrl_c_just_as_a_get_joins_the_line_costs_no_item(farcall_job, monkeypa
 
 @pytest.mark.farcall(num_worker_threads=1, max_threads=2, window_bytes=10_000)
 def test_waits_hold_no_thread_and_no_window(farcall_job):
-    full, empty = there(rpc.Queue, 1), there(rpc.Queue)
+    full = there(rpc.Queue, 1)
+    empty = there(rpc.Queue)
     puts = [full.put_async(torch.full((5000,), number)) for number in range(200)]
     gets = [empty.get_async() for _ in range(2000)]
     eventually(lambda: there(blocked_puts, full) == 199)
@@ -144,7 +152,8 @@ def test_a_getter_that_dies_while_it_waits_takes_nothing(farcall_job):
 
 
 def test_the_owners_death_ends_the_waits(farcall_job):
-    full, empty = there(rpc.Queue, 1), there(rpc.Queue)
+    full = there(rpc.Queue, 1)
+    empty = there(rpc.Queue)
     full.put(0)
     waits = [full.put_async(1), empty.get_async()]
     farcall_job.kill("worker1")
@@ -156,9 +165,11 @@ def test_the_owners_death_ends_the_waits(farcall_job):
 
 def test_a_stopped_owner_neither_hangs_a_timed_wait_nor_carries_it_out(farcall_job, monkeypatch):
     monkeypatch.setattr(timing, "OWNERS_GRACE", 0.1)
-    loaded, empty = there(rpc.Queue), there(rpc.Queue)
+    loaded = there(rpc.Queue)
+    empty = there(rpc.Queue)
     loaded.put_async("item").wait()
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     try:
         with pytest.raises(queue.Empty):
             loaded.get(0.01)
@@ -199,7 +210,8 @@ def test_a_put_that_its_owner_has_forgotten_does_not_raise_full(farcall_job):
 
 def test_past_the_limit_on_blocked_puts_an_item_is_not_sent(farcall_job, monkeypatch):
     monkeypatch.setattr(constants, "MAX_BLOCKED_PUT_BYTES", 1 << 20)
-    items, other = there(rpc.Queue, 1), there(rpc.Queue)
+    items = there(rpc.Queue, 1)
+    other = there(rpc.Queue)
     items.put(None)
     blocked = [items.put_async(torch.zeros(100_000)) for _ in range(3)]
     for put in (items.put, lambda *args: items.put_async(*args).wait()):
@@ -267,13 +279,35 @@ def test_ctrl_c_ends_a_wait_and_costs_no_item(farcall_job):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     for condition, wait in ((is_watched, items.get), (blocked_puts, lambda: items.put("interrupted"))):
-        (helper := threading.Thread(target=interrupt_when, args=(condition,))).start()
+        helper = threading.Thread(target=interrupt_when, args=(condition,))
+        helper.start()
         with pytest.raises(KeyboardInterrupt):
             wait()
         helper.join()
         if condition is is_watched:
             items.put("kept")
     assert items.get() == "kept" and items.qsize() == 0
+
+
+def test_a_put_that_any_signals_handler_interrupts_takes_its_item_back(farcall_job):
+    def time_is_up(*_):
+        raise TimeoutError
+
+    def interrupt():
+        eventually(lambda: blocked_puts(items))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    items = rpc.Queue(1)
+    items.put("kept")
+    before = signal.signal(signal.SIGUSR1, time_is_up)
+    try:
+        with ThreadPoolExecutor(1) as pool, pytest.raises(TimeoutError):
+            pool.submit(interrupt)
+            items.put("interrupted")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert items.get() == "kept"
+    assert items.qsize() == 0
 
 
 class Unreadable:
@@ -300,7 +334,8 @@ def test_a_queue_goes_with_its_last_handle(farcall_job):
     items = there(rpc.Queue)
     items.put(rpc.RRef(0), timeout=1000)
     with pytest.raises(queue.Empty):
-        items.get(), items.get(0)
+        items.get()
+        items.get(0)
     items.put(rpc.RRef(1))
     del items
     eventually(lambda: gc.collect() >= 0 and there(owned_count) == owned_count() == 0)
@@ -325,10 +360,13 @@ def test_shutdown_closes_the_programs_queue_and_not_those_made_for_others():
 
 @pytest.mark.farcall(elastic=True)
 def test_a_worker_that_leaves_ends_its_own_waits_and_keeps_its_items(farcall_job):
-    theirs, own = there(rpc.Queue), rpc.Queue()
+    theirs = there(rpc.Queue)
+    own = rpc.Queue()
     own.put("left")
-    full, latest = there(rpc.Queue, 100), there(rpc.Latest)
-    waiting, puts = theirs.get_async(), [full.put_async(number) for number in range(100)]
+    full = there(rpc.Queue, 100)
+    latest = there(rpc.Latest)
+    waiting = theirs.get_async()
+    puts = [full.put_async(number) for number in range(100)]
     with ThreadPoolExecutor(2) as pool:
         blocked = [pool.submit(full.put, "too many"), pool.submit(latest.get)]
         eventually(lambda: there(blocked_puts, full))
