@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
     # A server may first import this package in two handlers at once, each for another submodule. If the package
     # imported its submodules, their import locks would deadlock.
-    _HOMES = {
+    _SUBMODULES = {
         "DistributedOptimizer": "optimizer",
         "RemoteModule": "remote_module",
         "remote_recv": "send_recv",
@@ -23,9 +23,9 @@ else:
     def __getattr__(name: str) -> object:
         if name == "autograd":
             return import_module(f"{__name__}.autograd")
-        if name not in _HOMES:
+        if name not in _SUBMODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_SUBMODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,12 +12,12 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from .engine import contexts, descent
-from .engine.blocks import Block, Carrying
+from .engine.blocks import Carrying, UndoneOnExit
 
 __all__ = ["backward", "context", "get_gradients", "is_available"]
 
 
-class context(Block):
+class context(UndoneOnExit):
     """A block whose calls record a graph across workers. It yields the context's id, and its end frees the graph."""
 
     def __enter__(self) -> int:
@@ -25,18 +26,18 @@ class context(Block):
                 "Already have an autograd context id for this thread. Contexts do not nest, and a function that is "
                 "called inside one is part of it. Use that context, or make the call outside it."
             )
-        self._contexts, self._outer = hooks.state(contexts.Contexts), hooks.baggage.get()
-        self._opened: list[contexts.Context] = []
-        self._is_entered = True
-        self._contexts.open(self._opened)
-        hooks.baggage.set(self._opened[0])
-        return self._opened[0].id
+        table = hooks.state(contexts.Contexts)
+        with hooks.Deferred():
+            opened = table.open()
+            self._undo = partial(_end, table, opened, hooks.baggage.get())
+            hooks.baggage.set(opened)
+        return opened.id
 
-    def _undo(self) -> None:
-        for opened in self._opened:
-            self._contexts.end(opened)
-            if hooks.baggage.get() is opened:
-                hooks.baggage.set(self._outer)
+
+def _end(table: contexts.Contexts, opened: contexts.Context, outer: hooks.Baggage | None) -> None:
+    table.end(opened)
+    if hooks.baggage.get() is opened:  # A block in a generator may end on another thread than it began on.
+        hooks.baggage.set(outer)
 
 
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
@@ -82,10 +83,11 @@ def _backward_from(rref: rpc.RRef[Any], context_id: int, retain_graph: bool) -> 
             except BaseException as error:  # After a timeout or a loss, the owner cannot say so itself.
                 found.fail("backward", error)
                 raise
-        elif isinstance(root := rref.local_value(), Tensor):
-            backward(context_id, [root], retain_graph)
-        else:
+            return
+        root = rref.local_value()
+        if not isinstance(root, Tensor):
             raise rpc.RpcError(f"RRef should contain a tensor for .backward(), not a {type(root).__name__}.")
+        backward(context_id, [root], retain_graph)
 
 
 hooks.on_rref_backward(_backward_from)

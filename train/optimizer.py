@@ -18,9 +18,9 @@ from farcall import rpc
 from . import autograd
 from .engine import central, contexts, shard
 from .engine.blocks import Carrying
-from .engine.commits import Change
+from .engine.commits import TwoPhaseChange
 from .engine.settings import Group, settings_of
-from .engine.shard import Shard, Stamp
+from .engine.shard import Shard, Stamp, shard_or_proxy
 
 Closure = Callable[[int], Any]
 
@@ -50,12 +50,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._recipe = (optimizer_class, args, kwargs)
         self._shards: dict[str, rpc.RRef[Shard]] = {}
         self._has_warned = False
-        self.defaults, self.param_groups = {}, []
+        self.param_groups = []
         self._add_groups(given if given and isinstance(given[0], dict) else [{"params": given}])
         # LBFGS takes dot products over all parameters, so it runs here, on copies of them.
         self._central: rpc.RRef[central.Central] | None = None
         if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
-            copies = self.param_groups[0] | {"params": self._values()[0]}
+            values, _ = self._values()
+            copies = self.param_groups[0] | {"params": values}
             self._central = rpc.RRef(central.Central(optimizer_class([copies], *args, **kwargs)))
 
     def add_param_group(self, param_group: Group) -> None:
@@ -69,7 +70,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         owners = dict.fromkeys(rref.owner_name() for group in every for rref in group["params"])
         if not owners:
             raise ValueError("The optimizer got an empty parameter list. Pass RRefs to the parameters.")
-        self._on_shards("check_group_count", dict.fromkeys(self._shards, (len(self.param_groups),)))
+        self._on_all_shards("check_group_count", len(self.param_groups))
         optimizer_class, args, kwargs = self._recipe
         with Carrying(None):
             made = {
@@ -84,42 +85,35 @@ class DistributedOptimizer(torch.optim.Optimizer):
             for group in groups:
                 self._on_shards("add_group", {owner: (_part(group, owner),) for owner in self._shards})
         except Exception:  # Some owners may have accepted the group.
-            self._on_shards("keep_groups", dict.fromkeys(self._shards, (len(self.param_groups),)))
+            self._on_all_shards("keep_groups", len(self.param_groups))
             raise
         self._shards |= shards
         self.defaults, settings = self._on_shards("settings", {next(iter(self._shards)): ()})[0]
         for group, complete in zip(groups, settings[len(self.param_groups) :], strict=True):
             self.param_groups.append(group | complete)
-        self._on_shards("note_new_groups", dict.fromkeys(self._shards, (self._shown(),)))
+        self._on_all_shards("remember_new_groups", self._shown())
+
+    def _on_all_shards(self, method: str, *args: Any, context: contexts.Context | None = None) -> list[Any]:
+        return self._on_shards(method, dict.fromkeys(self._shards, args), context)
 
     def _on_shards(
         self, method: str, arguments: dict[str, tuple[Any, ...]], context: contexts.Context | None = None
     ) -> list[Any]:
         """The results, in order. Waits for all even if one fails, so that nothing is still running afterwards."""
-        shards = {owner: self._shards[owner] for owner in arguments}
+        results = {}
+        futures = {}
         with Carrying(context):
-            if len(shards) == 1 and not (only := next(iter(shards.values()))).is_owner():
-                return [getattr(only.rpc_sync(), method)(*next(iter(arguments.values())))]
-            futures = {
-                owner: getattr(each.rpc_async(), method)(*arguments[owner])
-                for owner, each in shards.items()
-                if not each.is_owner()
-            }
-            results, errors = {}, []
-            for owner in sorted(shards, key=futures.__contains__):
-                try:
-                    if owner in futures:
-                        results[owner] = futures[owner].wait()
-                    else:
-                        results[owner] = getattr(shards[owner].local_value(), method)(*arguments[owner])
-                except Exception as error:
-                    errors.append(error)
-        try:
-            if errors:
-                raise errors[0]
-        finally:
-            errors.clear()  # Or the exception and this frame would keep each other alive.
-        return [results[owner] for owner in shards]
+            try:
+                for owner, args in arguments.items():
+                    if len(arguments) > 1 and not self._shards[owner].is_owner():
+                        futures[owner] = getattr(self._shards[owner].rpc_async(), method)(*args)
+                for owner, args in arguments.items():
+                    if owner not in futures:
+                        results[owner] = getattr(shard_or_proxy(self._shards[owner]), method)(*args)
+                return [futures[owner].wait() if owner in futures else results[owner] for owner in arguments]
+            except Exception:
+                rpc.wait(futures.values(), count=len(futures))
+                raise
 
     def _shown(self) -> list[Group]:
         """All settings go with every step, since another copy of this optimizer may have given the owners others."""
@@ -142,11 +136,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step_shards(self, context_id: int) -> None:
-        """The context does not travel, so that this thread can read the replies itself."""
+        """The calls carry the context's id and not the context, since calls without baggage are quicker."""
         context = contexts.find(context_id)
         context.check_complete()
         arguments = dict.fromkeys(self._shards, (context_id, context.creator, self._shown()))
-        found_gradient = Change(self._shards, "plan_step", arguments).make()
+        found_gradient = TwoPhaseChange(self._shards, "plan_step", arguments).make()
         self._warn_unless(any(found_gradient.values()))
 
     def _warn_unless(self, found_gradient: bool) -> None:
@@ -159,13 +153,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 stacklevel=4,
             )
 
-    def _step_centrally(self, home: rpc.RRef[central.Central], closure: int | Closure) -> Any:
+    def _step_centrally(self, central_rref: rpc.RRef[central.Central], closure: int | Closure) -> Any:
         if not callable(closure):
             raise TypeError(
                 "LBFGS runs the model several times in a step. Outside any context, call step(closure), where "
                 "closure(context_id) runs the forward and backward passes and returns the loss."
             )
-        loss, found_gradient = central.use(home, partial(self._step_copies, closure))
+        loss, found_gradient = central.use(central_rref, partial(self._step_copies, closure))
         self._warn_unless(found_gradient)
         return loss
 
@@ -183,7 +177,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 loss = closure(context_id)
                 context = contexts.find(context_id)
                 context.check_complete()
-                parts = self._on_shards("dense_gradients", dict.fromkeys(self._shards, (context_id,)), context)
+                parts = self._on_all_shards("dense_gradients", context_id, context=context)
             for each, gradient in zip(copies, self._in_order(parts), strict=True):
                 each.grad = gradient
             return loss.detach() if isinstance(loss, Tensor) else loss
@@ -198,7 +192,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return [next(remaining[owner]) for owner in self._owners()]
 
     def _values(self) -> tuple[list[Tensor], dict[str, Stamp]]:
-        answers = self._on_shards("values", dict.fromkeys(self._shards, ()))
+        answers = self._on_all_shards("values")
         stamps = {owner: stamp for owner, (_, stamp) in zip(self._shards, answers, strict=True)}
         return self._in_order([values for values, _ in answers]), stamps
 
@@ -208,7 +202,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for owner, value in zip(self._owners(), values, strict=True):
             parts[owner].append(value.detach())
         arguments = {owner: (part, stamps[owner]) for owner, part in parts.items()}
-        return Change(self._shards, "plan_assignment", arguments, "take LBFGS's next values").make()
+        return TwoPhaseChange(self._shards, "plan_assignment", arguments, "take LBFGS's next values").make()
 
     def clip_grad_norm_(
         self, context_id: int, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -220,8 +214,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         context = contexts.find(context_id)
         context.check_complete()
         norm_type = float(norm_type)
-        norms = self._on_shards("norms", dict.fromkeys(self._shards, (context_id, norm_type)), context)
-        flat = torch.tensor([*itertools.chain(*norms)] or [0.0], dtype=torch.float64, device="cpu")
+        parts = self._on_all_shards("norms", context_id, norm_type, context=context)
+        norms = [norm for part in parts for norm in part]
+        flat = torch.tensor(norms or [0.0], dtype=torch.float64, device="cpu")
         total: Tensor = torch.linalg.vector_norm(flat, norm_type)
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(
@@ -231,7 +226,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         factor = max_norm / (total.item() + 1e-6)
         if factor < 1 or math.isnan(factor):
             try:
-                self._on_shards("scale", dict.fromkeys(self._shards, (context_id, factor)), context)
+                self._on_all_shards("scale", context_id, factor, context=context)
             except BaseException as error:  # Some owners may have scaled their gradients, and others not.
                 context.fail("clip_grad_norm_", error)
                 raise
@@ -248,7 +243,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._central is not None:
             return central.use(self._central, self._state_of_copies)
         try:
-            parts = self._on_shards("state_dict", dict.fromkeys(self._shards, (self._shown(),)))
+            parts = self._on_all_shards("state_dict", self._shown())
         except rpc.WorkerLostError as error:
             error.add_note("The optimizer's partial_state_dict() gives the state of the owners that are left.")
             raise
@@ -315,18 +310,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     ". Load a whole checkpoint, or pass allow_partial=True to go on without that state."
                 )
             state_dict = self._completed(state_dict)
-        saved, state = state_dict["param_groups"], state_dict["state"]
-        sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
-        if sizes[0] != sizes[1]:
+        saved = state_dict["param_groups"]
+        saved_sizes = [len(group["params"]) for group in saved]
+        own_sizes = [len(group["params"]) for group in self.param_groups]
+        if saved_sizes != own_sizes:
             raise ValueError(
-                f"The state dict has groups of {sizes[0]} parameters, and this optimizer of {sizes[1]}. "
+                f"The state dict has groups of {saved_sizes} parameters, and this optimizer of {own_sizes}. "
                 "Build it with the same groups."
             )
         owner_of = dict(zip((key for group in saved for key in group["params"]), self._owners(), strict=True))
 
         def part(owner: str) -> dict[str, Any]:
             return {
-                "state": {key: entry for key, entry in state.items() if owner_of.get(key) == owner},
+                "state": {key: entry for key, entry in state_dict["state"].items() if owner_of.get(key) == owner},
                 "param_groups": [
                     settings_of(group) | {"params": [key for key in group["params"] if owner_of[key] == owner]}
                     for group in saved
@@ -336,7 +332,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._central is not None:
             central.use(self._central, lambda optimizer: optimizer.load_state_dict(copy.deepcopy(state_dict)))
         else:
-            Change(self._shards, "plan_load", {owner: (part(owner),) for owner in self._shards}, "load").make()
+            TwoPhaseChange(self._shards, "plan_load", {owner: (part(owner),) for owner in self._shards}, "load").make()
         for group, loaded in zip(self.param_groups, saved, strict=True):
             group.update(copy.deepcopy(settings_of(loaded)))
 

@@ -60,13 +60,16 @@ class RemoteModule(nn.Module):
 
     def _attach(self, module_rref: rpc.RRef[nn.Module], device: str) -> Self:
         nn.Module.__init__(self)
-        self.module_rref, self.on, self.device = module_rref, module_rref.owner_name(), device
+        self.module_rref = module_rref
+        self.on = module_rref.owner_name()
+        self.device = device
         return self
 
     @staticmethod
     def init_from_module_rref(remote_device: str, module_rref: rpc.RRef[nn.Module]) -> RemoteModule:
         """Wrap a module that already exists. It runs on its owner, so only the device in `remote_device` counts."""
-        return _rebuild(RemoteModule, module_rref, _parse(remote_device)[1], True)
+        _, device = _parse(remote_device)
+        return _rebuild(RemoteModule, module_rref, device, True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device == "cpu":
@@ -81,8 +84,7 @@ class RemoteModule(nn.Module):
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[nn.Parameter]]:
         """References to the parameters, for a `DistributedOptimizer`."""
-        found: list[rpc.RRef[nn.Parameter]] = rpc.rpc_sync(self.on, _parameters, (self.module_rref, recurse))
-        return found
+        return rpc.rpc_sync(self.on, _parameters, (self.module_rref, recurse))
 
     def get_module_rref(self) -> rpc.RRef[nn.Module]:
         return self.module_rref
@@ -171,8 +173,9 @@ def _fetched_with(first: RemoteModule, module: nn.Module | None) -> list[RemoteM
     if module is None or isinstance(module, RemoteModule):
         return [] if module is None else [module]
     found = [each for child in module._modules.values() for each in _fetched_with(first, child)]
-    has_own_steps = module._state_dict_pre_hooks or type(module).state_dict is not nn.Module.state_dict
-    return [] if has_own_steps and first not in found else found  # Those steps may change its children first.
+    has_own_hooks = module._state_dict_pre_hooks or type(module).state_dict is not nn.Module.state_dict
+    # A module's own hooks may change its children, so those are not fetched before the hooks have run.
+    return [] if has_own_hooks and first not in found else found
 
 
 def _root_that_fills(destination: object) -> nn.Module | None:
@@ -218,7 +221,8 @@ def _parse(remote_device: str) -> tuple[str | int, str]:
             f"Could not parse remote_device: {remote_device}. The valid format is '<workername>/<device>' or "
             "'rank:<rank>/<device>', such as 'worker1/cpu'."
         )
-    return match[2] or int(match[1]), str(torch.device(match[3] or "cpu"))
+    rank, name, device = match.groups()
+    return name or int(rank), str(torch.device(device or "cpu"))
 
 
 def _rebuild(kind: type[RemoteModule], module_rref: rpc.RRef[nn.Module], device: str, training: bool) -> RemoteModule:
@@ -228,7 +232,8 @@ def _rebuild(kind: type[RemoteModule], module_rref: rpc.RRef[nn.Module], device:
 
 
 def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: str) -> nn.Module:
-    if not isinstance(module := module_cls(*args, **kwargs), nn.Module):
+    module = module_cls(*args, **kwargs)
+    if not isinstance(module, nn.Module):
         raise ValueError(
             "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
             f"but it returns an instance of {type(module)}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
 from collections.abc import Hashable
@@ -18,8 +17,8 @@ from farcall.rpc import hooks
 
 from .engine import contexts, graph
 from .engine.blocks import Carrying
-from .engine.inboxes import ALLOWANCE, Gap, Inboxes, Label
-from .engine.lives import Life, info_of, is_alive, own_life
+from .engine.inboxes import ALLOWANCE, Gap, Label, TensorInboxes
+from .engine.incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation, try_notify
 
 Worker = str | int | rpc.WorkerInfo
 
@@ -27,47 +26,54 @@ _TENSOR_OVERHEAD = 1024  # About what a waiting tensor takes beside its elements
 _tickets = itertools.count()
 
 
-class _Outbox:
-    def __init__(self, sender: Life, receiver: Life) -> None:
+class _TensorOutbox:
+    def __init__(self, sender: Incarnation, receiver: Incarnation) -> None:
         self.sender = sender
         self.receiver = receiver
         self.lock = threading.RLock()
         self.sent = 0
-        self.sent_unasked = 0  # In bytes. The receiver says how far it may rise.
+        self.sent_unasked = 0  # In bytes.
+        # How far `sent_unasked` may rise. Answers set it without the lock, since any recent one of them will do.
         self.ceiling = min(ALLOWANCE, hooks.options().max_unreceived_bytes)
 
 
 class _Outboxes:
     def __init__(self) -> None:
-        self._me = own_life()
-        self._outboxes: dict[Life, _Outbox] = {}
+        self._me = own_incarnation()
+        self._outboxes: dict[Incarnation, _TensorOutbox] = {}
         hooks.watch_losses(self._on_loss)
 
-    def to(self, receiver: Life) -> _Outbox:
-        return self._outboxes.get(receiver) or self._outboxes.setdefault(receiver, _Outbox(self._me, receiver))
+    def to(self, receiver: Incarnation) -> _TensorOutbox:
+        return self._outboxes.get(receiver) or self._outboxes.setdefault(receiver, _TensorOutbox(self._me, receiver))
 
     def _on_loss(self, info: rpc.WorkerInfo) -> None:
-        for life in list(self._outboxes):
-            if life[0] == info.name and not is_alive(life):
-                self._outboxes.pop(life, None)
+        for receiver in list(self._outboxes):
+            if not is_alive(receiver):
+                self._outboxes.pop(receiver, None)
 
 
 @hooks.prompt
-def _put(sender: Life, receiver: Life, label: tuple[Any, ...], item: Tensor | Gap) -> int:
+def _put(sender: Incarnation, receiver: Incarnation, label: tuple[Any, ...], item: Tensor | Gap) -> int:
     """Returns the sender's ceiling. The label comes as a plain tuple, which is quicker to send."""
-    inboxes = hooks.state(Inboxes)
+    inboxes = hooks.state(TensorInboxes)
     if inboxes.me != receiver:
         return 0
-    return inboxes.put(sender, Label(*label), item if isinstance(item, Gap) else hooks.Handover(item))
+    ceiling = inboxes.put(sender, Label(*label), item if isinstance(item, Gap) else hooks.Handover(item))
+    inboxes.answer_requests()
+    return ceiling
 
 
 @hooks.bookkeeping
 @rpc.functions.async_execution
-def _ask_for_room(sender: Life, receiver: Life, ticket: int, tag: Hashable, size: int, unasked: int) -> rpc.Future[int]:
-    inboxes = hooks.state(Inboxes)
+def _ask_for_room(
+    sender: Incarnation, receiver: Incarnation, ticket: int, tag: Hashable, size: int, unasked: int
+) -> rpc.Future[int]:
+    inboxes = hooks.state(TensorInboxes)
     if inboxes.me != receiver:
-        raise _receiver_lost(receiver[0])
-    return inboxes.ask(sender, ticket, tag, size, unasked)
+        raise _receiver_lost(name_of(receiver))
+    answer = inboxes.ask(sender, ticket, tag, size, unasked)
+    inboxes.answer_requests()
+    return answer
 
 
 def _receiver_lost(name: str) -> rpc.WorkerLostError:
@@ -77,33 +83,34 @@ def _receiver_lost(name: str) -> rpc.WorkerLostError:
     )
 
 
-def _give_room_back(sender: Life, ticket: int) -> None:
-    hooks.state(Inboxes).withdraw(sender, ticket)
+def _give_room_back(sender: Incarnation, ticket: int) -> None:
+    inboxes = hooks.state(TensorInboxes)
+    inboxes.withdraw(sender, ticket)
+    inboxes.answer_requests()
 
 
-def _on_answer(outbox: _Outbox, label: Label, future: torch.futures.Future[int]) -> None:
+def _on_answer(outbox: _TensorOutbox, label: Label, future: torch.futures.Future[int]) -> None:
     try:
         outbox.ceiling = max(outbox.ceiling, future.wait())
-    except Exception as error:
+    except Exception as error:  # Later tensors must not wait for one that failed, nor take its place.
         if is_alive(outbox.receiver):
             kind = torch.OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else rpc.RpcError
-            _fill_gap(outbox, label, Gap(str(error), kind))
-
-
-def _fill_gap(outbox: _Outbox, label: Label, gap: Gap) -> None:
-    """Later tensors must not wait for one that failed, nor take its place."""
-    hooks.notify(outbox.receiver[0], _put, outbox.sender, outbox.receiver, tuple(label), gap)
+            gap = Gap(str(error), kind)
+            hooks.notify(name_of(outbox.receiver), _put, outbox.sender, outbox.receiver, tuple(label), gap)
 
 
 def _context_for(tensor: Tensor) -> hooks.Baggage | None:
     """That of the nearest received tensor that this one was computed from, or else the current one."""
-    current, live = contexts.current(), hooks.state(contexts.Contexts).live
-    if tensor.grad_fn is not None and len(live) > (current is not None):
+    current = contexts.current()
+    live = hooks.state(contexts.Contexts).live
+    has_other_contexts = len(live) > (0 if current is None else 1)
+    if tensor.grad_fn is not None and has_other_contexts:
         for node in graph.walk(tensor.grad_fn, set()):
             origin = graph.marked_origin(node.variable) if type(node) is graph.LEAF else None
-            if origin is not None and (context := live.get(origin.context)) is not None:
+            context = None if origin is None else live.get(origin.context)
+            if context is not None:
                 return context
-    return current and hooks.baggage.get()
+    return None if current is None else hooks.baggage.get()
 
 
 def _check_tag(tag: object) -> None:
@@ -112,7 +119,7 @@ def _check_tag(tag: object) -> None:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Neither a leaf that requires grad nor a parameter.
+    """The same data, as neither a leaf that requires grad nor a parameter.
 
     If it can be, it is a view. The call then makes the only copy, and never in the middle of an optimizer step.
     """
@@ -149,7 +156,8 @@ def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0, timeout: float |
     _check_tag(tag)
     seconds = rpc.get_rpc_timeout() if timeout is None else _seconds(timeout)
     name = rpc.get_worker_info(to).name
-    if (incarnation := hooks.incarnation(name)) is None:
+    incarnation = hooks.incarnation(name)
+    if incarnation is None:
         raise _receiver_lost(name)
     outbox = hooks.state(_Outboxes).to((name, incarnation))
     plain = _plain(tensor)
@@ -160,7 +168,7 @@ def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0, timeout: float |
 
 
 @hooks.locked
-def _send_unasked(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int) -> bool:
+def _send_unasked(outbox: _TensorOutbox, tag: Hashable, tensor: Tensor, size: int) -> bool:
     """Returns False if the tensor does not fit under the ceiling."""
     if outbox.sent_unasked + size > outbox.ceiling:
         return False
@@ -168,9 +176,9 @@ def _send_unasked(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int) -> 
     return True
 
 
-def _ask_and_send(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int, seconds: float) -> None:
+def _ask_and_send(outbox: _TensorOutbox, tag: Hashable, tensor: Tensor, size: int, seconds: float) -> None:
     """It waits without the outbox's lock, since another thread may have the tensor that the receiver is waiting for."""
-    name = outbox.receiver[0]
+    name = name_of(outbox.receiver)
     ticket = next(_tickets)
     request = (outbox.sender, outbox.receiver, ticket, tag, size, outbox.sent_unasked)
     try:
@@ -184,26 +192,22 @@ def _ask_and_send(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int, sec
             ) from None
         _send_next(outbox, tag, tensor, size, ticket)
     except BaseException:
-        with contextlib.suppress(rpc.RpcError):  # This worker has shut down, or the other is long gone.
-            hooks.notify(name, _give_room_back, outbox.sender, ticket)
+        try_notify(name, _give_room_back, outbox.sender, ticket)
         raise
 
 
 @hooks.locked
-def _send_next(outbox: _Outbox, tag: Hashable, tensor: Tensor, size: int, ticket: int | None) -> None:
+def _send_next(outbox: _TensorOutbox, tag: Hashable, tensor: Tensor, size: int, ticket: int | None) -> None:
     label = Label(outbox.sent, tag, size, ticket)
     arguments = (outbox.sender, outbox.receiver, tuple(label), tensor)
     unasked = size if ticket is None else 0
+    outbox.sent += 1
+    outbox.sent_unasked += unasked
     try:
-        outbox.sent += 1
-        outbox.sent_unasked += unasked
-        future = rpc.rpc_async(outbox.receiver[0], _put, arguments, timeout=0)
-    except (rpc.RpcError, torch.OutOfMemoryError):  # Nothing has left, so there need be no gap.
+        future = rpc.rpc_async(name_of(outbox.receiver), _put, arguments, timeout=0)
+    except BaseException:  # With signals deferred, a call that raises has sent nothing.
         outbox.sent -= 1
         outbox.sent_unasked -= unasked
-        raise
-    except BaseException:  # It may have left, and then the receiver would drop the next one with its number.
-        _fill_gap(outbox, label, Gap("Its remote_send was interrupted."))
         raise
     future.add_done_callback(partial(_on_answer, outbox, label))
 
@@ -226,9 +230,9 @@ def remote_recv(
         raise TypeError("remote_recv returns a new tensor and does not fill one. Write tensor = remote_recv(source).")
     _check_tag(tag)
     seconds = _seconds(timeout or 0)
-    target = None if device is None else torch.device(device)  # A bad one must not cost a tensor.
+    target = None if device is None else torch.device(device)  # A bad device must raise before a tensor is taken.
     name = rpc.get_worker_info(source).name
-    item = hooks.state(Inboxes).take(name, tag, seconds)
+    item = hooks.state(TensorInboxes).take(name, tag, seconds)
     if isinstance(item, Gap):
         raise item.kind(f"A tensor that {name!r} sent with tag {tag!r} did not arrive. {item.reason}")
     return item.take() if target is None else item.take().to(target)

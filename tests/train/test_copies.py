@@ -66,7 +66,7 @@ def send_slowly(parameter):
 
 
 def test_a_decided_step_outlasts_a_slow_message_on_its_owner(farcall_job, monkeypatch):
-    commit = commits.Change._commit
+    commit = commits.TwoPhaseChange._commit
     usual_timeout = rpc.get_rpc_timeout()
 
     def commit_impatiently(change):
@@ -76,7 +76,7 @@ def test_a_decided_step_outlasts_a_slow_message_on_its_owner(farcall_job, monkey
         finally:
             rpc._set_rpc_timeout(usual_timeout)
 
-    monkeypatch.setattr(commits.Change, "_commit", commit_impatiently)
+    monkeypatch.setattr(commits.TwoPhaseChange, "_commit", commit_impatiently)
     parameters = [rpc.remote(worker, nn.Parameter, (torch.ones(2),)) for worker in ("worker0", "worker1")]
     optimizer = DistributedOptimizer(torch.optim.SGD, parameters, lr=1)
     with autograd.context() as context_id:

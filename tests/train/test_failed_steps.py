@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -95,19 +97,21 @@ def test_a_failure_after_the_decision_says_who_stepped(farcall_job):
     with pytest.raises(OverflowError, match=r"\['worker0'\]. Did not: \['worker1'\]. Unknown: \['worker2'\]") as caught:
         descend(optimizer, weights)
     error = caught.value
-    assert (error.stepped, error.not_stepped, error.unknown) == (["worker0"], ["worker1"], ["worker2"])
+    assert error.stepped == ["worker0"]
+    assert error.not_stepped == ["worker1"]
+    assert error.unknown == ["worker2"]
 
 
 def test_an_owner_that_stops_after_the_decision_steps_when_it_goes_on(farcall_job, monkeypatch):
     optimizer, weights = start()
-    commit = commits.Change._commit
+    commit = commits.TwoPhaseChange._commit
 
     def stop_and_commit(change):
         suspend(farcall_job.pid("worker2"))
         rpc._set_rpc_timeout(0.5)
         commit(change)
 
-    monkeypatch.setattr(commits.Change, "_commit", stop_and_commit)
+    monkeypatch.setattr(commits.TwoPhaseChange, "_commit", stop_and_commit)
     try:
         with pytest.raises(rpc.RpcTimeoutError, match=r"Unknown: \[.*'worker2'\]"):
             descend(optimizer, weights)
@@ -118,13 +122,13 @@ def test_an_owner_that_stops_after_the_decision_steps_when_it_goes_on(farcall_jo
 
 
 def refuse_one_commit():
-    commit = participant._commit
+    carry_out = participant.carry_out
 
     def refuse(*_):
-        participant._commit = commit
+        participant.carry_out = carry_out
         raise rpc.RpcError("No thread is free.")
 
-    participant._commit = refuse
+    participant.carry_out = refuse
 
 
 def test_an_owner_that_refused_the_decision_at_first_is_not_said_to_have_failed(farcall_job):
@@ -132,7 +136,8 @@ def test_an_owner_that_refused_the_decision_at_first_is_not_said_to_have_failed(
     rpc.rpc_sync("worker2", refuse_one_commit)
     with pytest.raises(rpc.RpcError, match="No thread is free") as caught:
         descend(optimizer, weights)
-    assert (caught.value.not_stepped, caught.value.unknown) == ([], ["worker2"])
+    assert caught.value.not_stepped == []
+    assert caught.value.unknown == ["worker2"]
     eventually(lambda: values(weights) == [-1, -1])
 
 
@@ -142,7 +147,7 @@ def descend_and_hang(optimizer, weights, told):
             rpc.rpc_sync(owner, participant.commit, (change._id,))
         wait_event("death")
 
-    commits.Change._commit = commit_some
+    commits.TwoPhaseChange._commit = commit_some
     descend(optimizer, weights)
 
 
@@ -170,6 +175,63 @@ def test_ctrl_c_at_any_point_of_a_step_leaves_the_owners_together(farcall_job, m
     assert len(set(values(weights))) == 1
 
 
+class Interrupting(SGD):
+    def step(self):
+        if rpc.get_rank() == 0:
+            signal.raise_signal(signal.SIGINT)
+        super().step()
+
+
+def test_ctrl_c_waits_for_the_trainer_s_own_optimizer(farcall_job, monkeypatch):
+    monkeypatch.setattr(commits.timing, "INTERRUPTED_STEP", 60)
+    optimizer, weights = start(Interrupting, ("worker0", "worker1"))
+    with pytest.raises(KeyboardInterrupt) as caught:
+        descend(optimizer, weights)
+    assert caught.value.stepped == ["worker0", "worker1"]
+    assert values(weights) == [-1, -1]
+
+
+class SlowToPickle:
+    def __reduce__(self):
+        return int, (wait_event("pickling", 0),)
+
+
+def test_ctrl_c_while_the_trainer_s_own_step_waits_for_a_message_does_not_lose_that_step(farcall_job):
+    optimizer, weights = start(owners=("worker0", "worker1"))
+
+    def interrupt():
+        eventually(lambda: len(rpc.api._get_current_rpc_agent().packer.updates._line) > 1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(2) as pool, autograd.context() as context_id:
+        backward(context_id, weights)
+        pool.submit(rpc.rpc_sync, "worker1", len, ([weights[0].local_value(), SlowToPickle()],))
+        wait_event("pickling started")
+        pool.submit(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step(context_id)
+        set_event("pickling")
+    eventually(lambda: values(weights) == [-1, -1])
+
+
+@pytest.mark.parametrize("has_skip_connection", [False, True])
+def test_ctrl_c_is_not_deferred_in_a_backward_hook(farcall_job, has_skip_connection):
+    went_on = []
+
+    def hook(_):
+        signal.raise_signal(signal.SIGINT)
+        went_on.append(True)
+
+    with autograd.context() as context_id:
+        hidden = zero() * 2
+        hidden.register_hook(hook)
+        output = rpc.rpc_sync("worker1", torch.neg, (hidden,))
+        loss = output + hidden if has_skip_connection else output
+        with pytest.raises(KeyboardInterrupt):
+            autograd.backward(context_id, [loss])
+    assert not went_on
+
+
 def test_concurrent_trainers_that_name_the_owners_in_other_orders_lose_no_step(farcall_job):
     weights = [rpc.remote(owner, zero) for owner in ("worker0", *OWNERS)]
     orders = {"worker1": weights, "worker2": weights[::-1]}
@@ -194,13 +256,13 @@ def test_only_several_owners_take_a_second_round_trip(farcall_job, owners, calls
 
 
 def step_late(optimizer, context_id):
-    commit = commits.Change._commit
+    commit = commits.TwoPhaseChange._commit
 
     def wait_and_commit(change):
         wait_event("ended")
         commit(change)
 
-    commits.Change._commit = wait_and_commit
+    commits.TwoPhaseChange._commit = wait_and_commit
     optimizer.step(context_id)
 
 
@@ -262,7 +324,7 @@ def run_on(worker, function, *args):
 @pytest.mark.parametrize("stepping", ["worker0", "worker1"])
 def test_a_context_whose_backward_failed_refuses_to_step(farcall_job, monkeypatch, failing, stepping):
     optimizer, weights = start(owners=("worker1",))
-    rpc.rpc_sync("worker2", lose_notes_of_failure)
+    rpc.rpc_sync("worker2", lose_news_of_failure)
     monkeypatch.setattr(hooks, "notify", without_failures(hooks.notify))
     with autograd.context() as context_id:
         with pytest.raises(OverflowError):
@@ -277,7 +339,7 @@ def without_failures(notify):
     return lambda to, function, *args: function.__name__ == "_spread_failure" or notify(to, function, *args)
 
 
-def lose_notes_of_failure():
+def lose_news_of_failure():
     hooks.notify = without_failures(hooks.notify)
 
 

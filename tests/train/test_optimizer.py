@@ -14,7 +14,7 @@ from farcall.rpc import hooks
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
 from farcall.train.engine import contexts
 from farcall.train.engine.blocks import Carrying
-from farcall.train.engine.lives import own_life
+from farcall.train.engine.incarnations import own_incarnation
 
 three_workers = pytest.mark.farcall(world_size=3)
 
@@ -143,11 +143,13 @@ def test_steps_with_a_closure_equal_those_of_one_process_also_when_resumed(farca
 
     def here():
         whole.model.zero_grad()
-        (loss := loss_of(whole.model, 0)).backward()
+        loss = loss_of(whole.model, 0)
+        loss.backward()
         return loss
 
     def across(context_id):
-        autograd.backward(context_id, [loss := loss_of(split.model, 0)])
+        loss = loss_of(split.model, 0)
+        autograd.backward(context_id, [loss])
         return loss
 
     def start(run):
@@ -155,7 +157,8 @@ def test_steps_with_a_closure_equal_those_of_one_process_also_when_resumed(farca
 
     expected, found = start(whole), start(split)
     for rate in (0.1, 0.2, 0.05):
-        expected.param_groups[0]["lr"] = found.param_groups[0]["lr"] = rate
+        expected.param_groups[0]["lr"] = rate
+        found.param_groups[0]["lr"] = rate
         state, found = found.state_dict(), start(split)
         found.load_state_dict(state)
         assert found.step(across).item() == expected.step(here).item()
@@ -197,7 +200,10 @@ def test_each_copy_of_an_optimizer_applies_the_rate_that_it_shows(farcall_job):
     optimizer = DistributedOptimizer(SGD, [parameter], lr=1.0)
     for worker, rate in (("worker2", 0.25), ("worker2", 1.0), ("worker1", 16.0), (None, 1.0)):
         optimizer.param_groups[0]["lr"] = rate
-        rpc.rpc_sync(worker, step_once, (optimizer, parameter)) if worker else step_once(optimizer, parameter)
+        if worker:
+            rpc.rpc_sync(worker, step_once, (optimizer, parameter))
+        else:
+            step_once(optimizer, parameter)
     assert parameter.to_here().item() == -18.25
 
 
@@ -251,7 +257,10 @@ def test_copies_of_lbfgs_share_its_history(farcall_job):
         parameter = rpc.remote("worker1", zero)
         optimizer = DistributedOptimizer(LBFGS, [parameter], max_iter=2)
         for _ in range(3):
-            rpc.rpc_sync(trainer, lbfgs_step, (optimizer, parameter)) if trainer else lbfgs_step(optimizer, parameter)
+            if trainer:
+                rpc.rpc_sync(trainer, lbfgs_step, (optimizer, parameter))
+            else:
+                lbfgs_step(optimizer, parameter)
         ends.append((parameter.to_here().item(), optimizer.state_dict()["state"][0]["n_iter"]))
     assert ends[0] == ends[1]
 
@@ -337,7 +346,8 @@ def test_a_group_that_one_owner_refuses_is_added_nowhere(farcall_job):
     with autograd.context() as context_id:
         autograd.backward(context_id, [local + extra])
         optimizer.step(context_id)
-    assert (local.item(), extra.item()) == (-1, 0)
+    assert local.item() == -1
+    assert extra.item() == 0
 
 
 def test_mistakes_are_named(farcall_job):
@@ -384,12 +394,12 @@ def gradients_in(context_id, creator):
 
 
 def test_an_owner_tells_a_context_that_never_reached_it_from_one_that_has_ended(farcall_job):
-    creator = own_life()
+    creator = own_incarnation()
     with autograd.context() as context_id, Carrying(None):
         assert rpc.rpc_sync("worker1", gradients_in, (context_id, creator)) == {}
         with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
             rpc.rpc_sync("worker1", gradients_in, (context_id, (creator[0], creator[1] + 99)))
-    hooks.state(contexts.Contexts).enlist(context_id, "worker1")  # It is told of the end.
+    hooks.state(contexts.Contexts).add_holder(context_id, "worker1")  # It is told of the end.
     with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
         while rpc.rpc_sync("worker1", gradients_in, (context_id, creator)) == {}:
             pass

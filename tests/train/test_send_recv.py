@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import eventually
+from support import at_every_point, ctrl_c, eventually
 
 from farcall import rpc
 from farcall.rpc import hooks
 from farcall.train import autograd, remote_recv, remote_send
-from farcall.train.engine.inboxes import Inboxes
+from farcall.train.engine.inboxes import TensorInboxes
 
 
-def send_home(*values):
+def send_to_worker0(*values):
     for value in values:
         remote_send(torch.tensor(value), "worker0")
     remote_send(torch.tensor(0), "worker0", tag="done")
@@ -72,23 +72,16 @@ def test_failures_cost_no_later_tensor(farcall_job):
     assert remote_recv("worker0", device="cpu").item() == 5
 
 
-@pytest.mark.parametrize("has_left", [False, True])
-def test_an_interrupted_send_costs_no_later_tensor(farcall_job, monkeypatch, has_left):
-    def interrupted(*args, **kwargs):
-        monkeypatch.undo()
-        if has_left:
-            rpc.rpc_sync(*args, **kwargs)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(rpc, "rpc_async", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        remote_send(torch.tensor(1), "worker1", tag="first")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_send_costs_no_later_tensor(farcall_job):
+    remote_send(torch.tensor(1), "worker1", tag="first")
+    assert at_every_point(lambda: remote_send(torch.tensor(1), "worker1", tag="first"), ctrl_c) > 10
     remote_send(torch.tensor(2), "worker1")
     assert rpc.rpc_sync("worker1", remote_recv, ("worker0",), {"timeout": 10}).item() == 2
 
 
 def test_a_lost_worker_s_tensors_are_received_and_then_its_loss(farcall_job):
-    rpc.rpc_sync("worker1", send_home, (1, 2))
+    rpc.rpc_sync("worker1", send_to_worker0, (1, 2))
     remote_recv("worker1", "done")
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(remote_recv, "worker1", "never")
@@ -103,20 +96,20 @@ def test_a_lost_worker_s_tensors_are_received_and_then_its_loss(farcall_job):
 
 def test_a_replacement_starts_afresh_in_both_directions(farcall_job):
     remote_send(torch.tensor(1), "worker1")
-    rpc.rpc_sync("worker1", send_home, (1, 2))
+    rpc.rpc_sync("worker1", send_to_worker0, (1, 2))
     remote_recv("worker1", "done")
     farcall_job.restart("worker1")
     remote_send(torch.tensor(3), "worker1")
     assert rpc.rpc_sync("worker1", remote_recv, ("worker0",)).item() == 3
-    rpc.rpc_sync("worker1", send_home, (4,))
+    rpc.rpc_sync("worker1", send_to_worker0, (4,))
     assert remote_recv("worker1").item() == 4
 
 
 def test_a_lost_worker_s_empty_inbox_is_forgotten(farcall_job):
-    rpc.rpc_sync("worker1", send_home)
+    rpc.rpc_sync("worker1", send_to_worker0)
     remote_recv("worker1", "done")
     farcall_job.kill("worker1")
-    eventually(lambda: not hooks.state(Inboxes)._inboxes)
+    eventually(lambda: not hooks.state(TensorInboxes)._inboxes)
     with pytest.raises(rpc.WorkerLostError, match="worker1"):
         remote_recv("worker1")
 
@@ -157,7 +150,7 @@ def send_large(tag):
 
 
 def waiting_senders():
-    return sum(len(inbox.asking) for inbox in list(hooks.state(Inboxes)._inboxes.values()))
+    return sum(len(inbox.asking) for inbox in list(hooks.state(TensorInboxes)._inboxes.values()))
 
 
 def start_blocked_send():

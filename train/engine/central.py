@@ -28,7 +28,7 @@ class Central:
 
     @hooks.locked
     def lend(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-        """An optimizer's own pickle would leave out the attributes of a subclass."""
+        """Its class and its attributes, since an optimizer's own pickle would leave out those of a subclass."""
         return type(self._optimizer), copy.deepcopy(vars(self._optimizer))
 
     @hooks.locked

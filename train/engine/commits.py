@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,13 +16,14 @@ from farcall.rpc import hooks
 
 from . import participant, timing
 from .blocks import Carrying
-from .lives import own_life
-from .shard import Shard
+from .incarnations import own_incarnation, try_notify
+from .shard import Shard, shard_or_proxy
+from .stepping import Stepping
 
 _counts = itertools.count()
 
 
-class Change:
+class TwoPhaseChange:
     """`plan` names a method of `Shard`, and `arguments` has its arguments for each owner."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Change:
         self._plan = plan
         self._arguments = arguments
         self._verb = verb
-        self._id = (own_life(), next(_counts))
+        self._id = (own_incarnation(), next(_counts))
         self._is_decided = False
         self._calls: dict[str, rpc.Future[Any]] = {}
         self._results: dict[str, Any] = {}
@@ -52,15 +52,13 @@ class Change:
                 raise next(iter(self._errors.values()))
         except BaseException as error:
             self._report_in(error)
-            # Or the exception and this frame would keep each other alive.
-            self._errors.clear()
-            self._calls.clear()
+            self._errors.clear()  # Otherwise the exception and this frame would keep each other alive.
             raise
         return self._results
 
     def _make_alone(self) -> None:
         [(owner, shard)] = self._shards.items()
-        target = shard.local_value() if shard.is_owner() else shard.rpc_sync()
+        target = shard_or_proxy(shard)
         self._is_decided = True
         self._record(owner, partial(target.change_alone, self._plan, self._arguments[owner]))
 
@@ -70,10 +68,12 @@ class Change:
             self._is_decided = True
             self._commit()
         except BaseException:
-            if self._is_decided:
-                self._finish_interrupted()
-            else:
-                self._call_off()
+            with hooks.Deferred():
+                if self._is_decided:
+                    self._finish_interrupted()
+                else:
+                    for owner in self._shards:
+                        try_notify(owner, participant.call_off, self._id)
             raise
 
     def _prepare(self) -> None:
@@ -82,24 +82,11 @@ class Change:
         waiting = []
         for owner, shard in self._shards.items():
             arguments = (self._id, owners, self._plan, self._arguments[owner])
-            if shard.is_owner():
-                shard.local_value().prepare(*arguments)
-            elif len(remote) == 1:
-                shard.rpc_sync().prepare(*arguments)
+            if shard.is_owner() or len(remote) == 1:
+                shard_or_proxy(shard).prepare(*arguments)
             else:
                 waiting.append(shard.rpc_async().prepare(*arguments))
-        try:
-            rpc.wait_all(waiting)
-        finally:
-            waiting.clear()  # As in `make`.
-
-    def _call_off(self) -> None:
-        for owner, shard in self._shards.items():
-            with contextlib.suppress(rpc.RpcError):  # That owner is long gone, or this worker has shut down.
-                if shard.is_owner():
-                    participant.call_off(self._id)
-                else:
-                    hooks.notify(owner, participant.call_off, self._id)
+        rpc.wait_all(waiting)
 
     def _commit(self) -> None:
         own = None
@@ -108,11 +95,10 @@ class Change:
                 own = owner
             else:
                 self._calls[owner] = rpc.rpc_async(owner, participant.commit, (self._id,))
-        if own is not None and threading.current_thread() is threading.main_thread():
-            # On this thread, Ctrl-C could stop the change halfway while the other owners finish it.
-            self._calls[own] = rpc.rpc_async(own, participant.commit_own, (self._id,), timeout=0)
-        elif own is not None:
-            self._record(own, partial(participant.commit, self._id))
+        if own is not None:
+            # The outcome is recorded as part of the change, so that a deferred Ctrl-C comes after both.
+            carry_out = partial(participant.carry_out, self._id)
+            hooks.state(Stepping).change(partial(self._record, own, carry_out), timeout=0)
         for owner, call in self._calls.items():
             self._record(owner, call.wait)
         self._tell_again(list(self._errors))
@@ -127,7 +113,7 @@ class Change:
         """A call that timed out, or was interrupted, may never start. This one waits for as long as the owner lives."""
         calls = []
         for owner in owners:
-            with contextlib.suppress(rpc.RpcError):  # As in `_call_off`.
+            with contextlib.suppress(rpc.RpcError):  # That owner is long gone, or this worker has shut down.
                 calls.append(rpc.rpc_async(owner, participant.commit, (self._id,), timeout=0))
         return calls
 
@@ -157,7 +143,7 @@ class Change:
         if isinstance(error, rpc.RpcError) and len(error.args) == 1:
             error.args = (f"{error.args[0]} {text}",)
         else:
-            with contextlib.suppress(Exception):  # A frozen dataclass takes no note.
+            with contextlib.suppress(Exception):  # `add_note` raises if the exception is a frozen dataclass.
                 error.add_note(text)
 
     def _is_known_to_have_failed(self, owner: str) -> bool:

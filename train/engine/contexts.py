@@ -6,10 +6,8 @@ reports to the creator.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -19,31 +17,30 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from .graph import Graph, Origin
-from .lives import Life, info_of, is_alive, own_life
+from .incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation, try_notify
 
 _COUNT_BITS = 42
 
-PassId = tuple[Life, int]  # The worker that called `backward`, and its count.
+PassId = tuple[Incarnation, int]  # The worker that called `backward`, and its count.
 
 
 class Abortable(Protocol):
     def abort(self, error: BaseException) -> None: ...
 
 
-class Census(NamedTuple):
-    """A creator's contexts at one moment. It tells a late message from a first one, with no list of the released."""
+class OpenContexts(NamedTuple):
+    """A snapshot of one creator's contexts. It keeps a late message from reviving a context that was released."""
 
     version: int
     last: int
     still_open: frozenset[int]
 
-    def has_released(self, context_id: int) -> bool:
-        return context_id <= self.last and context_id not in self.still_open
-
 
 class Context:
-    def __init__(self, context_id: int, creator: Life, me: Life) -> None:
-        self.id, self.creator, self.me = context_id, creator, me
+    def __init__(self, context_id: int, creator: Incarnation, me: Incarnation) -> None:
+        self.id = context_id
+        self.creator = creator
+        self.me = me
         self.lock = threading.RLock()
         self.released = False
         self.failure = ""  # Why its gradients are incomplete, if they are.
@@ -53,19 +50,17 @@ class Context:
         self.reached: set[str] = set()
         self.unlinked = _Unlinked(self)
 
-    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _Arrival | None:
+    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _ContextHeader | None:
         return self.send(to, tensors if torch.is_grad_enabled() else None)
 
     @hooks.locked
-    def send(self, to: rpc.WorkerInfo, tensors: list[Tensor] | None) -> _Arrival | None:
+    def send(self, to: rpc.WorkerInfo, tensors: list[Tensor] | None) -> _ContextHeader | None:
         """With None, neither this message nor any that follows from it is linked into the graph."""
         if self.released:
             return None
         self.reached.add(to.name)
-        first = None if tensors is None else self.graph.clock + 1
-        for tensor in tensors or ():
-            self.graph.send(tensor)
-        return _Arrival(self.id, self.creator, self.me, first, self.graph.clock, self.failure)
+        first = None if tensors is None else self.graph.send(tensors)
+        return _ContextHeader(self.id, self.creator, self.me, first, self.graph.clock, self.failure)
 
     @hooks.locked
     def catch_up(self, clock: int) -> Graph:
@@ -81,15 +76,15 @@ class Context:
 
         The news goes to all that hold the context, and also travels with its calls, so that no step can overtake it.
         """
-        self.spread_failure(f"{what} failed on {self.me[0]!r} with {type(error).__name__}")
+        self.spread_failure(f"{what} failed on {name_of(self.me)!r} with {type(error).__name__}")
 
+    @hooks.locked
     def spread_failure(self, failure: str) -> None:
         if self.failure or self.released:
             return
         self.failure = failure
-        for name in (self.reached | {self.creator[0]}) - {self.me[0]}:
-            with contextlib.suppress(rpc.RpcError):  # This worker has shut down, or the other is long gone.
-                hooks.notify(name, _spread_failure, self.id, failure)
+        for name in (self.reached | {name_of(self.creator)}) - {name_of(self.me)}:
+            try_notify(name, _spread_failure, self.id, failure)
 
     def check_complete(self) -> None:
         if self.failure:
@@ -105,18 +100,15 @@ class Context:
         self.check_complete()
         return dict(self.gradients)
 
-    def release(self) -> set[str]:
-        """Returns the workers that it was sent to."""
-        for each in self._empty():
-            each.abort(missing(self.id))
-        return self.reached
-
     @hooks.locked
-    def _empty(self) -> list[Abortable]:
-        """Callbacks may hold this object for long."""
+    def release(self) -> None:
+        """Callbacks may hold this object for long, so it is emptied."""
         self.released = True
-        passes, self.passes, self.graph, self.gradients = self.passes, {}, Graph(), {}
-        return list(passes.values())
+        self.graph = Graph()
+        self.gradients = {}
+        for each in list(self.passes.values()):
+            each.abort(missing(self.id))
+        self.passes = {}
 
 
 class _Unlinked:
@@ -125,27 +117,33 @@ class _Unlinked:
     def __init__(self, context: Context) -> None:
         self.context = weakref.ref(context)
 
-    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _Arrival | None:
-        if (context := self.context()) is None or (arrival := context.send(to, None)) is None:
+    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _ContextHeader | None:
+        context = self.context()
+        header = None if context is None else context.send(to, None)
+        if header is None:
             return None
-        return arrival._replace(computed=frozenset(index for index, each in enumerate(tensors) if not each.is_leaf))
+        return header._replace(computed=frozenset(index for index, each in enumerate(tensors) if not each.is_leaf))
 
 
-class _Arrival(NamedTuple):
+class _ContextHeader(NamedTuple):
+    """What a message carries of its context."""
+
     context: int
-    creator: Life
-    sender: Life
-    first: int | None  # The number of its first send.
+    creator: Incarnation
+    sender: Incarnation
+    first: int | None  # The number of its first send, or None if it is not linked into the graph.
     clock: int
     failure: str
     computed: frozenset[int] = frozenset()  # The tensors that would not require grad, had gradients been off.
 
     def unpack(self, sender: rpc.WorkerInfo) -> tuple[hooks.Baggage | None, hooks.Adopt | None]:
-        if (context := hooks.state(Contexts).join(self)) is None:
+        context = hooks.state(Contexts).join(self)
+        if context is None:
             return None, None
         if self.failure:
             context.spread_failure(self.failure)
-        if (first := self.first) is None:
+        first = self.first
+        if first is None:
             return context.unlinked, lambda index, leaf: leaf.detach() if index in self.computed else leaf
         graph = context.catch_up(self.clock)
         return context, lambda index, leaf: graph.receive(leaf, Origin(self.context, self.sender, first + index))
@@ -160,120 +158,112 @@ def missing(context_id: int) -> rpc.RpcError:
 
 class Contexts:
     def __init__(self) -> None:
-        self.me = own_life()
+        self.me = own_incarnation()
         self.live: dict[int, Context] = {}
         self.lock = threading.RLock()
-        self._last = self.me[1] << _COUNT_BITS
+        self._name, number = self.me
+        self._last = number << _COUNT_BITS
         self._own: set[int] = set()
         self._version = 0
-        self._censuses: dict[Life, Census] = {}
-        self._closed = False
+        self._snapshots: dict[Incarnation, OpenContexts] = {}
         hooks.watch_losses(self._on_loss)
 
-    def find(self, context_id: int) -> Context:
-        if (context := self.live.get(context_id)) is None:
-            raise missing(context_id)
-        return context
-
     @hooks.locked
-    def open(self, opened: list[Context]) -> None:
-        """The list gets the context before any table does, so that it can be ended after Ctrl-C."""
+    def open(self) -> Context:
         self._last += 1
-        opened.append(context := Context(self._last, self.me, self.me))
+        context = Context(self._last, self.me, self.me)
         self._own.add(context.id)
         self.live[context.id] = context
+        return context
 
     def end(self, context: Context) -> None:
-        """Twice does no harm."""
-        self._remove(context.id, self.me, census := self._census(without=context.id))
-        self._release_onward(context, census, self.me[0])
+        self.release(context.id, self.me, self._snapshot(without=context.id), self._name)
 
     @hooks.locked
-    def _census(self, without: int) -> Census:
+    def _snapshot(self, without: int) -> OpenContexts:
         self._own.discard(without)
         self._version += 1
-        return Census(self._version, self._last, frozenset(self._own))
+        return OpenContexts(self._version, self._last, frozenset(self._own))
 
-    def join(self, arrival: _Arrival) -> Context | None:
-        if (context := self.live.get(arrival.context)) is not None or arrival.creator == self.me:
+    def join(self, header: _ContextHeader) -> Context | None:
+        context = self.live.get(header.context)
+        if context is not None or header.creator == self.me:
             return context
-        if (context := self._add(arrival)) is None:
+        context = self._add(header)
+        if context is None:
             return None
         # Checked after the table has it, since a worker counts as gone before `_on_loss` goes through the table.
-        if not is_alive(arrival.creator) or (arrival.sender != arrival.creator and not is_alive(arrival.sender)):
+        if not is_alive(header.creator) or (header.sender != header.creator and not is_alive(header.sender)):
             self._recover(context)
         return None if context.released else context
 
     @hooks.locked
-    def _add(self, arrival: _Arrival) -> Context | None:
-        if (census := self._censuses.get(arrival.creator)) and census.has_released(arrival.context):
+    def _add(self, header: _ContextHeader) -> Context | None:
+        if self._was_released(header.context, header.creator):
             return None
-        return self.live.setdefault(arrival.context, Context(arrival.context, arrival.creator, self.me))
+        return self.live.setdefault(header.context, Context(header.context, header.creator, self.me))
 
-    def gradients_in(self, context_id: int, creator: Life) -> dict[Tensor, Tensor]:
+    def _was_released(self, context_id: int, creator: Incarnation) -> bool:
+        snapshot = self._snapshots.get(creator)
+        return snapshot is not None and context_id <= snapshot.last and context_id not in snapshot.still_open
+
+    def gradients_in(self, context_id: int, creator: Incarnation) -> dict[Tensor, Tensor]:
         """For a call that does not carry the context. A worker that it never reached has none."""
-        if (context := self.live.get(context_id)) is not None:
+        context = self.live.get(context_id)
+        if context is not None:
             return context.complete_gradients()
-        census = self._censuses.get(creator)
-        if creator == self.me or (census and census.has_released(context_id)) or not is_alive(creator):
+        if creator == self.me or self._was_released(context_id, creator) or not is_alive(creator):
             raise missing(context_id)
         return {}
 
-    def release(self, context_id: int, creator: Life, census: Census, told_by: str) -> None:
-        if (context := self._remove(context_id, creator, census)) is not None:
-            self._release_onward(context, census, told_by)
-
-    def _release_onward(self, context: Context, census: Census, told_by: str) -> None:
-        for name in context.release() - {told_by, context.creator[0], self.me[0]}:
-            self._notify(name, _release, context.id, context.creator, tuple(census), self.me[0])
+    def release(self, context_id: int, creator: Incarnation, snapshot: OpenContexts, told_by: str) -> None:
+        context = self._remove(context_id, creator, snapshot)
+        if context is not None:
+            context.release()
+            for name in context.reached - {told_by, name_of(creator), self._name}:
+                try_notify(name, _release, context_id, creator, tuple(snapshot), self._name)
 
     @hooks.locked
-    def _remove(self, context_id: int, creator: Life, census: Census) -> Context | None:
-        if (known := self._censuses.get(creator)) is None or known.version < census.version:
-            self._censuses[creator] = census
+    def _remove(self, context_id: int, creator: Incarnation, snapshot: OpenContexts) -> Context | None:
+        known = self._snapshots.get(creator)
+        if known is None or known.version < snapshot.version:
+            self._snapshots[creator] = snapshot
         return self.live.pop(context_id, None)
 
     @hooks.locked
-    def enlist(self, context_id: int, holder: str) -> None:
+    def add_holder(self, context_id: int, holder: str) -> None:
         if context_id in self._own:
             self.live[context_id].reached.add(holder)
         else:
-            self._notify(holder, _release, context_id, self.me, tuple(self._census(without=context_id)), self.me[0])
-
-    def _notify(self, name: str, function: Callable[..., None], *args: object) -> None:
-        try:
-            if not self._closed:
-                hooks.notify(name, function, *args)
-        except rpc.RpcError:  # This worker has shut down, or the other is long gone.
-            return
+            try_notify(holder, _release, context_id, self.me, tuple(self._snapshot(without=context_id)), self._name)
 
     def _recover(self, context: Context) -> None:
+        """A worker that was to pass on this context's release may have been lost."""
         if not is_alive(context.creator):
             self.live.pop(context.id, None)
             context.release()
         elif context.creator != self.me:
-            self._notify(context.creator[0], _enlist, context.id, self.me[0])
+            try_notify(name_of(context.creator), _add_holder, context.id, self._name)
 
     def _on_loss(self, info: rpc.WorkerInfo) -> None:
         for context in list(self.live.values()):
             self._recover(context)
-            for (driver, _), each in list(context.passes.items()):
+            for (driver, _), each in context.passes.copy().items():
                 if not is_alive(driver):
-                    text = f"Worker {driver[0]!r}, which ran this backward pass, was lost."
-                    each.abort(rpc.WorkerLostError(text, worker=info_of(driver[0])))
-        for creator in list(self._censuses):
-            if creator[0] == info.name and not is_alive(creator):
-                self._censuses.pop(creator, None)
+                    text = f"Worker {name_of(driver)!r}, which ran this backward pass, was lost."
+                    each.abort(rpc.WorkerLostError(text, worker=info_of(name_of(driver))))
+        for creator in list(self._snapshots):
+            if name_of(creator) == info.name and not is_alive(creator):
+                self._snapshots.pop(creator, None)
 
     def close(self) -> None:
-        self._closed = True
-        live, self.live = self.live, {}
-        for context in list(live.values()):
+        for context in list(self.live.values()):
             context.release()
+        self.live.clear()
 
 
-def _release(context_id: int, creator: Life, census: tuple[int, int, frozenset[int]], told_by: str) -> None:
-    hooks.state(Contexts).release(context_id, creator, Census(*census), told_by)
+def _release(context_id: int, creator: Incarnation, snapshot: tuple[int, int, frozenset[int]], told_by: str) -> None:
+    hooks.state(Contexts).release(context_id, creator, OpenContexts(*snapshot), told_by)
 
 
 def _spread_failure(context_id: int, failure: str) -> None:
@@ -282,12 +272,15 @@ def _spread_failure(context_id: int, failure: str) -> None:
         context.spread_failure(failure)
 
 
-def _enlist(context_id: int, holder: str) -> None:
-    hooks.state(Contexts).enlist(context_id, holder)
+def _add_holder(context_id: int, holder: str) -> None:
+    hooks.state(Contexts).add_holder(context_id, holder)
 
 
 def find(context_id: int) -> Context:
-    return hooks.state(Contexts).find(context_id)
+    context = hooks.state(Contexts).live.get(context_id)
+    if context is None:
+        raise missing(context_id)
+    return context
 
 
 def current() -> Context | None:

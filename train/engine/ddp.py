@@ -17,7 +17,7 @@ from .graph import Node
 _modules: list[weakref.ref[nn.Module]] = []
 
 
-def _note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _register(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module":
         _modules.append(weakref.ref(parent, _modules.remove))
 
@@ -26,9 +26,9 @@ _set_state = DistributedDataParallel.__setstate__
 
 
 @functools.wraps(_set_state)
-def _set_state_and_note(self: DistributedDataParallel, state: dict[str, Any]) -> None:
+def _set_state_and_register(self: DistributedDataParallel, state: dict[str, Any]) -> None:
     _set_state(self, state)  # type: ignore[no-untyped-call]
-    _note(self, "module", None)
+    _register(self, "module", None)
 
 
 def parameters_beside(leaves: Iterable[Node]) -> set[Tensor]:
@@ -36,18 +36,20 @@ def parameters_beside(leaves: Iterable[Node]) -> set[Tensor]:
     found: set[Tensor] = set()
     if _modules:
         tensors = {leaf.variable for leaf in leaves}
-        for module in [each() for each in _modules[:]]:
-            if module is not None and not tensors.isdisjoint(parameters := list(module.parameters())):
+        for reference in _modules.copy():
+            module = reference()
+            parameters = [] if module is None else list(module.parameters())
+            if not tensors.isdisjoint(parameters):
                 found.update(parameters)
     return found
 
 
 # A reducer leaves no mark on its parameters. This hook runs when a module is built, not when it is called.
-nn.modules.module.register_module_module_registration_hook(_note)
+nn.modules.module.register_module_module_registration_hook(_register)
 # A copied or unpickled module gets a reducer too, but registers nothing, and torch has no hook for that.
-DistributedDataParallel.__setstate__ = _set_state_and_note  # type: ignore[method-assign]
+DistributedDataParallel.__setstate__ = _set_state_and_register  # type: ignore[method-assign]
 if torch.distributed.is_available() and torch.distributed.is_initialized():
     for _each in gc.get_objects():
         if issubclass(type(_each), DistributedDataParallel):
-            _note(_each, "module", None)
+            _register(_each, "module", None)
     del _each

@@ -25,10 +25,10 @@ from . import contexts
 from .blocks import Carrying
 from .contexts import Context, PassId
 from .graph import Origin
-from .lives import Life, info_of, is_alive
+from .incarnations import Incarnation, info_of, is_alive, name_of, try_notify
 from .passes import AbortedError, Gradients, Pass, pass_in, passes_of, run_if_apart
 
-Frontier = dict[Life, Gradients]
+Frontier = dict[Incarnation, Gradients]
 
 _counts = itertools.count()
 
@@ -39,7 +39,8 @@ def backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> N
     seeds = _add_roots(context, roots)
     try:
         with Carrying(None):
-            if stuck := _descend_here(context.id, pass_id, dict(seeds), (), retain_graph)[1]:
+            _, stuck = _descend_here(context.id, pass_id, dict(seeds), (), retain_graph)
+            if stuck:
                 _run_everywhere(context, pass_id, _explore_everywhere(context, pass_id, stuck), retain_graph)
     except BaseException as error:
         context.fail("backward", error)
@@ -60,20 +61,21 @@ def _remove_roots(context: Context, pass_id: PassId, seeds: Gradients) -> None:
         context.graph.remove_root(number)
 
 
-def _name_of(life: Life) -> str:
-    if not is_alive(life):
+def _name_if_alive(worker: Incarnation) -> str:
+    name = name_of(worker)
+    if not is_alive(worker):
         raise rpc.WorkerLostError(
-            f"Worker {life[0]!r} was lost, and its part of the graph with it. Run the forward pass again, "
+            f"Worker {name!r} was lost, and its part of the graph with it. Run the forward pass again, "
             "in a new autograd context.",
-            worker=info_of(life[0]),
+            worker=info_of(name),
         )
-    return life[0]
+    return name
 
 
-def _call_each(function: Callable[..., Any], arguments: dict[Life, tuple[Any, ...]]) -> list[Any]:
+def _call_each(function: Callable[..., Any], arguments: dict[Incarnation, tuple[Any, ...]]) -> list[Any]:
     if len(arguments) == 1:
-        return [rpc.rpc_sync(_name_of(life), function, args) for life, args in arguments.items()]
-    return rpc.wait_all([rpc.rpc_async(_name_of(life), function, args) for life, args in arguments.items()])
+        return [rpc.rpc_sync(_name_if_alive(worker), function, args) for worker, args in arguments.items()]
+    return rpc.wait_all([rpc.rpc_async(_name_if_alive(worker), function, args) for worker, args in arguments.items()])
 
 
 def _writable(gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -91,69 +93,73 @@ def _sendable(gradients: Gradients) -> Any:
 
 
 @hooks.on_default_streams
-def _descend(*args: Any) -> tuple[Frontier, list[Life]]:
-    """A list is quicker to send than a set."""
+def _descend(*args: Any) -> tuple[Frontier, list[Incarnation]]:
+    """`_descend_here` for another worker. It returns a list, which is quicker to send than a set."""
     frontier, stuck = _descend_here(*args)
-    return {life: _sendable(gradients) for life, gradients in frontier.items()}, list(stuck)
+    return {worker: _sendable(gradients) for worker, gradients in frontier.items()}, list(stuck)
 
 
 def _descend_here(
-    context_id: int, pass_id: PassId, gradients: Gradients, callers: tuple[Life, ...], retain_graph: bool
-) -> tuple[Frontier, set[Life]]:
+    context_id: int, pass_id: PassId, gradients: Gradients, callers: tuple[Incarnation, ...], retain_graph: bool
+) -> tuple[Frontier, set[Incarnation]]:
     """Returns the gradients for `callers`, so that calls nest no deeper than there are workers, and who is stuck."""
     context = contexts.find(context_id)
-    me, frontier = context.me, {context.me: gradients}
-    stuck: set[Life] = set()
+    me = context.me
+    frontier = {me: gradients}
+    stuck: set[Incarnation] = set()
     while True:
-        if (mine := frontier.pop(me, None)) is not None:
-            if (results := run_if_apart(context, pass_id, mine, retain_graph)) is None:
+        if me in frontier:
+            results = run_if_apart(context, pass_id, frontier.pop(me), retain_graph)
+            if results is None:
                 stuck.add(me)
             else:
                 stuck.discard(me)
                 for origin, gradient in results:
                     frontier.setdefault(origin.sender, {})[origin.number] = gradient
-        elif below := [life for life in frontier if life not in callers]:
-            rest = (*callers, me), retain_graph
-            calls = {life: (context_id, pass_id, _sendable(frontier.pop(life)), *rest) for life in below}
-            for returned, stuck_below in _call_each(_descend, calls):
-                stuck.update(stuck_below)
-                for life, each in returned.items():
-                    frontier.setdefault(life, {}).update(each)
-        else:
+            continue
+        below = [worker for worker in frontier if worker not in callers]
+        if not below:
             return frontier, stuck
+        path = (*callers, me)
+        calls = {worker: (context_id, pass_id, _sendable(frontier.pop(worker)), path, retain_graph) for worker in below}
+        for returned, stuck_below in _call_each(_descend, calls):
+            stuck.update(stuck_below)
+            for worker, each in returned.items():
+                frontier.setdefault(worker, {}).update(each)
 
 
 def _explore(context_id: int, pass_id: PassId, numbers: list[int]) -> list[Origin]:
     return pass_in(contexts.find(context_id), pass_id).explore(numbers)
 
 
-def _explore_everywhere(context: Context, pass_id: PassId, stuck: set[Life]) -> set[Life]:
+def _explore_everywhere(context: Context, pass_id: PassId, stuck: set[Incarnation]) -> set[Incarnation]:
     """Returns the workers that have something to run."""
-    frontier: dict[Life, list[int]] = {life: [] for life in stuck}
-    members: set[Life] = set()
+    frontier: dict[Incarnation, list[int]] = {worker: [] for worker in stuck}
+    members: set[Incarnation] = set()
     while frontier:
         members.update(frontier)
         if context.me in frontier:
             found = [_explore(context.id, pass_id, frontier.pop(context.me))]
         else:
-            found = _call_each(_explore, {life: (context.id, pass_id, each) for life, each in frontier.items()})
+            found = _call_each(_explore, {worker: (context.id, pass_id, each) for worker, each in frontier.items()})
             frontier = {}
         for origin in itertools.chain(*found):
             frontier.setdefault(origin.sender, []).append(origin.number)
     return members
 
 
-def _run_everywhere(context: Context, pass_id: PassId, members: set[Life], retain_graph: bool) -> None:
-    own, others = pass_in(context, pass_id), members - {context.me}
+def _run_everywhere(context: Context, pass_id: PassId, members: set[Incarnation], retain_graph: bool) -> None:
+    own = pass_in(context, pass_id)
+    others = members - {context.me}
     try:
-        runs = [rpc.rpc_async(_name_of(life), _run_share, (context.id, pass_id, retain_graph)) for life in others]
+        runs = [rpc.rpc_async(_name_if_alive(each), _run_share, (context.id, pass_id, retain_graph)) for each in others]
         for run in runs:
             run.add_done_callback(partial(_abort_on_failure, own))
         _run(context, pass_id, own, retain_graph)
         rpc.wait_all(runs)
     except BaseException:
-        for life in filter(is_alive, others):
-            hooks.notify(life[0], _abort, context.id, pass_id)
+        for worker in filter(is_alive, others):
+            try_notify(name_of(worker), _abort, context.id, pass_id)
         raise
 
 
@@ -164,8 +170,9 @@ class _FailedElsewhereError(Exception):
 @hooks.on_default_streams
 def _run_share(context_id: int, pass_id: PassId, retain_graph: bool) -> None:
     context = contexts.find(context_id)
+    share = passes_of(context).get(pass_id)
     try:
-        if (share := passes_of(context).get(pass_id)) is not None:
+        if share is not None:
             _run(context, pass_id, share, retain_graph)
     except _FailedElsewhereError:
         return
@@ -181,7 +188,7 @@ def _run(context: Context, pass_id: PassId, share: Pass, retain_graph: bool) -> 
             share.give({origin.number: gradient})
             return
         gradients = _sendable({origin.number: gradient})
-        deliveries.append(rpc.rpc_async(_name_of(origin.sender), _deliver, (context.id, pass_id, gradients)))
+        deliveries.append(rpc.rpc_async(_name_if_alive(origin.sender), _deliver, (context.id, pass_id, gradients)))
         deliveries[-1].add_done_callback(partial(_abort_on_failure, share))
 
     try:
@@ -206,10 +213,12 @@ def _share_of(context_id: int, pass_id: PassId) -> Pass | None:
 
 @hooks.bookkeeping
 def _deliver(context_id: int, pass_id: PassId, gradients: Gradients) -> None:
-    if (share := _share_of(context_id, pass_id)) is not None:
+    share = _share_of(context_id, pass_id)
+    if share is not None:
         share.give(gradients)
 
 
 def _abort(context_id: int, pass_id: PassId) -> None:
-    if (share := _share_of(context_id, pass_id)) is not None:
+    share = _share_of(context_id, pass_id)
+    if share is not None:
         share.abort(_FailedElsewhereError())

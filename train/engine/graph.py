@@ -6,31 +6,31 @@ higher number. Each tensor that arrives ends the local graph in a leaf, whose `O
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .lives import Life
+from .incarnations import Incarnation
 
 Node = Any
 LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _ORIGIN = "_farcall_origin"
 _COPY_BYTES = 64 << 10  # Up to this size, a copy is cheaper than a node written in Python.
-_GATE_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
+_DUMMY_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
 
 supply: ContextVar[Callable[[int], Tensor | None]] = ContextVar("farcall_supply")
 
 
 class Origin(NamedTuple):
     context: int
-    sender: Life
+    sender: Incarnation
     number: int
 
 
-class _Gate(torch.autograd.Function):
+class _AwaitGradient(torch.autograd.Function):
     """Its output holds the graph without the data. Its backward takes the gradient from `supply`, which may wait.
 
     The output is on the CPU, so the engine runs this node on the thread that started it, where `supply` is set.
@@ -38,7 +38,8 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def forward(node: Any, tensor: Tensor, number: int) -> Tensor:
-        node.number, node.device = number, tensor.device
+        node.number = number
+        node.device = tensor.device
         return torch.empty((), dtype=torch.float32, device="cpu")
 
     @staticmethod
@@ -61,6 +62,7 @@ class _Received(torch.autograd.Function):
 
 
 def _recorded(function: Callable[..., Tensor], *args: object) -> Tensor:
+    """Call it with gradients on."""
     if torch.is_grad_enabled():
         return function(*args)
     with torch.inference_mode(False), torch.enable_grad():
@@ -73,7 +75,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 def _is_tied(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The tensor and `storage` are two.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The tensor and `storage` count as one user each.
 
 
 def walk(start: Node, seen: set[Node]) -> Iterator[Node]:
@@ -97,44 +99,49 @@ class Graph:
 
     def __init__(self) -> None:
         self.clock = 0
-        self._stubs: dict[int, Tensor] = {}  # A copy or a gate: a node that only this send leads to.
-        self._gated: set[int] = set()
+        # For each send, a tensor whose node only that send leads to: a copy, or the output of `_AwaitGradient`.
+        self._stubs: dict[int, Tensor] = {}
+        self._awaiting: set[int] = set()
         self._parameters: dict[Tensor, Origin] = {}
         self._unindexed: list[int] = []
         self._first_above: dict[Node, int] = {}
         self._leaves: dict[int, list[Node]] = {}  # Those that this send was the first to reach.
         self._partners: dict[int, set[int]] = {}  # Sends whose graphs meet.
 
-    def send(self, tensor: Tensor) -> int:
-        self._unindexed.append(number := self.add_root(tensor))
-        return number
+    def send(self, tensors: list[Tensor]) -> int:
+        """Returns the number of the first. The others have those that follow."""
+        first = self.clock + 1
+        for tensor in tensors:
+            self._unindexed.append(self.add_root(tensor))
+        return first
 
     def add_root(self, tensor: Tensor) -> int:
         """A send that only one pass knows of, and that therefore stays out of the index."""
-        self.clock = number = self.clock + 1
+        self.clock += 1
+        number = self.clock
         if _is_small(tensor):
             self._stubs[number] = _recorded(tensor.clone)
         else:
             self._stubs[number] = tensor
-            self.gate(number)
+            self.awaiting_node(number)
         return number
 
     def remove_root(self, number: int) -> None:
         self._stubs.pop(number, None)
-        self._gated.discard(number)
+        self._awaiting.discard(number)
 
-    def gate(self, number: int) -> Node:
+    def awaiting_node(self, number: int) -> Node:
         """Make the send take its gradient from `supply`."""
-        if number not in self._gated:
-            self._stubs[number] = _recorded(_Gate.apply, self._stubs[number], number)
-            self._gated.add(number)
+        if number not in self._awaiting:
+            self._stubs[number] = _recorded(_AwaitGradient.apply, self._stubs[number], number)
+            self._awaiting.add(number)
         return self._stubs[number].grad_fn
 
     def start(self, number: int, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
         """What to give the engine, as an output and its gradient, to run from this send."""
-        if gradient is None or number in self._gated:
-            self.gate(number)
-            return self._stubs[number], _GATE_GRADIENT
+        if gradient is None or number in self._awaiting:
+            self.awaiting_node(number)
+            return self._stubs[number], _DUMMY_GRADIENT
         return self._stubs[number], gradient.cpu()
 
     def receive(self, leaf: Tensor, origin: Origin) -> Tensor:
@@ -148,12 +155,14 @@ class Graph:
         return _recorded(leaf.clone) if _is_small(leaf) and not _is_tied(leaf) else _recorded(_Received.apply, leaf)
 
     def origin_of(self, leaf: Tensor) -> Origin | None:
-        # A tensor's hash is written in Python.
-        return (self._parameters.get(leaf) if self._parameters else None) or marked_origin(leaf)
+        if self._parameters and leaf in self._parameters:  # Even an empty dict would hash the tensor, which is slow.
+            return self._parameters[leaf]
+        return marked_origin(leaf)
 
     def leaves_if_apart(self, numbers: Collection[int]) -> list[Node] | None:
         """The leaves below these sends, or None if some other send can reach a node below them."""
-        self._index(self._unindexed)
+        for number in self._unindexed:
+            self._index(number)
         self._unindexed.clear()
         partners = self._partners
         if partners and any(partner not in numbers for number in numbers for partner in partners.get(number, ())):
@@ -166,26 +175,29 @@ class Graph:
                 if below is None or below in seen:
                     continue
                 seen.add(below)
-                if (other := self._first_above.get(below)) is None:
-                    (leaves if type(below) is LEAF else queue).append(below)
+                other = self._first_above.get(below)
+                if other is None:
+                    found = leaves if type(below) is LEAF else queue
+                    found.append(below)
                 elif other not in numbers:
                     return None
         return leaves
 
-    def _index(self, numbers: Iterable[int]) -> None:
-        """Visits each node once in the context's life."""
+    def _index(self, number: int) -> None:
+        """It stops at the nodes that earlier sends reach, so each node is visited once in a context."""
         first_above = self._first_above
-        for number in numbers:
-            leaves = self._leaves[number] = []
-            top = self._stubs[number].grad_fn  # None if it was sent in inference mode.
-            queue: list[Node] = [] if top is None else [top]
-            for node in queue:
-                for below, _ in node.next_functions:
-                    if below is None:
-                        continue
-                    if (other := first_above.get(below)) is None:
-                        first_above[below] = number
-                        (leaves if type(below) is LEAF else queue).append(below)
-                    elif other != number:
-                        self._partners.setdefault(number, set()).add(other)
-                        self._partners.setdefault(other, set()).add(number)
+        leaves = self._leaves.setdefault(number, [])
+        top = self._stubs[number].grad_fn  # None if it was sent in inference mode.
+        queue: list[Node] = [] if top is None else [top]
+        for node in queue:
+            for below, _ in node.next_functions:
+                if below is None:
+                    continue
+                other = first_above.get(below)
+                if other is None:
+                    first_above[below] = number
+                    found = leaves if type(below) is LEAF else queue
+                    found.append(below)
+                elif other != number:
+                    self._partners.setdefault(number, set()).add(other)
+                    self._partners.setdefault(other, set()).add(number)

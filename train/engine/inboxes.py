@@ -17,7 +17,7 @@ from torch import Tensor
 from farcall import rpc
 from farcall.rpc import hooks
 
-from .lives import Life, info_of, is_alive, own_life
+from .incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation
 
 ALLOWANCE = 4 << 20  # The bytes that a sender may have on their way without asking.
 
@@ -26,7 +26,7 @@ class Gap(NamedTuple):
     """Stands for a tensor that did not make it."""
 
     reason: str
-    kind: type[Exception] = rpc.RpcError
+    kind: type[Exception]
 
 
 Item = hooks.Handover[Tensor] | Gap
@@ -49,9 +49,9 @@ class _RoomRequest:
     answer: rpc.Future[int]
 
 
-class _Inbox:
-    def __init__(self, incarnation: int) -> None:
-        self.incarnation = incarnation
+class _SenderInbox:
+    def __init__(self, sender: Incarnation) -> None:
+        self.sender = sender
         self.lost = False
         self.next = 0
         self.early: dict[int, tuple[Label, Item]] = {}
@@ -62,35 +62,45 @@ class _Inbox:
         self.granted: dict[int, _RoomRequest] = {}
 
 
-class Inboxes:
+@dataclass(eq=False)
+class _PendingReceive:
+    inbox: _SenderInbox
+    tag: Hashable
+    item: Item | None = None
+
+
+class TensorInboxes:
+    """Call `answer_requests` after `put`, `ask` and `withdraw`, since each of them may let a sender go on."""
+
     def __init__(self) -> None:
-        self.me = own_life()
+        self.me = own_incarnation()
         self.lock = threading.RLock()
         self._limit = hooks.options().max_unreceived_bytes
-        self._inboxes: dict[str, _Inbox] = {}  # Only the latest incarnation's.
-        self._receivers: dict[object, tuple[str, Hashable]] = {}  # The sender and the tag that each waits for.
+        self._inboxes: dict[str, _SenderInbox] = {}  # Only the latest incarnation's.
+        self._receives: set[_PendingReceive] = set()
         self._changed = hooks.Signal("a tensor in remote_recv")
         self._closed = False
         hooks.watch_losses(self._on_loss)
 
-    def _inbox(self, name: str, incarnation: int | None) -> _Inbox:
-        inbox = self._inboxes.get(name) or _Inbox(-1)
-        if incarnation is not None and incarnation > inbox.incarnation:
-            inbox = self._inboxes[name] = _Inbox(incarnation)
-            self._answer_soon()  # The tensors of its predecessor are gone.
+    def _inbox(self, name: str, incarnation: int | None) -> _SenderInbox:
+        """A newer incarnation replaces the inbox, and the tensors of its predecessor are dropped."""
+        inbox = self._inboxes.get(name) or _SenderInbox((name, -1))
+        if incarnation is not None and (name, incarnation) > inbox.sender:
+            inbox = _SenderInbox((name, incarnation))
+            self._inboxes[name] = inbox
         return inbox
 
     def _free_bytes(self) -> int:
         return self._limit - sum(inbox.size for inbox in self._inboxes.values())
 
-    def _ceiling(self, inbox: _Inbox) -> int:
+    def _ceiling(self, inbox: _SenderInbox) -> int:
         return inbox.arrived_unasked + min(ALLOWANCE, self._free_bytes())
 
     @hooks.locked
-    def put(self, sender: Life, label: Label, item: Item) -> int:
+    def put(self, sender: Incarnation, label: Label, item: Item) -> int:
         """Returns the sender's ceiling."""
         inbox = self._inbox(*sender)
-        if inbox.incarnation == sender[1] and label.number >= inbox.next and label.number not in inbox.early:
+        if inbox.sender == sender and label.number >= inbox.next and label.number not in inbox.early:
             if label.ticket is None:
                 inbox.arrived_unasked += label.size
             else:
@@ -98,115 +108,112 @@ class Inboxes:
             inbox.size += label.size
             inbox.early[label.number] = (label, item)
             while inbox.next in inbox.early:
-                entry = inbox.early.pop(inbox.next)
-                inbox.ready.setdefault(entry[0].tag, deque()).append(entry)
+                label, item = inbox.early.pop(inbox.next)
+                inbox.ready.setdefault(label.tag, deque()).append((label, item))
                 inbox.next += 1
             self._changed.notify()
         return self._ceiling(inbox)
 
-    def ask(self, sender: Life, ticket: int, tag: Hashable, size: int, sent_unasked: int) -> rpc.Future[int]:
+    @hooks.locked
+    def ask(self, sender: Incarnation, ticket: int, tag: Hashable, size: int, sent_unasked: int) -> rpc.Future[int]:
         """The future gives the sender's ceiling, once there is room for this tensor."""
         request = _RoomRequest(tag, size, sent_unasked, rpc.Future())
-        self._add_request(sender, ticket, request)
-        self._answer_requests()
-        return request.answer
-
-    @hooks.locked
-    def _add_request(self, sender: Life, ticket: int, request: _RoomRequest) -> None:
-        # The sender may have given up, and its note of that may have overtaken this call.
+        # The sender may have given up, and its message about that may have overtaken this call.
         call = rpc.current_call()
         if is_alive(sender) and not (call is not None and call.cancelled):
             self._inbox(*sender).asking[ticket] = request
+        return request.answer
 
     @hooks.locked
-    def withdraw(self, sender: Life, ticket: int) -> None:
-        inbox = self._inboxes.get(sender[0])
-        if inbox is not None and inbox.incarnation == sender[1]:
+    def withdraw(self, sender: Incarnation, ticket: int) -> None:
+        inbox = self._inboxes.get(name_of(sender))
+        if inbox is not None and inbox.sender == sender:
             self._forget_request(inbox, ticket)
-            self._answer_soon()
 
-    def _forget_request(self, inbox: _Inbox, ticket: int) -> None:
+    def _forget_request(self, inbox: _SenderInbox, ticket: int) -> None:
         inbox.asking.pop(ticket, None)
         granted = inbox.granted.pop(ticket, None)
         if granted is not None:
             inbox.size -= granted.size
 
-    def _answer_soon(self) -> None:
-        """On another thread, since Ctrl-C must not strike between granting room and saying so."""
-        if not self._closed and any(inbox.asking for inbox in list(self._inboxes.values())):
-            hooks.call_later(0, self._answer_requests)
-
-    def _answer_requests(self) -> None:
-        for request, ceiling in self._grant():
-            request.answer.set_result(ceiling)
+    def answer_requests(self) -> None:
+        """Grant the room that there is. This sends replies, so it must not be called under the lock."""
+        if any(inbox.asking for inbox in list(self._inboxes.values())):
+            for request, ceiling in self._grant():
+                request.answer.set_result(ceiling)
 
     @hooks.locked
     def _grant(self) -> list[tuple[_RoomRequest, int]]:
         answers = []
         free = self._free_bytes()
-        for name, inbox in self._inboxes.items():
+        for inbox in self._inboxes.values():
             for ticket, request in list(inbox.asking.items()):
                 on_the_way = max(request.sent_unasked - inbox.arrived_unasked, 0)
-                if on_the_way + request.size <= free or self._is_awaited(name, inbox, request.tag):
+                if on_the_way + request.size <= free or self._is_awaited(inbox, request.tag):
                     inbox.granted[ticket] = inbox.asking.pop(ticket)
                     inbox.size += request.size
                     free -= request.size
                     answers.append((request, self._ceiling(inbox)))
         return answers
 
-    def _is_awaited(self, name: str, inbox: _Inbox, tag: Hashable) -> bool:
-        """Whether a receiver waits that neither a tensor which is here, nor one which has room, will satisfy."""
-        receivers = list(self._receivers.values()).count((name, tag))
+    def _is_awaited(self, inbox: _SenderInbox, tag: Hashable) -> bool:
+        """Whether more receives wait for this tag than there are tensors that have arrived or have been given room."""
+        receives = sum(each.inbox is inbox and each.tag == tag for each in self._receives.copy())
         coming = sum(request.tag == tag for request in inbox.granted.values())
-        return receivers > coming + len(inbox.ready.get(tag, ()))
+        return receives > coming + len(inbox.ready.get(tag, ()))
 
     def take(self, name: str, tag: Hashable, seconds: float) -> Item:
-        inbox = self._current_inbox(name)
-        taken: list[Item] = []
-        receiver = object()
-        try:
-            self._receivers[receiver] = (name, tag)
-            if tag not in inbox.ready:
-                self._answer_soon()
-            self._changed.wait_until(lambda: self._try_take(inbox, name, tag, receiver, taken), seconds or None)
-        finally:
-            self._receivers.pop(receiver, None)
-        if not taken:
+        receive = _PendingReceive(self._current_inbox(name), tag)
+        with hooks.Deferred():
+            self._receives.add(receive)
+            try:
+                self.answer_requests()
+                self._changed.wait_until(lambda: self._try_take(receive), seconds)
+            finally:
+                self._receives.discard(receive)
+            self.answer_requests()
+        if receive.item is None:
             raise rpc.RpcTimeoutError(
                 f"remote_recv got no tensor with tag {tag!r} from {name!r} in {seconds:g} s; the tags "
-                f"waiting are {list(inbox.ready)[:16]}. Check the sender's tag, or pass a larger `timeout`."
+                f"waiting are {list(receive.inbox.ready)[:16]}. Check the sender's tag, or pass a larger `timeout`."
             )
-        return taken[0]
+        return receive.item
 
     @hooks.locked
-    def _current_inbox(self, name: str) -> _Inbox:
+    def _current_inbox(self, name: str) -> _SenderInbox:
         return self._inbox(name, hooks.incarnation(name))
 
     @hooks.locked
-    def _try_take(self, inbox: _Inbox, name: str, tag: Hashable, receiver: object, taken: list[Item]) -> bool:
-        if (queue := inbox.ready.get(tag)) is not None:
-            self._answer_soon()  # It needs the lock, and so finds the room that is freed below.
-            is_last = len(queue) == 1
-            # No function is called from here on until the tensor is taken, so Ctrl-C cannot upset the count.
-            label, item = queue[0]
-            del queue[0], self._receivers[receiver]
-            if is_last:
+    def _try_take(self, receive: _PendingReceive) -> bool:
+        inbox = receive.inbox
+        tag = receive.tag
+        name = name_of(inbox.sender)
+        if tag in inbox.ready:
+            label, receive.item = inbox.ready[tag].popleft()
+            if not inbox.ready[tag]:
                 del inbox.ready[tag]
             inbox.size -= label.size
-            taken.append(item)
+            self._receives.discard(receive)  # Under the lock, so that `_is_awaited` never counts it without its tensor.
         elif self._closed:
             raise rpc.RpcError(f"This worker shut down while remote_recv waited for {name!r}.")
-        elif not is_alive((name, inbox.incarnation)):
+        elif not is_alive(inbox.sender):
             raise rpc.WorkerLostError(
                 f"Worker {name!r} was lost, and remote_recv has no tensor from it with tag {tag!r}. "
                 "Use rpc.wait_for_worker to wait for its replacement.",
                 worker=info_of(name),
             )
-        return bool(taken)
+        return receive.item is not None
+
+    def _on_loss(self, info: rpc.WorkerInfo) -> None:
+        self._trim_if_lost(info.name)
+        self.answer_requests()
+        self._changed.notify()
 
     @hooks.locked
-    def _on_loss(self, info: rpc.WorkerInfo) -> None:
-        if (inbox := self._inboxes.get(info.name)) and not is_alive((info.name, inbox.incarnation)):
+    def _trim_if_lost(self, name: str) -> None:
+        """Keep only the tensors that can still be received."""
+        inbox = self._inboxes.get(name)
+        if inbox is not None and not is_alive(inbox.sender):
             inbox.early.clear()
             inbox.asking.clear()
             inbox.granted.clear()
@@ -215,9 +222,7 @@ class Inboxes:
             inbox.lost = True
             inbox.size = sum(label.size for queue in inbox.ready.values() for label, _ in queue)
             if not inbox.ready:  # In an elastic job the name may never return.
-                del self._inboxes[info.name]
-        self._answer_soon()
-        self._changed.notify()
+                del self._inboxes[name]
 
     def close(self) -> None:
         self._closed = True

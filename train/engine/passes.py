@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -22,16 +22,18 @@ from farcall.rpc import hooks
 from . import ddp
 from .contexts import Context, PassId, missing
 from .graph import LEAF, Node, Origin, marked_origin, supply, walk
+from .incarnations import name_of
 
 Gradients = dict[int, Tensor | None]  # By the number of the send.
-Starts = list[tuple[Tensor, Tensor]]
+Starts = list[tuple[Tensor, Tensor]]  # The outputs that the engine starts from, each with its gradient.
 
 _ABOVE_SENDS = 1 << 48  # Of the nodes that are ready, the engine takes the one with the highest sequence number.
 
 
 class Pass:
     def __init__(self, context: Context) -> None:
-        self._context, self._graph = context, context.graph
+        self._context = context
+        self._graph = context.graph
         self.lock = context.lock
         self._changed = hooks.Signal("gradients from other workers")
         self.held: Gradients = {}
@@ -43,23 +45,25 @@ class Pass:
 
     def explore(self, numbers: Iterable[int]) -> list[Origin]:
         """Enter these sends, and those held, for `run`. Returns the sends that they newly lead to."""
-        origins: list[Origin] = []
+        known = len(self._leaves)
         for number, top in self._enter(numbers).items():
             top._set_sequence_nr(number)
             for node in walk(top, self._seen):
                 if type(node) is LEAF:
                     if node.variable.requires_grad:  # It may have been frozen since the forward pass.
                         self._leaves.append(node)
-                        origins += filter(None, [_origin_of(self._context, node.variable)])
-                elif (sequence := node._sequence_nr()) < _ABOVE_SENDS:
-                    node._set_sequence_nr(sequence + _ABOVE_SENDS)
-        return origins
+                elif node._sequence_nr() < _ABOVE_SENDS:
+                    node._set_sequence_nr(node._sequence_nr() + _ABOVE_SENDS)
+        origins = [_origin_of(self._context, leaf.variable) for leaf in self._leaves[known:]]
+        return [origin for origin in origins if origin is not None]
 
     @hooks.locked
     def _enter(self, numbers: Iterable[int]) -> dict[int, Node]:
-        fresh = {*numbers, *(() if self._numbers else self.held)} - self._numbers
+        fresh = set(numbers) - self._numbers
+        if not self._numbers:
+            fresh.update(self.held)
         self._numbers |= fresh
-        return {number: self._graph.gate(number) for number in fresh}
+        return {number: self._graph.awaiting_node(number) for number in fresh}
 
     @hooks.on_default_streams
     @hooks.locked
@@ -67,6 +71,7 @@ class Pass:
         self.held.update(gradients)
         self._changed.notify()
 
+    @hooks.locked
     def abort(self, error: BaseException) -> None:
         if self.error is None:
             self.error = error
@@ -94,17 +99,20 @@ class Pass:
             return
         starts = [self._graph.start(number, None) for number in self._numbers]
         tensors = [leaf.variable for leaf in self._leaves]
-        with contextlib.ExitStack() as undo:
+        with hooks.Deferred(), contextlib.ExitStack() as undo:
             for tensor in tensors:
-                if origin := self._graph.origin_of(tensor):
+                origin = self._graph.origin_of(tensor)
+                if origin is not None:
                     undo.enter_context(tensor.register_hook(partial(on_gradient, origin)))
             undo.callback(supply.reset, supply.set(self._take))
             # With a thread for each GPU, this one would go on to wait while nodes that it must run were yet to come.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if reduced := ddp.parameters_beside(self._leaves):
+            reduced = ddp.parameters_beside(self._leaves)
+            if reduced:
                 self._run_with_reducers(starts, reduced, retain_graph, undo)
             else:
-                _keep(self._context, tensors, _differentiate(starts, tensors, retain_graph))
+                with hooks.Allowed():
+                    _keep(self._context, tensors, _differentiate(starts, tensors, retain_graph))
 
     def _run_with_reducers(
         self, starts: Starts, reduced: set[Tensor], retain_graph: bool, undo: contextlib.ExitStack
@@ -124,7 +132,8 @@ class Pass:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = self._context.gradients.pop(parameter, None)  # What `no_sync` left is reduced too.
         outputs, seeds = zip(*starts, strict=True)
-        torch.autograd.backward(outputs, seeds, retain_graph)
+        with hooks.Allowed():
+            torch.autograd.backward(outputs, seeds, retain_graph)
         _keep(self._context, reduced, [parameter.grad for parameter in reduced])
 
 
@@ -140,16 +149,25 @@ def passes_of(context: Context) -> dict[PassId, Pass]:
 def pass_in(context: Context, pass_id: PassId) -> Pass:
     if context.released:
         raise missing(context.id)
-    return passes_of(context).get(pass_id) or passes_of(context).setdefault(pass_id, Pass(context))
+    if pass_id not in context.passes:
+        context.passes[pass_id] = Pass(context)
+    return passes_of(context)[pass_id]
+
+
+class _Subgraph(NamedTuple):
+    """Sends whose graphs meet no other send's."""
+
+    gradients: Gradients
+    leaves: list[Node]
+    starts: Starts
 
 
 @hooks.locked
-def _take_if_apart(
-    context: Context, pass_id: PassId, gradients: Gradients
-) -> tuple[Gradients, list[Node], Starts] | None:
+def _take_if_apart(context: Context, pass_id: PassId, gradients: Gradients) -> _Subgraph | None:
     if context.released:
         raise missing(context.id)
-    if (earlier := passes_of(context).get(pass_id)) is not None:
+    earlier = passes_of(context).get(pass_id)
+    if earlier is not None:
         earlier.give(gradients)
         gradients = earlier.held
     graph = context.graph
@@ -159,22 +177,24 @@ def _take_if_apart(
             pass_in(context, pass_id).give(gradients)
         return None
     context.passes.pop(pass_id, None)
-    return gradients, leaves, [graph.start(number, gradient) for number, gradient in gradients.items()]
+    return _Subgraph(gradients, leaves, [graph.start(number, gradient) for number, gradient in gradients.items()])
 
 
 def run_if_apart(
     context: Context, pass_id: PassId, gradients: Gradients, retain_graph: bool
 ) -> list[tuple[Origin, Tensor]] | None:
     """The gradients of the received tensors. On None, nothing ran, and the pass holds `gradients`."""
-    if (taken := _take_if_apart(context, pass_id, gradients)) is None:
+    subgraph = _take_if_apart(context, pass_id, gradients)
+    if subgraph is None:
         return None
-    gradients, leaves, starts = taken
-    if not (tensors := [tensor for leaf in leaves if (tensor := leaf.variable).requires_grad]):
+    variables = [leaf.variable for leaf in subgraph.leaves]
+    tensors = [each for each in variables if each.requires_grad]
+    if not tensors:
         return []
     origins = [_origin_of(context, tensor) for tensor in tensors]
-    token = supply.set(gradients.pop)
+    token = supply.set(subgraph.gradients.pop)
     try:
-        results = _differentiate(starts, tensors, retain_graph)
+        results = _differentiate(subgraph.starts, tensors, retain_graph)
     finally:
         supply.reset(token)
     _keep(context, tensors, results)
@@ -188,10 +208,11 @@ def _differentiate(starts: Starts, tensors: list[Tensor], retain_graph: bool) ->
 
 
 def _origin_of(context: Context, leaf: Tensor) -> Origin | None:
-    if (origin := context.graph.origin_of(leaf)) is not None and origin.context != context.id:
+    origin = context.graph.origin_of(leaf)
+    if origin is not None and origin.context != context.id:
         raise rpc.RpcError(
-            f"The backward pass in autograd context {context.id} reached a tensor that {origin.sender[0]!r} sent in "
-            f"context {origin.context}. Call detach() on a received tensor to use it in another context."
+            f"The backward pass in autograd context {context.id} reached a tensor that {name_of(origin.sender)!r} sent "
+            f"in context {origin.context}. Call detach() on a received tensor to use it in another context."
         )
     return origin
 
@@ -205,7 +226,8 @@ def _keep(context: Context, leaves: Iterable[Tensor], gradients: Iterable[Tensor
             gradient.record_stream(torch.cuda.current_stream(gradient.device))
         if marked_origin(leaf) is not None:
             continue
-        if (earlier := context.gradients.get(leaf)) is not None:
+        earlier = context.gradients.get(leaf)
+        if earlier is not None:  # torch adds a sparse tensor to a dense one, but not the other way round.
             total = gradient + earlier if earlier.layout != torch.strided else earlier + gradient
         elif gradient.layout == leaf.layout == torch.strided and gradient.stride() != leaf.stride():
             total = torch.empty_like(leaf).copy_(gradient)  # Fused optimizers need the parameter's strides.

@@ -19,12 +19,12 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from . import contexts
-from .lives import Life
-from .participant import ChangeId, Participant, Ready
+from .incarnations import Incarnation
+from .participant import ChangeId, Participant, PreparedChange
 from .settings import Group, changed_settings, settings_of
 from .stepping import Stepping
 
-Stamp = tuple[int, list[int]]  # It differs after any change to a shard's parameters.
+Stamp = tuple[int, list[int]]  # A shard's count of changes, and its parameters' versions. Any change alters it.
 
 
 class _Stamped(weakref.WeakSet["Shard"]):
@@ -64,7 +64,7 @@ class Shard:
 
     @hooks.on_default_streams
     def add_group(self, group: Group) -> None:
-        self._add_resolved_group(_resolved(group))
+        self._add_resolved_group(_resolved(group))  # A reference may have to wait for its value, so not under the lock.
 
     @hooks.locked
     def _add_resolved_group(self, group: Group) -> None:
@@ -75,7 +75,7 @@ class Shard:
         del self._optimizer.param_groups[count:]
 
     @hooks.locked
-    def note_new_groups(self, shown: list[Group]) -> None:
+    def remember_new_groups(self, shown: list[Group]) -> None:
         self._shown += copy.deepcopy(shown[len(self._shown) :])
 
     def _follow(self, shown: list[Group]) -> None:
@@ -96,7 +96,7 @@ class Shard:
 
     @hooks.on_default_streams
     def prepare(self, change_id: ChangeId, owners: list[str], plan: str, args: tuple[Any, ...]) -> None:
-        hooks.state(Participant).keep(change_id, Ready(getattr(self, plan)(*args), owners))
+        hooks.state(Participant).keep(change_id, PreparedChange(getattr(self, plan)(*args), owners))
 
     @hooks.on_default_streams
     @hooks.locked
@@ -105,7 +105,7 @@ class Shard:
         return self._stepping.change(getattr(self, plan)(*args))
 
     @hooks.locked
-    def plan_step(self, context_id: int, creator: Life, shown: list[Group]) -> Callable[[], bool]:
+    def plan_step(self, context_id: int, creator: Incarnation, shown: list[Group]) -> Callable[[], bool]:
         """The plan holds the gradients, so it can be carried out even if the context ends first."""
         self.check_group_count(len(shown))
         gradients = hooks.state(contexts.Contexts).gradients_in(context_id, creator)
@@ -182,9 +182,10 @@ class Shard:
         """A copy, since the next step may run while it is on its way. On the CPU, so that it needs no device map."""
         self.check_group_count(len(shown))
         self._follow(shown)
-        state = copy.deepcopy(self._optimizer.state_dict())
-        for entry in state["state"].values():
-            entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, Tensor)})
+        with hooks.Allowed():  # It runs the program's hooks, and the state may be large.
+            state = copy.deepcopy(self._optimizer.state_dict())
+            for entry in state["state"].values():
+                entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, Tensor)})
         return state
 
     @hooks.locked
@@ -200,3 +201,8 @@ class Shard:
 
 def create(optimizer_class: Any, groups: list[Group], args: Any, kwargs: Any) -> rpc.RRef[Shard]:
     return rpc.RRef(Shard(optimizer_class, groups, args, kwargs))
+
+
+def shard_or_proxy(shard: rpc.RRef[Shard]) -> Any:
+    """For a synchronous call of a method. On the shard's owner that is a direct one, which copies nothing."""
+    return shard.local_value() if shard.is_owner() else shard.rpc_sync()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from farcall.rpc import hooks
+from farcall.rpc import constants, hooks
 
 T = TypeVar("T")
 
@@ -18,12 +18,9 @@ class Stepping:
 
     @hooks.on_default_streams
     @hooks.locked
-    def change(self, change: Callable[[], T]) -> T:
-        """Change parameters, while no step runs and no message copies them."""
-        return hooks.update_tensors(change)
+    def change(self, change: Callable[[], T], timeout: float = constants.UNSET_RPC_TIMEOUT) -> T:
+        """Change parameters, while no step runs and no message copies them.
 
-    @hooks.on_default_streams
-    @hooks.locked
-    def change_as_decided(self, change: Callable[[], T]) -> T:
-        """Other owners make the change too, so it waits for as long as that takes."""
-        return hooks.update_tensors(change, timeout=0)
+        Ctrl-C can end the wait for that. It is deferred during `change`, since half a step is worse than a late Ctrl-C.
+        """
+        return hooks.update_tensors(change, timeout)
