@@ -1,7 +1,7 @@
 """Barrier, all-gather and broadcast, for small objects.
 
 Each member counts its calls for a group, and a call meets those with the same number at the member whose name sorts
-first. That member alone decides how a round ends, so it ends alike for all.
+first, the leader. The leader alone decides how a round ends, so it ends alike for all.
 """
 
 from __future__ import annotations
@@ -21,26 +21,27 @@ from farcall.rpc.options import Seconds
 from farcall.rpc.worker_info import WorkerInfo
 
 from . import rounds
-from .rounds import Lives, Ticket
+from .rounds import RoundTicket, Uids
 
 Worker = str | int | WorkerInfo
 
 
-class _Count:
+class _GroupCounter:
     """This worker's calls for one group, since any of its members last changed incarnation."""
 
-    def __init__(self, lives: Lives, start: int | None, is_whole_job: bool, lost: int = 0) -> None:
-        self.lives = lives
+    def __init__(self, uids: Uids, start: int | None, is_whole_job: bool, lost: int = 0) -> None:
+        self.uids = uids
         self.lost = lost  # The uid of a former member, if it was a loss that changed the group.
-        self.start = start  # As in `Ticket`.
+        self.start = start  # As in `RoundTicket`.
         self.is_whole_job = is_whole_job
         self.calls = 0
-        self.skipped = 0  # As in `Ticket`.
-        self.last_job_call: int | None = None  # The latest of this worker's calls for the default group that it had.
+        self.skipped = 0  # As in `RoundTicket`.
+        self.last_job_call: int | None = None  # This worker's latest call for the default group with these members.
         self.first_round = start  # A newcomer learns it from the first answer.
 
-    def ticket(self, place: int) -> Ticket:
-        return Ticket(self.lives, place, self.start, self.is_whole_job, self.lost, self.skipped)
+    def next_ticket(self) -> RoundTicket:
+        self.calls += 1
+        return RoundTicket(self.uids, self.calls - 1, self.start, self.is_whole_job, self.lost, self.skipped)
 
     def catch_up(self, job_call: int) -> None:
         """An elastic job can come back to these members. Its rounds with other members in between count too."""
@@ -53,36 +54,36 @@ class _Count:
         return None if self.first_round is None else self.first_round + self.calls
 
 
-class _Counts:
+class _GroupCounters:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._by_names: dict[tuple[str, ...], _Count] = {}
+        self._by_names: dict[tuple[str, ...], _GroupCounter] = {}
         # In an elastic job the default group is one series of rounds, although its members change.
-        self._whole_job: _Count | None = None
+        self._whole_job: _GroupCounter | None = None
         self._job_calls = itertools.count()
         agent = current.agent()
         former_names = (agent.membership.peer_of(uid).name for uid in agent.control.lost.copy())
-        self._has_lived_before = agent.me.name in former_names
+        self._was_restarted = agent.me.name in former_names
 
     @hooks.locked
-    def of(self, members: list[Peer], is_whole_job: bool) -> _Count:
+    def count_call(self, members: list[Peer], is_whole_job: bool) -> tuple[_GroupCounter, RoundTicket]:
         names = tuple(member.name for member in members)
-        lives = tuple(member.uid for member in members)
+        uids = tuple(member.uid for member in members)
         count = self._by_names.get(names)
-        if count is None or count.lives != lives:
+        if count is None or count.uids != uids:
             former = self._whole_job if is_whole_job else count
             if former is not None:
-                lost = max(set(former.lives) - set(lives), default=0)
-                count = _Count(lives, former.next_round(), is_whole_job, lost)
-            elif is_whole_job or self._has_lived_before:  # The others may have had rounds without this worker.
-                count = _Count(lives, None, is_whole_job)
+                lost = max(set(former.uids) - set(uids), default=0)
+                count = _GroupCounter(uids, former.next_round(), is_whole_job, lost)
+            elif is_whole_job or self._was_restarted:  # The others may have had rounds without this worker.
+                count = _GroupCounter(uids, None, is_whole_job)
             else:
-                count = _Count(lives, 0, is_whole_job)
+                count = _GroupCounter(uids, 0, is_whole_job)
             self._by_names[names] = count
         if is_whole_job:
             count.catch_up(next(self._job_calls))
             self._whole_job = count
-        return count
+        return count, count.next_ticket()
 
 
 def _members(operation: str, workers: Iterable[Worker] | None) -> list[Peer]:
@@ -91,7 +92,7 @@ def _members(operation: str, workers: Iterable[Worker] | None) -> list[Peer]:
         raise TypeError(f"`workers` is a list of workers, such as [{workers!r}].")
     if workers is None:
         # In a fixed-size job "all" includes the lost, since workers learn of a loss at different times.
-        workers = range(agent.record.world_size) or agent.get_worker_infos()
+        workers = range(agent.record.world_size) if agent.record.world_size else agent.get_worker_infos()
     by_name = {peer.name: peer for peer in map(agent.membership.find, workers)}
     names = sorted(by_name)
     if agent.me.name not in by_name:
@@ -111,31 +112,29 @@ def _gather(
     """
     agent = current.agent()
     members = _members(operation, workers)
-    host = members[0]
-    count = hooks.state(_Counts).of(members, workers is None and not agent.record.world_size)
-    index = None
-    try:
-        # With no call between these two lines, neither another thread nor Ctrl-C comes between them.
-        index = count.calls
-        count.calls += 1
-        operation, value = contribute(members)
-        seconds = agent.caller.seconds(timeout)
-        call_timeout = seconds + timing.MEETING_GRACE if seconds else 0
-        arguments = (count.ticket(index), operation, value, seconds)
-        outcome: rounds.Outcome = agent.caller.sync(host, rounds.arrive, arguments, None, call_timeout)
-    except BaseException as error:
-        if index is not None and not host.gone:
-            with contextlib.suppress(RpcError):  # This worker may have shut down.
-                hooks.notify(host.name, rounds.give_up, count.ticket(index), agent.uid)
-        if isinstance(error, RpcTimeoutError):
-            raise RpcTimeoutError(
-                f"RPC ran for more than set timeout: {operation} on {agent.me.name!r} was still waiting for "
-                f"{host.name!r}, where the members meet, so it is unknown how the round ended for the others. "
-                "Check that worker, or pass a larger `timeout`."
-            ) from None
-        raise
-    if outcome.first_round is not None:
-        count.first_round = outcome.first_round
+    leader = members[0]
+    is_whole_job = workers is None and not agent.record.world_size
+    with hooks.Deferred():
+        count, ticket = hooks.state(_GroupCounters).count_call(members, is_whole_job)
+        try:
+            operation, value = contribute(members)
+            seconds = agent.caller.seconds(timeout)
+            call_timeout = seconds + timing.MEETING_GRACE if seconds else 0
+            arguments = (ticket, operation, value, seconds)
+            outcome: rounds.RoundOutcome = agent.caller.sync(leader, rounds.arrive, arguments, None, call_timeout)
+        except BaseException as error:
+            if not leader.gone:
+                with contextlib.suppress(RpcError):  # This worker may have shut down.
+                    hooks.notify(leader.name, rounds.give_up, ticket, agent.uid)
+            if isinstance(error, RpcTimeoutError):
+                raise RpcTimeoutError(
+                    f"RPC ran for more than set timeout: {operation} on {agent.me.name!r} was still waiting for "
+                    f"{leader.name!r}, where the members meet, so it is unknown how the round ended for the others. "
+                    "Check that worker, or pass a larger `timeout`."
+                ) from None
+            raise
+        if outcome.first_round is not None:
+            count.first_round = outcome.first_round
     if outcome.failure is not None:
         raise outcome.failure.as_error(operation)
     return {member.name: outcome.values[member.uid] for member in sorted(members, key=lambda peer: peer.info.id)}

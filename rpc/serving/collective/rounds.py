@@ -1,11 +1,11 @@
-"""The rounds of collectives, on the member where a group meets.
+"""The rounds of collectives, on a group's leader.
 
 A round succeeds only when all members wait in it. So if one member's call for a round is over and another's has yet to
 come, the round has failed. That is why nothing need be kept of a round, but only how far each member has got.
 
 A group is known by its members' incarnations, so after a restart it meets afresh. Those that were in it before say
 which round they have reached. The furthest of those is the first that the newcomer takes part in, and the earlier ones
-were lost with its former life.
+were lost with its predecessor.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.serving.functions import async_execution
 from farcall.rpc.serving.steps import Backlog, Backstage
 
-Lives = tuple[int, ...]  # The uids of a group's members.
+Uids = tuple[int, ...]  # The uids of a group's members.
 
 
-class Ticket(NamedTuple):
+class RoundTicket(NamedTuple):
     """Which round a call is for."""
 
-    lives: Lives
+    uids: Uids
     place: int  # Among the member's calls for these incarnations, from 0.
     start: int | None  # The round of the first of those calls, or None if the member is new to the group.
     is_whole_job: bool  # Whether `start` counts the rounds of an elastic job's default group.
@@ -37,7 +37,7 @@ class Ticket(NamedTuple):
     skipped: int  # The member's calls below this place are over, or went to the job with other members.
 
 
-class Failure(NamedTuple):
+class RoundFailure(NamedTuple):
     kind: type[RpcError]
     text: str
     lost: int = 0  # The uid of a member.
@@ -58,29 +58,34 @@ class Failure(NamedTuple):
         return self.kind(self.text)
 
 
-class Outcome(NamedTuple):
+class RoundOutcome(NamedTuple):
     values: dict[int, Any]  # By uid.
-    failure: Failure | None
+    failure: RoundFailure | None
     first_round: int | None  # The member's `start`, once the meeting has settled it.
 
 
-class _Arrival(NamedTuple):
+class _MemberCall(NamedTuple):
     operation: str
     value: object
     call: CurrentCall
-    answer: Future[Outcome]
+    answer: Future[RoundOutcome]
     timer: Scheduled | None
 
 
 class _Round(NamedTuple):
-    """Until all members have been heard from, only numbers that were counted in the same way can be compared."""
+    """A member numbers either this group's rounds, or those of an elastic job's default group.
+
+    Until all members have been heard from, only numbers that were counted in the same way can be compared.
+    """
 
     counting: bool | None  # None for newcomers, and for all once their starts are settled. Else `is_whole_job`.
     number: int
 
 
-class _Member:
-    def __init__(self, ticket: Ticket) -> None:
+class _MemberProgress:
+    """Which of one member's calls are over."""
+
+    def __init__(self, ticket: RoundTicket) -> None:
         self.counting = None if ticket.start is None else ticket.is_whole_job
         self.start = ticket.start or 0
         self.over_below = 0
@@ -97,7 +102,7 @@ class _Member:
         self.over_below = place
         self._over = {each for each in self._over if each >= place}
 
-    def pass_by(self, round_: _Round) -> None:
+    def finish(self, round_: _Round) -> None:
         if not self.is_past(round_):
             self._over.add(round_.number - self.start)
         while self.over_below in self._over:
@@ -108,41 +113,42 @@ class _Member:
 class _Meeting:
     """The rounds of one group."""
 
-    def __init__(self, lives: Lives) -> None:
+    def __init__(self, uids: Uids) -> None:
         self.lock = threading.RLock()
         agent = current.agent()
         self._membership = agent.membership
+        self._names = agent.membership.names_of
         self._lost = agent.control.lost
         self._stage = hooks.state(Backstage)
         self._backlog = Backlog()
-        self._lives = lives
-        self._members: dict[int, _Member] = {}
+        self._uids = uids
+        self._members: dict[int, _MemberProgress] = {}
         self._first_common_round: int | None = None
         self._replaced = 0  # The uid of a former member whose loss changed the group.
-        self.rounds: dict[_Round, dict[int, _Arrival]] = {}  # Those that are open, with who waits in each.
+        self.rounds: dict[_Round, dict[int, _MemberCall]] = {}  # Those that are open, with who waits in each.
 
     def gone_member(self) -> int | None:
-        for uid in self._lives:
+        for uid in self._uids:
             peer = self._membership.live.get(uid)
             if uid in self._lost or (peer is not None and peer.gone):
                 return uid
         return None
 
     @hooks.locked
-    def arrive(self, ticket: Ticket, operation: str, value: object, seconds: float) -> Future[Outcome]:
+    def arrive(self, ticket: RoundTicket, operation: str, value: object, seconds: float) -> Future[RoundOutcome]:
         request = this_request()
         uid = request.peer.uid
         timer = self._backlog.later(seconds, self._time_out, ticket, uid) if seconds else None
-        arrival = _Arrival(operation, value, CurrentCall(request), Future(), timer)
+        arrival = _MemberCall(operation, value, CurrentCall(request), Future(), timer)
         self._enter(self._round_of(ticket, uid), uid, arrival)
         request.when_unwanted(self._backlog.deferred(self.give_up, ticket, uid))
         return arrival.answer
 
-    def _round_of(self, ticket: Ticket, uid: int) -> _Round:
+    def _round_of(self, ticket: RoundTicket, uid: int) -> _Round:
         if uid not in self._members:
-            self._members[uid] = _Member(ticket)
+            self._members[uid] = _MemberProgress(ticket)
             self._replaced = max(self._replaced, ticket.lost)
-            if len(self._members) == len(self._lives):
+            if len(self._members) == len(self._uids):
                 self._settle_starts()
         member = self._members[uid]
         if ticket.skipped > member.over_below:
@@ -157,6 +163,7 @@ class _Meeting:
                 self._end(round_, self._why_given_up(uid))
 
     def _settle_starts(self) -> None:
+        """All members have been heard from. Give them one numbering, and enter the waiting calls again under it."""
         waiting = [
             (uid, round_.number - self._members[uid].start, arrival)
             for round_, arrivals in self.rounds.items()
@@ -173,104 +180,106 @@ class _Meeting:
         for uid, place, arrival in waiting:
             self._enter(self._members[uid].round_of(place), uid, arrival)
 
-    def _enter(self, round_: _Round, uid: int, arrival: _Arrival) -> None:
+    def _enter(self, round_: _Round, uid: int, arrival: _MemberCall) -> None:
         is_open = round_ in self.rounds
         arrivals = self.rounds.setdefault(round_, {})
         failure = None if is_open and not self._members[uid].is_past(round_) else self._why_closed(round_)
         arrivals[uid] = arrival
         if failure is not None:
             self._end(round_, failure)
-        elif len(arrivals) == len(self._lives):
-            self._end(round_, self._why_unsound(arrivals))
+        elif len(arrivals) == len(self._uids):
+            self._end(round_, self._why_failed(arrivals))
 
-    def _why_closed(self, round_: _Round) -> Failure | None:
-        if (gone := self.gone_member()) is not None:
+    def _why_closed(self, round_: _Round) -> RoundFailure | None:
+        gone = self.gone_member()
+        if gone is not None:
             return _lost(gone)
         if self._first_common_round is not None and round_.number < self._first_common_round:
             text = "This round of barrier, all_gather or broadcast has failed on the others, before the group changed."
-            return Failure(WorkerLostError if self._replaced else RpcError, text, self._replaced)
-        if past := {uid for uid, member in self._members.items() if member.is_past(round_)}:
-            return Failure(RpcTimeoutError, f"came when its round had already failed on {self._names(past)}")
+            return RoundFailure(WorkerLostError if self._replaced else RpcError, text, self._replaced)
+        past = {uid for uid, member in self._members.items() if member.is_past(round_)}
+        if past:
+            return RoundFailure(RpcTimeoutError, f"came when its round had already failed on {self._names(past)}")
         return None
 
-    def _why_unsound(self, arrivals: dict[int, _Arrival]) -> Failure | None:
+    def _why_failed(self, arrivals: dict[int, _MemberCall]) -> RoundFailure | None:
         for uid, arrival in arrivals.items():
             if arrival.call.cancelled:
                 return self._why_given_up(uid)
         if len({arrival.operation for arrival in arrivals.values()}) > 1:
-            asked = ", ".join(f"{self._names({uid})} called {arrivals[uid].operation}" for uid in self._lives)
-            return Failure(RpcError, f"The workers disagree: {asked}. All must make the same calls in order.")
+            asked = ", ".join(f"{self._names({uid})} called {arrivals[uid].operation}" for uid in self._uids)
+            return RoundFailure(RpcError, f"The workers disagree: {asked}. All must make the same calls in order.")
         return None
 
-    def _why_given_up(self, uid: int) -> Failure:
-        if (gone := self.gone_member()) is not None:
+    def _why_given_up(self, uid: int) -> RoundFailure:
+        gone = self.gone_member()
+        if gone is not None:
             return _lost(gone)
         text = f"has ended, since the call of {self._names({uid})} timed out, was interrupted or could not be delivered"
-        return Failure(RpcTimeoutError, text)
+        return RoundFailure(RpcTimeoutError, text)
 
-    def _names(self, uids: set[int]) -> str:
-        return self._membership.names_of(uids)
-
-    def _end(self, round_: _Round, failure: Failure | None) -> None:
+    def _end(self, round_: _Round, failure: RoundFailure | None) -> None:
         arrivals = self.rounds.pop(round_, {})
         values = {uid: arrival.value for uid, arrival in arrivals.items()} if failure is None else {}
         for uid, arrival in arrivals.items():
             member = self._members[uid]
-            member.pass_by(round_)
+            member.finish(round_)
             if arrival.timer is not None:
                 arrival.timer.cancel()
             first_round = None if self._first_common_round is None else member.start
-            arrival.answer._finish(Outcome(values, failure, first_round), None, self._stage.pool)
+            arrival.answer._finish(RoundOutcome(values, failure, first_round), None, self._stage.pool)
 
     @hooks.locked
-    def _time_out(self, ticket: Ticket, uid: int) -> None:
+    def _time_out(self, ticket: RoundTicket, uid: int) -> None:
         round_ = self._round_of(ticket, uid)
-        if uid in (arrivals := self.rounds.get(round_, {})):
-            absent = self._names(set(self._lives) - set(arrivals))
+        arrivals = self.rounds.get(round_, {})
+        if uid in arrivals:
+            absent = self._names(set(self._uids) - set(arrivals))
             text = f"was still waiting for {absent} when the time of {self._names({uid})} ran out"
-            self._end(round_, Failure(RpcTimeoutError, text))
+            self._end(round_, RoundFailure(RpcTimeoutError, text))
 
     @hooks.locked
-    def give_up(self, ticket: Ticket, uid: int) -> None:
+    def give_up(self, ticket: RoundTicket, uid: int) -> None:
         """The member's call may be here, be still on its way, or never come."""
         round_ = self._round_of(ticket, uid)
-        self._members[uid].pass_by(round_)
+        self._members[uid].finish(round_)
         self._end(round_, self._why_given_up(uid))
 
     @hooks.locked
-    def break_up(self, gone: int) -> None:
+    def fail_all(self, gone: int) -> None:
         for round_ in list(self.rounds):
             self._end(round_, _lost(gone))
 
 
-def _lost(uid: int) -> Failure:
-    return Failure(WorkerLostError, "It was a member of this barrier, all_gather or broadcast.", uid)
+def _lost(uid: int) -> RoundFailure:
+    return RoundFailure(WorkerLostError, "It was a member of this barrier, all_gather or broadcast.", uid)
 
 
 class Meetings:
     def __init__(self) -> None:
-        self.by_lives: dict[Lives, _Meeting] = {}
+        self.by_uids: dict[Uids, _Meeting] = {}
         current.agent().membership.watchers.append(lambda peer: self._on_loss(peer.uid))
 
-    def of(self, lives: Lives) -> _Meeting:
-        meeting = self.by_lives.get(lives)
+    def of(self, uids: Uids) -> _Meeting:
+        meeting = self.by_uids.get(uids)
         if meeting is None:
-            meeting = self.by_lives.setdefault(lives, _Meeting(lives))
-            if meeting.gone_member() is not None:  # It will turn everyone away, and no later loss need come to free it.
-                self.by_lives.pop(lives, None)
+            meeting = self.by_uids.setdefault(uids, _Meeting(uids))
+            if meeting.gone_member() is not None:  # `_on_loss` may have run already, and would then never remove it.
+                self.by_uids.pop(uids, None)
         return meeting
 
     def _on_loss(self, uid: int) -> None:
-        for lives in list(self.by_lives):
-            if uid in lives and (meeting := self.by_lives.pop(lives, None)) is not None:
-                meeting.break_up(uid)
+        for uids in list(self.by_uids):
+            meeting = self.by_uids.pop(uids, None) if uid in uids else None
+            if meeting is not None:
+                meeting.fail_all(uid)
 
 
 @hooks.bookkeeping
 @async_execution
-def arrive(ticket: Ticket, operation: str, value: object, seconds: float) -> Future[Outcome]:
-    return hooks.state(Meetings).of(ticket.lives).arrive(ticket, operation, value, seconds)
+def arrive(ticket: RoundTicket, operation: str, value: object, seconds: float) -> Future[RoundOutcome]:
+    return hooks.state(Meetings).of(ticket.uids).arrive(ticket, operation, value, seconds)
 
 
-def give_up(ticket: Ticket, uid: int) -> None:
-    hooks.state(Meetings).of(ticket.lives).give_up(ticket, uid)
+def give_up(ticket: RoundTicket, uid: int) -> None:
+    hooks.state(Meetings).of(ticket.uids).give_up(ticket, uid)

@@ -18,9 +18,9 @@ from farcall.rpc.serving.steps import Backstage
 
 log = logging.getLogger("farcall")
 
-# The uid of the home that made a change, and its count of changes. A later home has a higher uid.
+# The uid of the primary that made a change, and its count of changes. A later primary has a higher uid.
 Version = tuple[int, int]
-# The program's keys are strings. Under a worker's uid stand the numbers of its changes that have been carried out.
+# The program's keys are strings. An int is a worker's uid, and its value lists that worker's changes that are done.
 Key = str | int
 
 _BATCH_BYTES = 16 << 20
@@ -28,7 +28,7 @@ _BATCH_KEYS = 1000
 _KEY_OVERHEAD = 1024  # More than a message spends on one entry beside its key and its value.
 
 
-class Entry(NamedTuple):
+class KvEntry(NamedTuple):
     version: Version
     value: object  # Or a `Sealed` one.
 
@@ -39,26 +39,26 @@ class Sealed(NamedTuple):
     parcel: Parcel | None
     sealed_by: int
     is_on_gpu: bool = False
-    trouble: str = ""  # Why there is no parcel.
+    problem: str = ""  # Why there is no parcel.
 
 
-Change = tuple[Key, Entry | None]  # None removes the key.
+KeyChange = tuple[Key, KvEntry | None]  # None removes the key.
 
 
-def value_of(entry: Entry) -> object:
+def value_of(entry: KvEntry) -> object:
     sealed = entry.value
     if type(sealed) is not Sealed:
         return sealed
     if sealed.parcel is None:
-        raise SerializationError(f"{sealed.trouble} It was lost with the worker that had it. Set it again.")
+        raise SerializationError(f"{sealed.problem} It was lost with the worker that had it. Set it again.")
     sender = current.agent().membership.peer_of(sealed.sealed_by)
     with modes.Using():
         return sealed.parcel.open(sender.definitions)
 
 
-def _without_copy(key: Key, trouble: str) -> Sealed:
-    log.warning("The value of the kv key %r cannot be copied, and will be lost with this worker. %s", key, trouble)
-    return Sealed(None, 0, trouble=trouble)
+def _without_copy(key: Key, problem: str) -> Sealed:
+    log.warning("The value of the kv key %r cannot be copied, and will be lost with this worker. %s", key, problem)
+    return Sealed(None, 0, problem=problem)
 
 
 def _seal(key: str, value: object) -> Sealed:
@@ -72,9 +72,9 @@ def _seal(key: str, value: object) -> Sealed:
         return _without_copy(key, failures.describe(error))
 
 
-def pack_batch(changes: Sequence[Change], start: int, terms: Terms) -> list[Change]:
+def pack_batch(changes: Sequence[KeyChange], start: int, terms: Terms) -> list[KeyChange]:
     """As many of the changes from `start` on as suit one message. It runs the values' own code."""
-    batch: list[Change] = []
+    batch: list[KeyChange] = []
     total_size = 0
     total_parts = 0
     while start + len(batch) < len(changes) and total_size < _BATCH_BYTES and len(batch) < _BATCH_KEYS:
@@ -85,25 +85,25 @@ def pack_batch(changes: Sequence[Change], start: int, terms: Terms) -> list[Chan
             if sealed.parcel is not None:
                 total_size += len(sealed.parcel.data) + sum(part.nbytes for part in sealed.parcel.parts)
                 total_parts += len(sealed.parcel.parts)
-            entry = Entry(entry.version, sealed)
+            entry = KvEntry(entry.version, sealed)
         if total_size > terms.max_message_bytes or total_parts > terms.max_tensors:
             if not batch and entry is not None:
-                trouble = f"The value of {key!r} is over the max_message_bytes or max_tensors of {terms.receiver!r}."
-                entry = Entry(entry.version, _without_copy(key, trouble))
+                problem = f"The value of {key!r} is over the max_message_bytes or max_tensors of {terms.receiver!r}."
+                entry = KvEntry(entry.version, _without_copy(key, problem))
             return batch or [(key, entry)]
         batch.append((key, entry))
     return batch
 
 
-def unpack_batch(batch: Sequence[Change]) -> list[Change]:
+def unpack_batch(batch: Sequence[KeyChange]) -> list[KeyChange]:
     return [(key, None if entry is None else _opened_if_possible(entry)) for key, entry in batch]
 
 
-def _opened_if_possible(entry: Entry) -> Entry:
+def _opened_if_possible(entry: KvEntry) -> KvEntry:
     """Opening fetches what the value needs from its sender's `__main__`, which cannot wait until the sender is dead."""
     if type(entry.value) is not Sealed or entry.value.is_on_gpu:
         return entry
     try:
-        return Entry(entry.version, value_of(entry))
+        return KvEntry(entry.version, value_of(entry))
     except Exception:  # This worker may never have to read it, and can still pass it on.
         return entry

@@ -1,4 +1,4 @@
-"""Which worker is the home of `kv`, how the next takes over, and the calls that reach it."""
+"""Which worker is the primary of `kv`, how the next takes over, and the calls that reach it."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.functions import async_execution
 from farcall.rpc.serving.steps import Backstage, Steps, outcome_of, pause, run_here, run_in_background
 
-from .entries import Change, Entry, Version, pack_batch, unpack_batch, value_of
-from .primary import WHAT, Attempt, Home, successors
-from .replica import NO_COPY, Receipt, Replica, Transfer
+from .entries import KeyChange, KvEntry, Version, pack_batch, unpack_batch, value_of
+from .primary import WHAT, Attempt, Primary, done_future, successors
+from .replica import NO_COPY, Receipt, Replica, TableTransfer
 
 
-def home_peer() -> Peer:
+def primary_peer() -> Peer:
     """The oldest worker that is in the job, as far as this one knows."""
     agent = current.agent()
 
@@ -37,40 +37,40 @@ def home_peer() -> Peer:
     return min(peers, key=lambda peer: peer.uid, default=agent.me)
 
 
-def ask_home(function: Callable[..., Any], args: tuple[object, ...], deadline: float) -> Steps[Any]:
-    """Call the function on the home, and again on the next if that is lost, or is not the home yet or any more."""
+def ask_primary(function: Callable[..., Any], args: tuple[object, ...], deadline: float) -> Steps[Any]:
+    """Call the function on the primary. It is repeated if that worker is lost, or says None since it is not primary."""
     caller = current.agent().caller
     delay = timing.FIRST_KV_PAUSE
     while True:
-        home = home_peer()
-        # Even the shortest timeout is owed one attempt.
+        primary = primary_peer()
+        # A timeout of 0 would mean no limit, so a deadline that has passed gives a tiny one.
         timeout = 0 if deadline == timing.NEVER else max(deadline - monotonic(), 1e-6)
         try:
-            answer = yield from outcome_of(caller.start(home, function, args, None, timeout))
+            answer = yield from outcome_of(caller.start(primary, function, args, None, timeout))
         except WorkerLostError:
-            if not home.gone:
+            if not primary.gone:
                 raise
             continue
         if answer is not None:
             return answer
         yield from pause(WHAT, max(min(delay, deadline - monotonic()), 0))
         if monotonic() >= deadline:
-            raise RpcTimeoutError(f"{WHAT} are still on their way to {home.name!r}.")
+            raise RpcTimeoutError(f"{WHAT} are still on their way to {primary.name!r}.")
         delay = min(2 * delay, timing.LONGEST_KV_PAUSE)
 
 
-class Keeper:
-    """It exists on the home and its followers, from the first use of `kv`."""
+class Failover:
+    """This worker's role in `kv`. It exists on the primary and its followers, from the first use of `kv`."""
 
     def __init__(self) -> None:
         self._agent = current.agent()
         self._stage = hooks.state(Backstage)
         self.replica = Replica()
         self.lock = self.replica.lock
-        self.home: Home | None = None
+        self.primary: Primary | None = None
         self._has_taken_over = False  # Or has begun to.
         self._departing: set[int] = set()  # The workers that are about to leave the job.
-        self._woken = 0  # The latest home that this worker has told that there is a table.
+        self._alerted = 0  # The latest primary that this worker has told that there is a table.
         self._agent.control_plane.changed.listeners[partial(self._stage.soon, self.review)] = None
         self._agent.membership.watchers.append(self._on_loss)
         self._agent.shutdown_phases.at(GATHERED, self._hand_over)
@@ -80,32 +80,34 @@ class Keeper:
         return self._agent.shutdown_phases.phase >= DRAINED or bool(self._agent.status.closed)
 
     @hooks.locked
-    def review(self) -> Home | None:
-        """Act on who is in the job. Returns the table, if this worker is its home and is ready."""
+    def review(self) -> Primary | None:
+        """Act on who is in the job. Returns the table, if this worker is its primary and is ready."""
         if self._is_over():
             return None
-        oldest = home_peer()
+        oldest = primary_peer()
+        last_writer, _ = self.replica.version
         if oldest.is_self:
             if not self._has_taken_over:
                 self._begin_taking_over()
-        elif self.home is not None:
-            self.home.close()
-            self.home = None
-        elif self.replica.version != NO_COPY and oldest.uid not in (self._woken, self.replica.version[0]):
-            self._woken = oldest.uid  # It may never have had a copy, and so not be watching.
-            hooks.notify(oldest.name, _wake)
-        if self.home is not None:
-            self.home.review()
-        return self.home
+        elif self.primary is not None:
+            self.primary.close()
+            self.primary = None
+        elif self.replica.version != NO_COPY and oldest.uid not in (self._alerted, last_writer):
+            self._alerted = oldest.uid  # It may never have had a copy, and so not be watching.
+            hooks.notify(oldest.name, _review)
+        if self.primary is not None:
+            self.primary.review()
+        return self.primary
 
-    def ready_home(self) -> Home | None:
+    def ready_primary(self) -> Primary | None:
         """Like `review`, but quick while nothing has changed."""
-        home = self.home
-        return home if home is not None and not self._agent.control._leaving else self.review()
+        primary = self.primary
+        return primary if primary is not None and not self._agent.control._leaving else self.review()
 
     def _on_loss(self, peer: Peer) -> None:
-        if (home := self.review()) is not None:
-            home.forget(peer.uid)
+        primary = self.review()
+        if primary is not None:
+            primary.forget(peer.uid)
 
     def _begin_taking_over(self) -> None:
         self._has_taken_over = True
@@ -115,13 +117,13 @@ class Keeper:
         if any(uid < me for uid in (*control.lost.copy(), *control.live.copy())):
             self._stage.soon(partial(run_in_background, WHAT, self._take_over()))
         else:  # The job's first worker has nobody to take over from.
-            self._become_home()
+            self._become_primary()
 
     def _take_over(self) -> Steps[None]:
         """Only the oldest workers can have a copy, since a follower stays one and every joiner is younger."""
         versions: dict[Peer, Version] = {}
         delay = timing.FIRST_KV_PAUSE
-        while home_peer().is_self:
+        while primary_peer().is_self:
             peers = successors(self._departing)
             unheard = [peer for peer in peers if peer not in versions]
             peer = unheard[0] if unheard else max(peers, key=versions.__getitem__, default=self._agent.me)
@@ -131,9 +133,9 @@ class Keeper:
                 elif versions.get(peer, NO_COPY) > self.replica.version:
                     yield from self._fetch_table(peer, versions[peer])
                 else:
-                    self._become_home()
+                    self._become_primary()
                     return
-            except Exception:  # Whatever went wrong, `kv` has no home until this succeeds.
+            except Exception:  # Whatever went wrong, `kv` has no primary until this succeeds.
                 yield from pause(WHAT, delay)
                 delay = min(2 * delay, timing.LONGEST_KV_PAUSE)
 
@@ -145,50 +147,52 @@ class Keeper:
         return version
 
     def _fetch_table(self, peer: Peer, version: Version) -> Steps[None]:
-        changes: list[Change] = []
-        start = partial(self._agent.caller.start, peer, _give_batch)
-        while batch := (yield from outcome_of(start((version, len(changes)), None, 0))):
+        changes: list[KeyChange] = []
+        while True:
+            batch = yield from outcome_of(self._agent.caller.start(peer, _give_batch, (version, len(changes)), None, 0))
+            if not batch:
+                break
             changes += unpack_batch(batch)
         self.replica.apply(changes, version, is_whole=True)
 
     @hooks.locked
-    def _become_home(self) -> None:
-        self.home = Home(self.replica, self._departing, _take_batch)
-        self.home.review()
+    def _become_primary(self) -> None:
+        self.primary = Primary(self.replica, self._departing, _take_batch)
+        self.primary.review()
         for key in list(self.replica.entries):
             if isinstance(key, int) and key in self._agent.control.lost:
-                self.home.forget(key)
+                self.primary.forget(key)
         self._stage.soon(self.review)
 
     def _hand_over(self) -> None:
-        """The home and its followers may all leave at once, so none goes before workers that stay have the table."""
-        version, is_leaving = self.replica.promise(0)
+        """The primary and its followers may all leave at once, so none goes before workers that stay have the table."""
+        version, is_leaving = self.replica.promise(0)  # This promises nothing, and reads both under the lock.
         if is_leaving and version != NO_COPY:
             with contextlib.suppress(RpcError):
-                run_here(ask_home(_release, (), monotonic() + timing.KV_HANDOVER))
+                run_here(ask_primary(_release, (), monotonic() + timing.KV_HANDOVER))
 
     def _drop_copy(self) -> None:
-        """A reference that is left in `kv` counts as held by the home alone."""
-        home = self.home
-        if home is not None:
-            home.close()
-        if home is None or self.replica.is_leaving():
+        """A reference that is left in `kv` counts as held by the primary alone."""
+        primary = self.primary
+        if primary is not None:
+            primary.close()
+        if primary is None or self.replica.is_leaving():
             self.replica.apply([], NO_COPY, is_whole=True)
 
 
-def _wake() -> None:
-    hooks.state(Keeper).review()
+def _review() -> None:
+    hooks.state(Failover).review()
 
 
 @hooks.bookkeeping
 def _promise() -> tuple[Version, bool]:
-    return hooks.state(Keeper).replica.promise(this_request().peer.uid)
+    return hooks.state(Failover).replica.promise(this_request().peer.uid)
 
 
 @hooks.bookkeeping
-def _give_batch(version: Version, start: int) -> list[Change]:
+def _give_batch(version: Version, start: int) -> list[KeyChange]:
     """After its promise the table does not change, but a worker that leaves the job drops it."""
-    replica = hooks.state(Keeper).replica
+    replica = hooks.state(Failover).replica
     changes = replica.snapshot()
     if replica.version != version:
         raise RpcError(f"{WHAT} are no longer on {current.agent().me.name!r}.")
@@ -196,46 +200,41 @@ def _give_batch(version: Version, start: int) -> list[Change]:
 
 
 @hooks.bookkeeping
-def _take_batch(transfer: Transfer, batch: list[Change], is_last: bool) -> Receipt:
-    keeper = hooks.state(Keeper)
-    receipt, _ = keeper.replica.take(transfer, unpack_batch(batch), is_last)
-    if transfer.is_whole:  # The home may have died before this worker began to watch.
-        keeper.review()
+def _take_batch(transfer: TableTransfer, batch: list[KeyChange], is_last: bool) -> Receipt:
+    failover = hooks.state(Failover)
+    receipt, _ = failover.replica.take(transfer, unpack_batch(batch), is_last)
+    if transfer.is_whole:  # The primary may have died before this worker began to watch.
+        failover.review()
     return receipt
 
 
-def _at_home(method: Callable[..., Future[Any]], *args: object) -> Future[Any]:
-    if (home := hooks.state(Keeper).ready_home()) is not None:
-        return method(home, *args)
-    not_here: Future[None] = Future()
-    not_here.set_result(None)
-    return not_here
+def _on_primary(method: Callable[..., Future[Any]], *args: object) -> Future[Any]:
+    primary = hooks.state(Failover).ready_primary()
+    return done_future(None) if primary is None else method(primary, *args)
 
 
 @hooks.bookkeeping
 @async_execution
 def _release() -> Future[bool | None]:
-    return _at_home(Home.release, this_request().peer.uid)
+    return _on_primary(Primary.release, this_request().peer.uid)
 
 
 @hooks.bookkeeping
 @async_execution
 def write(attempt: Attempt, key: str, value: object, replace: bool) -> Future[bool | None]:
-    return _at_home(Home.write, attempt, key, value, replace)
+    return _on_primary(Primary.write, attempt, key, value, replace)
 
 
 @hooks.bookkeeping
 @async_execution
 def remove(attempt: Attempt, key: str, version: Version) -> Future[bool | None]:
-    return _at_home(Home.remove, attempt, key, version)
+    return _on_primary(Primary.remove, attempt, key, version)
 
 
 @hooks.bookkeeping
 @async_execution
-def read(key: str) -> Future[Entry | None]:
-    answer: Future[Entry | None] = _at_home(Home.read, key)
+def read(key: str) -> Future[KvEntry | None]:
+    answer: Future[KvEntry | None] = _on_primary(Primary.read, key)
     entry = answer.value() if answer.done() else None
-    if entry is not None:  # Only an entry that was there already can be one that is still sealed.
-        answer = Future()
-        answer.set_result(Entry(entry.version, value_of(entry)))
-    return answer
+    # Only an entry that was there already can still be sealed.
+    return answer if entry is None else done_future(KvEntry(entry.version, value_of(entry)))

@@ -18,11 +18,11 @@ from farcall.rpc.core import current
 from farcall.rpc.errors import RpcTimeoutError
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import Backstage, Steps, Waiter, check_may_wait, run_here, run_in_background
+from farcall.rpc.serving.steps import Backstage, Steps, check_may_wait, run_here, run_in_background
 
 from . import failover
-from .entries import Entry
-from .failover import ask_home, home_peer
+from .entries import KvEntry
+from .failover import ask_primary, primary_peer
 from .primary import WHAT, Attempt
 
 
@@ -33,26 +33,26 @@ class _Attempts:
         self.lock = threading.RLock()
         self._me = current.agent().uid
         self._count = 0
-        self._open: dict[object, int] = {}  # The oldest first.
+        self._open: dict[int, None] = {}  # The oldest first.
 
     @hooks.locked
-    def begin(self, token: object) -> Attempt:
+    def begin(self) -> Attempt:
         self._count += 1
-        self._open[token] = self._count
-        return Attempt(self._me, self._count, next(iter(self._open.values())))
+        self._open[self._count] = None
+        return Attempt(self._me, self._count, next(iter(self._open)))
 
     @hooks.locked
-    def end(self, token: object) -> None:
-        self._open.pop(token, None)
+    def end(self, attempt: Attempt) -> None:
+        del self._open[attempt.number]
 
 
 def _change(function: Callable[..., Any], args: tuple[object, ...], deadline: float) -> Steps[bool]:
     attempts = hooks.state(_Attempts)
-    token = object()
+    attempt = attempts.begin()
     try:
-        return bool((yield from ask_home(function, (attempts.begin(token), *args), deadline)))
+        return bool((yield from ask_primary(function, (attempt, *args), deadline)))
     finally:
-        attempts.end(token)
+        attempts.end(attempt)
 
 
 def _begin(key: str, timeout: Seconds) -> tuple[float, float]:
@@ -64,12 +64,12 @@ def _begin(key: str, timeout: Seconds) -> tuple[float, float]:
     return seconds, monotonic() + seconds if seconds else timing.NEVER
 
 
-def _read(key: str, seconds: float, deadline: float) -> Entry:
+def _read(key: str, seconds: float, deadline: float) -> KvEntry:
     try:
-        entry: Entry = run_here(ask_home(failover.read, (key,), deadline))
+        entry: KvEntry = run_here(ask_primary(failover.read, (key,), deadline))
     except RpcTimeoutError:
         raise RpcTimeoutError(
-            f"The key {key!r} got no value from {home_peer().name!r} in {seconds:g} s. "
+            f"The key {key!r} got no value from {primary_peer().name!r} in {seconds:g} s. "
             "Set it, or pass a larger `timeout`."
         ) from None
     return entry
@@ -82,10 +82,11 @@ def set(key: str, value: object) -> None:
     """
     seconds, deadline = _begin(key, UNSET_RPC_TIMEOUT)
     try:
-        run_here(_change(failover.write, (key, value, True), deadline))
+        with hooks.Deferred():
+            run_here(_change(failover.write, (key, value, True), deadline))
     except RpcTimeoutError:
         raise RpcTimeoutError(
-            f"It is unknown whether the key {key!r} was set: {_slow_keepers()} did not answer in {seconds:g} s. "
+            f"It is unknown whether the key {key!r} was set: {_slow_workers()} did not answer in {seconds:g} s. "
             "Evict a worker that is stuck, or raise `rpc_timeout`."
         ) from None
 
@@ -104,39 +105,29 @@ def pop(key: str, timeout: Seconds = UNSET_RPC_TIMEOUT) -> Any:
             return entry.value
 
 
-def _claim(key: str, entry: Entry, deadline: float) -> bool:
-    """The removal runs to its end on other threads, so that it can be undone if this one stops waiting for it."""
-    stage = hooks.state(Backstage)
-    removal: Waiter[bool] = Waiter(WHAT, lambda: None)
-    outcome = removal.future
-
-    def remove() -> Steps[None]:
-        try:
-            removal.finish((yield from _change(failover.remove, (key, entry.version), timing.NEVER)))
-        except Exception as error:
-            removal.fail(error)
-
-    def put_back(_: object) -> None:
-        if _is_true(outcome):
-            steps = _change(failover.write, (key, entry.value, False), timing.NEVER)
-            stage.soon(partial(run_in_background, WHAT, steps))
-
+def _claim(key: str, entry: KvEntry, deadline: float) -> bool:
+    """The removal goes on in the background if this thread stops waiting for it, and is then undone."""
+    removal = None
     try:
-        stage.soon(partial(run_in_background, WHAT, remove()))
-        if not outcome._notifier.wait_until(outcome.done, deadline):
+        with hooks.Deferred():
+            removal = run_in_background(WHAT, _change(failover.remove, (key, entry.version), timing.NEVER))
+        if not removal._notifier.wait_until(removal.done, deadline):
             raise RpcTimeoutError(
-                f"The key {key!r} was not popped: {_slow_keepers()} did not answer in time. Its value is put back "
+                f"The key {key!r} was not popped: {_slow_workers()} did not answer in time. Its value is put back "
                 "when they do. Evict a worker that is stuck, or pass a larger `timeout`."
             )
-        return outcome.wait()
+        return removal.value()
     except BaseException:
-        outcome.add_done_callback(put_back)
+        if removal is not None:
+            removal._add_own_callback(partial(_put_back, key, entry.value))
         raise
 
 
-def _is_true(future: Future[bool]) -> bool:
-    return future._outcome is not None and future._outcome.result is True
+def _put_back(key: str, value: object, removal: Future[bool]) -> None:
+    if removal._outcome is not None and removal._outcome.result:
+        steps = _change(failover.write, (key, value, False), timing.NEVER)
+        hooks.state(Backstage).soon(partial(run_in_background, WHAT, steps))  # Pickling the value may take long.
 
 
-def _slow_keepers() -> str:
-    return f"{home_peer().name!r}, or the workers that keep its copies of the keys,"
+def _slow_workers() -> str:
+    return f"{primary_peer().name!r}, or the workers that keep its copies of the keys,"

@@ -1,7 +1,7 @@
-"""The `kv` table on its *home*, the oldest live worker, which alone changes it.
+"""The `kv` table on its *primary*, the oldest live worker, which alone changes it.
 
 The two next oldest workers are its *followers*, and each has a copy. A change is answered once they have it, or if one
-is stuck, once the other has. The first of them is the next home, and `kv_keeper` has it go on from the newer copy.
+is stuck, once the other has. The first of them is the next primary, and `failover` has it go on from the newer copy.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.steps import Backlog, Backstage, DeadlineTimer, Steps, outcome_of, pause, run_in_background
 
-from .entries import Change, Entry, Key, Version, pack_batch
-from .replica import NO_COPY, Receipt, Replica, Transfer
+from .entries import Key, KeyChange, KvEntry, Version, pack_batch
+from .replica import NO_COPY, Receipt, Replica, TableTransfer
 
 WHAT = "the keys of rpc.kv"
 _FOLLOWERS = 2
 
 
 class Attempt(NamedTuple):
-    """Names a change, so that one that is sent again after its home's death is carried out only once."""
+    """Names a change, so that one that is sent again after its primary's death is carried out only once."""
 
     worker: int
     number: int
@@ -40,9 +40,15 @@ class _Follower:
         self.peer = peer
         self.version = NO_COPY  # What it is known to have.
         self.changed: set[Key] | None = None  # Since its latest transfer began. None if it needs the whole table.
-        self.is_being_fed = False
-        self.silent_since = monotonic()  # While it is being fed.
+        self.is_replicating = False
+        self.silent_since = monotonic()  # It counts only while `is_replicating`.
         self.call: Future[Receipt] | None = None
+
+
+def done_future(result: object) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
 
 
 def successors(departing: set[int]) -> list[Peer]:
@@ -52,12 +58,13 @@ def successors(departing: set[int]) -> list[Peer]:
     for peer in sorted(current.agent().membership.live.copy().values(), key=lambda each: each.uid):
         if staying < _FOLLOWERS and not (peer.is_self or peer.gone):
             found.append(peer)
-            staying += peer.uid not in departing
+            if peer.uid not in departing:
+                staying += 1
     return found
 
 
-class Home:
-    """Its methods return futures. A result of None means that this worker has ceased to be the home."""
+class Primary:
+    """Its methods return futures. A result of None means that this worker has ceased to be the primary."""
 
     def __init__(self, replica: Replica, departing: set[int], take_batch: Callable[..., Receipt]) -> None:
         """`take_batch` is what it calls on a follower."""
@@ -79,16 +86,14 @@ class Home:
         replica.version = (self._me, 0)
 
     @hooks.locked
-    def read(self, key: str) -> Future[Entry | None]:
-        answer: Future[Entry | None] = Future()
-        entry = self._replica.entries.get(key)
+    def read(self, key: str) -> Future[KvEntry | None]:
         if self._is_closed:
-            answer.set_result(None)
-        elif entry is not None:
-            answer.set_result(entry)
-        else:
-            self.readers.setdefault(key, {})[answer] = None
-            this_request().when_unwanted(self._backlog.deferred(self._drop_reader, key, answer))
+            return done_future(None)
+        if key in self._replica.entries:
+            return done_future(self._replica.entries[key])
+        answer: Future[KvEntry | None] = Future()
+        self.readers.setdefault(key, {})[answer] = None
+        this_request().when_unwanted(self._backlog.deferred(self._drop_reader, key, answer))
         return answer
 
     @hooks.locked
@@ -105,7 +110,7 @@ class Home:
     @hooks.locked
     def write(self, attempt: Attempt, key: str, value: object, replace: bool) -> Future[bool | None]:
         if not (self._is_closed or self._was_carried_out(attempt)):
-            self._note(attempt)
+            self._record(attempt)
             if replace or key not in self._replica.entries:
                 self._change(key, value)
                 for reader in self.readers.pop(key, ()):
@@ -118,10 +123,8 @@ class Home:
         if not (self._is_closed or self._was_carried_out(attempt)):
             entry = self._replica.entries.get(key)
             if entry is None or entry.version != version:
-                refusal: Future[bool | None] = Future()
-                refusal.set_result(False)
-                return refusal
-            self._note(attempt)
+                return done_future(False)
+            self._record(attempt)
             self._change(key, None, is_removal=True)
         return self._when_copied()
 
@@ -139,7 +142,7 @@ class Home:
     def _was_carried_out(self, attempt: Attempt) -> bool:
         return attempt.number in self._carried_out(attempt.worker)
 
-    def _note(self, attempt: Attempt) -> None:
+    def _record(self, attempt: Attempt) -> None:
         numbers = [number for number in self._carried_out(attempt.worker) if number >= attempt.oldest_open]
         self._change(attempt.worker, [*numbers, attempt.number])
 
@@ -151,10 +154,11 @@ class Home:
             self._change(worker, None, is_removal=True)
 
     def _change(self, key: Key, value: object, is_removal: bool = False) -> None:
-        version = (self._me, self._replica.version[1] + 1)
-        replaced = [self._replica.entries.get(key)]
-        self._replica.apply([(key, None if is_removal else Entry(version, value))], version, is_whole=False)
-        if isinstance(key, str) and replaced[0] is not None:
+        _, count = self._replica.version
+        version = (self._me, count + 1)
+        entry = None if is_removal else KvEntry(version, value)
+        replaced = self._replica.apply([(key, entry)], version, is_whole=False)
+        if replaced and isinstance(key, str):
             self._stage.soon(replaced.clear)  # Its destructors must not run under the lock.
         for follower in self.followers.values():
             if follower.changed is not None:
@@ -162,16 +166,15 @@ class Home:
                 # For one that is stuck, the keys that have come and gone must not pile up.
                 if len(follower.changed) > 2 * len(self._replica.entries) + 64:
                     follower.changed = None
-            self._start_feeding(follower)
+            self._start_replicating(follower)
 
     def _when_copied(self) -> Future[bool | None]:
-        answer: Future[bool | None] = Future()
         if self._is_closed:
-            answer.set_result(None)
-        else:
-            self._unconfirmed[answer] = self._replica.version
-            this_request().when_unwanted(self._backlog.deferred(self._drop_unconfirmed, answer))
-            self._confirm()
+            return done_future(None)
+        answer: Future[bool | None] = Future()
+        self._unconfirmed[answer] = self._replica.version
+        this_request().when_unwanted(self._backlog.deferred(self._drop_unconfirmed, answer))
+        self._confirm()
         return answer
 
     @hooks.locked
@@ -194,12 +197,12 @@ class Home:
         if not behind:
             return True
         staying = [each for each in followers if each.peer.uid not in self._departing]
-        if all(each in behind for each in staying or followers):
+        if all(each in behind for each in staying or followers):  # No copy that will last has it yet.
             return False
-        patience = max(each.silent_since for each in behind) + timing.KV_SECOND_COPY
-        if monotonic() >= patience:
+        deadline = max(each.silent_since for each in behind) + timing.KV_SECOND_COPY
+        if monotonic() >= deadline:
             return True
-        self._timer.fire_by(patience)
+        self._timer.fire_by(deadline)
         return False
 
     @hooks.locked
@@ -211,12 +214,12 @@ class Home:
         for peer in successors(self._departing):
             if peer.uid not in self.followers and peer.uid not in self._departing:
                 self.followers[peer.uid] = _Follower(peer)
-                self._start_feeding(self.followers[peer.uid])
+                self._start_replicating(self.followers[peer.uid])
         self._confirm()
 
     @hooks.locked
     def close(self) -> None:
-        """Send everyone who waits to the next home."""
+        """Send everyone who waits to the next primary."""
         self._is_closed = True
         for answer in [*self._unconfirmed, *itertools.chain.from_iterable(self.readers.values())]:
             self._answer(answer, None)
@@ -227,41 +230,47 @@ class Home:
         self.readers.clear()
         self.followers.clear()
 
-    def _start_feeding(self, follower: _Follower) -> None:
-        if not follower.is_being_fed:
-            follower.is_being_fed = True
+    def _start_replicating(self, follower: _Follower) -> None:
+        if not follower.is_replicating:
+            follower.is_replicating = True
             follower.silent_since = monotonic()
-            self._stage.soon(partial(run_in_background, WHAT, self._feed(follower)))
+            self._stage.soon(partial(run_in_background, WHAT, self._replicate(follower)))
 
-    def _feed(self, follower: _Follower) -> Steps[None]:
+    def _replicate(self, follower: _Follower) -> Steps[None]:
         """One transfer at a time, each with all that has changed since the last."""
         timeout = timing.KV_BATCH
         delay = timing.FIRST_KV_PAUSE
-        while (due := self._next_transfer(follower)) is not None:
+        while True:
+            due = self._next_transfer(follower)
+            if due is None:
+                return
             transfer, changes = due
             try:
                 receipt = yield from self._send(follower, transfer, changes, timeout)
             except Exception as error:  # Whatever went wrong, writers wait until this succeeds.
                 receipt = None
-                timeout *= 2 if isinstance(error, TimeoutError) else 1
+                if isinstance(error, TimeoutError):
+                    timeout *= 2
             self._on_receipt(follower, transfer, changes, receipt)
             if receipt is not Receipt.TAKEN and not follower.peer.gone:
                 yield from pause(WHAT, delay)
                 delay = min(2 * delay, timing.LONGEST_KV_PAUSE)
 
     @hooks.locked
-    def _next_transfer(self, follower: _Follower) -> tuple[Transfer, list[Change]] | None:
+    def _next_transfer(self, follower: _Follower) -> tuple[TableTransfer, list[KeyChange]] | None:
         replica = self._replica
         is_dropped = follower.peer.gone or self.followers.get(follower.peer.uid) is not follower
         if is_dropped or follower.version == replica.version:
-            follower.is_being_fed = False
+            follower.is_replicating = False
             return None
         keys = follower.changed
         follower.changed = set()
         changes = replica.snapshot() if keys is None else [(key, replica.entries.get(key)) for key in keys]
-        return Transfer((self._me, next(self._transfers)), replica.version, keys is None), changes
+        return TableTransfer((self._me, next(self._transfers)), replica.version, keys is None), changes
 
-    def _send(self, follower: _Follower, transfer: Transfer, changes: list[Change], timeout: float) -> Steps[Receipt]:
+    def _send(
+        self, follower: _Follower, transfer: TableTransfer, changes: list[KeyChange], timeout: float
+    ) -> Steps[Receipt]:
         sent = 0
         while True:
             batch = pack_batch(changes, sent, follower.peer.request_terms)
@@ -275,7 +284,9 @@ class Home:
                 return receipt
 
     @hooks.locked
-    def _on_receipt(self, follower: _Follower, transfer: Transfer, sent: list[Change], receipt: Receipt | None) -> None:
+    def _on_receipt(
+        self, follower: _Follower, transfer: TableTransfer, sent: list[KeyChange], receipt: Receipt | None
+    ) -> None:
         if receipt is Receipt.TAKEN:
             follower.version = transfer.version
             follower.silent_since = monotonic()

@@ -1,4 +1,4 @@
-"""One worker's copy of the `kv` table, and the calls by which a home fills it or reads it."""
+"""One worker's copy of the `kv` table, and the calls by which a primary fills it or reads it."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from farcall.rpc import hooks
 from farcall.rpc.core import current
 from farcall.rpc.core.shutdown_phases import GATHERED
 
-from .entries import Change, Entry, Key, Version
+from .entries import Key, KeyChange, KvEntry, Version
 
 NO_COPY: Version = (0, 0)
 
 
-class Transfer(NamedTuple):
+class TableTransfer(NamedTuple):
     """Batches of changes, which take effect together with the last."""
 
-    id: tuple[int, int]  # The home's uid and a number. A replica refuses any that is lower than one it has seen.
+    id: tuple[int, int]  # The primary's uid and a number. A replica refuses any that is lower than one it has seen.
     version: Version  # Of the table afterwards.
     is_whole: bool  # Whether it replaces the table.
 
@@ -26,7 +26,7 @@ class Transfer(NamedTuple):
 class Receipt(Enum):
     TAKEN = "taken"
     LEAVING = "this worker is leaving the job, and wants no first copy"
-    SUPERSEDED = "a later transfer or a later home has come"
+    SUPERSEDED = "a later transfer or a later primary has come"
 
 
 class Replica:
@@ -35,24 +35,27 @@ class Replica:
         self._phases = agent.shutdown_phases
         self._is_elastic = not agent.record.world_size
         self.lock = threading.RLock()
-        self.entries: dict[Key, Entry] = {}
+        self.entries: dict[Key, KvEntry] = {}
         self.version = NO_COPY
         self._latest_transfer = (0, 0)
-        self._staged: list[Change] = []
+        self._staged: list[KeyChange] = []
 
     def is_leaving(self) -> bool:
         return self._is_elastic and self._phases.phase >= GATHERED
 
     @hooks.locked
-    def promise(self, home: int) -> tuple[Version, bool]:
-        """Take nothing more from an earlier home, which so can complete no change that the new one does not know of."""
-        if self._latest_transfer < (home, 0):
-            self._latest_transfer = (home, 0)
+    def promise(self, primary: int) -> tuple[Version, bool]:
+        """Refuse all earlier primaries from now on, so that none can complete a change that the new one misses.
+
+        Returns this copy's version, and whether this worker is leaving.
+        """
+        if self._latest_transfer < (primary, 0):
+            self._latest_transfer = (primary, 0)
             self._staged = []
         return self.version, self.is_leaving()
 
     @hooks.locked
-    def take(self, transfer: Transfer, batch: list[Change], is_last: bool) -> tuple[Receipt, object]:
+    def take(self, transfer: TableTransfer, batch: list[KeyChange], is_last: bool) -> tuple[Receipt, object]:
         """Also returns what was replaced, so that its destructors run outside the lock."""
         if transfer.id < self._latest_transfer:
             return Receipt.SUPERSEDED, None
@@ -70,19 +73,20 @@ class Replica:
         return Receipt.TAKEN, self.apply(changes, transfer.version, transfer.is_whole)
 
     @hooks.locked
-    def apply(self, changes: list[Change], version: Version, is_whole: bool) -> object:
+    def apply(self, changes: list[KeyChange], version: Version, is_whole: bool) -> list[object]:
         """Returns what was replaced."""
         replaced: list[object] = []
         if is_whole:
             replaced.append(self.entries)
             self.entries = {}
         for key, entry in changes:
-            replaced.append(self.entries.pop(key, None))
+            if key in self.entries:
+                replaced.append(self.entries.pop(key))
             if entry is not None:
                 self.entries[key] = entry
         self.version = version
         return replaced
 
     @hooks.locked
-    def snapshot(self) -> list[Change]:
+    def snapshot(self) -> list[KeyChange]:
         return list(self.entries.items())

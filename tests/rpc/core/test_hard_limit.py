@@ -25,7 +25,7 @@ def no_place(farcall_job):
 
 def test_a_collective_is_answered(no_place):
     theirs = rpc.rpc_async(1, rpc.barrier)
-    eventually(lambda: any(meeting.rounds for meeting in list(hooks.state(Meetings).by_lives.values())))
+    eventually(lambda: any(meeting.rounds for meeting in list(hooks.state(Meetings).by_uids.values())))
     rpc.barrier()
     assert theirs.wait() is None
 

@@ -24,7 +24,10 @@ def gather_in_every_way():
         with pytest.raises(ValueError, match="not among them"):
             rpc.barrier([1, 2])
     with pytest.raises(rpc.RpcError, match="disagree"):
-        rpc.barrier() if rank else rpc.all_gather(1)
+        if rank:
+            rpc.barrier()
+        else:
+            rpc.all_gather(1)
 
 
 @pytest.mark.farcall_ranks(3)
@@ -51,7 +54,7 @@ def test_a_members_death_raises_on_the_others(victim):
 
 def waiting_count():
     """On the member where groups meet."""
-    meetings = list(hooks.state(Meetings).by_lives.values())
+    meetings = list(hooks.state(Meetings).by_uids.values())
     return sum(len(arrivals) for meeting in meetings for arrivals in list(meeting.rounds.values()))
 
 
@@ -116,7 +119,8 @@ def test_an_object_that_cannot_be_sent_fails_its_round_on_the_others(farcall_job
 @pytest.mark.farcall(world_size=3)
 def test_a_member_that_cannot_know_how_the_round_ended_says_so(farcall_job):
     rpc.rpc_sync(2, lambda: setattr(timing, "MEETING_GRACE", 0.05))
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     try:
         with pytest.raises(rpc.RpcTimeoutError, match="unknown how the round ended"):
             rpc.rpc_sync(2, rpc.all_gather, ("failed", [1, 2], 0.05))

@@ -2,29 +2,30 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import eventually, owned_count, suspend
+from support import at_every_point, ctrl_c, eventually, owned_count, suspend
 
 from farcall import rpc
 from farcall.rpc import hooks, timing
 from farcall.rpc.serving.key_value import entries, failover, kv, replica
-from farcall.rpc.serving.key_value.failover import Keeper
-from farcall.rpc.serving.key_value.primary import Home
+from farcall.rpc.serving.key_value.failover import Failover
+from farcall.rpc.serving.key_value.primary import Primary
 from farcall.tools.testing import die
 
 
 def wait_for_readers(key, count):
     """On the worker that holds the values. Nothing announces a reader."""
-    home = eventually(hooks.state(Keeper).review)
-    eventually(lambda: len(home.readers.get(key, ())) == count)
+    primary = eventually(hooks.state(Failover).review)
+    eventually(lambda: len(primary.readers.get(key, ())) == count)
 
 
 def kept_keys():
-    return {key for key, _ in hooks.state(Keeper).replica.snapshot() if isinstance(key, str)}
+    return {key for key, _ in hooks.state(Failover).replica.snapshot() if isinstance(key, str)}
 
 
 def wait_for_loss(rank):
@@ -38,7 +39,9 @@ def test_get_waits_for_the_key_and_gives_a_copy(farcall_job):
     kv.set("key", {"tensor": tensor, "reference": rpc.RRef(7), "function": lambda: 8})
     tensor.zero_()
     for value in (waiting.wait(), kv.get("key"), kv.pop("key")):
-        assert (value["tensor"].tolist(), value["reference"].to_here(), value["function"]()) == ([1, 1], 7, 8)
+        assert value["tensor"].tolist() == [1, 1]
+        assert value["reference"].to_here() == 7
+        assert value["function"]() == 8
         value["tensor"].zero_()
     with pytest.raises(rpc.RpcTimeoutError, match="'key' got no value"):
         kv.get("key", timeout=0.01)
@@ -89,19 +92,15 @@ def test_a_pop_that_fails_swallows_nothing(farcall_job):
     assert kv.pop("key") == 2
 
 
-def test_an_interrupted_pop_puts_its_value_back(farcall_job, monkeypatch):
-    def interrupted(future):
-        if (result := wait(future)) is not True or threading.current_thread() is not threading.main_thread():
-            return result
-        monkeypatch.undo()
-        raise KeyboardInterrupt
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_pop_puts_its_value_back(farcall_job):
+    def pop_and_set_again():
+        kv.pop("key", timeout=10)  # This times out if an earlier one has lost the value.
+        sys.setprofile(None)  # No signal comes after this.
+        kv.set("key", 1)
 
-    wait = rpc.Future.wait
     kv.set("key", 1)
-    monkeypatch.setattr(rpc.Future, "wait", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        kv.pop("key")
-    assert kv.pop("key") == 1
+    assert at_every_point(pop_and_set_again, ctrl_c) > 10
 
 
 def test_a_reader_that_gave_up_is_not_kept(farcall_job):
@@ -112,7 +111,7 @@ def test_a_reader_that_gave_up_is_not_kept(farcall_job):
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt)
         kv.get("key")
-    eventually(lambda: not hooks.state(Keeper).home.readers)
+    eventually(lambda: not hooks.state(Failover).primary.readers)
 
 
 @pytest.mark.farcall_ranks(3)
@@ -142,18 +141,20 @@ def test_values_outlive_each_of_the_oldest_workers_in_turn():
     if rank < 3:
         die()
     tensor, local, function = kv.get("kept")
-    assert (int(tensor[-1]), local.answer, function()) == (99_999, 42, 8)
+    assert int(tensor[-1]) == 99_999
+    assert local.answer == 42
+    assert function() == 8
     assert kept_keys() == {"kept", *(f"from {each}" for each in range(4))}
 
 
 def die_in_place_of_answering():
-    """The home carries out the next change, and its followers have it."""
-    answer = Home._answer
-    Home._answer = lambda home, future, result: die() if result is True else answer(home, future, result)
+    """The primary carries out the next change, and its followers have it."""
+    answer = Primary._answer
+    Primary._answer = lambda primary, future, result: die() if result is True else answer(primary, future, result)
 
 
 @pytest.mark.farcall_ranks(3)
-def test_a_pop_whose_answer_dies_with_the_home_gets_its_value():
+def test_a_pop_whose_answer_dies_with_the_primary_gets_its_value():
     if rpc.get_rank() == 2:
         kv.set("key", 1)
         rpc.rpc_sync(0, die_in_place_of_answering)
@@ -162,7 +163,7 @@ def test_a_pop_whose_answer_dies_with_the_home_gets_its_value():
 
 
 @pytest.mark.farcall_ranks(3)
-def test_a_set_that_is_repeated_on_the_next_home_is_not_carried_out_twice():
+def test_a_set_that_is_repeated_on_the_next_primary_is_not_carried_out_twice():
     if rpc.get_rank() == 2:
         rpc.rpc_sync(0, die_in_place_of_answering)
         kv.set("key", 1)
@@ -175,12 +176,12 @@ def refuse_copies():
     def refuse(*_):
         raise rpc.RpcError("No room.")
 
-    replica = hooks.state(Keeper).replica
+    replica = hooks.state(Failover).replica
     replica.take = refuse
 
 
 @pytest.mark.farcall_ranks(3)
-def test_a_new_home_that_is_behind_goes_on_from_the_newer_copy():
+def test_a_new_primary_that_is_behind_goes_on_from_the_newer_copy():
     if rpc.get_rank() == 0:
         timing.KV_SECOND_COPY = 0.01
         kv.set("popped", 0)
@@ -198,7 +199,8 @@ def test_a_new_home_that_is_behind_goes_on_from_the_newer_copy():
 @pytest.mark.farcall(world_size=3)
 def test_one_stopped_follower_holds_nothing_up(farcall_job, monkeypatch):
     monkeypatch.setattr(timing, "KV_SECOND_COPY", 0.05)
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     try:
         for number in range(100):
             kv.set(f"key {number}", number)
@@ -212,7 +214,8 @@ def test_one_stopped_follower_holds_nothing_up(farcall_job, monkeypatch):
 def test_a_pop_that_no_other_worker_hears_of_in_time_takes_nothing(farcall_job, monkeypatch):
     monkeypatch.setattr(timing, "KV_REMOVAL", 0.05)
     kv.set("key", 1)
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     try:
         with pytest.raises(rpc.RpcTimeoutError, match="was not popped"):
             kv.pop("key", timeout=0.5)
@@ -222,7 +225,7 @@ def test_a_pop_that_no_other_worker_hears_of_in_time_takes_nothing(farcall_job, 
 
 
 @pytest.mark.farcall_ranks(4, elastic=True)
-def test_values_stay_when_all_their_keepers_leave_at_once():
+def test_values_stay_when_all_their_replicas_leave_at_once():
     eventually(lambda: rpc.get_world_size() == 4)
     is_youngest = hooks.incarnation() == max(rpc.all_gather(hooks.incarnation()).values())
     kv.set(f"from {rpc.get_rank()}", 1)
@@ -269,12 +272,12 @@ def test_a_value_that_cannot_be_copied_is_reported_and_holds_up_no_other(farcall
 
 
 def drop_table():
-    hooks.state(Keeper).replica.apply([], replica.NO_COPY, is_whole=True)
+    hooks.state(Failover).replica.apply([], replica.NO_COPY, is_whole=True)
 
 
 def test_a_worker_that_has_dropped_its_table_does_not_give_it_as_empty(farcall_job):
     kv.set("key", 1)
-    version = hooks.state(Keeper).replica.version
+    version = hooks.state(Failover).replica.version
     rpc.rpc_sync(1, drop_table)
     with pytest.raises(rpc.RpcError, match="are no longer on 'worker1'"):
         rpc.rpc_sync(1, failover._give_batch, (version, 0))
