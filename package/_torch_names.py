@@ -11,21 +11,23 @@ from typing import Any, NoReturn
 
 from farcall import rpc, train
 
-RPC, AUTOGRAD = "torch.distributed.rpc", "torch.distributed.autograd"
-RPC_BINDINGS, AUTOGRAD_BINDINGS = "torch._C._distributed_rpc", "torch._C._distributed_autograd"
+RPC = "torch.distributed.rpc"
+AUTOGRAD = "torch.distributed.autograd"
+RPC_BINDINGS = "torch._C._distributed_rpc"
+AUTOGRAD_BINDINGS = "torch._C._distributed_autograd"
 
 # Where farcall keeps the counterparts. torch's modules import from each other, so a name may be asked of any of them.
-RPC_HOMES = rpc, rpc.api, rpc.constants, rpc.backend_registry
-AUTOGRAD_HOMES = (train.autograd,)
+RPC_SOURCES = (rpc, rpc.api, rpc.constants, rpc.backend_registry)
+AUTOGRAD_SOURCES = (train.autograd,)
 MODULES: dict[str, Sequence[ModuleType]] = {
-    RPC: RPC_HOMES,
-    f"{RPC}.api": (rpc.api, *RPC_HOMES),
-    f"{RPC}.backend_registry": (rpc.backend_registry, *RPC_HOMES),
+    RPC: RPC_SOURCES,
+    f"{RPC}.api": (rpc.api, *RPC_SOURCES),
+    f"{RPC}.backend_registry": (rpc.backend_registry, *RPC_SOURCES),
     f"{RPC}.constants": (rpc.constants,),
     f"{RPC}.functions": (rpc.functions,),
     f"{RPC}.options": (importlib.import_module("farcall.rpc.options"),),
     f"{RPC}.server_process_global_profiler": (),
-    AUTOGRAD: AUTOGRAD_HOMES,
+    AUTOGRAD: AUTOGRAD_SOURCES,
 }
 
 # They neither need torch's agent nor change what it does.
@@ -86,14 +88,14 @@ def is_of_rpc(value: object) -> bool:
     return str(getattr(value, "__module__", "")).startswith((RPC, AUTOGRAD, RPC_BINDINGS, AUTOGRAD_BINDINGS))
 
 
-def counterpart(name: str, torchs: object, homes: Sequence[object]) -> Any:
+def counterpart(name: str, torchs: object, sources: Sequence[object]) -> Any:
     """What is to stand in place of `torchs`. Whatever a later torch adds to its RPC is refused."""
     if isinstance(torchs, ModuleType):
         return sys.modules.get(torchs.__name__, torchs)
     is_imported = hasattr(torchs, "__name__") and not is_of_rpc(torchs)
     if is_imported or name in _HARMLESS:
         return torchs
-    for home in homes:
-        if hasattr(home, name):
-            return getattr(home, name)
+    for source in sources:
+        if hasattr(source, name):
+            return getattr(source, name)
     return torchs if isinstance(torchs, int | float | str | timedelta | None) else Refused(name, (), {})

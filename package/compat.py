@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -33,21 +33,21 @@ _PRIVATE_CLASSES = {
 
 
 class _StandIn(ModuleType):
-    """Takes the place of one of torch's modules. It has all the names of the first of the `homes`, too."""
+    """Takes the place of one of torch's modules. It has all the names of the first of the `sources`, too."""
 
-    def __init__(self, theirs: ModuleType, homes: Sequence[ModuleType]) -> None:
+    def __init__(self, theirs: ModuleType, sources: Sequence[ModuleType]) -> None:
         super().__init__(theirs.__name__, theirs.__doc__)
-        self._farcall_modules = theirs, homes
-        self.__spec__, self.__package__ = theirs.__spec__, theirs.__package__
+        self._farcall_modules = (theirs, sources)
+        self.__spec__ = theirs.__spec__
+        self.__package__ = theirs.__package__
 
     def __getattr__(self, name: str) -> Any:
-        theirs, homes = self._farcall_modules
-        if homes and name != "__path__" and hasattr(homes[0], name):
-            return getattr(homes[0], name)
+        theirs, sources = self._farcall_modules
+        if sources and name != "__path__" and hasattr(sources[0], name):
+            return getattr(sources[0], name)
         if name.startswith("__"):
             return getattr(theirs, name)
-        vars(self)[name] = found = counterpart(name, getattr(theirs, name), homes)
-        return found
+        return vars(self).setdefault(name, counterpart(name, getattr(theirs, name), sources))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "_default_pickler":
@@ -57,8 +57,8 @@ class _StandIn(ModuleType):
         super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        theirs, homes = self._farcall_modules
-        return sorted({*dir(theirs), *(dir(homes[0]) if homes else ())})
+        theirs, sources = self._farcall_modules
+        return sorted({*dir(theirs), *(dir(sources[0]) if sources else ())})
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a function that is sent by value, with the modules that it uses."""
@@ -71,14 +71,14 @@ class _ClassFinder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == f"{RPC}._testing":  # Its C++ would build on the bindings that were replaced, and crash.
             raise ImportError(names.refusal_text(name), name=name)
-        is_ours = any(name == home for home, _ in _CLASSES.values())
+        is_ours = any(name == source for source, _ in _CLASSES.values())
         return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        [name] = [name for name, (home, _) in _CLASSES.items() if home == module.__name__]
+        [name] = [name for name, (source, _) in _CLASSES.items() if source == module.__name__]
         setattr(module, name, getattr(train, name))
         vars(module).update({each: Refused(each, (), {}) for each in _PRIVATE_CLASSES[name]})
 
@@ -99,7 +99,7 @@ def _install_for_run() -> None:
 
 
 def _redirect() -> None:
-    """All but importing the packages of `_CLASSES`, which takes a second."""
+    """All of `install` except importing the packages of `_CLASSES`, which takes a second."""
     if isinstance(sys.modules[RPC], _StandIn):
         return
     if sys.modules[RPC]._is_current_rpc_agent_set() and not rpc._is_current_rpc_agent_set():
@@ -107,7 +107,8 @@ def _redirect() -> None:
             "farcall.compat.install() was called too late: torch.distributed.rpc is already running. "
             "Call it at the top of the program, or start that with `farcall run`."
         )
-    if holders := _holders(names.MODULES):
+    holders = _holders()
+    if holders:
         warnings.warn(
             f"farcall.compat.install() was called too late for {', '.join(holders)}, which already imported torch's "
             "RPC and will keep using it. Call install(), or under `farcall run` import torch, before those imports.",
@@ -119,15 +120,15 @@ def _redirect() -> None:
     _refuse_what_is_lacking(rpc.RRef, sys.modules[RPC].PyRRef)
     _refuse_what_is_lacking(vars(rpc.api)["Agent"], getattr(sys.modules[RPC], "TensorPipeAgent", object))
     sys.modules[f"{RPC}.internal"]._internal_rpc_pickler._register_reducer = Refused("_register_reducer", (), {})
-    for name, homes in names.MODULES.items():
-        _bind(name, _StandIn(sys.modules[name], homes))
+    for name, sources in names.MODULES.items():
+        _bind(name, _StandIn(sys.modules[name], sources))
     vars(sys.modules[f"{RPC}.api"])["_ignore_rref_leak"] = rpc.api._ignore_rref_leak  # So `mock.patch` sets it back.
-    _replace_bindings(sys.modules[names.RPC_BINDINGS], names.RPC_HOMES)
-    _replace_bindings(sys.modules[names.AUTOGRAD_BINDINGS], names.AUTOGRAD_HOMES)
+    _replace_bindings(sys.modules[names.RPC_BINDINGS], names.RPC_SOURCES)
+    _replace_bindings(sys.modules[names.AUTOGRAD_BINDINGS], names.AUTOGRAD_SOURCES)
     sys.meta_path.insert(0, _ClassFinder())
     for name, places in _CLASSES.items():
-        for module in filter(None, map(sys.modules.get, places)):
-            setattr(module, name, getattr(train, name))
+        for place in sys.modules.keys() & places:
+            setattr(sys.modules[place], name, getattr(train, name))
     torch.futures.wait_all = rpc.wait_all
     vars(torch.nn.parallel.distributed)["RRef"] = rpc.RRef  # DDP looks inside the references that a module returns.
 
@@ -138,10 +139,10 @@ def _refuse_what_is_lacking(ours: type, theirs: type) -> None:
             setattr(ours, name, Refused(name, (), {}))
 
 
-def _replace_bindings(module: ModuleType, homes: Sequence[ModuleType]) -> None:
+def _replace_bindings(module: ModuleType, sources: Sequence[ModuleType]) -> None:
     for name, torchs in list(vars(module).items()):
         if not name.startswith("__"):
-            setattr(module, name, counterpart(name, torchs, homes))
+            setattr(module, name, counterpart(name, torchs, sources))
 
 
 def _bind(name: str, module: ModuleType) -> None:
@@ -150,14 +151,15 @@ def _bind(name: str, module: ModuleType) -> None:
     setattr(importlib.import_module(parent), leaf, module)
 
 
-def _holders(replaced: Collection[str]) -> list[str]:
+def _holders() -> list[str]:
     """The modules, other than torch's and farcall's, with a global that is about to be replaced."""
-    stale: list[object] = [sys.modules[name] for name in replaced]
+    stale: list[object] = [sys.modules[name] for name in names.MODULES]
     for name in (RPC, AUTOGRAD):
         exported = vars(sys.modules[name]).items()
         stale += [each for key, each in exported if not key.startswith("_") and names.is_of_rpc(each)]
-    for name, (home, _) in _CLASSES.items():
-        stale += [sys.modules[home], getattr(sys.modules[home], name)] if home in sys.modules else []
+    for name, (source, _) in _CLASSES.items():
+        if source in sys.modules:
+            stale += [sys.modules[source], getattr(sys.modules[source], name)]
     identities = set(map(id, stale))
     return sorted(
         name

@@ -179,8 +179,13 @@ def on_rref_backward(function: Backward) -> None:
 
 
 def _why_uncompiled() -> str:
-    """For `farcall doctor`. Empty if the C extension is in full use."""
-    return tensors.why_uncompiled
+    """For `farcall doctor`. Empty if the compiled core and the C extension are in full use.
+
+    It gives only one reason, since without a compiler both are missing for the same one.
+    """
+    import farcall
+
+    return farcall._why_interpreted or tensors.why_uncompiled
 
 
 def is_sending() -> bool:

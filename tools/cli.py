@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import io
 import json
@@ -10,12 +11,16 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from .commands import job_view, run
 from .commands.terminal import plain
 
-OK, UNHEALTHY, MISUSED, NO_JOB, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
+OK = 0
+UNHEALTHY = 1
+MISUSED = 2
+NO_JOB = 3
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _RUN = """\
 farcall run SCRIPT [ARGS]
@@ -33,11 +38,9 @@ exit codes:
 
 
 def _seconds(text: str) -> float:
-    try:
-        if 0 < (seconds := float(text)) <= 86400:
-            return seconds
-    except ValueError:
-        pass
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 86400:
+            return float(text)
     raise argparse.ArgumentTypeError(f"give seconds above 0 and up to a day, not {text!r}")
 
 
@@ -69,47 +72,34 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     purpose = "run a program, and every Python below it, with farcall in place of torch.distributed.rpc"
     commands.add_parser("run", usage=_RUN, help=purpose, description=purpose).add_argument("program", metavar="SCRIPT")
+
+    def add(name: str, purpose: str, action: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose, epilog=_EPILOG, formatter_class=layout)
+        command.set_defaults(run=action, json=False)
+        return command
+
     for action, name, purpose in (
         (_status, "status", "show a job's workers, rates, services, queues, calls and references"),
         (_stacks, "stacks", "show what every thread is doing, and which call waits on which"),
         (_doctor, "doctor", "check this host and, given an address, that it can reach the job"),
     ):
-        command = commands.add_parser(name, help=purpose, description=purpose, epilog=_EPILOG, formatter_class=layout)
-        command.set_defaults(run=action)
+        command = add(name, purpose, action)
         command.add_argument("address", metavar="ADDRESS", nargs="?" if action is _doctor else None, help=_ADDRESS)
         command.add_argument("--json", action="store_true", help="print one line of JSON for each report")
         command.add_argument("--timeout", type=_seconds, default=5.0, help="seconds to wait for an answer (default 5)")
         if action is _status:
             command.add_argument("--watch", action="store_true", help="repeat until Ctrl-C or the end of the job")
             command.add_argument("--interval", type=_seconds, default=1.0, help="seconds that rates cover (default 1)")
-    _add_job_parts(commands)
-    return parser
-
-
-def _add_job_parts(commands: Any) -> None:
-    def add(name: str, purpose: str, action: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
-        layout = argparse.RawDescriptionHelpFormatter
-        command: argparse.ArgumentParser = commands.add_parser(
-            name, help=purpose, description=purpose, epilog=_EPILOG, formatter_class=layout
-        )
-        command.set_defaults(run=action, json=False)
-        return command
-
     add("key", "print this user's key, and first make one if there is none", _key)
     store = add("store", "serve a job's store, which then outlives any worker", _store)
     store.add_argument("address", metavar="HOST:PORT", type=_host_and_port, help="where to listen")
     worker = add("worker", "join an elastic job and serve its calls", _worker)
     worker.add_argument("address", metavar="ADDRESS", help=_ADDRESS)
     worker.add_argument("--name", required=True, help="the worker's name")
-    worker.add_argument(
-        "--import",
-        dest="modules",
-        metavar="MODULE",
-        action="append",
-        default=[],
-        help="import it first; may be repeated",
-    )
+    about = "import it first; may be repeated"
+    worker.add_argument("--import", dest="modules", metavar="MODULE", action="append", default=[], help=about)
     worker.add_argument("--max-restarts", metavar="N", type=_count, help="start it again if it dies, up to N times")
+    return parser
 
 
 def _show(lines: Iterable[str], lead: str = "") -> None:
@@ -119,7 +109,8 @@ def _show(lines: Iterable[str], lead: str = "") -> None:
 def _status(arguments: argparse.Namespace) -> int:
     from .commands import status
 
-    samples, lead = status.samples(arguments.address, arguments.interval, arguments.timeout), ""
+    samples = status.samples(arguments.address, arguments.interval, arguments.timeout)
+    lead = ""
     while True:
         job = next(samples)
         if arguments.json:
@@ -158,7 +149,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _key(arguments: argparse.Namespace) -> int:
     from farcall import rpc
 
-    if not (secret := rpc._default_key().secret):
+    secret = rpc._default_key().secret
+    if not secret:
         raise rpc.RpcError(
             "Under FARCALL_TRUST_NETWORK, jobs have no key but FARCALL_SECRET. Unset it to see the file's."
         )

@@ -108,14 +108,14 @@ def _refuse_idle_markers(item: pytest.Function) -> None:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
-    if (run := item.config.stash.get(_RUN, None)) is None:
+    if _RUN not in item.config.stash:
         if isinstance(item, pytest.Function):
             _refuse_idle_markers(item)
         return (yield)
-    with run.calling():
+    with item.config.stash[_RUN].calling():
         return (yield)
 
 
 def pytest_enter_pdb(config: pytest.Config) -> None:
-    if (run := config.stash.get(_RUN, None)) is not None:
-        run.watchdog.cancel()
+    if _RUN in config.stash:
+        config.stash[_RUN].watchdog.cancel()

@@ -14,13 +14,14 @@ if TYPE_CHECKING:
 
 
 class _Watcher:
-    """A finder that finds nothing itself. farcall imports torch, and `compat` needs both to be whole."""
+    """A finder that only watches. `compat` has to wait until no import of torch or of farcall is under way."""
 
     is_farcalls_watcher = True
 
     def __init__(self) -> None:
         self.unfinished_imports = 0
-        self._is_asking_others = False  # Python calls finders under one lock. Another may ask all the rest, too.
+        # Another finder may also ask all the rest, and so this one again. Python calls finders under one lock.
+        self._is_asking_others = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if self._is_asking_others or self not in sys.meta_path:
@@ -55,13 +56,15 @@ class _Watcher:
 
 class _WatchedLoader:
     def __init__(self, loader: "Any", watcher: _Watcher) -> None:
-        self._loader, self._watcher = loader, watcher
+        self._loader = loader
+        self._watcher = watcher
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
     def exec_module(self, module: "ModuleType") -> None:
-        module.__loader__ = vars(module)["__spec__"].loader = self._loader
+        module.__loader__ = self._loader
+        vars(module)["__spec__"].loader = self._loader
         self._watcher.unfinished_imports += 1
         try:
             self._loader.exec_module(module)
@@ -84,6 +87,7 @@ def _run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     if not any(hasattr(each, "is_farcalls_watcher") for each in sys.meta_path):  # Another installation's.
-        sys.meta_path.insert(0, _watcher := _Watcher())
+        _watcher = _Watcher()
+        sys.meta_path.insert(0, _watcher)
         _watcher.install_if_due()  # A .pth file may have imported torch.
     _run_the_hidden_one()

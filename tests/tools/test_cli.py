@@ -198,6 +198,15 @@ def test_doctor(farcall: Run, farcall_job: Job) -> None:
     assert checks["compiled part"]["result"] == ("warning" if os.environ.get("FARCALL_PURE_PYTHON") else "ok")
 
 
+@pytest.mark.parametrize("extension_reason", ["", "no extension"])
+def test_doctor_gives_one_reason_for_an_uncompiled_core(monkeypatch: pytest.MonkeyPatch, extension_reason: str) -> None:
+    monkeypatch.setattr("farcall._why_interpreted", "no core")
+    monkeypatch.setattr("farcall.rpc.codec.tensors.why_uncompiled", extension_reason)
+    check = doctor._compiled_part()
+    assert check.result == "warning"
+    assert check.detail.endswith("slower: no core")
+
+
 def test_doctor_fails_on_an_unknown_interface(farcall: Run, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("TP_SOCKET_IFNAME", "absent0")
     monkeypatch.setattr(rpc, "spawn", lambda *args, **keywords: [1e-4])

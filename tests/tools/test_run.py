@@ -41,7 +41,8 @@ def run(tmp_path):
 def test_arguments_and_the_exit_code_pass_through(run, tmp_path, words):
     (tmp_path / "job.py").write_text("import sys; print(__name__, sys.argv[1:]); sys.exit(7)")
     done = run(*words, "--help", "--", "a b", "")
-    assert (done.returncode, done.stdout) == (7, "__main__ ['--help', '--', 'a b', '']\n")
+    assert done.returncode == 7
+    assert done.stdout == "__main__ ['--help', '--', 'a b', '']\n"
 
 
 def test_a_shell_script_is_a_command(run, tmp_path):
@@ -84,7 +85,8 @@ def test_a_subprocess_has_it_whatever_it_imports_first(run, tmp_path, first):
         f"import subprocess, sys; subprocess.run([sys.executable, '-c', {check!r}])",
         PYTHONPATH=str(another_installation),
     )
-    assert (done.stdout, done.stderr) == ("farcall.train.remote_module SourceFileLoader\n", "")
+    assert done.stdout == "farcall.train.remote_module SourceFileLoader\n"
+    assert done.stderr == ""
 
 
 def test_without_torch_nothing_is_loaded_and_the_users_sitecustomize_runs(run, tmp_path):

@@ -56,13 +56,15 @@ def _is_loopback(host: str) -> bool:
 
 
 def _address(job_address: str | None) -> Check:
-    if job_address is None and (master := os.environ.get("MASTER_ADDR", "").strip("[] ")):
+    master = os.environ.get("MASTER_ADDR", "").strip("[] ")
+    if job_address is None and master:
         job_address = f"[{master}]:29500" if ":" in master else f"{master}:29500"  # The port does not change the route.
     try:
         host = hooks.advertised_address(job_address)
     except rpc.RpcError as error:
         return Check("address", "failed", str(error))
-    return Check("address", "ok", f"a worker here would advertise {host}" + ", for this host only" * _is_loopback(host))
+    reach = ", for this host only" if _is_loopback(host) else ""
+    return Check("address", "ok", f"a worker here would advertise {host}{reach}")
 
 
 def _key() -> Check:
@@ -77,7 +79,8 @@ def _key() -> Check:
 
 def _shared_memory() -> Check:
     try:
-        if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(b"farcall-doctor", 0)) < 0:  # conda's `os` lacks it.
+        fd = ctypes.CDLL(None, use_errno=True).memfd_create(b"farcall-doctor", 0)  # conda's `os` lacks it.
+        if fd < 0:
             raise OSError(os.strerror(ctypes.get_errno()))
         os.close(fd)
         free = shutil.disk_usage("/dev/shm").free
@@ -92,9 +95,10 @@ def _shared_memory() -> Check:
 
 
 def _compiled_part() -> Check:
-    if absence := hooks._why_uncompiled():
-        return Check("compiled part", "warning", f"not in use, so calls are several times slower: {absence}")
-    return Check("compiled part", "ok", "in use for tensors, plain values and the mailbox")
+    reason = hooks._why_uncompiled()
+    if reason:
+        return Check("compiled part", "warning", f"not in full use, so calls are slower: {reason}")
+    return Check("compiled part", "ok", "in use for the path of a call, tensors, plain values and the mailbox")
 
 
 def _round_trip(rank: int) -> float:
@@ -120,7 +124,8 @@ def _backend(backend: str) -> Check:
 
 
 def _worker(job: View, worker: View) -> Check:
-    name, where = f"worker {worker['name']}", job_view.address_of(worker)
+    name = f"worker {worker['name']}"
+    where = job_view.address_of(worker)
     if "report" in worker:
         return Check(name, "ok", f"answers at {where}")
     if job_view.has_left(job, worker):

@@ -28,12 +28,14 @@ def _call_tree(reports: list[View]) -> list[str]:
     pending = [(0, call) for call in made_by[None]]
     while pending and len(lines) < _MOST_CALLS:
         depth, call = pending.pop()
-        lead = "  " * min(depth + 1, _DEEPEST_INDENT) + "waits on " * bool(depth)
+        lead = "  " * min(depth + 1, _DEEPEST_INDENT) + ("waits on " if depth else "")
         lines.append(
             f"{lead}{call['id']} {call['function']} on {call['callee']}: {call['state']}, {call['seconds']:.1f} s"
         )
         pending += [(depth + 1, each) for each in made_by[call["id"]]]
-    return lines + [f"  ... and {len(calls) - len(lines)} more"] * (len(calls) > len(lines))
+    if len(calls) > len(lines):
+        lines.append(f"  ... and {len(calls) - len(lines)} more")
+    return lines
 
 
 def _threads(report: View) -> list[str]:
@@ -45,16 +47,18 @@ def _threads(report: View) -> list[str]:
     for call in report["waiting"]:
         awaited[call["thread"]].append(f"{call['id']} {call['function']} on {call['callee']}")
     for thread in report["threads"]:
-        if len(calls := awaited[thread["id"]]) > _MOST_AWAITED:
+        calls = awaited[thread["id"]]
+        if len(calls) > _MOST_AWAITED:
             calls[_MOST_AWAITED:] = [f"{len(calls) - _MOST_AWAITED} more"]
-        if subject := ", ".join(calls) or thread["waits_for"]:
+        subject = ", ".join(calls) or thread["waits_for"]
+        if subject:
             roles[thread["id"]].append(f"waits on {subject}")
     alike: dict[tuple[str, str], int] = defaultdict(int)
     for thread in sorted(report["threads"], key=lambda each: (each["name"] != "MainThread", not roles[each["id"]])):
         alike[", ".join([thread["name"], *roles[thread["id"]]]), "".join(thread["stack"])] += 1
     lines = []
     for (title, stack), count in alike.items():
-        lines.append(f"  Thread {title}" + f" ({count} alike)" * (count > 1))
+        lines.append(f"  Thread {title} ({count} alike)" if count > 1 else f"  Thread {title}")
         lines += [f"  {line}" for line in stack.rstrip().split("\n")]
     return lines
 
@@ -62,7 +66,8 @@ def _threads(report: View) -> list[str]:
 def render(job: View) -> list[str]:
     lines = [job_view.headline(job)]
     for worker in job["workers"]:
-        if report := worker.get("report"):
+        report = worker.get("report")
+        if report:
             lines += ["", f"{worker['name']} (rank {worker['rank']}, pid {report['pid']})", *_threads(report)]
         else:
             lines += ["", f"{worker['name']} (rank {worker['rank']}): {job_view.absence(worker)}"]

@@ -19,6 +19,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
-            return f"{count:.{int(unit != 'B')}f} {unit}"
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"

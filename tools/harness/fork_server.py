@@ -19,7 +19,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from . import timing
@@ -93,12 +93,28 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _follow(server: int) -> None:
+def _die_with(server: int) -> None:
     """A server that is killed cannot end its workers, and each is in a session of its own."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != server:
         os._exit(1)
+
+
+def _fork(client: socket.socket, descriptors: Sequence[int], main: Callable[..., None]) -> int:
+    server = os.getpid()
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        client.close()
+        os.setsid()
+        _die_with(server)
+        main(*descriptors)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -108,26 +124,19 @@ def serve(descriptor: int) -> NoReturn:
         importlib.import_module(name)
     gc.freeze()  # Or each collection in a worker would walk, and so copy, all of torch.
     children: set[int] = set()
-    server = os.getpid()
     with socket.socket(fileno=descriptor) as client, contextlib.suppress(ConnectionError):
-        while (received := socket.recv_fds(client, _LONGEST_MESSAGE, _MOST_DESCRIPTORS))[0]:
-            (verb, pid), descriptors = pickle.loads(received[0]), received[1]
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(client, _LONGEST_MESSAGE, _MOST_DESCRIPTORS)
+            if not message:
+                break
+            verb, pid = pickle.loads(message)
             if verb == "poll":  # It stays a zombie until "end", so that its pid cannot be reused.
                 answer = int(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None)
             elif verb == "end":
                 children.remove(pid)
                 answer = _end(pid)
-            elif (answer := os.fork()) == 0:
-                try:
-                    client.close()
-                    os.setsid()
-                    _follow(server)
-                    worker_process.main(*descriptors)
-                except BaseException:
-                    traceback.print_exc()
-                    os._exit(1)
-                os._exit(0)
             else:
+                answer = _fork(client, descriptors, worker_process.main)
                 children.add(answer)
             for each in descriptors:
                 os.close(each)

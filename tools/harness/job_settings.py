@@ -37,7 +37,8 @@ class JobSettings:
     def join(self, name: str, rank: int, init_method: str) -> None:
         from farcall import rpc
 
-        backend, options = self.backend, {**self.options, "init_method": init_method}
+        backend = self.backend
+        options = {**self.options, "init_method": init_method}
         if self.faults is not None:
             base = str(getattr(backend, "name", backend) or os.environ.get("FARCALL_BACKEND") or "tensorpipe")
             base = base.upper().removeprefix("FAULTY_")

@@ -14,12 +14,13 @@ def check_own_values() -> None:
     """Raise if others go on holding this worker's values. News of a dropped reference takes a moment to arrive."""
     if not rpc._is_current_rpc_agent_set():
         return
-    me, deadline = rpc.get_worker_info().name, time.monotonic() + timing.LEAK
+    deadline = time.monotonic() + timing.LEAK
     while True:
         gc.collect()  # Until the whole job is clean, since this worker may be the holder.
         held = [each for each in rpc.rref_report() if each.holders]
         if not held or time.monotonic() > deadline:
             break
         time.sleep(timing.LEAK_POLL)
-    if leaks := [f"Leaking RRef: {each}" for each in held if each.owner == me]:
+    leaks = [f"Leaking RRef: {each}" for each in held if each.owner == rpc.get_worker_info().name]
+    if leaks:
         raise rpc.RRefLeakError("\n".join([*leaks, "Drop these references, or mark the test with check_leaks=False."]))

@@ -11,14 +11,15 @@ from farcall import rpc
 
 from . import leaks
 from . import worker_protocol as protocol
-from .worker_group import Worker, WorkerGroup
+from .worker_group import WorkerGroup, WorkerHandle
 
 
 class Job:
     """The test is "worker0". "worker1" and up run in other processes."""
 
     def __init__(self, group: WorkerGroup) -> None:
-        self._group, self._settings = group, group.settings
+        self._group = group
+        self._settings = group.settings
         self.init_method = group.init_method
         self.backend = group.settings.backend
 
@@ -58,13 +59,13 @@ class Job:
         if not self._settings.elastic:
             raise RuntimeError(f"{method}() needs an elastic job. Use @pytest.mark.farcall(elastic=True).")
 
-    def _find(self, name: str) -> Worker:
+    def _find(self, name: str) -> WorkerHandle:
         latest = {each.name: each for each in self._group.workers}
         if name not in latest:
             raise ValueError(f"{name!r} is not one of the other processes, {list(latest)}. 'worker0' is the test.")
         return latest[name]
 
-    def _admit(self, workers: Sequence[Worker]) -> None:
+    def _admit(self, workers: Sequence[WorkerHandle]) -> None:
         self._group.wait_for(protocol.JOINED, workers)
         for worker in workers:
             worker.tell()
@@ -83,7 +84,8 @@ class Job:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def _shut_down(self) -> None:
-        group, settings = self._group, self._settings
+        group = self._group
+        settings = self._settings
         if settings.elastic:
             group.tell(settings.check_leaks)
             if settings.check_leaks:

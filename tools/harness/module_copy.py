@@ -24,12 +24,14 @@ class ModuleCopy(NamedTuple):
         _import_parents(self.name)
         spec = importlib.util.spec_from_file_location(self.name, self.path)
         assert spec is not None
-        module = sys.modules[self.name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[self.name] = module
         exec(marshal.loads(self.code), vars(module))
 
 
 def _import_parents(name: str) -> None:
-    if parent := name.rpartition(".")[0]:
+    parent, _, _ = name.rpartition(".")
+    if parent:
         _import_parents(parent)
         try:
             importlib.import_module(parent)

@@ -23,7 +23,8 @@ _SERVER = pytest.StashKey[ForkServer]()
 def fork_server(config: pytest.Config) -> ForkServer:
     server = config.stash.get(_SERVER, None)
     if server is None or not server.usable or server.process.poll() is not None:
-        server = config.stash[_SERVER] = ForkServer(config.getini("farcall_preload"))
+        server = ForkServer(config.getini("farcall_preload"))
+        config.stash[_SERVER] = server
         config.add_cleanup(server.close)
     return server
 
@@ -34,7 +35,8 @@ def _settings(item: pytest.Function, backend: object) -> JobSettings:
         for marker in reversed(list(item.iter_markers(name))):  # The closest has the last word.
             if len(marker.args) > 1:
                 raise TypeError(f"pytest.mark.{name} takes the world size and then keywords, not {marker.args!r}.")
-            keywords |= {"world_size": marker.args[0]} if marker.args else {}
+            if marker.args:
+                keywords["world_size"] = marker.args[0]
             keywords |= marker.kwargs
     return JobSettings.from_keywords(keywords | {"backend": keywords.get("backend") or backend})
 
@@ -45,11 +47,10 @@ def _group(item: pytest.Function, backend: object) -> WorkerGroup:
 
 def _report_output(item: pytest.Function, group: WorkerGroup, when: str) -> None:
     for worker in group.workers:
-        name, output = worker.name, worker.output()
         if item.config.getoption("capture") == "no":
-            sys.stdout.writelines(f"[{name}] {line}\n" for line in output.splitlines())
+            sys.stdout.writelines(f"[{worker.name}] {line}\n" for line in worker.output().splitlines())
         else:
-            item.add_report_section(when, f"output of {name}", output)
+            item.add_report_section(when, f"output of {worker.name}", worker.output())
 
 
 def _is_timeout(error: BaseException) -> bool:
@@ -88,12 +89,14 @@ class FixtureRun:
     """A `farcall_job` through the phases of its test."""
 
     def __init__(self, item: pytest.Function, backend: object) -> None:
-        self._item, self._group = item, _group(item, backend)
+        self._item = item
+        self._group = _group(item, backend)
         from .live_job import Job  # Only now, so that the fork server imports torch meanwhile.
 
         self.job = Job(self._group)
         self.watchdog = Watchdog(self._group)
-        self._open, self._passed = True, False
+        self._open = True
+        self._passed = False
 
     @contextlib.contextmanager
     def _phase(self, when: str) -> Iterator[None]:
@@ -105,8 +108,8 @@ class FixtureRun:
                 self._item.add_report_section(when, "stacks", f"{self._group.stacks()}\n{own_stacks()}")
             for worker in self._group.workers:
                 worker.listen()
-                if (problem := worker.problem()) not in str(error):
-                    self._item.add_report_section(when, f"end of {worker.name}", problem)
+                if worker.problem() not in str(error):
+                    self._item.add_report_section(when, f"end of {worker.name}", worker.problem())
             if when != "call" or not self._has_dependents():
                 self._close(when)
             raise

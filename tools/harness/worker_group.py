@@ -26,18 +26,21 @@ def _read(file: IO[bytes]) -> str:
     return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
 
 
-class Worker:
-    def __init__(self, server: ForkServer, orders: protocol.Orders) -> None:
-        self.name, self.rank = orders.name, orders.rank
-        self.stage, self.text = protocol.STARTED, ""
+class WorkerHandle:
+    def __init__(self, server: ForkServer, spec: protocol.WorkerSpec) -> None:
+        self.name = spec.name
+        self.rank = spec.rank
+        self.stage = protocol.STARTED
+        self.text = ""
         self.exit_code: int | None = None
-        self.may_die = orders.name in orders.settings.may_die
+        self.may_die = spec.name in spec.settings.may_die
         self._server = server
-        self._output, self._stacks = tempfile.TemporaryFile("a+b"), tempfile.TemporaryFile("a+b")
+        self._output = tempfile.TemporaryFile("a+b")
+        self._stacks = tempfile.TemporaryFile("a+b")
         self.channel, theirs = Pipe()
         with theirs:
             self.pid = server.fork([theirs.fileno(), self._output.fileno(), self._stacks.fileno()])
-        self.tell(protocol.Surroundings(dict(os.environ), os.getcwd(), sys.path))
+        self.tell(protocol.ProcessState(dict(os.environ), os.getcwd(), sys.path))
 
     def tell(self, message: object = None) -> None:
         with contextlib.suppress(OSError):  # Its death is found by listening.
@@ -77,9 +80,11 @@ class Worker:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, protocol.STACKS_SIGNAL)
         text = ""
-        for _ in range(50):
+        for _ in range(50):  # Nothing marks the end of the dump, so it is taken to be whole when it stops growing.
             time.sleep(0.02)
-            if text == (text := _read(self._stacks)) != "":
+            earlier = text
+            text = _read(self._stacks)
+            if text and text == earlier:
                 break
         return text or "It does not respond to signals: it is stopped or dead.\n"
 
@@ -91,8 +96,10 @@ class Worker:
 
 class WorkerGroup:
     def __init__(self, server: ForkServer, settings: JobSettings, module: ModuleCopy) -> None:
-        self.settings, self._server, self._module = settings, server, module
-        self.workers: list[Worker] = []  # Former lives too.
+        self.settings = settings
+        self._server = server
+        self._module = module
+        self.workers: list[WorkerHandle] = []  # It includes those that have been replaced.
         # On Linux a bound socket keeps the port from being handed out, while rank 0 can still listen on it.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -102,21 +109,22 @@ class WorkerGroup:
             self._reservation.close()
         self.init_method: str = settings.options.get("init_method", f"tcp://127.0.0.1:{port}")
 
-    def start(self, name: str, rank: int, body: bytes = b"") -> Worker:
-        orders = protocol.Orders(name, rank, self.init_method, self.settings, self._module, body)
-        self.workers.append(worker := Worker(self._server, orders))
-        worker.tell(orders)
+    def start(self, name: str, rank: int, body: bytes = b"") -> WorkerHandle:
+        spec = protocol.WorkerSpec(name, rank, self.init_method, self.settings, self._module, body)
+        worker = WorkerHandle(self._server, spec)
+        self.workers.append(worker)
+        worker.tell(spec)
         return worker
 
-    def running(self) -> list[Worker]:
+    def running(self) -> list[WorkerHandle]:
         return [each for each in self.workers if each.exit_code is None]
 
     def tell(self, message: object = None) -> None:
         for worker in self.running():
             worker.tell(message)
 
-    def wait_for(self, stage: int, workers: Sequence[Worker] | None = None) -> None:
-        """Wait until each is at the stage or rightly dead. Anything else ends the test."""
+    def wait_for(self, stage: int, workers: Sequence[WorkerHandle] | None = None) -> None:
+        """Wait until each has reached the stage, or has died as the test allows. Anything else ends the test."""
         workers = self.workers if workers is None else workers
         deadline = time.monotonic() + (self.settings.timeout or float("inf"))
         while True:
@@ -124,14 +132,15 @@ class WorkerGroup:
                 worker.listen()
             if any(each.problem() or each.stage in (protocol.SKIPPED, protocol.XFAILED) for each in workers):
                 self._conclude(workers)
-            if not (behind := [each for each in workers if each.stage < stage and each.exit_code is None]):
+            behind = [each for each in workers if each.stage < stage and each.exit_code is None]
+            if not behind:
                 return
             if time.monotonic() > deadline:
                 late = ", ".join(each.name for each in behind)
                 pytest.fail(self.hang_report(f"waiting for {late}"), pytrace=False)
             wait([each.channel for each in workers if each.exit_code is None], timing.POLL)
 
-    def _conclude(self, workers: Sequence[Worker]) -> NoReturn:
+    def _conclude(self, workers: Sequence[WorkerHandle]) -> NoReturn:
         first = [each for each in workers if each.problem()]
         time.sleep(timing.NEWS_OF_DEATH)
         for worker in workers:

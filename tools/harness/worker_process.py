@@ -1,4 +1,4 @@
-"""The life of a test worker, from the fork on. `worker_protocol` lists its stages."""
+"""What a test worker does, from the fork on. `worker_protocol` lists its stages."""
 
 from __future__ import annotations
 
@@ -43,32 +43,33 @@ def die() -> NoReturn:
     os._exit(1)
 
 
-def _adopt(surroundings: protocol.Surroundings) -> None:
+def _take_on(state: protocol.ProcessState) -> None:
     os.environ.clear()
-    os.environ.update(surroundings.environment)
-    os.chdir(surroundings.directory)
-    sys.path[:] = surroundings.path
+    os.environ.update(state.environment)
+    os.chdir(state.directory)
+    sys.path[:] = state.path
     # Or every worker would draw the fork server's numbers.
     torch.default_generator.seed()
     numpy.random.seed()
 
 
 def _run_body(body: bytes) -> None:
-    if inspect.iscoroutine(result := pickle.loads(body)()):
+    result = pickle.loads(body)()
+    if inspect.iscoroutine(result):
         asyncio.run(result)
 
 
-def _live(channel: Connection) -> None:
-    _adopt(channel.recv())
-    orders: protocol.Orders = channel.recv()
-    settings = orders.settings
-    orders.module.load()
+def _go_through_stages(channel: Connection) -> None:
+    _take_on(channel.recv())
+    spec: protocol.WorkerSpec = channel.recv()
+    settings = spec.settings
+    spec.module.load()
     _report(protocol.LOADED)
-    settings.join(orders.name, orders.rank, orders.init_method)
+    settings.join(spec.name, spec.rank, spec.init_method)
     _report(protocol.JOINED)
     channel.recv()
-    if orders.body:
-        _run_body(orders.body)
+    if spec.body:
+        _run_body(spec.body)
     _report(protocol.DONE)
     if settings.elastic:
         if channel.recv():
@@ -96,7 +97,7 @@ def main(channel: int, output: int, stacks: int) -> None:
     faulthandler.register(protocol.STACKS_SIGNAL, stacks)  # It works while another thread holds the GIL.
     _channel = Connection(channel)
     try:
-        _live(_channel)
+        _go_through_stages(_channel)
         return
     except pytest.skip.Exception as skipped:
         _report(protocol.SKIPPED, skipped.msg or "")

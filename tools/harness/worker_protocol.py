@@ -1,6 +1,6 @@
 """What pytest and a test worker say to each other.
 
-pytest sends `Orders`. The worker reports each stage as `(stage, text)`, and after some waits for a go-ahead:
+pytest sends a `WorkerSpec`. The worker reports each stage as `(stage, text)`. After some stages it waits for pytest:
 
     LOADED  the test module is imported
     JOINED  init_rpc returned; waits, so that no test body runs before an elastic job is complete
@@ -23,7 +23,7 @@ STARTED, LOADED, JOINED, DONE, CHECKED, CLOSED, FAILED, SKIPPED, XFAILED, DYING 
 STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2) - 1  # One that tests are unlikely to use.
 
 
-class Orders(NamedTuple):
+class WorkerSpec(NamedTuple):
     name: str
     rank: int
     init_method: str
@@ -32,8 +32,8 @@ class Orders(NamedTuple):
     body: bytes  # A pickled callable, or nothing for a worker that only serves.
 
 
-class Surroundings(NamedTuple):
-    """Sent before the orders, which may need this `path` to be unpickled."""
+class ProcessState(NamedTuple):
+    """Sent before the spec, which may need this `path` to be unpickled."""
 
     environment: dict[str, str]
     directory: str
