@@ -1,1 +1,1 @@
-"""Values to frames and back. It knows no peer."""
+"""Turns values into the bytes and buffers of a frame, and back. Nothing here sends or receives."""

@@ -14,7 +14,7 @@ Cached: Any = type(functools.cache(id))
 
 
 def reduce(function: Any) -> Any:
-    """By name where a plain function would go by name. Else it arrives with an empty cache."""
+    """It goes by name where a plain function would. Otherwise it goes by value, and arrives with an empty cache."""
     module = f"{function.__module__}."
     is_by_value = any(module.startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
     if lookup.is_imported(function) and not is_by_value:

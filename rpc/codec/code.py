@@ -1,30 +1,31 @@
-"""Small functions by value, with their code prepared once on each side. The rest are left to cloudpickle."""
+"""Sends small functions by value, and prepares their code only once on each side. Others are left to cloudpickle."""
 
 from __future__ import annotations
 
 import builtins
-import dis
 import functools
 import marshal
+import operator
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.util import MAGIC_NUMBER
-from operator import attrgetter
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from . import lookup
 
 _MOST_KEPT = 1024
 _LARGEST_KEPT = 16 << 10
 _OF_THE_MODULE = ("__name__", "__package__", "__path__", "__file__")
 _REACH_THE_GLOBALS = frozenset({"globals", "eval", "exec", "__globals__", "f_globals"})
-_contents_of = attrgetter("cell_contents")
+_contents_of = operator.attrgetter("cell_contents")
 
 
 class _Prepared(NamedTuple):
-    code: CodeType  # Held, so that no other gets its id.
-    data: bytes  # Empty if its functions are left to cloudpickle.
-    globals: tuple[str, ...]
-    names: frozenset[str]
+    code: CodeType  # It is held so that no other code object gets its id.
+    data: bytes  # Empty if functions with this code are left to cloudpickle.
+    globals: tuple[str, ...]  # The globals that travel with it.
+    names: frozenset[str]  # All globals and attributes that it names.
 
 
 _prepared: dict[int, _Prepared] = {}
@@ -39,25 +40,27 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 def _prepare(code: CodeType) -> _Prepared:
     names = frozenset(name for each in _with_inner(code) for name in each.co_names)
-    steps = [step for each in _with_inner(code) for step in dis.get_instructions(each)]
-    read = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")]
-    # Each function gets globals of its own here, so one that can change them would not be seen by its neighbours.
-    may_write = names & _REACH_THE_GLOBALS or any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in steps)
     try:
-        data = b"" if may_write else MAGIC_NUMBER + marshal.dumps(code)
+        data = MAGIC_NUMBER + marshal.dumps(code)
     except ValueError:  # A tool has put its own objects among the constants.
-        data = b""
-    if len(_prepared) >= _MOST_KEPT:
-        _prepared.clear()
-    wanted = tuple(dict.fromkeys((*_OF_THE_MODULE, *read)))
-    _prepared[id(code)] = prepared = _Prepared(code, data if len(data) <= _LARGEST_KEPT else b"", wanted, names)
-    return prepared
+        return _Prepared(code, b"", (), names)
+    # Each function arrives with globals of its own, so other functions would not see what this one assigns to them.
+    if len(data) > _LARGEST_KEPT or names & _REACH_THE_GLOBALS or lookup.globals_in(code, lookup.ASSIGN_A_GLOBAL):
+        return _Prepared(code, b"", (), names)
+    return _Prepared(code, data, (*_OF_THE_MODULE, *lookup.globals_in(code)), names)
 
 
 def reduce(function: FunctionType) -> tuple[Any, ...] | None:
     """None for a function that has more to it than code, globals, a closure and defaults."""
-    code, scope = function.__code__, function.__globals__
-    _, data, wanted, names = _prepared.get(id(code)) or _prepare(code)
+    code = function.__code__
+    scope = function.__globals__
+    prepared = _prepared.get(id(code))
+    if prepared is None:
+        if len(_prepared) >= _MOST_KEPT:
+            _prepared.clear()
+        prepared = _prepare(code)
+        _prepared[id(code)] = prepared
+    _, data, wanted, names = prepared
     if (
         not data
         or function.__dict__
@@ -70,8 +73,8 @@ def reduce(function: FunctionType) -> tuple[Any, ...] | None:
     ):
         return None
     try:
-        enclosed = [*map(_contents_of, function.__closure__)] if function.__closure__ else []
-    except ValueError:  # A variable that has yet to be bound.
+        enclosed = list(map(_contents_of, function.__closure__)) if function.__closure__ else []
+    except ValueError:  # A variable of the closure has no value yet.
         return None
     used = {name: scope[name] for name in wanted if name in scope}
     args = (data, used, enclosed, function.__defaults__)
@@ -82,11 +85,13 @@ def reduce(function: FunctionType) -> tuple[Any, ...] | None:
 
 
 def _submodules(modules: list[str], names: Iterable[str]) -> list[ModuleType]:
-    """Those that the code may reach as attributes of their packages, and that the receiver must import for that."""
+    """The submodules that the code may reach as attributes of their packages. The receiver has to import them."""
     found = []
     for module in modules:
         for name in names:
-            if type(submodule := sys.modules.get(dotted := f"{module}.{name}")) is ModuleType:
+            dotted = f"{module}.{name}"
+            submodule = sys.modules.get(dotted)
+            if type(submodule) is ModuleType:
                 modules.append(dotted)
                 found.append(submodule)
     return found

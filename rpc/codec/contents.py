@@ -19,9 +19,10 @@ from farcall.backends.datapath.buffers import all_memory
 from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rref.handle import RRef
 
-from . import library, lookup, modules, pickling_thread, script, snapshots, tensors
+from . import library, lookup, modules, pickling_thread, script, snapshots, tensors, wrappers
 from .cached import Cached
 from .pickling_thread import this_thread
+from .reducing import Reduced
 from .snapshots import Snapshot, set_aside
 
 
@@ -34,10 +35,10 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(self._file, 5, self._buffers.append)
         self._hash = hashlib.sha256(usedforsecurity=False)
-        self._aside: list[Any] = []
-        self._insides: list[object] = []  # What the objects that were set aside hold, and is yet to be read.
-        self.size = 0  # Of its pickle, which leaves out tensors and arrays.
-        self._own_object_count = 0  # Of those in that pickle.
+        self._aside: list[Any] = []  # Tensors, references and definitions, which the pickle only refers to by index.
+        self._insides: list[object] = []  # What those hold, as far as it is yet to be read.
+        self.size = 0  # The size of the pickle, which leaves out tensors and arrays.
+        self._own_object_count = 0  # How many of `objects` are in the value's own pickle.
         self.is_readable = True
         self.snapshot: Snapshot | None = None
         self.objects: list[object] = []  # All that it reaches, except builtin scalars and containers.
@@ -96,18 +97,17 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
             return library.reduce(value)
         return self._put_aside(value)
 
-    def _put_aside(self, value: object) -> tensors.Reduced:
+    def _put_aside(self, value: object) -> Reduced:
         self._aside.append(value)
         return set_aside, (len(self._aside) - 1,)
 
-    def _reduce_definition(self, value: Any) -> tensors.Reduced:
-        if lookup.is_imported(value):
-            self._hash.update(b"%d," % id(value))
-        elif isinstance(value, type):
+    def _reduce_definition(self, value: Any) -> Reduced:
+        is_imported = lookup.is_imported(value)
+        if not is_imported:
             self.definitions.append(value)
+        if is_imported or isinstance(value, type):
             self._hash.update(b"%d," % id(value))
         else:
-            self.definitions.append(value)
             self._insides.append(_inside_of(value))
         return self._put_aside(value)
 
@@ -158,12 +158,12 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _inside_of(function: Any) -> object:
     """What travels with a function, apart from the globals that all of a notebook's functions share."""
-    if type(function) is Cached or library.reduce_function(function) or modules.reduce_compiled_function(function):
+    if wrappers.reduce(function) is not None:
         return function.__wrapped__, dict(vars(function).get("registry", {}))
     code = function.__code__
     used = {}
-    if function.__globals__ is not vars(sys.modules[lookup.MAIN]):
-        scope = function.__globals__
+    scope = function.__globals__
+    if scope is not vars(sys.modules[lookup.MAIN]):
         used = {name: scope[name] for name in lookup.globals_in(code) if name in scope}
     defaults = (function.__defaults__, function.__kwdefaults__)
     return id(code), hash(code), defaults, function.__closure__, vars(function), used

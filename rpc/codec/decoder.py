@@ -7,7 +7,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +19,12 @@ from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
 from . import code, device_buffers, failures, lookup, names, tensors, versions
+from .reducing import PickledCall, Reduced
 from .shared_globals import Bindings, SharedGlobals
 
-# Naming a function in a pickle costs an import on each side, which is most of the time for a small tensor. So each
-# pickle begins by putting these, handed in as the first buffers, in its memo. The walker counts on the first two.
+# Naming a function in a pickle costs an import on each side, which is most of the time for a small tensor. So these
+# are passed to `loads` as the first buffers, and each pickle begins by putting them in its memo. The fast pickler's C
+# code relies on the places of the first two.
 MEMOIZED: tuple[Callable[..., Any], ...] = (tensors.dense, np.ndarray, code.make_function)
 PROLOGUE = (pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP) * len(MEMOIZED)
 # This byte ends a pickle that names nothing else. Loading it runs no user code, and needs no `Incoming`.
@@ -53,11 +55,14 @@ class Incoming:
         bindings: Bindings | None = None,
     ) -> None:
         """`bindings` gets the notebook globals that the message's functions and classes use."""
-        self.sender, self.parts, self.handles, self.adopt = sender, parts, handles, adopt
+        self.sender = sender
+        self.parts = parts
+        self.handles = handles
+        self.adopt = adopt  # Joins a tensor that requires grad to the distributed graph.
         self.bindings = {} if bindings is None else bindings
-        self.unloaded: dict[int, torch.Tensor] = {}
-        self.taker_is_unknown = False  # Whether the value is for some other thread, and so for any stream.
-        self.marks: streams.Marks | None = None  # If the tensors were made on other streams than the current ones.
+        self.unloaded: dict[int, torch.Tensor] = {}  # The tensors that came in device buffers, by number.
+        self.taker_is_unknown = False  # Whether another thread will take the value, on a CUDA stream not yet known.
+        self.marks: streams.Marks | None = None  # Set if the tensors were made on other streams than the current ones.
 
     def decode(self, data: bytes | memoryview) -> Any:
         outer = _this_thread.message
@@ -68,11 +73,11 @@ class Incoming:
             _this_thread.message = outer
 
 
-class _ThisThread(threading.local):
+class _DecodingThread(threading.local):
     message: Incoming = None  # type: ignore[assignment]
 
 
-_this_thread = _ThisThread()
+_this_thread = _DecodingThread()
 
 
 def handle(index: int) -> RRef[Any]:
@@ -88,14 +93,16 @@ def from_main(name: str, version: int) -> Any:
 
 
 def after_fetching(name: str, version: int, body: object) -> object:
+    """Rebuilds an `encoder.WithMethods`."""
     message = _this_thread.message
     message.sender.fetch(name, version, message.bindings)
     return body
 
 
-def reduce_main(value: object) -> tensors.Reduced | None:
+def reduce_main(value: object) -> Reduced | None:
     """For a function or class whose module is `__main__`, if it has a name there."""
-    if (name := lookup.main_name(value)) is None:
+    name = lookup.main_name(value)
+    if name is None:
         return None
     return from_main, (name, versions.definitions.of(name, value).version)
 
@@ -109,91 +116,86 @@ def globals_of_sender() -> SharedGlobals:
 
 
 def adopted(index: int, *pieces: Any) -> torch.Tensor:
-    tensor, adopt = tensors.typed(*pieces), _this_thread.message.adopt
+    tensor = tensors.typed(*pieces)
+    adopt = _this_thread.message.adopt
     return tensor if adopt is None else adopt(index, tensor)
 
 
 def retyped(data: torch.Tensor, is_parameter: bool, index: int | None) -> torch.Tensor:
-    """The walker's short form of `adopted`. A tensor has an index if it requires grad."""
+    """The fast pickler's short form of `adopted`. A tensor has an index if it requires grad."""
     if is_parameter:
         data = torch.Tensor._make_subclass(torch.nn.Parameter, data, False)
     if index is None:
         return data
     data.requires_grad = True
-    return data if (adopt := _this_thread.message.adopt) is None else adopt(index, data)
+    adopt = _this_thread.message.adopt
+    return data if adopt is None else adopt(index, data)
 
 
-def unloading(manifest: device_buffers.Manifest, is_plain: bool) -> bytes:
-    """Opcodes to go before the pickle of a message whose last parts are loads. They leave stack and memo alone.
+def device_prologue(manifest: device_buffers.Manifest, is_plain: bool) -> bytes:
+    """Opcodes that unpack the device buffers, which are a message's last parts. They leave stack and memo alone.
 
-    `is_plain` says that no code of the program's will see the tensors while they are unpickled.
+    `is_plain` says that none of the program's code will see the tensors while they are unpickled.
     """
     data = pickle.dumps((manifest, is_plain))
-    function = pickle.GLOBAL + f"{__name__}\n{_unload.__name__}\n".encode()
+    function = pickle.GLOBAL + f"{__name__}\n{_unpack_buffers.__name__}\n".encode()
     return function + pickle.BINBYTES + struct.pack("<I", len(data)) + data + pickle.TUPLE1 + pickle.REDUCE + pickle.POP
 
 
-def _unload(data: bytes) -> None:
-    incoming, (manifest, is_plain) = _this_thread.message, pickle.loads(data)
-    loads = incoming.parts[-len(manifest) :]
+def _unpack_buffers(data: bytes) -> None:
+    incoming = _this_thread.message
+    manifest, is_plain = pickle.loads(data)
+    buffers = incoming.parts[-len(manifest) :]
     if not (is_plain and incoming.taker_is_unknown):
-        incoming.unloaded = device_buffers.unload(manifest, loads)
+        incoming.unloaded = device_buffers.unpack(manifest, buffers)
         return
-    # Whichever stream takes them should not have to wait for the default one.
+    # The stream that takes the tensors should not have to wait for the default one, so they are made on another.
     gpus = [torch.device(target) for target, _ in manifest if target != "cpu"]
     with streams.Using([streams.for_transfers(gpu).arrivals for gpu in gpus]):
-        incoming.unloaded, incoming.marks = device_buffers.unload(manifest, loads), streams.mark()
+        incoming.unloaded = device_buffers.unpack(manifest, buffers)
+        incoming.marks = streams.mark()
     if incoming.marks is not None:
         incoming.marks.follow(None)
 
 
-def unloaded(number: int) -> torch.Tensor:
+def device_tensor(number: int) -> torch.Tensor:
     return _this_thread.message.unloaded[number]
 
 
-class Undelivered:
+class Undelivered(PickledCall):
     """Stands in for the value of a message whose parts were dropped, and fails when it is unpickled."""
 
     def __init__(self, size: int, worker: str) -> None:
-        self._text = f"{worker!r} has not enough memory for its {size_text(size)}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _fail_undelivered, (self._text,)
+        super().__init__(_raise, MemoryError, f"{worker!r} has not enough memory for its {size_text(size)}")
 
 
-def _fail_undelivered(text: str) -> None:
-    raise MemoryError(text)
-
-
-class Stranded:
-    """Likewise, for a message whose loads could not be moved because of an error on this worker."""
+class Stranded(PickledCall):
+    """Like `Undelivered`, for a message whose device buffers could not be moved because of an error on this worker."""
 
     def __init__(self, error: BaseException, worker: str) -> None:
-        other = RpcError, f"its GPU tensors could not be moved on {worker!r} ({failures.describe(error)})."
-        self._trouble = device_buffers.trouble(error, worker) or other
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _fail_stranded, self._trouble
+        other = (RpcError, f"its GPU tensors could not be moved on {worker!r} ({failures.describe(error)}).")
+        kind, text = device_buffers.trouble(error, worker) or other
+        super().__init__(_raise, _DeviceTransferError, kind, text)
 
 
-class _StrandedError(Exception):
-    kind: type[Exception] = RpcError  # Of the error that the call ends with.
+class _DeviceTransferError(Exception):
+    def __init__(self, kind: type[Exception], text: str) -> None:
+        super().__init__(text)
+        self.kind = kind  # The call ends with an error of this type.
 
 
-class _StrandedForRoomError(_StrandedError):
-    kind = torch.OutOfMemoryError
-
-
-def _fail_stranded(kind: type[Exception], text: str) -> None:
-    raise (_StrandedForRoomError if kind is torch.OutOfMemoryError else _StrandedError)(text)
+def _raise(kind: type[Exception], *args: object) -> NoReturn:
+    raise kind(*args)
 
 
 def decoding_error(error: BaseException, what: str, size: int, receiver: str) -> Exception:
     """`what` names the value, the function and the worker that runs it."""
-    if issubclass(kind := type(error), _StrandedError):
-        return kind.kind(f"Cannot deliver {what}: {error}")
-    if trouble := device_buffers.trouble(error, receiver):
-        return trouble[0](f"Cannot deliver {what}: {trouble[1]}")
+    if type(error) is _DeviceTransferError:
+        return error.kind(f"Cannot deliver {what}: {error}")
+    gpu_failure = device_buffers.trouble(error, receiver)
+    if gpu_failure is not None:
+        kind, text = gpu_failure
+        return kind(f"Cannot deliver {what}: {text}")
     if type(error) is MemoryError:
         return RpcError(f"Cannot deliver {what}: {str(error) or NoMemoryError(size)}. {MAKE_ROOM}")
     if issubclass(type(error), SerializationError):

@@ -1,4 +1,8 @@
-"""Sends by value the names of `__main__` that a receiver lacks, as it does when they come from a notebook."""
+"""Fetches the functions and classes of `__main__` that a receiver lacks, as happens when they come from a notebook.
+
+A message only names such a definition and its version. The receiver's `Fetched` asks for it with a `Wanted`, and the
+sender's `pack` answers with the definition and those of its globals that the receiver does not have yet.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ import cloudpickle
 import torch
 
 from farcall.backends.datapath.buffers import size_text
+from farcall.backends.interrupts import Allowed
 from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
@@ -24,35 +29,33 @@ from . import decoder, failures, lookup, names, pickling_thread, versions
 from .device_buffers import DeviceBuffer
 from .encoder import Encoder, Terms
 from .message import Encoded
+from .reducing import PickledCall, Reduced, identity
 from .shared_globals import Bindings, SharedGlobals
 from .snapshots import number_of
-from .tensors import Reduced
 from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, GlobalState, Methods, main_globals, receivers
 
 
 class Wanted(NamedTuple):
     version: int
     present: list[str]  # The names that the receiver has in its own `__main__`.
-    stamps: dict[str, int]  # Of the latest globals that it has fetched. See `watching`.
-    held_stamps: Collection[int] = ()  # Those, and the earlier ones that its calls still hold.
-    objects: Collection[int] = ()  # The numbers of the objects that came with those, and that it still has.
+    stamps: dict[str, int]  # The latest state of each global that it has fetched. See `watching.GlobalState`.
+    held_stamps: Collection[int] = ()  # Those stamps, and the earlier ones that its calls still hold.
+    objects: Collection[int] = ()  # The numbers of the objects that came with those states, and that it still has.
 
 
 class Packed(NamedTuple):
     data: bytes
     parts: list[bytearray | torch.Tensor]
     handles: Sequence[RRef[Any]]
-    stamps: dict[str, int]  # Of the globals that a call of the definition must see.
-    own_stamp: int  # Of the definition, if that is itself a global. Otherwise 0.
+    stamps: dict[str, int]  # The state of each global that a call of the definition must see.
+    own_stamp: int  # The state of the definition, if that is itself a global. Otherwise 0.
+
+
+# The sender's side.
 
 
 class _ChangedSinceCallError(Exception):
     pass
-
-
-class _ReceiversGlobals:
-    def __reduce__(self) -> Reduced:
-        return decoder.globals_of_sender, ()
 
 
 class _DefinitionEncoder(Encoder):
@@ -69,33 +72,32 @@ class _DefinitionEncoder(Encoder):
         self._definition = definition
         self._present = set(wanted.present)
         self._scope = vars(sys.modules[names.MAIN])
-        self.globals_ref[id(self._scope)] = _ReceiversGlobals()
+        self.globals_ref[id(self._scope)] = PickledCall(decoder.globals_of_sender)
         self._look_at = functools.cache(main_globals.look_at)
         self._watch = definition.watched()
         self._values: dict[str, Any] = {}  # The globals that are sent.
         self._numbers_of_copies: dict[int, int] = {}  # For the objects in snapshots, by their ids.
-        self._copies: list[object] = []  # Held, so that no other object gets one of those ids.
-        self.sent: list[object] = []
-        self.objects: dict[int, object] = {}
+        self._copies: list[object] = []  # They are held so that no other object gets one of those ids.
+        self.sent: list[object] = []  # The functions and classes that are sent.
+        self.objects: dict[int, object] = {}  # The other objects that are sent, by number.
         held = self._held_globals()
         self._held_objects = {number for state in held.values() for number in state.numbers} & set(wanted.objects)
         self._held_sentinels = {id(self._scope[name]): name for name in held if type(self._scope.get(name)) is object}
 
     def _held_globals(self) -> dict[str, GlobalState]:
-        """Those that the receiver has as the call saw them. Unrelated ones are left out, since each look is a hash."""
+        """The globals that the receiver has as the call saw them. Unrelated ones are skipped, to save hashing them."""
         used_objects = {number for state in self._watch.states.values() for number in state.numbers}
         held = {}
         for name, stamp in self._wanted.stamps.items():
-            may_matter = type(self._scope.get(name)) is object or not main_globals.last_numbers(name).isdisjoint(
-                used_objects
-            )
-            if (name in self._watch.states or may_matter) and self._state_of(name).stamp == stamp:
+            is_sentinel = type(self._scope.get(name)) is object
+            shares_objects = not main_globals.last_numbers(name).isdisjoint(used_objects)
+            if (name in self._watch.states or is_sentinel or shares_objects) and self._state_of(name).stamp == stamp:
                 held[name] = self._state_of(name)
         return held
 
     def _state_of(self, name: str) -> GlobalState:
-        """As it was at the call, if the definition was known to use it."""
-        return self._watch.states.get(name) or self._look_at(name)[1]
+        """The global as it was at the call, if the definition was known to use it, and otherwise as it is now."""
+        return self._watch.states.get(name) or self._look_at(name).state
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._held_sentinels:
@@ -104,9 +106,9 @@ class _DefinitionEncoder(Encoder):
         if number in self._held_objects:
             return _held_object, (number,)
         if number is not None and self.objects.setdefault(number, value) is not value:  # It is in two snapshots.
-            return _same, (self.objects[number],)
+            return identity, (self.objects[number],)
         if self._guard is not None:
-            self._enter_user_code()  # So that the releases run.
+            self._enter_user_code()  # Otherwise the guard's releases would not run.
             self._guard(self, value)
         return super().reducer_override(value)
 
@@ -118,7 +120,8 @@ class _DefinitionEncoder(Encoder):
         if not isinstance(value, FunctionType) or value.__globals__ is not self._scope:
             return None
         make, args, function_state, _, _, set_state = cloudpickle.Pickler.reducer_override(self, value)
-        function_state[1]["__globals__"] = {}
+        _, slots = function_state
+        slots["__globals__"] = {}  # They go in `used`, each with its stamp.
         used = {}
         reached = []
         for each in lookup.globals_in(value.__code__):
@@ -162,38 +165,18 @@ class _DefinitionEncoder(Encoder):
         """The program goes on while this pickles, so it may have changed a global that no snapshot stood in for."""
         for name in self._values.keys() & self._watch.states.keys():
             stamp = self._watch.states[name].stamp
-            if self._look_at(name)[1].stamp == stamp and main_globals.look_at(name)[1].stamp != stamp:
+            if self._look_at(name).state.stamp == stamp and main_globals.look_at(name).state.stamp != stamp:
                 return True
         return False
 
 
-def _same(value: object) -> object:
-    return value
-
-
-def _set_function_state(function: FunctionType, arrival: tuple[Any, ...]) -> None:
-    set_state, state, used, _ = arrival
-    set_state(function, state)
-    message = decoder.this_message()
-    for name, (stamp, value) in used.items():
-        message.bindings[name] = message.sender.shared_globals.bind(name, stamp, value)
-
-
-def _held_global(name: str) -> Any:
-    return dict.__getitem__(decoder.globals_of_sender(), name)
-
-
-def _held_object(number: int) -> Any:
-    return cast("Fetched", decoder.this_message().sender).objects[number]
-
-
 def pack(wanted: Wanted, terms: Terms) -> Packed:
     definition = versions.definitions.at(wanted.version)
-    receivers.note(wanted.present)
+    receivers.record(wanted.present)
     watch = definition.watched()
-    # What the call assigns is shared with all other calls, or it would not see what it has assigned.
+    # A global that the call assigns is not tied to one state, or the call would not see what it has assigned.
     stamps = {name: state.stamp for name, state in watch.states.items() if name not in watch.assigned}
-    # A global that changes meanwhile comes from its snapshot the next time, so this ends.
+    # A global that changes during one attempt comes from its snapshot in the next, so the loop ends.
     while True:
         encoder = _DefinitionEncoder(wanted, definition)
         encoded = _encode(encoder, definition, terms)
@@ -221,15 +204,34 @@ def _encode(encoder: _DefinitionEncoder, definition: versions.Definition, terms:
 
 
 def _sendable(part: Any) -> bytearray | torch.Tensor:
-    """A load goes as a tensor, which takes the same device map as those in it."""
+    """A device buffer goes as one tensor, which follows the same device map as the tensors in it."""
     return part.finished() if type(part) is DeviceBuffer else bytearray(part)
+
+
+# The receiver's side.
+
+
+def _set_function_state(function: FunctionType, arrival: tuple[Any, ...]) -> None:
+    set_state, state, used, _ = arrival
+    set_state(function, state)
+    message = decoder.this_message()
+    for name, (stamp, value) in used.items():
+        message.bindings[name] = message.sender.shared_globals.bind(name, stamp, value)
+
+
+def _held_global(name: str) -> Any:
+    return dict.__getitem__(decoder.globals_of_sender(), name)
+
+
+def _held_object(number: int) -> Any:
+    return cast("Fetched", decoder.this_message().sender).objects[number]
 
 
 def present_names() -> list[str]:
     return [each for each in list(vars(sys.modules[names.MAIN])) if not each.startswith("__")]
 
 
-class _Version(NamedTuple):
+class _FetchedVersion(NamedTuple):
     number: int
     value: Any
     bindings: Bindings
@@ -244,7 +246,7 @@ class Fetched:
         self.shared_globals = SharedGlobals()
         self.lock = threading.RLock()  # One fetch at a time, since each says what the ones before it have brought.
         self.objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._by_name: dict[str, _Version] = {}
+        self._by_name: dict[str, _FetchedVersion] = {}
 
     def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
         known = self._by_name.get(name)
@@ -255,22 +257,23 @@ class Fetched:
         return known.value
 
     @locked
-    def _fetch_once(self, name: str, version: int) -> _Version:
+    def _fetch_once(self, name: str, version: int) -> _FetchedVersion:
         known = self._by_name.get(name)
         if known is not None and known.number == version:
             return known
-        # These are held here, so that none goes before the answer has come.
+        # The copies keep these alive until the answer, which may refer to them, has been unpacked.
         objects = dict(self.objects)
         bindings = dict(self.shared_globals.by_stamp)
         stamps = {each: binding.stamp for each, binding in self.shared_globals.latest.items()}
         packed = self._ask(Wanted(version, present_names(), stamps, set(bindings), list(objects)))
         return self._unpack(name, version, packed)
 
-    def _unpack(self, name: str, version: int, packed: Packed) -> _Version:
+    def _unpack(self, name: str, version: int, packed: Packed) -> _FetchedVersion:
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
         incoming = decoder.Incoming(self, parts, packed.handles, None)
-        value, sent, objects = incoming.decode(packed.data)
+        with Allowed():  # Unpickling runs the user's code.
+            value, sent, objects = incoming.decode(packed.data)
         lookup.fetched.update(sent)
         is_latest = _has_only_latest(incoming.bindings)
         for number, each in objects.items():
@@ -281,9 +284,11 @@ class Fetched:
             own = scope.bind(name, packed.own_stamp, value)
             value = scope.get(name, value) if own.replaced_value is names.MISSING else own.replaced_value
         found = {each: scope.by_stamp.get(stamp) for each, stamp in packed.stamps.items()}
-        fetched = _Version(version, value, {each: binding for each, binding in found.items() if binding is not None})
+        fetched = _FetchedVersion(
+            version, value, {each: binding for each, binding in found.items() if binding is not None}
+        )
         self._by_name[name] = fetched
-        # A replaced value may be large, and must go with the last call that reads it.
+        # A replaced value may be large, and must be freed with the last call that reads it.
         self._by_name = {each: kept for each, kept in self._by_name.items() if _has_only_latest(kept.bindings)}
         return fetched
 

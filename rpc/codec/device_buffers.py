@@ -1,4 +1,4 @@
-"""The tensors of a message that leave a GPU or land on one. They travel in a few flat buffers, its *loads*.
+"""The tensors of a message that come from a GPU or go to one. They travel in a few flat *device buffers*.
 
 Sending them never waits for a stream.
 """
@@ -6,6 +6,7 @@ Sending them never waits for a stream.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, cuda
@@ -15,16 +16,17 @@ from farcall.rpc import streams
 from farcall.rpc.errors import RpcError
 
 from . import failures
+from .reducing import PickledCall, identity
 from .tensors import DTYPE_NAMES, DTYPES, check_storage, is_dense
 
-# A smaller tensor shares a load, and is copied out of it on arrival. That costs a GPU far less than a transfer does.
+# A smaller tensor shares a buffer, and is copied out of it on arrival. That costs a GPU far less than a transfer does.
 OWN_LOAD_FROM = 1 << 20
 # Less than this fits the mailbox. Neither the carrier nor a stream for the transfer is worth the time that it takes.
 SMALL_LOAD = 32 << 10
 
-# A tensor's number, in the order in which the pickle meets them, and its dtype, shape and strides.
-Layout = tuple[int, str, tuple[int, ...], tuple[int, ...]]
-Manifest = list[tuple[str, list[Layout]]]  # For each load, the device on which it lands and the tensors in it.
+# For each buffer, the device that it goes to, and the number, dtype, shape and strides of each tensor in it. Tensors
+# are numbered as the pickler meets them. This is sent with each message, and plain tuples pickle much faster.
+Manifest = list[tuple[str, list[tuple[int, str, tuple[int, ...], tuple[int, ...]]]]]
 
 
 class DeviceBuffer:
@@ -33,8 +35,10 @@ class DeviceBuffer:
     __slots__ = ("buffer", "nbytes", "stream", "taken", "target")
 
     def __init__(self, sources: list[Tensor], target: torch.device) -> None:
-        source, sizes = sources[0].device, [len(each) for each in sources]
-        self.nbytes, self.target = sum(sizes), target
+        source = sources[0].device
+        sizes = [len(each) for each in sources]
+        self.nbytes = sum(sizes)
+        self.target = target
         is_small = self.nbytes < SMALL_LOAD and len(sources) == 1 and source.type == "cuda"
         try:
             self.buffer = (
@@ -64,13 +68,21 @@ class Reservation:
         self.buffers: dict[int, torch.Tensor] = {}  # For those that come in pieces, by their place among the parts.
 
 
+class _TensorGroup(NamedTuple):
+    """The tensors that will share one buffer."""
+
+    target: torch.device
+    layouts: list[Any]  # As in a `Manifest`.
+    sources: list[Tensor]
+
+
 class DeviceBufferBuilder:
     """Collects the tensors while their message is pickled."""
 
     def __init__(self) -> None:
         self._count = 0
         self._streams: dict[torch.device, cuda.Stream] = {}  # The current ones, which are slow to look up.
-        self._groups: dict[object, tuple[torch.device, list[Layout], list[Tensor]]] = {}
+        self._groups: dict[object, _TensorGroup] = {}
 
     def add(self, tensor: Tensor, target: torch.device) -> int:
         """For a strided tensor with elements. A view sends its own elements; a dense one keeps its strides."""
@@ -79,24 +91,27 @@ class DeviceBufferBuilder:
         if tensor._is_zerotensor():
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=source)
         if tensor.is_cuda:  # It may belong to another stream, and be freed before this one has read it.
-            tensor.record_stream(
-                self._streams.get(source) or self._streams.setdefault(source, cuda.current_stream(source))
-            )
+            if source not in self._streams:
+                self._streams[source] = cuda.current_stream(source)
+            tensor.record_stream(self._streams[source])
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if not (tensor.is_contiguous() or is_dense(tensor)):
             tensor = tensor.contiguous()
-        number, self._count = self._count, self._count + 1
+        number = self._count
+        self._count += 1
         key = number if tensor.nbytes >= OWN_LOAD_FROM else (source, target)
-        _, layouts, sources = self._groups.setdefault(key, (target, [], []))
-        layouts.append((number, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride()))
-        sources.append(_bytes_of(tensor))
+        if key not in self._groups:
+            self._groups[key] = _TensorGroup(target, [], [])
+        group = self._groups[key]
+        group.layouts.append((number, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride()))
+        group.sources.append(_bytes_of(tensor))
         return number
 
     def take(self) -> tuple[Manifest, list[DeviceBuffer]]:
         groups = self._groups.values()
-        manifest = [(str(target), layouts) for target, layouts, _ in groups]
-        return manifest, [DeviceBuffer(sources, target) for target, _, sources in groups]
+        manifest = [(str(group.target), group.layouts) for group in groups]
+        return manifest, [DeviceBuffer(group.sources, group.target) for group in groups]
 
 
 def _bytes_of(dense: Tensor) -> Tensor:
@@ -108,23 +123,25 @@ def empty(dtype: str, shape: tuple[int, ...], device: str) -> Tensor:
 
 
 def pinned(size: int) -> Tensor:
-    """torch keeps such memory for the next time, once the copies that use it are over."""
+    """torch caches pinned memory, and reuses it only once the copies that use it are over."""
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def download(buffer: Tensor) -> tuple[Tensor, cuda.Event | None]:
-    """Begin to copy finished bytes to the host. Returns where they will be, and what says that they are."""
+    """Begin to copy finished bytes to the host. Returns where they will be, and the event that ends the copy."""
     if buffer.is_cpu:
         return buffer, None
-    with streams.Using([stream := streams.for_transfers(buffer.device).departures]):
+    stream = streams.for_transfers(buffer.device).departures
+    with streams.Using([stream]):
         return pinned(len(buffer)).copy_(buffer, non_blocking=True), stream.record_event()
 
 
 def allocate(size: int, target: torch.device) -> Tensor:
-    """For `upload`."""
+    """A buffer for `upload` to fill."""
     if target.type == "cpu":
         return torch.empty(size, dtype=torch.uint8, device=target)
-    with streams.Using([stream := streams.for_transfers(target).arrivals]):
+    stream = streams.for_transfers(target).arrivals
+    with streams.Using([stream]):
         buffer = torch.empty(size, dtype=torch.uint8, device=target)
     setattr(buffer, ARRIVING_ON, stream)
     return buffer
@@ -139,11 +156,12 @@ def upload(buffer: Tensor, start: int, piece: Tensor) -> None:
             place.copy_(pinned(len(piece)).copy_(piece), non_blocking=True)
 
 
-def unload(manifest: Manifest, parts: Sequence[Part]) -> dict[int, Tensor]:
+def unpack(manifest: Manifest, parts: Sequence[Part]) -> dict[int, Tensor]:
     """The tensors by number, each in memory of its own, and safe on the current stream."""
     tensors: dict[int, Tensor] = {}
     for (name, entries), part in zip(manifest, parts, strict=True):
-        buffer = _landed(part, target := torch.device(name))
+        target = torch.device(name)
+        buffer = _moved_to(target, part)
         if len(entries) == 1:
             _, dtype, shape, strides = entries[0]
             made = [empty(dtype, (0,), name).set_(buffer.untyped_storage(), 0, shape, strides)]
@@ -153,28 +171,30 @@ def unload(manifest: Manifest, parts: Sequence[Part]) -> dict[int, Tensor]:
                 for _, dtype, shape, strides in entries
             ]
             torch._foreach_copy_(list(map(_bytes_of, made)), buffer.split([each.nbytes for each in made]))
-        # Whatever the program has hidden a tensor in, it must be able to use it on the stream that it knows of.
+        # The program may use a tensor on the default stream, and may keep it inside an object where nobody can find it.
         if buffer.is_cuda and streams.current():
             default = cuda.default_stream(target)
             for tensor in made:
                 tensor.record_stream(default)
-        tensors.update(zip([entry[0] for entry in entries], made, strict=True))
+        tensors.update(zip([number for number, _, _, _ in entries], made, strict=True))
     return tensors
 
 
-def _landed(part: Part, target: torch.device) -> Tensor:
+def _moved_to(target: torch.device, part: Part) -> Tensor:
     buffer = part if isinstance(part, Tensor) else torch.frombuffer(part, dtype=torch.uint8)
     if buffer.is_cpu and target.type == "cuda":
         if buffer.nbytes < SMALL_LOAD:
             return buffer.pin_memory().to(target, non_blocking=True)
-        on_host, buffer = buffer, allocate(len(buffer), target)
+        on_host = buffer
+        buffer = allocate(len(on_host), target)
         upload(buffer, 0, on_host)
     if buffer.is_cuda:
         stream = cuda.current_stream(buffer.device)
-        if (arriving_on := getattr(buffer, ARRIVING_ON, stream)) != stream:
+        arriving_on = getattr(buffer, ARRIVING_ON, stream)
+        if arriving_on != stream:
             stream.wait_stream(arriving_on)
         buffer.record_stream(stream)
-    return buffer.to(target)  # Only a worker's call to itself may have yet to change GPUs.
+    return buffer.to(target)  # This copies only in a worker's call to itself, from one GPU to another.
 
 
 def trouble(error: BaseException, worker: str) -> tuple[type[Exception], str] | None:
@@ -188,18 +208,11 @@ def trouble(error: BaseException, worker: str) -> tuple[type[Exception], str] | 
     return None
 
 
-class AlongAnyMap:
-    """Wraps a value whose CUDA tensors may land on any GPU, as gradients may. It arrives as that value.
+class AlongAnyMap(PickledCall):
+    """Wraps a value whose CUDA tensors may arrive on any GPU, as gradients may. It arrives as that value.
 
-    They take a device map of either direction, or else land on the CPU. So do those that follow it in its message.
+    They take a device map of either direction, or else arrive on the CPU. So do those that follow it in its message.
     """
 
     def __init__(self, value: object) -> None:
-        self._value = value
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _itself, (self._value,)
-
-
-def _itself(value: object) -> object:
-    return value
+        super().__init__(identity, value)

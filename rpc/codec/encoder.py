@@ -39,11 +39,12 @@ from .cached import Cached
 from .message import Encoded, only_pickle
 from .pickling_thread import Message
 from .pickling_thread import this_thread as this_thread
-from .tensors import Reduced
+from .reducing import PickledCall, Reduced, set_attributes
 
 _PROLOGUE_BYTES = len(decoder.PROLOGUE)
 _FIRST_MEMO = {id(each): (index, each) for index, each in enumerate(decoder.MEMOIZED)}
-_STRIDED, _TENSOR = torch.strided, torch.Tensor
+_STRIDED = torch.strided
+_TENSOR = torch.Tensor
 _registered = copyreg.dispatch_table
 _dump = pickle.Pickler.dump  # cloudpickle's own hides a RecursionError.
 
@@ -70,12 +71,15 @@ class Terms:
         object.__setattr__(self, "maps_the_cpu", CPU in self.device_map)
 
     def advice_for_unmapped(self, device: torch.device) -> str:
-        """It suggests the way by which the tensor may have come, or else a device that the map has not used."""
+        """Suggests the device that the tensor may have come from, or else one that the map has not used."""
         guesses = (self.other_map.get(device, device), *(torch.device("cuda", index) for index in range(64)))
         entry = {device: next(each for each in guesses if each not in self.device_map.values())}
-        caller, callee, known = self.sender, self.receiver, self.device_map
-        if self.is_reply:
-            caller, callee, known, entry = callee, caller, reverse(known), reverse(entry)
+        caller = self.receiver if self.is_reply else self.sender
+        callee = self.sender if self.is_reply else self.receiver
+        known = self.device_map
+        if self.is_reply:  # The caller declares the map, in the direction of its requests.
+            known = reverse(known)
+            entry = reverse(entry)
         return (
             f"it holds a tensor on {device}, and there is no device mapping for that. Send tensor.cpu(), or on "
             f"{caller!r} add options.set_device_map({callee!r}, {_as_text(entry)}) before init_rpc."
@@ -96,24 +100,25 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._file.write(decoder.PROLOGUE)
         self.memo: Any = _FIRST_MEMO  # Assigning copies it.
         self._parts = tensors.Parts()
-        self._is_at_work = False
-        self._outer: Message | None = None  # The one that this has interrupted.
-        # Objects that keep still for this message put here what lets them go. Its memory is copied before that.
+        self._runs_user_code = False
+        self._outer: Message | None = None  # The message that this thread was pickling before, if it is nested.
+        # An object that is locked for this message adds a function that unlocks it. The parts are copied before that.
         self.releases: list[Callable[[], object]] = []
         self._reset()
 
     def _reset(self) -> None:
-        self._used = False  # Whether anything but plain data was met.
+        self._met_objects = False  # Whether anything but plain data was met.
         self._made_temporaries = False  # Whether the memo may hold the last reference to such an object.
         self._handles: list[RRef[Any]] = []
         self._differentiable: list[torch.Tensor] = []
-        self._cargo: device_buffers.DeviceBufferBuilder | None = None
+        self._device_tensors: device_buffers.DeviceBufferBuilder | None = None
         self._takes_any_map = False
         self._ties = ties.Ties()
         # The addresses of the tensors that must arrive resizable, and of those among them that were pickled too early.
         self._resizable: set[int] = set()
         self._resizable_too_late: set[int] = set()
-        self._bytes = self._count = 0
+        self._bytes = 0
+        self._count = 0
         self.globals_ref.clear()
 
     def encode(self, value: object, terms: Terms, in_context: bool = False) -> Encoded:
@@ -124,12 +129,12 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             try:
                 with Allowed():
                     data = self._pickle(value)
-                if not (self._used or self._buffers) and len(data) <= terms.max_message_bytes:
+                if not (self._met_objects or self._buffers) and len(data) <= terms.max_message_bytes:
                     return only_pickle(data)
                 encoded = self._collect(data, terms)
                 return encoded.copied() if self.releases else encoded
             finally:
-                if self._is_at_work:
+                if self._runs_user_code:
                     self._leave_user_code()
 
     def _pickle(self, value: object) -> bytes:
@@ -141,7 +146,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         data = self._file.getvalue()
         self._file.seek(_PROLOGUE_BYTES)
         self._file.truncate()
-        # The collector reads a memo even while it is emptied, so no destructor may run or free the GIL then.
+        # The collector may read the memo while it is being emptied, and crash, if a destructor runs at that moment.
+        # The copy keeps the objects alive until the memo has been replaced.
         temporaries = self.memo.copy() if self._made_temporaries else None
         self.memo = _FIRST_MEMO
         del temporaries
@@ -151,14 +157,14 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         with torch._C.DisableTorchFunctionSubclass():
             nestings = self._ties.nestings()
         if nestings:
-            self._append(_Call(ties.nest, nestings))
+            self._append(PickledCall(ties.nest, nestings))
 
     def _append_resizing(self) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             earlier = self._ties.at(self._resizable_too_late)
-        self._append(_Call(modules.make_resizable, earlier))
+        self._append(PickledCall(modules.make_resizable, earlier))
 
-    def _append(self, call: _Call) -> None:
+    def _append(self, call: PickledCall) -> None:
         """A second pickle with the same memo is spliced on, and its value dropped."""
         self._replace_stop(pickle.MARK)
         _dump(self, call)
@@ -169,24 +175,26 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._file.write(opcodes)
 
     def _enter_user_code(self) -> None:
-        if not self._is_at_work:
+        """Let the reducers that run from here on find this encoder. A message of plain data saves that cost."""
+        if not self._runs_user_code:
             with Deferred():
                 self._outer = this_thread.encoder
                 this_thread.encoder = self
-                self._is_at_work = True
+                self._runs_user_code = True
 
     def _leave_user_code(self) -> None:
         this_thread.encoder = self._outer
         for release in self.releases:
             release()
-        self.releases, self._is_at_work = [], False
+        self.releases = []
+        self._runs_user_code = False
 
     def _collect(self, data: bytes, terms: Terms) -> Encoded:
         parts: list[Any] = self._host_parts() if self._buffers else []
-        if self._cargo is not None:
-            manifest, loads = self._cargo.take()
-            data = decoder.unloading(manifest, is_plain=not self._is_at_work) + data
-            parts += loads
+        if self._device_tensors is not None:
+            manifest, buffers = self._device_tensors.take()
+            data = decoder.device_prologue(manifest, is_plain=not self._runs_user_code) + data
+            parts += buffers
         size = len(data) + size_of(parts)
         if size > terms.max_message_bytes or len(parts) > terms.max_tensors:
             self._bytes = size
@@ -196,7 +204,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return encoded
 
     def _host_parts(self) -> list[memoryview]:
-        views, self._parts = self._parts.views, tensors.Parts()
+        views = self._parts.views
+        self._parts = tensors.Parts()
         if len(views) < len(self._buffers):  # Other libraries' objects have buffers among them.
             own = iter(views)
             views = [next(own) if buffer is tensors.PLACEHOLDER else buffer.raw() for buffer in self._buffers]
@@ -221,14 +230,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is _TENSOR and kind not in _registered:
-            self._used = True
+            self._met_objects = True
             plain = value.layout is _STRIDED and not (value.is_quantized or value.is_nested or value.is_meta)
             terms = self._terms
             plain = plain and not (value.requires_grad or value.__dict__)
             if plain and self._ties.by_address.setdefault(value.data_ptr(), value) is value:
                 if terms.maps_the_cpu or self._resizable or not (value.is_cpu and value.is_contiguous()):
                     return self._place(value)
-                self._bytes += (size := value.nbytes)
+                # This is the most common tensor, so `_place` and `_admit` are inlined for it.
+                size = value.nbytes
+                self._bytes += size
                 self._count += 1
                 if self._bytes > terms.max_message_bytes or self._count > terms.max_tensors:
                     self._refuse()
@@ -237,13 +248,15 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_tensor(value, None)
         if kind is FunctionType and value in _REBUILDERS:
             return NotImplemented
-        self._used = self._made_temporaries = True
+        self._met_objects = True
+        self._made_temporaries = True
         if kind is np.ndarray and not value.dtype.hasobject and value.dtype.itemsize and kind not in _registered:
             self._admit(value.nbytes)
             return tensors.reduce_array(value, self._parts)
         if kind is FunctionType or kind is Cached or issubclass(kind, type):
             return self._reduce_definition(value)
-        if (reduced := library.reduce(value)) is not NotImplemented:
+        reduced = library.reduce(value)
+        if reduced is not NotImplemented:
             return reduced
         self._enter_user_code()
         if issubclass(kind, SPECIAL):
@@ -251,9 +264,12 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> Any:
-        if getattr(value, "__module__", None) in names.MAIN_MODULES and (by_name := self._reduce_main(value)):
-            return by_name
-        if (wrapper := wrappers.reduce(value)) is not None:
+        if getattr(value, "__module__", None) in names.MAIN_MODULES:
+            by_name = self._reduce_main(value)
+            if by_name is not None:
+                return by_name
+        wrapper = wrappers.reduce(value)
+        if wrapper is not None:
             return wrapper
         return local_classes.versioned(value, super().reducer_override(value))
 
@@ -262,7 +278,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_special(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            # What a reducer makes of a tensor has no way back for a gradient.
+            # No gradient can flow back through a reducer from `copyreg`, so it is passed over where one has to.
             if type(value) in _registered and not (self._in_context and value.requires_grad):
                 return NotImplemented
             if tensors.pickles_itself(type(value)):
@@ -282,7 +298,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return script.reduce(value)
         if isinstance(value, torch.UntypedStorage):
             data = tensors.bytes_of(value)
-            if data.data_ptr() not in self._ties.by_address:  # Otherwise it is the storage of a tensor, as that is.
+            if data.data_ptr() not in self._ties.by_address:  # Otherwise it stays the storage of that earlier tensor.
                 self._keep_resizable([data])
             return tensors.storage_of, (data,)
         self._keep_resizable(modules.buffers_of(value))
@@ -303,16 +319,18 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
                 return self._left_to_torch(tensor)
             data = tensor.detach()
             if data.is_mkldnn:
-                build, args = torch.Tensor.to_mkldnn, (data.to_dense(),)
+                build = torch.Tensor.to_mkldnn
+                args = (data.to_dense(),)
             elif data.layout in tensors.SPARSE_LAYOUTS:
                 build, args = tensors.reduce_sparse(data)
             else:
                 build, args = self._ties.add(tensor) or self._place(data)
-            reduced: Reduced = (tensors.typed, (build, args, kind, tensor.requires_grad))
+            pieces = (build, args, kind, tensor.requires_grad)
+            reduced: Reduced = (tensors.typed, pieces)
             if tensor.requires_grad:
                 self._differentiable.append(tensor)
-                reduced = (decoder.adopted, (len(self._differentiable) - 1, *reduced[1]))
-            return (*reduced, vars(tensor), None, None, tensors.set_attributes) if vars(tensor) else reduced
+                reduced = (decoder.adopted, (len(self._differentiable) - 1, *pieces))
+            return (*reduced, vars(tensor), None, None, set_attributes) if vars(tensor) else reduced
 
     def _left_to_torch(self, tensor: torch.Tensor) -> Any:
         if self._in_context and tensor.requires_grad and not tensor.is_meta:
@@ -333,7 +351,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _apply_device_map(self, tensor: torch.Tensor) -> Reduced:
         self._admit(tensor.nbytes)
-        source, terms = tensor.device, self._terms
+        source = tensor.device
+        terms = self._terms
         target = terms.device_map.get(source, source if tensor.is_cpu or terms.is_to_self else None)
         if target is None and self._takes_any_map:
             target = terms.other_map.get(source, CPU)
@@ -343,18 +362,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return tensors.reduce_dense(tensor, tensor.nbytes, self._parts)
         if not tensor.nbytes:
             return device_buffers.empty, (tensors.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), str(target))
-        self._cargo = self._cargo or device_buffers.DeviceBufferBuilder()
-        return decoder.unloaded, (self._cargo.add(tensor, target),)
-
-
-class _Call:
-    """Pickles as a call."""
-
-    def __init__(self, function: Callable[..., object], *args: object) -> None:
-        self._reduced = function, args
-
-    def __reduce__(self) -> Reduced:
-        return self._reduced
+        if self._device_tensors is None:
+            self._device_tensors = device_buffers.DeviceBufferBuilder()
+        return decoder.device_tensor, (self._device_tensors.add(tensor, target),)
 
 
 class WithMethods:
@@ -375,8 +385,9 @@ def apart(data: bytes) -> memoryview:
     return all_memory(data)[start : start + len(data)]
 
 
-_REBUILDERS = {tensors.typed, tensors._array, decoder.handle, decoder.from_main, decoder.adopted, decoder.unloaded}
-_REBUILDERS |= {tensors.expanded, modules.resizable}
+# These go by name, and messages name them so often that the search for how to send them is skipped.
+_REBUILDERS = {tensors.typed, tensors._array, tensors.expanded, modules.resizable}
+_REBUILDERS |= {decoder.handle, decoder.from_main, decoder.adopted, decoder.device_tensor}
 SPECIAL = (
     torch.Tensor,
     RRef,
@@ -390,8 +401,10 @@ SPECIAL = (
 
 def encoding_error(error: BaseException, what: str, sender: str) -> Exception:
     """`what` names the value, the function and the worker that runs it."""
-    if trouble := device_buffers.trouble(error, sender):
-        return trouble[0](f"Cannot send {what}: {trouble[1]}")
+    gpu_failure = device_buffers.trouble(error, sender)
+    if gpu_failure is not None:
+        kind, text = gpu_failure
+        return kind(f"Cannot send {what}: {text}")
     if type(error) is NoMemoryError:
         return RpcError(f"Cannot send {what}: {error}. {decoder.MAKE_ROOM}")
     if type(error) is LimitError:

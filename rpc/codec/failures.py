@@ -16,14 +16,16 @@ from typing import Any, NoReturn
 
 from farcall.backends import interrupts
 
-_SUMMARY_ENDS = 6000  # Characters. With both ends, a summary fits any head.
-LONGEST_CHAIN = 64  # A loop that retries inside `except` makes one without end.
+_SUMMARY_ENDS = 6000  # A summary keeps this many characters from each end, so that it fits any frame's head.
+LONGEST_CHAIN = 64  # A loop that retries inside `except` makes a chain of any length.
 _RAISED = "Raised "
 
+# The built-in descriptors, which a subclass or a metaclass cannot override.
 _name_of = vars(type)["__name__"].__get__
-_traceback, _cause, _context, _suppress_context = (
-    vars(BaseException)[f"__{name}__"] for name in ("traceback", "cause", "context", "suppress_context")
-)
+_traceback = vars(BaseException)["__traceback__"]
+_cause = vars(BaseException)["__cause__"]
+_context = vars(BaseException)["__context__"]
+_suppress_context = vars(BaseException)["__suppress_context__"]
 _attributes_of = vars(BaseException)["__dict__"].__get__
 
 
@@ -58,10 +60,10 @@ def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What the nearest built-in class would pickle, plus the slots."""
     reduced: Any = _builtin_base(type(error)).__reduce__(error)
     state = dict(reduced[2] or {}) if len(reduced) > 2 else {}
-    slots = []
+    slots = ["name"] if issubclass(type(error), AttributeError | NameError) else []
     with contextlib.suppress(Exception):
         slots += copyreg._slotnames(type(error))  # type: ignore[attr-defined]
-    for name in [*slots, "name"] if issubclass(type(error), AttributeError | NameError) else slots:
+    for name in slots:
         with contextlib.suppress(AttributeError):
             state[name] = object.__getattribute__(error, name)
     if "__notes__" in state:
@@ -76,31 +78,38 @@ def put_together(kind: type[BaseException], args: tuple[Any, ...], state: dict[s
     except TypeError:  # Its bases have different allocators, and only the inherited one is allowed.
         error = kind.__new__(kind, *args)
     base.__init__(error, *args)
-    for name, value in state.items():
-        object.__setattr__(error, name, value)
+    set_state(error, state)
     return error
 
 
+def set_state(error: BaseException, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+
+
 def has_own_reducer(kind: type) -> bool:
-    """Whether the class says how it is pickled. It knows best, as long as that works."""
+    """Whether the class says how it is pickled. Its own way is preferred, as long as that works."""
     own = (vars(base) for base in kind.__mro__ if base.__module__ != "builtins")
     return kind in copyreg.dispatch_table or any("__reduce__" in each or "__reduce_ex__" in each for each in own)
 
 
-def _twin_of(error: BaseException) -> BaseException:
-    kind, (args, state) = type(error), take_apart(error)
+def _copy_of(error: BaseException) -> BaseException:
+    kind = type(error)
+    args, state = take_apart(error)
     if isinstance(kind.__reduce__, MethodDescriptorType) and has_own_reducer(kind):  # Its state is in compiled code.
         with whatever_it_raises():
-            _attributes_of(twin := copy.copy(error)).update(state)
-            return twin
+            copied = copy.copy(error)
+            _attributes_of(copied).update(state)
+            return copied
     return put_together(kind, args, state)
 
 
 def clone(error: BaseException) -> BaseException:
-    """Raising a stored exception itself would tie the waiter's frames, and so its references, to the store."""
+    """A copy to raise. The stored exception itself would keep the waiter's frames, and so its references, alive."""
     with whatever_it_raises():
-        set_links(twin := _twin_of(error), *links_of(error))
-        return twin
+        copied = _copy_of(error)
+        set_links(copied, *links_of(error))
+        return copied
     return error
 
 
@@ -120,34 +129,35 @@ def links_of(error: BaseException) -> tuple[BaseException | None, BaseException 
 
 
 def set_links(error: BaseException, cause: object, context: object, suppress_context: bool) -> None:
-    for link, value in ((_cause, cause), (_context, context), (_suppress_context, suppress_context)):
-        link.__set__(error, value)
+    _cause.__set__(error, cause)
+    _context.__set__(error, context)
+    _suppress_context.__set__(error, suppress_context)
 
 
-def _cloned_chain(error: BaseException) -> list[tuple[BaseException, BaseException]]:
-    """It and those that led to it, each with a clone. The clones are linked to each other."""
-    chain, twins = [error], {id(error): clone(error)}
-    for each in chain:
-        for earlier in links_of(each)[:2]:
-            if earlier is not None and id(earlier) not in twins and len(chain) < LONGEST_CHAIN:
-                chain.append(earlier)
-                twins[id(earlier)] = clone(earlier)
+def _cloned_chain(error: BaseException) -> tuple[list[BaseException], list[BaseException]]:
+    """The error and those that led to it, and a clone of each. The clones are linked to each other."""
+    chain = [error]
+    copies = {id(error): clone(error)}
     for each in chain:
         cause, context, suppress_context = links_of(each)
-        set_links(twins[id(each)], twins.get(id(cause)), twins.get(id(context)), suppress_context)
-    return [(each, twins[id(each)]) for each in chain]
+        for earlier in (cause, context):
+            if earlier is not None and id(earlier) not in copies and len(chain) < LONGEST_CHAIN:
+                chain.append(earlier)
+                copies[id(earlier)] = clone(earlier)
+        set_links(copies[id(each)], copies.get(id(cause)), copies.get(id(context)), suppress_context)
+    return chain, list(copies.values())
 
 
 def bare(error: BaseException) -> BaseException:
     """A copy that holds no frames, nor do its cause and its context."""
-    chain = _cloned_chain(error)
-    for _, twin in chain:
-        _traceback.__set__(twin, None)
-    return chain[0][1]
+    _, copies = _cloned_chain(error)
+    for copied in copies:
+        _traceback.__set__(copied, None)
+    return copies[0]
 
 
 def caused(error: BaseException, cause: BaseException) -> BaseException:
-    """For use without a local variable, which the cause's traceback would tie into a cycle with the arguments."""
+    """Sets the cause without a variable in the caller, whose frame would form a cycle with the cause's traceback."""
     error.__cause__ = cause
     return error
 
@@ -165,7 +175,8 @@ def describe(error: BaseException) -> str:
 def stored(error: BaseException, place: str) -> BaseException:
     """A copy that shows where it was raised, and holds no frames."""
     where = f"{_RAISED}{place}:\n{_formatted(error).rstrip()}"
-    return with_notes(twin := bare(error), [*_notes_of(twin), where])
+    copied = bare(error)
+    return with_notes(copied, [*_notes_of(copied), where])
 
 
 def last_note(error: BaseException) -> str:
@@ -174,14 +185,15 @@ def last_note(error: BaseException) -> str:
 
 def _formatted(error: BaseException) -> str:
     """Without earlier workers' notes. The copies keep those, and repeating them would double the text at each hop."""
-    frames, chain = _traceback.__get__(error), _cloned_chain(error)
-    for original, twin in chain:
-        if twin is not original:
-            _traceback.__set__(twin, _traceback.__get__(original))
-            own = [] if original is error else [each for each in _notes_of(twin) if not each.startswith(_RAISED)]
-            _attributes_of(twin)["__notes__"] = own
+    frames = _traceback.__get__(error)
+    chain, copies = _cloned_chain(error)
+    for original, copied in zip(chain, copies, strict=True):
+        if copied is not original:
+            _traceback.__set__(copied, _traceback.__get__(original))
+            own = [] if original is error else [each for each in _notes_of(copied) if not each.startswith(_RAISED)]
+            _attributes_of(copied)["__notes__"] = own
     with whatever_it_raises():
-        return "".join(traceback.format_exception(type(error), chain[0][1], frames))
+        return "".join(traceback.format_exception(type(error), copies[0], frames))
     with whatever_it_raises():
         return "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames), describe(error)])
     return describe(error)

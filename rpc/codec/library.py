@@ -11,12 +11,12 @@ import sys
 import typing
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import FunctionType, ModuleType, TracebackType
 from typing import Any
 
 from . import failures, lookup, tracebacks
-from .tensors import Reduced
+from .reducing import Reduced, set_attributes
 
 # The library compares these by identity.
 _SENTINELS = {type(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY")}
@@ -47,9 +47,10 @@ def reduce(value: Any) -> Any:
     return NotImplemented
 
 
-def _rebuilt(value: object, base: type, *args: object) -> Reduced:
-    """For a subclass too, whose own constructor may take anything."""
-    return _new, (type(value), base, args), getattr(value, "__dict__", {}), None, None, _set_attributes
+def _rebuilt(value: object, base: type, *args: object, without: Container[str] = (), items: Any = None) -> Reduced:
+    """Rebuilds the value with the constructor of `base`, since that of a subclass may take anything."""
+    state = {name: each for name, each in getattr(value, "__dict__", {}).items() if name not in without}
+    return _new, (type(value), base, args), state or None, None, items, set_attributes
 
 
 def _new(kind: type, base: Any, args: tuple[Any, ...]) -> Any:
@@ -58,29 +59,9 @@ def _new(kind: type, base: Any, args: tuple[Any, ...]) -> Any:
     return value
 
 
-def _set_attributes(value: object, attributes: dict[str, Any]) -> None:
-    if attributes:
-        vars(value).update(attributes)
-
-
-def _reduce_cached_property(descriptor: functools.cached_property[Any]) -> Reduced:
-    """On Python 3.11 it holds a lock."""
-    state = {name: value for name, value in vars(descriptor).items() if name != "lock"}
-    args = (type(descriptor), functools.cached_property, (descriptor.func,))
-    return _new, args, state, None, None, _set_attributes
-
-
-def _reduce_dispatching_method(method: Any) -> Reduced:
-    """From Python 3.13 it may hold a cache of the instances that it was used on."""
-    state = {name: value for name, value in vars(method).items() if name != "_method_cache"}
-    return _new, (type(method), functools.singledispatchmethod, (method.func,)), state, None, None, _set_attributes
-
-
 def _reduce_weak_dict(mapping: Any) -> Reduced:
     base = next(each for each in _WEAK_DICTS if isinstance(mapping, each))
-    plain = vars(base())
-    state = {name: value for name, value in vars(mapping).items() if name not in plain}
-    return _new, (type(mapping), base, ()), state, None, iter(list(mapping.items())), _set_attributes
+    return _rebuilt(mapping, base, without=vars(base()), items=iter(list(mapping.items())))
 
 
 def reduce_function(function: Any) -> Reduced | None:
@@ -107,12 +88,7 @@ def _reduce_exception(error: BaseException) -> Any:
     if kind.__setstate__ is not BaseException.__setstate__:
         return NotImplemented
     args, state = failures.take_apart(error)
-    return failures.put_together, (kind, args, {}), state, None, None, _set_exception_state
-
-
-def _set_exception_state(error: BaseException, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        object.__setattr__(error, name, value)
+    return failures.put_together, (kind, args, {}), state, None, None, failures.set_state
 
 
 def _reduce_named_type(value: Any) -> Any:
@@ -130,20 +106,22 @@ _by_token: dict[str, object] = {}
 
 
 def _token_of(value: object) -> str:
-    token = _tokens.get(value) or _tokens.setdefault(value, uuid.uuid4().hex)
+    token = _tokens.setdefault(value, uuid.uuid4().hex)
     _by_token[token] = value
     return token
 
 
 def _once(token: str, make: Callable[..., object], args: tuple[Any, ...], keywords: dict[str, Any]) -> object:
     if token not in _by_token:
-        _tokens[_by_token.setdefault(token, make(*args, **keywords))] = token
+        value = _by_token.setdefault(token, make(*args, **keywords))  # Another thread may have been quicker.
+        _tokens[value] = token
     return _by_token[token]
 
 
 def _reduce_context_variable(variable: contextvars.ContextVar[Any]) -> Reduced:
     """The variable goes, with its default. What it is set to belongs to a context, and stays."""
-    if place := _place_of(variable):
+    place = _place_of(variable)
+    if place is not None:
         return getattr, place
     try:
         keywords = {"default": contextvars.Context().run(variable.get)}
@@ -154,7 +132,7 @@ def _reduce_context_variable(variable: contextvars.ContextVar[Any]) -> Reduced:
 
 @functools.lru_cache(maxsize=1024)
 def _place_of(variable: contextvars.ContextVar[Any]) -> tuple[ModuleType, str] | None:
-    """The module that has it as a global, if any. The receiver's copy of that module uses its own, as must all else."""
+    """The module that has it as a global, if any. On the receiver it must then be the variable of that module."""
     for module_name, module in sys.modules.copy().items():
         if type(module) is ModuleType and module_name not in lookup.MAIN_MODULES:
             for name, value in vars(module).copy().items():
@@ -167,8 +145,12 @@ _REDUCERS: dict[type, Callable[[Any], Reduced]] = {
     property: lambda value: _rebuilt(value, property, value.fget, value.fset, value.fdel, value.__doc__),
     classmethod: lambda value: _rebuilt(value, classmethod, value.__func__),
     staticmethod: lambda value: _rebuilt(value, staticmethod, value.__func__),
-    functools.cached_property: _reduce_cached_property,
-    functools.singledispatchmethod: _reduce_dispatching_method,
+    # On Python 3.11 this holds a lock.
+    functools.cached_property: lambda value: _rebuilt(value, functools.cached_property, value.func, without={"lock"}),
+    # From Python 3.13 this may hold a cache of the instances that it was used on.
+    functools.singledispatchmethod: lambda value: _rebuilt(
+        value, functools.singledispatchmethod, value.func, without={"_method_cache"}
+    ),
     weakref.WeakKeyDictionary: _reduce_weak_dict,
     weakref.WeakValueDictionary: _reduce_weak_dict,
     contextvars.ContextVar: _reduce_context_variable,

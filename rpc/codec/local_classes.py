@@ -29,23 +29,51 @@ from . import lookup, skeletons, wrappers
 from .cached import Cached
 from .contents import Contents
 
-Version = tuple[int, bytes, int]  # The process that renewed it, by its id and a token, and a number.
+_Process = tuple[int, bytes]  # Its pid, which tells forks apart, and a random token, which tells hosts apart.
+Version = tuple[_Process, int]  # The process that renewed it, and a number that rises there.
 
 _BY_VALUE = frozenset(map(id, (str, bytes, int, float, complex, bool, CodeType)))
 _BY_IDENTITY = (type, ModuleType, RRef, logging.Logger)
 _CACHES = ("__slotnames__", "_abc_impl")  # Python fills these in as a class is used.
-_token, _numbers = os.urandom(8), itertools.count(1)
+_token = os.urandom(8)
+_numbers = itertools.count(1)
 
 
-class _Lineage:
-    def __init__(self, is_home: bool) -> None:
-        self.is_home, self.lock = is_home, threading.RLock()
-        self.arrived: set[str] = set()  # The attributes that came with the last version.
-        self.state: tuple[int, Version] | None = None  # Its fingerprint, and the version that this stands for.
-        self.newest: dict[tuple[int, bytes], int] = {}  # The number that each process has come to.
+class _ClassHistory:
+    """The versions of one class that this process has made or received."""
+
+    def __init__(self, is_defined_here: bool) -> None:
+        self.is_defined_here = is_defined_here
+        self.lock = threading.RLock()
+        self._arrived: set[str] = set()  # The attributes that came with the last version.
+        self._fingerprint: int | None = None
+        self._version: Version = ((0, b""), 0)  # The version that the fingerprint stands for.
+        self._newest: dict[_Process, int] = {}
+
+    @locked
+    def version_at(self, fingerprint: int) -> Version:
+        if fingerprint != self._fingerprint:
+            self._record(fingerprint, (os.getpid(), _token), next(_numbers))
+        return self._version
+
+    @locked
+    def apply_if_new(self, cls: type, version: Version, set_state: Callable[[type, Any], object], state: Any) -> None:
+        process, number = version
+        if number > self._newest.get(process, 0):
+            attributes = set(state[0])
+            set_state(cls, state)
+            for name in (self._arrived - attributes) & vars(cls).keys():
+                delattr(cls, name)
+            self._arrived = attributes
+            self._record(_fingerprint(cls), process, number)
+
+    def _record(self, fingerprint: int, process: _Process, number: int) -> None:
+        self._fingerprint = fingerprint
+        self._version = (process, number)
+        self._newest[process] = number
 
 
-_lineages: weakref.WeakKeyDictionary[type, _Lineage] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[type, _ClassHistory] = weakref.WeakKeyDictionary()
 
 
 def versioned(cls: Any, reduced: Any) -> Any:
@@ -58,36 +86,19 @@ def versioned(cls: Any, reduced: Any) -> Any:
 
 def version_of(cls: type) -> Version:
     """It is new whenever the class is found changed, even if that is back to an earlier state."""
-    lineage = _lineages.setdefault(cls, _Lineage(is_home=True))
-    current = _fingerprint(cls)
-    if (known := lineage.state) is None or known[0] != current:
-        known = lineage.state = (current, (os.getpid(), _token, next(_numbers)))
-        lineage.newest[known[1][:2]] = known[1][2]
-    return known[1]
+    return _histories.setdefault(cls, _ClassHistory(is_defined_here=True)).version_at(_fingerprint(cls))
 
 
 def update(cls: type, arrival: tuple[Version, Callable[[type, Any], object], Any]) -> None:
-    if not (lineage := _lineages.setdefault(cls, _Lineage(is_home=False))).is_home:
-        _apply_if_new(lineage, cls, *arrival)
-
-
-@locked
-def _apply_if_new(
-    lineage: _Lineage, cls: type, version: Version, set_state: Callable[[type, Any], object], state: Any
-) -> None:
-    if version[2] > lineage.newest.get(version[:2], 0):
-        attributes = set(state[0])
-        set_state(cls, state)
-        for name in (lineage.arrived - attributes) & vars(cls).keys():
-            delattr(cls, name)
-        lineage.arrived, lineage.state = attributes, (_fingerprint(cls), version)
-        lineage.newest[version[:2]] = version[2]
+    history = _histories.setdefault(cls, _ClassHistory(is_defined_here=False))
+    if not history.is_defined_here:
+        history.apply_if_new(cls, *arrival)
 
 
 def _fingerprint(cls: type) -> int:
     """A hash of the attributes and of all that they hold. It means nothing in another process."""
     pending: list[object] = [{name: value for name, value in vars(cls).copy().items() if name not in _CACHES}]
-    # A notebook's class shares its globals with all else from there, and they are brought up to date by themselves.
+    # The globals of a notebook's class are left out, since `watching` keeps those up to date.
     shared_globals = vars(sys.modules[lookup.MAIN]) if lookup.importable(cls) else None
     seen: set[int] = set()
     marks: list[object] = []
@@ -99,7 +110,8 @@ def _fingerprint(cls: type) -> int:
             marks.append(id(value))
         elif id(value) not in seen:
             seen.add(id(value))
-            pending += (held := _held_by(value, shared_globals))
+            held = _held_by(value, shared_globals)
+            pending += held
             marks += (id(kind), len(held))
     return hash(tuple(marks))
 
@@ -117,11 +129,12 @@ def _held_by(value: Any, shared_globals: object) -> list[object]:
     if kind is Cached:  # Its cache does not travel.
         return [value.__wrapped__]
     if issubclass(kind, np.ndarray | bytearray):
-        return [(array := np.asarray(value)).shape, str(array.dtype), zlib.crc32(array.tobytes())]
+        array = np.asarray(value)
+        return [array.shape, str(array.dtype), zlib.crc32(array.tobytes())]
     if issubclass(kind, torch.Tensor):
         return [Contents(value).digest]
     hidden: list[object] = []
-    with contextlib.suppress(Exception):  # Python may make it only now, which would look like a change later.
+    with contextlib.suppress(Exception):  # Python makes the dict lazily, which later would look like a change.
         object.__getattribute__(value, "__dict__")
     if _has_compiled_state(kind):
         with contextlib.suppress(Exception):  # The collector does not see what C holds, as in an `array.array`.

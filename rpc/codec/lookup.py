@@ -40,7 +40,8 @@ def importable(value: object) -> tuple[str, str] | None:
 
 def is_imported(value: object) -> bool:
     """Whether another process finds it by importing its module."""
-    return (found := importable(value)) is not None and found[0] != MAIN
+    module, _ = importable(value) or (MAIN, "")
+    return module != MAIN
 
 
 def text_attribute(value: object, name: str) -> str:
@@ -63,7 +64,9 @@ def globals_in(code: CodeType, operations: tuple[str, ...] = _USE_A_GLOBAL) -> t
 
 def main_name(value: object) -> str | None:
     """For a function or class whose module is `__main__`: the name that it goes by, if it has one."""
-    if found := importable(value):
-        return found[1]
-    name: str = getattr(value, "__qualname__", "<")
+    found = importable(value)
+    if found is not None:
+        _, name = found
+        return name
+    name = getattr(value, "__qualname__", "<")
     return name if "<" not in name and value in fetched else None

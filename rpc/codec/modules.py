@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from . import lookup, ties
-from .tensors import DTYPE_NAMES, Reduced, bytes_of, has_own_memory
+from .reducing import PickledCall, Reduced, set_attributes
+from .tensors import DTYPE_NAMES, bytes_of, has_own_memory
 
 _DYNAMO = "torch._dynamo.eval_frame"  # Slow to import, and no value needs it unless the program has imported it.
 
@@ -43,23 +44,17 @@ def _new_parametrized(original_class: Any, tensor_names: list[str]) -> Any:
     return module
 
 
-class _Compiler:
+def _compiler_like(context: Any) -> PickledCall:
     """Pickles as a new decorator with the settings of an earlier `torch.compile`, and none of its process's state."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def __reduce__(self) -> Reduced:
-        context = self._context
-        if not isinstance(context, sys.modules[_DYNAMO].OptimizeContext):  # It turns compiling off.
-            return type(context), ()
-        backend = context.callback
-        while hasattr(backend, "_torchdynamo_orig_backend"):
-            backend = backend._torchdynamo_orig_backend
-        settings = {"nopython": context.fullgraph, "dynamic": context._dynamic}
-        if context._hooks is not None:
-            settings |= vars(context._hooks)
-        return _new_compiler, (backend, settings)
+    if not isinstance(context, sys.modules[_DYNAMO].OptimizeContext):  # It turns compiling off.
+        return PickledCall(type(context))
+    backend = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    settings = {"nopython": context.fullgraph, "dynamic": context._dynamic}
+    if context._hooks is not None:
+        settings |= vars(context._hooks)
+    return PickledCall(_new_compiler, backend, settings)
 
 
 def _new_compiler(backend: Callable[..., Any], settings: dict[str, Any]) -> Any:
@@ -71,11 +66,7 @@ def _new_compiler(backend: Callable[..., Any], settings: dict[str, Any]) -> Any:
 def _reduce_compiled(module: Any) -> Reduced:
     # The wrapper's own hooks are in its state.
     state = {name: value for name, value in vars(module).items() if name not in module._opt_mod_attributes}
-    return operator.call, (_Compiler(module.dynamo_ctx), module._orig_mod), state, None, None, _update_attributes
-
-
-def _update_attributes(module: nn.Module, state: dict[str, Any]) -> None:
-    vars(module).update(state)
+    return operator.call, (_compiler_like(module.dynamo_ctx), module._orig_mod), state, None, None, set_attributes
 
 
 def reduce_compiled_function(function: FunctionType) -> Reduced | None:
@@ -86,7 +77,7 @@ def reduce_compiled_function(function: FunctionType) -> Reduced | None:
     context = inspect.getclosurevars(function).nonlocals.get("self")
     if original is None or context is None:
         return None
-    return operator.call, (_Compiler(context), original)
+    return operator.call, (_compiler_like(context), original)
 
 
 def buffers_of(module: nn.Module) -> list[Tensor]:
@@ -105,13 +96,13 @@ def _is_buffer(value: Any) -> bool:
 
 
 def resizable(build: Callable[..., Tensor], args: Any) -> Tensor:
-    """A received tensor lies in memory that torch did not allocate, and so cannot replace."""
+    """A received tensor lies in memory that torch did not allocate and cannot resize, so it is copied."""
     tensor = build(*args)
     return tensor if tensor.untyped_storage().resizable() else tensor.clone()
 
 
 def make_resizable(tensors: Iterable[Tensor]) -> None:
-    """For tensors that have been made already. Those of them that are tied stay so."""
+    """Like `resizable`, for tensors that have been rebuilt already. Those that are tied stay tied."""
     copies: dict[torch.UntypedStorage, Tensor] = {}
     with torch._C.DisableTorchFunctionSubclass():
         for tensor in tensors:

@@ -1,4 +1,4 @@
-"""Values that are taken now and opened later."""
+"""Values that are encoded now and decoded later, perhaps many times."""
 
 from __future__ import annotations
 

@@ -8,19 +8,19 @@ from typing import Protocol
 
 
 class Message(Protocol):
-    # Objects that keep still while they are read put here what lets them go.
+    # An object that is locked while the message reads it adds a function that unlocks it.
     releases: list[Callable[[], object]]
 
 
-class _ThisThread(threading.local):
-    # It is no context variable, since a destructor may make a call, and Python 3.11 crashes if that sets one while the
-    # interrupted code is setting one.
+class _PicklingThread(threading.local):
+    # This cannot be a context variable. A destructor may make a call, and Python 3.11 crashes if the destructor sets a
+    # context variable while the code that it interrupted is setting one.
     encoder: Message | None = None
 
 
-this_thread = _ThisThread()
+this_thread = _PicklingThread()
 
-# Is shown each value that a message reads, and holds off whatever would change it until the message's releases run.
+# A guard sees each value that a message reads, and delays whatever would change it until the message's releases run.
 Guard = Callable[[Message, object], None]
 
 
@@ -28,5 +28,6 @@ def _no_guard() -> Guard | None:
     return None
 
 
-# For what is pickled outside a message's own encoder. The core replaces it once there are tensors to guard.
+# Makes the guard for a notebook's globals, which are pickled outside the message's own encoder. The core replaces this
+# function once there are tensors to guard.
 new_guard: Callable[[], Guard | None] = _no_guard

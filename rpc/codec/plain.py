@@ -1,7 +1,7 @@
-"""The quick way to encode: the compiled walker, and what it is told about the objects that it does not know.
+"""The fast pickler, which is written in C, and the reducer that it calls for objects that it does not know.
 
-It writes the same kind of pickle as `Encoder`, which takes over whenever the walker gives up. So nothing here may run a
-`__reduce__` or `__getstate__` of the program's, which would then run twice.
+It writes the same kind of pickle as `Encoder`, which starts again whenever the fast pickler gives up. So nothing here
+may run a `__reduce__` or `__getstate__` of the program's, which would then run twice.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from .cached import Cached
 from .encoder import SPECIAL, Terms
 from .message import Encoded
 
-# Up to this many bytes of a message's tensors go into the pickle, and so through the mailbox with no block to lend.
+# Up to this many bytes of a message's tensors go into the pickle, which saves taking shared memory for them.
 _INLINE_A_MESSAGE = 32 << 10
 _HEAP_TYPE = 1 << 9
 _HARMLESS = frozenset({OrderedDict, defaultdict, deque, set, frozenset, slice, range, bytearray, functools.partial})
@@ -38,10 +38,14 @@ _SCALARS = frozenset(np.dtype(each).type for each in "?bBhHiIlLefd")
 _FOR_THE_ENCODER = frozenset({*SPECIAL, Cached, *library.KINDS})
 _known_to_cloudpickle = cloudpickle.Pickler.dispatch_table.maps[0]
 _registered = copyreg.dispatch_table
-_TENSOR, _PARAMETER, _ARRAY = torch.Tensor, torch.nn.Parameter, np.ndarray
+_are_modules_by_value = cloudpickle.list_registry_pickle_by_value
+_TENSOR = torch.Tensor
+_PARAMETER = torch.nn.Parameter
+_ARRAY = np.ndarray
 
 
 def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Tensor]) -> object:
+    """Returns what `__reduce__` would, or opcodes to write as they are, or None to give up."""
     kind: Any = type(value)
     if kind in _registered:
         return (complex, (value.real, value.imag)) if _registered[kind] is _PICKLE_COMPLEX else None
@@ -49,9 +53,7 @@ def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Ten
         return _reduce_tensor(value, kind is _PARAMETER, differentiable)
     if kind is FunctionType or kind is BuiltinFunctionType or issubclass(kind, type):
         return _OPCODES.get(id(value)) or _reduce_definition(value)
-    if kind in _HARMLESS or _pickles_by_default(kind):
-        return value.__reduce_ex__(5)
-    if kind.__reduce_ex__ is Enum.__reduce_ex__:
+    if kind in _HARMLESS or _pickles_by_default(kind) or kind.__reduce_ex__ is Enum.__reduce_ex__:
         return value.__reduce_ex__(5)
     if kind is RRef:
         handles.append(value)
@@ -60,16 +62,19 @@ def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Ten
         return kind, (value.item(),)
     if kind is torch.dtype:
         return _by_name(f"torch:{tensors.DTYPE_NAMES[value]}".encode())
-    if kind is ModuleType and sys.modules.get(name := value.__name__) is value and not _are_modules_by_value():
-        return importlib.import_module, (name,)
+    if kind is ModuleType:
+        name = value.__name__
+        if sys.modules.get(name) is value and not _are_modules_by_value():
+            return importlib.import_module, (name,)
     return None
 
 
 def _reduce_tensor(tensor: torch.Tensor, is_parameter: bool, differentiable: list[torch.Tensor]) -> object:
-    """The walker meets the detached tensor next, and gives up unless that is plain."""
+    """The fast pickler meets the detached tensor next, and gives up unless that is plain."""
     if vars(tensor) or tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_cpu:
         return None
-    size, room = tensor.nbytes, tensor.untyped_storage().nbytes()
+    size = tensor.nbytes
+    room = tensor.untyped_storage().nbytes()
     # A parameter with room to spare may lie inside another tensor; see `ties`.
     if (is_parameter and size < room) or room < tensor.storage_offset() * tensor.itemsize + size:
         return None
@@ -91,19 +96,20 @@ def _pickles_by_default(kind: Any) -> bool:
     )
 
 
-_are_modules_by_value = cloudpickle.list_registry_pickle_by_value
-
-
 def _reduce_definition(value: Any) -> object:
     if _are_modules_by_value():
         return None
     if type(value) is FunctionType and value.__name__ == "<lambda>":
         return code.reduce(value)
     if getattr(value, "__module__", None) in names.MAIN_MODULES:
-        if in_main := decoder.reduce_main(value):
+        in_main = decoder.reduce_main(value)
+        if in_main is not None:
             return in_main
-    elif named := names.label_of(value):
-        return _by_name(named[0])
+    else:
+        named = names.label_of(value)
+        if named is not None:
+            label, _ = named
+            return _by_name(label)
     return code.reduce(value) if type(value) is FunctionType else None
 
 
@@ -111,7 +117,7 @@ def _by_name(label: bytes) -> bytes | None:
     return None if b"\n" in label else pickle.GLOBAL + label.replace(b":", b"\n", 1) + b"\n"
 
 
-# What many messages name is not looked up each time.
+# Many messages name these, so their opcodes are prepared once.
 _OPCODES = {
     id(each): _by_name(f"{each.__module__}:{each.__name__}".encode())
     for each in (decoder.retyped, decoder.handle, OrderedDict)
@@ -123,15 +129,17 @@ def _give_up(*_: object) -> None:
     return None
 
 
-_walk = _give_up if compiled.absence else compiled.extension.walk
-_PROLOGUE, _MEMO_SIZE, _SMALL = pickle.PROTO + b"\5" + decoder.PROLOGUE, len(decoder.MEMOIZED), tensors.INLINE_BYTES
+_dump = _give_up if compiled.absence else compiled.extension.walk
+_PROLOGUE = pickle.PROTO + b"\5" + decoder.PROLOGUE
+_MEMO_SIZE = len(decoder.MEMOIZED)
+_SMALL = tensors.INLINE_BYTES
 
 
 def encode(value: object, terms: Terms) -> Encoded | None:
-    """None if the value is not plain or is over a limit, or if there is no walker."""
+    """None if the value is not plain or is over a limit, or if the extension was not built."""
     if terms.maps_the_cpu or _TENSOR in _registered or _ARRAY in _registered:
         return None
-    fields = _walk(
+    fields = _dump(
         _reduce, _PROLOGUE, _MEMO_SIZE, _SMALL, _INLINE_A_MESSAGE, value, terms.max_message_bytes, terms.max_tensors
     )
     if fields is None:

@@ -1,8 +1,8 @@
-"""Exceptions between processes. Those of a chain are pickled apart, so one that cannot be loaded costs no other."""
+"""Sends exceptions to other processes. Each of a chain has its own pickle, so one that fails does not lose the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from farcall.rpc.errors import RpcError
@@ -30,7 +30,8 @@ class _Portable:
     """Pickles as an exception. What cannot be pickled is replaced by its `repr`."""
 
     def __init__(self, error: BaseException, can_pickle: Callable[[object], bool]) -> None:
-        self._error, self._can_pickle = error, can_pickle
+        self._error = error
+        self._can_pickle = can_pickle
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self._error
@@ -63,41 +64,40 @@ def pack(error: BaseException, dump: Callable[[object], Any], try_dump: Callable
         return False
 
     chain: list[tuple[BaseException, tuple[int, int] | None]] = [(error, None)]
-    places, links = {id(error): 0}, []
+    places = {id(error): 0}
+    links = []
     for place, (each, member_of) in enumerate(chain):
-        for earlier in _earlier(each, place):
-            if id(earlier[0]) not in places and len(chain) < failures.LONGEST_CHAIN:
-                places[id(earlier[0])] = len(chain)
-                chain.append(earlier)
+        cause, context, suppress = failures.links_of(each)
+        members = [(member, (place, index)) for index, member in enumerate(_members(each))]
+        for earlier, in_group in [*members, (cause, None), (context, None)]:
+            if earlier is not None and id(earlier) not in places and len(chain) < failures.LONGEST_CHAIN:
+                places[id(earlier)] = len(chain)
+                chain.append((earlier, in_group))
         pickled = None
         if member_of is None:
             with failures.whatever_it_raises():
                 pickled = dump(_Portable(each, can_pickle))
-        cause, context, suppress = failures.links_of(each)
         summary = failures.summary(each)
         links.append(Link(summary, pickled, member_of, places.get(id(cause)), places.get(id(context)), suppress))
     return links
 
 
-def _earlier(error: BaseException, place: int) -> Iterator[tuple[BaseException, tuple[int, int] | None]]:
-    yield from ((member, (place, index)) for index, member in enumerate(_members(error)))
-    yield from ((each, None) for each in failures.links_of(error)[:2] if each is not None)
-
-
 def unpack(links: Sequence[Link], load: Callable[[Any], object], worker: str, name: str) -> BaseException:
-    """`name` is of the function that raised it."""
+    """`name` is that of the function which raised the exception."""
     chain: list[BaseException] = []
     for link in links:
         error: Any = None
         with failures.whatever_it_raises():
             if link.member_of is not None:
-                error = _members(chain[link.member_of[0]])[link.member_of[1]]
+                group, index = link.member_of
+                error = _members(chain[group])[index]
             elif link.pickled is not None:
                 error = load(link.pickled)
         if not failures.is_exception(error):
             error = RpcError(f"{name} on {worker!r} raised an exception that cannot be rebuilt here. {link.summary}")
         chain.append(error)
     for error, link in zip(chain, links, strict=True):
-        cause, context = (None if place is None else chain[place] for place in (link.cause, link.context))
+        cause = None if link.cause is None else chain[link.cause]
+        context = None if link.context is None else chain[link.context]
         failures.set_links(error, cause, context, link.suppress_context)
     return chain[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .tensors import Reduced
+from .reducing import Reduced
 
 KINDS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 

@@ -9,22 +9,22 @@ from __future__ import annotations
 import threading
 import weakref
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
+from farcall.backends.interrupts import Deferred
 from farcall.backends.locks import locked
 
 from .lookup import MAIN, MISSING
 
 
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Binding:
     """One state of one global. A later state has a higher stamp."""
 
-    __slots__ = ("__weakref__", "replaced_value", "scope", "stamp")
-
-    def __init__(self, scope: SharedGlobals, stamp: int) -> None:
-        self.scope = scope
-        self.stamp = stamp
-        self.replaced_value: Any = MISSING  # While the binding is the latest, its value is in the scope itself.
+    scope: SharedGlobals
+    stamp: int
+    replaced_value: Any = MISSING  # While the binding is the latest, its value is in the scope itself.
 
 
 Bindings = dict[str, Binding]
@@ -40,10 +40,14 @@ class SharedGlobals(dict[str, Any]):
         self._replaced: set[weakref.ref[Binding]] = set()
 
     def bind(self, name: str, stamp: int, value: object) -> Binding:
-        """Take in a state that has arrived. It replaces an earlier one, and never a later one."""
-        binding = self.by_stamp.get(stamp)
-        if binding is not None:
-            return binding
+        """Take in a state that has arrived. It replaces an earlier one, and never a later one.
+
+        Only the thread that holds the lock of its `Fetched` calls this.
+        """
+        with Deferred():
+            return self.by_stamp.get(stamp) or self._add(name, stamp, value)
+
+    def _add(self, name: str, stamp: int, value: object) -> Binding:
         binding = Binding(self, stamp)
         self.by_stamp[stamp] = binding
         latest = self.latest.get(name)
@@ -70,10 +74,10 @@ class SharedGlobals(dict[str, Any]):
 
 
 class _GlobalsByCall(SharedGlobals):
-    """Python reads each global and builtin through `__getitem__`, so a scope has this class only while it must."""
+    """This slows each read of a global or a builtin, so a scope has this class only while a replaced value is held."""
 
     def __getitem__(self, name: str) -> Any:
-        # `bind` keeps the old value before it stores the new one, so reading in the opposite order misses no change.
+        # `_add` keeps the old value before it stores the new one, so reading in the opposite order misses no change.
         latest_value = dict.__getitem__(self, name)
         bindings = of_call.get()
         binding = bindings.get(name) if bindings else None

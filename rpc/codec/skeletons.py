@@ -18,14 +18,16 @@ from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID as _classes_by_
 from cloudpickle.cloudpickle import _get_or_create_tracker_id as _id_of
 from cloudpickle.cloudpickle import _lookup_class_or_track as _track
 
-from .tensors import Reduced
+from farcall.backends.interrupts import Deferred
+
+from .reducing import Reduced
 
 _SET_BY_ENUM = frozenset({"_name_", "_value_", "__objclass__", "_sort_order_", "_inverted_"})
 _made_here: weakref.WeakSet[type] = weakref.WeakSet()
 _hiding_hooks = threading.RLock()
 
 
-class _Member(NamedTuple):
+class _EnumMember(NamedTuple):
     name: str
     value: Any
     data: tuple[Any, ...]  # The arguments for the type that is mixed in, such as `int`.
@@ -59,7 +61,7 @@ def _find_or_make(
 ) -> type:
     cls: type | None = _classes_by_id.get(class_id)
     if cls is None:
-        with _hiding_hooks, _without_hooks(metaclass, bases):
+        with Deferred(), _hiding_hooks, _without_hooks(metaclass, bases):
             cls = _track(class_id, make(*args))
         _made_here.add(cls)
     return cls
@@ -67,7 +69,7 @@ def _find_or_make(
 
 @contextlib.contextmanager
 def _without_hooks(metaclass: type, bases: tuple[type, ...]) -> Iterator[None]:
-    """The hooks that came by value have run at home, and what they did arrives with the classes' attributes."""
+    """Hides the hooks that came by value. They ran on the sender, and their effects arrive with the attributes."""
     hooks = [(owner, "__init_subclass__") for base in bases for owner in base.__mro__]
     hooks += [(owner, name) for owner in metaclass.__mro__ for name in ("__prepare__", "__new__", "__init__")]
     with contextlib.ExitStack() as restore:
@@ -78,7 +80,7 @@ def _without_hooks(metaclass: type, bases: tuple[type, ...]) -> Iterator[None]:
         yield
 
 
-def _member(name: str, member: Any) -> _Member:
+def _member(name: str, member: Any) -> _EnumMember:
     data_type = member._member_type_
     data: tuple[Any, ...]
     if data_type.__new__ is object.__new__:
@@ -89,14 +91,14 @@ def _member(name: str, member: Any) -> _Member:
         data = data_type.__reduce__(member)[1]
     else:
         data = (member._value_,)
-    return _Member(name, member._value_, data)
+    return _EnumMember(name, member._value_, data)
 
 
 def _attributes_of(member: Enum) -> dict[str, Any]:
     return {name: value for name, value in vars(member).items() if name not in _SET_BY_ENUM}
 
 
-def _make_enum(metaclass: Any, name: str, qualname: str, bases: tuple[type, ...], members: list[_Member]) -> type:
+def _make_enum(metaclass: Any, name: str, qualname: str, bases: tuple[type, ...], members: list[_EnumMember]) -> type:
     """The members are made from their data, since the arguments that the class's own `__new__` took are gone."""
     remaining = iter(members)
 
@@ -115,8 +117,9 @@ def _make_enum(metaclass: Any, name: str, qualname: str, bases: tuple[type, ...]
     for each in members:
         namespace[each.name] = each.value
     cls: type = metaclass(name, bases, namespace)
-    for temporary in ("__new_member__", "__init__", "__setattr__") if members else ():
-        type.__delattr__(cls, temporary)
+    if members:
+        for temporary in ("__new_member__", "__init__", "__setattr__"):
+            type.__delattr__(cls, temporary)
     return cls
 
 

@@ -19,7 +19,7 @@ from . import tensors
 from .cached import Cached
 from .lookup import MISSING
 
-_NOT_NUMBERED = (type, FunctionType, Cached, CodeType, ModuleType, RRef)  # These have their own ways to stay one.
+_NOT_NUMBERED = (type, FunctionType, Cached, CodeType, ModuleType, RRef)  # These keep their identity otherwise.
 _next_numbers = itertools.count(1)
 _numbers: Any = WeakIdKeyDictionary()
 
@@ -39,7 +39,7 @@ def set_aside(index: int) -> Any:
 
 
 def size_of(value: object) -> int:
-    """For an object that was set aside."""
+    """The bytes that a copy of an object that was set aside would take."""
     if isinstance(value, torch.jit.ScriptModule):
         return sum(map(size_of, value.state_dict().values()))
     if isinstance(value, torch.Tensor):
@@ -52,7 +52,7 @@ class _WeakHandle(weakref.ref[RRef[Any]]):
 
 
 def copy_of(value: Any, copies: dict[int, Any]) -> Any:
-    """For an object that was set aside. `copies` keeps tied tensors tied."""
+    """Copies an object that was set aside. `copies` keeps tied tensors tied."""
     if isinstance(value, RRef):
         return _WeakHandle(value)
     if type(value) is torch.Tensor and not vars(value):  # This leaves its gradient and its graph behind.
@@ -72,15 +72,15 @@ class Snapshot(NamedTuple):
 
     def restore(self) -> tuple[Any, dict[int, object]]:
         """The value, and its objects by their originals' numbers. The value is MISSING if a reference in it is gone."""
-        aside = [each() or MISSING if type(each) is _WeakHandle else each for each in self.aside]
-        if any(each is MISSING for each in aside):
+        aside = [each() if type(each) is _WeakHandle else each for each in self.aside]
+        if any(each is None for each in aside):
             return MISSING, {}
-        unpickler = _Unpickler(self, aside)
+        unpickler = _SnapshotUnpickler(self, aside)
         value = unpickler.load()
         return value, unpickler.load()
 
 
-class _Unpickler(pickle.Unpickler):
+class _SnapshotUnpickler(pickle.Unpickler):
     def __init__(self, snapshot: Snapshot, aside: list[Any]) -> None:
         super().__init__(io.BytesIO(snapshot.data), buffers=map(bytearray, snapshot.buffers))
         self._aside = aside

@@ -12,9 +12,10 @@ import torch
 from farcall.backends.datapath import compiled
 from farcall.backends.datapath.buffers import all_memory
 
+from .reducing import Reduced
+
 INLINE_BYTES = 2048  # Up to this size a copy in the pickle is cheaper than a part.
 PLACEHOLDER = PickleBuffer(bytearray(1))
-Reduced = tuple[Any, ...]
 
 DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -121,7 +122,7 @@ def reduce_dense(tensor: torch.Tensor, size: int, parts: Parts) -> Reduced:
         return reduce_dense(tensor.detach().resolve_conj().resolve_neg(), size, parts)
     if not (is_contiguous or is_dense(tensor)):
         return reduce_dense(tensor.detach().contiguous(), size, parts)
-    # The storage is kept and not the tensor, which `tensor.data = other` would part from this memory.
+    # The storage keeps the memory alive. The tensor would not, after `tensor.data = other`.
     data = parts.add(tensor.data_ptr(), size, tensor.untyped_storage())
     # The stride of a dimension of one element can still say that an image has its channels last.
     strides = None if is_contiguous and tensor.ndim < 4 else tensor.stride()
@@ -141,7 +142,7 @@ def dense_in_python(data: Any, dtype: str, shape: tuple[int, ...] | None = None,
 
 
 def _start_extension() -> str:
-    """Returns why it cannot deal with this torch's tensors, if it cannot."""
+    """Returns why the extension cannot handle the tensors of this version of torch, or else nothing."""
     with torch.inference_mode(False), torch._C.DisableTorchFunction():
         samples = {name: torch.empty(1, dtype=DTYPES[name], device="cpu") for name in _PLAIN_DTYPES}
     arrays = {sample.dtype.str: sample for sample in (np.empty(1, code) for code in _PLAIN_ARRAY_CODES)}
@@ -182,10 +183,6 @@ def typed(build: Callable[..., torch.Tensor], args: Any, kind: Any, requires_gra
     return subclassed
 
 
-def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
-
-
 def pickles_itself(kind: type[torch.Tensor]) -> bool:
     """Whether a subclass is more than a plain tensor with a type and attributes."""
     plain = (torch.Tensor, torch.nn.Parameter)
@@ -197,7 +194,9 @@ def pickles_itself(kind: type[torch.Tensor]) -> bool:
 def reduce_array(array: np.ndarray[Any, Any], parts: Parts) -> Reduced:
     """For an array that holds no objects. It arrives writable, whatever it is here."""
     fortran = array.flags.f_contiguous and not array.flags.c_contiguous
-    size, dtype, shape = array.nbytes, array.dtype, array.shape
+    size = array.nbytes
+    dtype = array.dtype
+    shape = array.shape  # `ascontiguousarray` would give a scalar array one dimension.
     data: object
     if size <= INLINE_BYTES:
         data = bytearray(array.tobytes("F" if fortran else "C"))

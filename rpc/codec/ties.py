@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .tensors import DTYPE_NAMES, DTYPES, Reduced, bytes_spanned, is_dense
+from .reducing import Reduced
+from .tensors import DTYPE_NAMES, DTYPES, bytes_spanned, is_dense
 
 
 def _footprint(tensor: Tensor) -> Hashable | None:
@@ -31,16 +32,17 @@ class _Extent(NamedTuple):
 
 
 def _extent(tensor: Tensor) -> _Extent:
-    return _Extent(str(tensor.device), start := tensor.data_ptr(), start + bytes_spanned(tensor), tensor)
+    start = tensor.data_ptr()
+    return _Extent(str(tensor.device), start, start + bytes_spanned(tensor), tensor)
 
 
 class Ties:
-    """For the strided tensors of one message. Use it with subclasses' `__torch_function__` off."""
+    """Finds the ties among the strided tensors of one message. Use it with subclasses' `__torch_function__` off."""
 
     __slots__ = ("_by_footprint", "_others", "by_address", "inner")
 
     def __init__(self) -> None:
-        self.by_address: dict[int, Tensor] = {}  # The first at each. Most messages never need more than this.
+        self.by_address: dict[int, Tensor] = {}  # The first tensor at each address. Most messages need no more.
         self.inner: list[Tensor] = []  # Parameters that are only a part of their storage.
         self._others: list[Tensor] = []
         self._by_footprint: dict[Hashable, Tensor] = {}
@@ -49,19 +51,21 @@ class Ties:
         """How to make it from an earlier tensor, if one covers the same bytes."""
         if isinstance(tensor, torch.nn.Parameter) and tensor.nbytes < tensor.untyped_storage().nbytes():
             self.inner.append(tensor)
-        if (neighbour := self.by_address.setdefault(tensor.data_ptr(), tensor)) is tensor:
+        neighbour = self.by_address.setdefault(tensor.data_ptr(), tensor)
+        if neighbour is tensor:
             return None
         self._others.append(tensor)
         self._by_footprint.setdefault(_footprint(neighbour), neighbour)
         footprint = _footprint(tensor)
-        if footprint is None or (twin := self._by_footprint.setdefault(footprint, tensor)) is tensor:
+        earlier = self._by_footprint.setdefault(footprint, tensor)
+        if footprint is None or earlier is tensor:
             return None
         if is_dense(tensor):
-            return view_of, (twin, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), 0)
-        # The twin arrives without its gaps, and so with other strides.
-        dims = {stride: dim for dim, stride in enumerate(twin.stride()) if twin.shape[dim] > 1}
+            return view_of, (earlier, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), 0)
+        # The earlier tensor arrives without its gaps, and so with other strides.
+        dims = {stride: dim for dim, stride in enumerate(earlier.stride()) if earlier.shape[dim] > 1}
         order = [dims.get(stride, 0) for stride in tensor.stride()]
-        return reordered, (twin, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), order)
+        return reordered, (earlier, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), order)
 
     def at(self, addresses: Collection[int]) -> list[Tensor]:
         """The tensors that begin at these addresses."""
@@ -69,15 +73,19 @@ class Ties:
 
     def nestings(self) -> list[tuple[Any, ...]]:
         """The arguments of `nest`. A parameter may come before the tensor around it, so these follow the value."""
-        wanted, found = set(map(_footprint, self.inner)), []
+        wanted = set(map(_footprint, self.inner))
+        found = []
         extents = [_extent(each) for each in (*self.by_address.values(), *self._others) if _footprint(each)]
         outer = None
         for each in sorted(extents, key=lambda each: (each.device, each.start, -each.end)):
             tensor = each.tensor
             if outer is None or each.device != outer.device or each.end > outer.end:
-                outer = each if is_dense(tensor) else outer
-            elif _footprint(tensor) in wanted and not (distance := each.start - outer.start) % tensor.itemsize:
-                place = (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), distance // tensor.itemsize)
+                if is_dense(tensor):
+                    outer = each
+                continue
+            offset, misalignment = divmod(each.start - outer.start, tensor.itemsize)
+            if _footprint(tensor) in wanted and not misalignment:
+                place = (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), offset)
                 found.append((tensor, outer.tensor, *place))
         return found
 

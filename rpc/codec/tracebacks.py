@@ -5,9 +5,7 @@ from __future__ import annotations
 import traceback
 from types import FrameType, FunctionType, TracebackType
 
-from .tensors import Reduced
-
-Place = tuple[str, str, int]  # A file, a function and a line.
+from .reducing import Reduced
 
 
 def reduce(first: TracebackType) -> Reduced:
@@ -15,7 +13,7 @@ def reduce(first: TracebackType) -> Reduced:
     return _rebuild, (places,)
 
 
-def _rebuild(places: list[Place]) -> TracebackType | None:
+def _rebuild(places: list[tuple[str, str, int]]) -> TracebackType | None:
     rebuilt = None
     for filename, function, line in reversed(places):
         # With no instruction to point at, Python prints the given line and underlines nothing.
@@ -28,7 +26,7 @@ def _template():  # type: ignore[no-untyped-def]
 
 
 def _frame_in(filename: str, function: str) -> FrameType:
-    """That of a generator which never runs. Any other would keep the frames of its callers, and so the message."""
+    """The frame of a generator that never runs. Any other would keep its callers' frames, and so the message, alive."""
     code = _template.__code__.replace(co_filename=filename, co_name=function, co_qualname=function)
     frame: FrameType = FunctionType(code, {})().gi_frame
     return frame

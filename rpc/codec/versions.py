@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -16,47 +17,48 @@ from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 
 from .lookup import MAIN
-from .watching import Methods, Watch
+from .watching import DefinitionWatch, Methods
 
 _MAIN_LABEL = f"{MAIN}:".encode()
 _METHODS = "/methods/"
 _KEPT_VERSIONS = 1024
 _MOST_IN_A_MESSAGE = 256
 
-given_to_all: set[str] = set()  # The names of `__main__` that a launcher put here, and so in its other workers too.
+given_to_all: set[str] = set()  # The names that a launcher put into the `__main__` of each of its workers.
 
 
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Definition:
     """One version of a `__main__` name that this process sent, or of the `Methods` of an object."""
 
-    __slots__ = ("__weakref__", "name", "value", "version", "watch")
-
-    def __init__(self, name: str, value: object, version: int) -> None:
-        self.name = name
-        self.value = value
-        self.version = version
-        # None while the receivers are taken to have their own. Watching it would only slow their calls.
-        self.watch: Watch | None = None
+    name: str
+    value: object
+    version: int
+    # None while the receivers are taken to have their own. Watching it would only slow their calls.
+    watch: DefinitionWatch | None = None
 
     @property
     def title(self) -> str:
         return self.name.partition(_METHODS)[0]
 
-    def watched(self) -> Watch:
+    def is_current(self, value: object) -> bool:
+        return self.value is value and (self.watch is None or self.watch.is_current())
+
+    def watched(self) -> DefinitionWatch:
         if self.watch is None:
-            self.watch = Watch(self.name, self.value)
+            self.watch = DefinitionWatch(self.name, self.value)
         return self.watch
 
 
 class _Mentions(threading.local):
-    """The watched definitions that this thread has lately named in messages, each after the mark of its time."""
+    """The watched definitions that this thread has lately named in messages, each with the `mark` at that moment."""
 
     def __init__(self) -> None:
         self.recent: deque[tuple[int, Definition]] = deque(maxlen=_MOST_IN_A_MESSAGE)
 
 
 def methods_in(named: Sequence[Definition], called: object) -> Definition | None:
-    """What an object may use later, if a call of this function that named these definitions has made it."""
+    """The code that an object may run later. It is made by a call of `called` that names these definitions."""
     reached = {key: each for definition in named for key, each in definition.watched().reached.items()}
     if not isinstance(called, type):
         reached.pop(id(called), None)
@@ -94,11 +96,7 @@ class Definitions:
     def of(self, name: str, value: object) -> Definition:
         definition = self._latest.get(name)
         was_watched = definition is not None and definition.watch is not None
-        if (
-            definition is None
-            or definition.value is not value
-            or (was_watched and not definition.watched().is_current())
-        ):
+        if definition is None or not definition.is_current(value):
             definition = Definition(name, value, next(_versions))
             if was_watched or type(value) is Methods or _is_only_here(name, value):
                 definition.watched()
@@ -114,7 +112,9 @@ class Definitions:
 
     def named_since(self, mark: int, label: bytes = b"") -> list[Definition]:
         """The watched definitions in a message that this thread has encoded since the mark, and in its label."""
-        named = [definition for at, definition in self._mentions.recent if at > mark] if mark != self.mark else []
+        named = []
+        if mark != self.mark:
+            named = [definition for at, definition in self._mentions.recent if at > mark]
         if label.startswith(_MAIN_LABEL):
             called = self._by_version.get(int(label.rpartition(b":")[2]))
             if called is not None and called.watch is not None:

@@ -28,16 +28,21 @@ class GlobalState(NamedTuple):
     """One state of one global. It keeps none of the program's data alive."""
 
     stamp: int  # A later state has a higher one.
-    is_value: Callable[[object], bool]
+    is_value: Callable[[object], bool]  # Tells whether an object is the one that the global was bound to.
     digest: bytes
     is_defined: bool
     is_readable: bool
     can_be_copied: bool
-    numbers: frozenset[int]  # Of the objects in it.
+    numbers: frozenset[int]  # The `number_of` each object in it.
     definitions: list[Any]  # The functions and classes in it.
 
 
-class _Globals:
+class GlobalNow(NamedTuple):
+    value: Any  # MISSING if it is not defined.
+    state: GlobalState
+
+
+class _MainGlobals:
     """A receiver fetches some time after the call, when the program may have gone on. So recent states are kept."""
 
     def __init__(self) -> None:
@@ -47,20 +52,18 @@ class _Globals:
         self._snapshots: OrderedDict[int, Snapshot] = OrderedDict()  # By stamp, the least recently used first.
         self._snapshot_bytes = 0
 
-    def look_at(self, name: str) -> tuple[Any, GlobalState]:
-        """A global's present value, or MISSING, and its state."""
+    def look_at(self, name: str) -> GlobalNow:
         value = vars(sys.modules[lookup.MAIN]).get(name, lookup.MISSING)
         known = self._states.get(name)
-        if known is not None and not known.is_value(value):
-            known = None
-        needs_no_copy = known is not None and (self.snapshot_at(known.stamp) is not None or not known.can_be_copied)
-        if known is not None and needs_no_copy and (value is lookup.MISSING or type(value) in _UNCHANGING):
-            return value, known
-        known_digest = known.digest if known is not None and needs_no_copy else None
-        contents = Contents(value, copy_up_to=LARGEST_SNAPSHOT, unless_digest=known_digest)
-        if known is not None and contents.digest == known_digest:
-            return value, known
-        return value, self._record(name, value, contents)
+        if known is None or not known.is_value(value) or (known.can_be_copied and not self.snapshot_at(known.stamp)):
+            contents = Contents(value, copy_up_to=LARGEST_SNAPSHOT)
+        elif value is lookup.MISSING or type(value) in _UNCHANGING:
+            return GlobalNow(value, known)
+        else:
+            contents = Contents(value, copy_up_to=LARGEST_SNAPSHOT, unless_digest=known.digest)
+            if contents.digest == known.digest:
+                return GlobalNow(value, known)
+        return GlobalNow(value, self._record(name, value, contents))
 
     @locked
     def _record(self, name: str, value: object, contents: Contents) -> GlobalState:
@@ -86,7 +89,7 @@ class _Globals:
         return state
 
     def last_numbers(self, name: str) -> frozenset[int]:
-        """Of the objects that a global held when it was last looked at."""
+        """The numbers of the objects that a global held when it was last looked at."""
         state = self._states.get(name)
         return frozenset() if state is None else state.numbers
 
@@ -113,14 +116,14 @@ class _Receivers:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.all_have: frozenset[str] | None = None  # None until one has fetched something.
+        self.all_have: frozenset[str] | None = None  # The names that all have. None until one has fetched.
 
     @locked
-    def note(self, present: list[str]) -> None:
+    def record(self, present: list[str]) -> None:
         self.all_have = frozenset(present) if self.all_have is None else self.all_have.intersection(present)
 
 
-main_globals = _Globals()
+main_globals = _MainGlobals()
 receivers = _Receivers()
 
 
@@ -128,18 +131,18 @@ class Methods(tuple[Any, ...]):
     """The classes and functions that an object on another worker may use once it is built."""
 
 
-class Watch:
+class DefinitionWatch:
     """The state of all that one function or class uses, directly or through others."""
 
     def __init__(self, name: str, definition: object) -> None:
         self.states: dict[str, GlobalState] = {}
         self.assigned: set[str] = set()  # The globals that its code assigns or deletes.
         self.reached: dict[int, Any] = {}  # The functions and classes, by their ids.
-        self.own_stamp = 0  # Unless it is itself a global.
+        self.own_stamp = 0  # It stays 0 unless the definition is itself a global.
         self._definition = definition
         self._own_digest: bytes | None = None
         self._versions: dict[type, local_classes.Version] = {}
-        self._skipped: set[str] = set()
+        self._skipped: set[str] = set()  # The names that were not followed, since all receivers had their own.
         scope = vars(sys.modules[lookup.MAIN])
         if scope.get(name) is definition:
             pending = self._add_global(name)
@@ -174,12 +177,12 @@ class Watch:
     def _add_global(self, name: str) -> list[Any]:
         if name in self.states:
             return []
-        _, self.states[name] = main_globals.look_at(name)
+        self.states[name] = main_globals.look_at(name).state
         return list(self.states[name].definitions)
 
     def _add_class(self, cls: type) -> list[Any]:
         self._versions[cls] = local_classes.version_of(cls)
-        # One by one, since some of the attributes that Python gives a class cannot be pickled.
+        # They are read one by one, since some of the attributes that Python gives a class cannot be pickled.
         held = (type(cls), *cls.__bases__, *vars(cls).copy().values())
         return [each for value in held for each in Contents(value).definitions]
 
@@ -191,6 +194,6 @@ class Watch:
             return False
         if self._own_digest is not None and Contents(self._definition).digest != self._own_digest:
             return False
-        if any(main_globals.look_at(name)[1].stamp != state.stamp for name, state in self.states.items()):
+        if any(main_globals.look_at(name).state.stamp != state.stamp for name, state in self.states.items()):
             return False
         return self.are_classes_current()

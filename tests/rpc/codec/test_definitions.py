@@ -23,7 +23,7 @@ from farcall import rpc
 runs = []
 
 
-def test_a_local_class_that_comes_home_is_left_alone(farcall_job):
+def test_a_local_class_that_comes_back_is_left_alone(farcall_job):
     seen = []
 
     class Probe:
@@ -115,7 +115,7 @@ def test_cached_functions_and_methods_go_wherever_plain_ones_do(farcall_job):
     assert rpc.rpc_sync(1, Table().look_up, (10,)) == rpc.remote(1, Table).rpc_sync().look_up(10) == 55
 
 
-def test_a_cached_method_of_a_serial_object_takes_its_turn():
+def test_a_cached_method_of_a_serial_object_waits_for_its_other_methods():
     inside, go_on = threading.Event(), threading.Event()
 
     @rpc.serial
@@ -217,7 +217,7 @@ def test_using_a_local_class_does_not_change_it(farcall_job):
     runs.clear()
 
 
-def test_a_local_class_that_comes_home_from_spawn_is_left_alone():
+def test_a_local_class_that_comes_back_from_spawn_is_left_alone():
     class Probe:
         shared = []  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""Modules that arrive as usable as they were at home."""
+"""Modules that arrive as usable as they were on the sender."""
 
 import pytest
 import torch

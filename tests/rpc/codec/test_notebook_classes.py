@@ -1,4 +1,4 @@
-"""A class from a notebook gives the same answers on a worker as at home."""
+"""A class from a notebook gives the same answers on a worker as in the notebook."""
 
 import contextvars
 import sys
@@ -146,7 +146,7 @@ CELLS = {
 
 
 @pytest.mark.parametrize("cell", CELLS)
-def test_it_answers_as_at_home(farcall_job, cell):
+def test_it_answers_as_in_the_notebook(farcall_job, cell):
     scope = vars(sys.modules["__main__"])
     exec(IMPORTS + textwrap.dedent(CELLS[cell]), scope)
     assert [rpc.rpc_sync(1, scope["probe"]) for _ in range(2)] == [scope["probe"]()] * 2

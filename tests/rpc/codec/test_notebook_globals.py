@@ -19,8 +19,9 @@ PRELUDE = "import collections, dataclasses, functools, numpy as np, torch\n"
 
 
 @pytest.fixture(autouse=True)
-def fresh_notebook():
+def fresh_notebook(monkeypatch):
     scope = vars(sys.modules["__main__"])
+    monkeypatch.delitem(scope, "__file__", raising=False)  # pytest's script has one, and a notebook does not.
     before = set(scope)
     yield
     for name in set(scope) - before:
@@ -89,16 +90,16 @@ def test_what_the_worker_keeps_stays_when_another_global_changes(farcall_job):
     run("""
         config, log, count, model = {"step": 0}, [], 0, torch.nn.Linear(1, 1)
         model.bias.data.zero_()
-        class Tally:
+        class Counter:
             total = 0
-            def add(self): Tally.total += 1; return Tally.total, config["step"]
+            def add(self): Counter.total += 1; return Counter.total, config["step"]
         @functools.cache
         def load(): return []
         def work(own=[]):
             global count
             count += 1
             for each in (log, own, load()): each.append(1)
-            return count, len(log), len(own), len(load()), model.bias.data.add_(1).item(), *Tally().add()
+            return count, len(log), len(own), len(load()), model.bias.data.add_(1).item(), *Counter().add()
     """)
     call("work")
     run("config['step'] = 7")

@@ -1,4 +1,4 @@
-"""The compiled walker against the reference, `Encoder`. Either's message must give the same value on any receiver."""
+"""The fast pickler against the reference, `Encoder`. Either's message must give the same value on any receiver."""
 
 import collections
 import copyreg
@@ -49,7 +49,7 @@ def decode(encoded, dense=tensors.dense):
         return decoder.Incoming(None, copy.parts, (), None).decode(copy.data)
 
 
-def walked(value):
+def fast_round_trip(value):
     encoded = plain.encode(value, TERMS)
     assert encoded is not None
     return decode(encoded)
@@ -183,15 +183,15 @@ def test_the_two_codecs_agree():
 def test_what_jobs_send_takes_the_quick_way():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     for value in (model.state_dict(), [Step(torch.ones(4), np.float32(1))], {"image": np.ones((84, 84), np.uint8)}):
-        assert outline(walked(value), {}) == outline(value, {})
-    assert walked(model.state_dict())._metadata == model.state_dict()._metadata
+        assert outline(fast_round_trip(value), {}) == outline(value, {})
+    assert fast_round_trip(model.state_dict())._metadata == model.state_dict()._metadata
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(views(plain_tensors | arrays))
 def test_a_view_takes_the_quick_way_and_arrives_as_it_does_by_the_other(view):
     wanted = decode(encoder.Encoder().encode(view, TERMS))
-    assert outline(arrived := walked(view), {}) == outline(wanted, {})
+    assert outline(arrived := fast_round_trip(view), {}) == outline(wanted, {})
     assert isinstance(view, np.ndarray) or arrived.stride() == wanted.stride()
 
 
@@ -212,7 +212,7 @@ def test_each_tensor_that_requires_grad_is_adopted_once_under_its_index():
 
 
 def test_rarer_scalars_do_not_send_a_message_the_slow_way():
-    assert walked(value := [Move.LEFT, 1j, bytearray(b"a")]) == value
+    assert fast_round_trip(value := [Move.LEFT, 1j, bytearray(b"a")]) == value
 
 
 def test_an_exception_under_a_torch_mode_is_not_swallowed():
@@ -255,13 +255,13 @@ def test_a_small_parameter_or_transposed_tensor_with_a_shrunk_storage_is_refused
 def test_channels_stay_last(shape):
     layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     weight = torch.rand(shape).to(memory_format=layout)
-    for arrived in (walked(weight), decode(encoder.Encoder().encode(weight, TERMS))):
+    for arrived in (fast_round_trip(weight), decode(encoder.Encoder().encode(weight, TERMS))):
         assert arrived.stride() == weight.stride() and arrived.equal(weight)
 
 
 def test_a_rebuilt_tensor_is_writable_and_has_a_storage_of_its_own():
     for size in (4, 1000, 2000, 100_000):
-        first, second = walked([torch.zeros(size), torch.zeros(size)])
+        first, second = fast_round_trip([torch.zeros(size), torch.zeros(size)])
         first += 1
         assert not second.any() and first.untyped_storage().nbytes() == first.nbytes and not first._is_view()
         assert first.data_ptr() % first.itemsize == 0
@@ -274,7 +274,7 @@ class Counted:
         Counted.reductions += 1
 
 
-def test_the_walker_gives_up_without_running_the_programs_reducers():
+def test_the_fast_pickler_gives_up_without_running_the_programs_reducers():
     tied, deep, named = torch.ones(2), [], torch.ones(2)
     for _ in range(200):
         deep = [deep]
@@ -324,12 +324,12 @@ def test_a_shape_that_does_not_fit_its_bytes_never_reaches_outside_them(shape):
 
 def test_a_function_takes_its_current_globals_closure_and_defaults(monkeypatch):
     def send(offset):
-        return walked(lambda number, factor=offset: [number * SCALE + offset, [factor for _ in "a"]])
+        return fast_round_trip(lambda number, factor=offset: [number * SCALE + offset, [factor for _ in "a"]])
 
     assert send(1)(2) == [7, [1]]
     monkeypatch.setitem(globals(), "SCALE", 10)
     assert send(5)(2) == [25, [5]] and send(1).__module__ == __name__
-    assert walked(functools.partial(lambda a, b: a - b, 3))(1) == 2
+    assert fast_round_trip(functools.partial(lambda a, b: a - b, 3))(1) == 2
 
 
 def test_a_function_takes_the_submodules_that_it_uses():
