@@ -45,11 +45,11 @@ class RRef(Generic[T]):
     _home: Home
     _id: int
     _owner: int
-    _slot: Any  # The value's cell on the owner, None elsewhere.
-    _claim: Any  # Elsewhere: what the ledger counts for this handle, until `_lifeline` is freed.
+    _slot: Any  # Holds the value on the owner. It is None on other workers.
+    _claim: Any  # On other workers, this handle's entry in the ledger. It is released when `_lifeline` is freed.
     _lifeline: object
     _creation: Any  # The state of the `remote` call, on the worker that made it.
-    _methods: Any  # Likewise, the code from a notebook that the value may use.
+    _methods: Any  # On that worker too, the code from a notebook that the value may use.
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
         RRef._current_home().adopt(self, value)
@@ -60,7 +60,11 @@ class RRef(Generic[T]):
         return cls.__new__(cls)
 
     def _bind(self, home: Home, ref: int, owner: int, slot: Any) -> Self:
-        self._id, self._owner, self._slot, self._creation, self._home = ref, owner, slot, None, home
+        self._home = home
+        self._id = ref
+        self._owner = owner
+        self._slot = slot
+        self._creation = None
         self._methods = None
         return self
 

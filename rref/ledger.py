@@ -1,17 +1,20 @@
 """Who owns and who holds each value: a state machine with no I/O, threads or clock.
 
-The owner lists the workers that hold a value. A sender pins a reference until the owner knows of the receiver. Notes
-go through a `Mailbox`, so those of one pair arrive once and in order; frames that carry references may overtake them.
+The owner lists the workers that hold a value. A sender *pins* a reference until the owner knows of the receiver.
+Control messages go through a `Mailbox`, so those between two workers arrive once and in order. Frames that carry
+references may overtake them.
 
-A lost worker's shares and the pins for it stay until a sweep ends, since it may have passed the reference on.
+A lost worker may have passed a reference on, so its shares and the pins for it stay until a *sweep* has ended. In a
+sweep, each live worker confirms that it refuses the lost one, and that the owners know of all that it holds.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Set
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .notes import Abort, Drop, Fence, Fenced, Held, Hold, LedgerNote, Unpin
+from .notes import Abort, Drop, Fence, Fenced, Held, Hold, LedgerMessage, Unpin
 
 ID_BITS = 44
 
@@ -37,92 +40,106 @@ class Pin(NamedTuple):
     to: int
 
 
-class Owned:
+@dataclass(slots=True)
+class OwnedValue:
     """A value of this worker's that others hold or may hold. Handles on the owner keep it alive by themselves."""
 
-    __slots__ = ("awaited", "holders", "pins")
-
-    def __init__(self, awaited: bool) -> None:
-        self.holders: set[int] = set()
-        self.pins = 0
-        self.awaited = awaited  # Its creation has yet to arrive.
+    awaited: bool = False  # Its creation has yet to arrive.
+    holders: set[int] = field(default_factory=set)
+    pins: int = 0
 
 
+@dataclass(slots=True)
 class Share:
     """This worker's share in another's value."""
 
-    __slots__ = ("asking", "creating", "handles", "listed", "owner", "pins", "senders")
+    owner: int
+    creating: bool = False  # The owner has yet to answer the call that makes the value.
+    handles: int = 0
+    pins: int = 0
+    listed: bool = False  # The owner knows of this worker, or will before it could free the value.
+    asking: bool = False  # A `Hold` waits for its answer.
+    senders: list[tuple[int, int]] = field(default_factory=list)  # The senders and pins to undo once it is listed.
 
-    def __init__(self, owner: int, creating: bool) -> None:
-        self.owner = owner
-        self.handles = self.pins = 0
-        self.creating = creating
-        self.listed = self.asking = False
-        self.senders: list[tuple[int, int]] = []  # The senders and pins to undo once listed.
+
+@dataclass(slots=True)
+class _PendingFence:
+    sweep: int
+    lost: Collection[int]
+    unanswered: set[int] | None = None  # The `Hold`s to wait for. None until this worker knows of all those losses.
 
 
 class Ledger:
     """`live` (the other workers), `lost` and `joining` are views, which the caller updates first."""
 
     def __init__(
-        self, me: int, live: Set[int], lost: Set[int], joining: Set[int], post: Callable[[int, LedgerNote], None]
+        self, me: int, live: Set[int], lost: Set[int], joining: Set[int], post: Callable[[int, LedgerMessage], None]
     ) -> None:
-        self._me, self._live, self._lost, self._joining, self._post = me, live, lost, joining, post
-        self.owned: dict[int, Owned] = {}
+        self._me = me
+        self._live = live
+        self._lost = lost
+        self._joining = joining
+        self._post = post
+        self.owned: dict[int, OwnedValue] = {}
         self.held: dict[int, Share] = {}
         self.pins: dict[int, Pin] = {}
-        self._asking: set[int] = set()
-        self._sweep = 0
-        self._swept: set[int] = set()
-        self._unfenced: set[int] = set()
-        self._fences: dict[int, tuple[int, Collection[int], set[int] | None]] = {}
+        self._asking: set[int] = set()  # The references whose shares are `asking`.
+        self._sweep = 0  # The number of this worker's latest sweep.
+        self._swept: set[int] = set()  # The lost workers that it is for, until it ends.
+        self._unfenced: set[int] = set()  # The workers that have yet to answer it.
+        self._fences: dict[int, _PendingFence] = {}  # Those that this worker has yet to answer, by who asked.
         # Instructions for the caller, who empties these lists.
         self.freed: list[int] = []
-        self.failed: list[tuple[int, str | None]] = []  # None: the creator was lost.
+        self.failed: list[tuple[int, str | None]] = []  # The text is None if the creator was lost.
 
     def begin_creation(self, ref: int, owner: int) -> None:
         """This worker asks another to make a value, and has one handle."""
-        share = self.held[ref] = Share(owner, True)
-        share.handles = 1
+        self.held[ref] = Share(owner, creating=True, handles=1)
 
     def end_creation(self, ref: int) -> None:
         """The owner answered the creation, or was sent an `Abort` in its place."""
-        if share := self.held.get(ref):
-            share.creating, share.listed = False, True
+        share = self.held.get(ref)
+        if share is not None:
+            share.creating = False
+            share.listed = True
             self._drop_if_unused(ref, share)
 
     def abort_creation(self, ref: int, text: str) -> None:
-        if (share := self.held.get(ref)) and share.creating:
+        share = self.held.get(ref)
+        if share is not None and share.creating:
             self._post(share.owner, Abort(ref, text))
 
     def created(self, ref: int) -> None:
         """A creation arrived at this worker, its owner."""
-        if (entry := self.owned.get(ref)) is None:
-            entry = self.owned[ref] = Owned(False)
+        entry = self._entry(ref)
         entry.awaited = False
         entry.holders.add(creator_of(ref))
 
-    def expect(self, ref: int) -> Owned:
+    def _entry(self, ref: int) -> OwnedValue:
+        if ref not in self.owned:
+            self.owned[ref] = OwnedValue()
+        return self.owned[ref]
+
+    def expect(self, ref: int) -> OwnedValue:
         """Someone names a value of this worker's, whose creation may be on its way."""
-        if (entry := self.owned.get(ref)) is None:
-            creator = creator_of(ref)
-            entry = self.owned[ref] = Owned(creator in self._live)
-            if not entry.awaited:
+        if ref not in self.owned:
+            is_creator_live = creator_of(ref) in self._live
+            self.owned[ref] = OwnedValue(awaited=is_creator_live)
+            if not is_creator_live:
                 self.failed.append((ref, None))
-        return entry
+        return self.owned[ref]
 
     def expect_briefly(self, ref: int) -> None:
+        """Like `expect`, but the entry stays only if the creation is still to come, or the value is held."""
         self._free_if_unused(ref, self.expect(ref))
 
     def send(self, ticket: Ticket, to: int) -> None:
         """Pin a reference that this worker has a handle to, under a number that it has not used before."""
         ref, owner, pin = ticket
         if owner == self._me:
-            if (entry := self.owned.get(ref)) is None:
-                entry = self.owned[ref] = Owned(False)
-            entry.pins += 1
-        elif share := self.held.get(ref):
-            share.pins += 1
+            self._entry(ref).pins += 1
+        elif ref in self.held:
+            self.held[ref].pins += 1
         else:  # Its owner is lost.
             return
         self.pins[pin] = Pin(ref, to)
@@ -130,14 +147,16 @@ class Ledger:
             self.unpin(pin)
 
     def unpin(self, pin: int) -> None:
-        """Also for a frame that was never sent."""
-        if (pinned := self.pins.pop(pin, None)) is None:
+        """The receiver has no more need of the pin, or the frame was never sent."""
+        if pin not in self.pins:
             return
-        ref = pinned.ref
-        if entry := self.owned.get(ref):
+        ref = self.pins.pop(pin).ref
+        if ref in self.owned:
+            entry = self.owned[ref]
             entry.pins -= 1
             self._free_if_unused(ref, entry)
-        elif share := self.held.get(ref):
+        elif ref in self.held:
+            share = self.held[ref]
             share.pins -= 1
             self._drop_if_unused(ref, share)
 
@@ -147,30 +166,32 @@ class Ledger:
         if owner == self._me:
             self.expect_briefly(ref)
         elif owner not in self._lost:  # It may be a joiner that the sender has met and this worker has not.
-            if (share := self.held.get(ref)) is None:
-                share = self.held[ref] = Share(owner, False)
+            if ref not in self.held:
+                self.held[ref] = Share(owner)
+            share = self.held[ref]
             share.handles += 1
             if not share.listed and sender == owner:
                 # The owner's pin covers this worker until the `Unpin`, which follows the `Hold`.
                 share.listed = True
-                self._post(owner, Hold(ref, False))
+                self._post(owner, Hold(ref, wants_answer=False))
             elif not share.listed:
                 if not share.asking:
                     share.asking = True
                     self._asking.add(ref)
-                    self._post(owner, Hold(ref, True))
+                    self._post(owner, Hold(ref, wants_answer=True))
                 share.senders.append((sender, pin))
                 return
-        self._thank(sender, pin)
+        self._release_sender(sender, pin)
 
-    def _thank(self, sender: int, pin: int) -> None:
+    def _release_sender(self, sender: int, pin: int) -> None:
         if sender == self._me:
             self.unpin(pin)
         else:
             self._post(sender, Unpin(pin))
 
     def drop_handle(self, ref: int) -> None:
-        if (share := self.held.get(ref)) and share.handles:
+        share = self.held.get(ref)
+        if share is not None and share.handles:
             share.handles -= 1
             self._drop_if_unused(ref, share)
 
@@ -179,48 +200,51 @@ class Ledger:
             del self.held[ref]
             self._post(share.owner, Drop(ref))
 
-    def _free_if_unused(self, ref: int, entry: Owned) -> None:
+    def _free_if_unused(self, ref: int, entry: OwnedValue) -> None:
         if not (entry.holders or entry.pins or entry.awaited):
             del self.owned[ref]
             self.freed.append(ref)
 
-    def handle(self, sender: int, note: LedgerNote) -> None:
-        match note:
+    def handle(self, sender: int, message: LedgerMessage) -> None:
+        match message:
             case Drop():
-                if entry := self.owned.get(note.ref):
+                entry = self.owned.get(message.ref)
+                if entry is not None:
                     entry.holders.discard(sender)
-                    self._free_if_unused(note.ref, entry)
+                    self._free_if_unused(message.ref, entry)
             case Hold():
-                self.expect(note.ref).holders.add(sender)
-                if note.wants_answer:
-                    self._post(sender, Held(note.ref))
+                self.expect(message.ref).holders.add(sender)
+                if message.wants_answer:
+                    self._post(sender, Held(message.ref))
             case Held():
-                share = self.held[note.ref]
-                self._stop_asking(note.ref, share)
-                if note.ref in self.held:  # Undoing a pin to this very worker may have dropped it.
-                    self._drop_if_unused(note.ref, share)
+                share = self.held[message.ref]
+                self._stop_asking(message.ref, share)
+                if message.ref in self.held:  # Undoing a pin to this very worker may have dropped it.
+                    self._drop_if_unused(message.ref, share)
                 self.answer_fences()
             case Unpin():
-                self.unpin(note.pin)
+                self.unpin(message.pin)
             case Abort():
-                self.created(note.ref)
-                self.failed.append((note.ref, note.text))
+                self.created(message.ref)
+                self.failed.append((message.ref, message.text))
             case Fence():
-                self._fences[sender] = (note.sweep, note.lost, None)
+                self._fences[sender] = _PendingFence(message.sweep, message.lost)
                 self.answer_fences()
-            case Fenced() if note.sweep == self._sweep:
+            case Fenced() if message.sweep == self._sweep:
                 self._unfenced.discard(sender)
                 self._end_sweep_if_fenced()
 
     def _stop_asking(self, ref: int, share: Share) -> None:
-        share.listed, share.asking = True, False
+        share.listed = True
+        share.asking = False
         self._asking.discard(ref)
-        for _, _, unanswered in self._fences.values():
-            if unanswered:
-                unanswered.discard(ref)
-        senders, share.senders = share.senders, []
+        for fence in self._fences.values():
+            if fence.unanswered:
+                fence.unanswered.discard(ref)
+        senders = share.senders
+        share.senders = []
         for sender, pin in senders:
-            self._thank(sender, pin)
+            self._release_sender(sender, pin)
 
     def admit(self, joiner: int) -> None:
         """A join does not wait for a busy member, so a joiner may hold references before their owner has met it."""
@@ -229,26 +253,25 @@ class Ledger:
             self._post(joiner, Fence(self._sweep, tuple(sorted(self._swept))))
 
     def answer_fences(self) -> None:
-        """Not during a join, which the asker may have yet to hear of."""
-        for asker, (sweep, lost, unanswered) in [] if self._joining else list(self._fences.items()):
-            # This worker waits for its own word of the loss: the asker may be the one that is cut off.
-            if unanswered is None and all(peer in self._lost for peer in lost):
-                unanswered = set(self._asking)
-                self._fences[asker] = (sweep, lost, unanswered)
-            if unanswered is not None and not unanswered:
+        """None is answered during a join, since the asker may not know of the joiner, and so not have asked it."""
+        if self._joining:
+            return
+        for asker, fence in list(self._fences.items()):
+            # This worker does not take the asker's word for the loss, since the asker may be the one that is cut off.
+            if fence.unanswered is None and all(peer in self._lost for peer in fence.lost):
+                fence.unanswered = set(self._asking)
+            if fence.unanswered is not None and not fence.unanswered:
                 del self._fences[asker]
-                if asker != self._me:
-                    self._post(asker, Fenced(sweep))
-                elif sweep == self._sweep:
-                    self._unfenced.discard(asker)
-                    self._end_sweep_if_fenced()
+                if asker == self._me:
+                    self.handle(asker, Fenced(fence.sweep))
+                else:
+                    self._post(asker, Fenced(fence.sweep))
 
     def lose(self, peer: int) -> None:
-        """From now on the caller refuses this worker's frames and notes."""
+        """From now on the caller refuses that worker's frames and control messages."""
         self._fences.pop(peer, None)
-        for ref, share in [entry for entry in self.held.items() if entry[1].owner == peer]:
-            del self.held[ref]
-            self._stop_asking(ref, share)
+        for ref in [ref for ref, share in self.held.items() if share.owner == peer]:
+            self._stop_asking(ref, self.held.pop(ref))
         self.pins = {
             pin: pinned for pin, pinned in self.pins.items() if pinned.ref in self.owned or pinned.ref in self.held
         }
@@ -257,16 +280,17 @@ class Ledger:
             involved = involved or peer in entry.holders
             if entry.awaited and creator_of(ref) == peer:
                 # The creator's share is kept for a sweep too, as it may have passed the reference to others.
-                entry.awaited, involved = False, True
+                involved = True
+                entry.awaited = False
                 entry.holders.add(peer)
                 self.failed.append((ref, None))
         if involved or self._swept:
-            # A loss during a sweep starts it again: this worker may have had the reference from the first.
+            # A loss during a sweep starts it again, since this peer may have had a reference from the one lost before.
             self._swept.add(peer)
             self._sweep += 1
             self._unfenced = {self._me, *self._live}
             lost = tuple(sorted(self._swept))
-            self._fences[self._me] = (self._sweep, lost, None)
+            self._fences[self._me] = _PendingFence(self._sweep, lost)
             for other in sorted(self._live):
                 self._post(other, Fence(self._sweep, lost))
         self.answer_fences()
@@ -274,7 +298,8 @@ class Ledger:
     def _end_sweep_if_fenced(self) -> None:
         if self._unfenced:
             return
-        swept, self._swept = self._swept, set()
+        swept = self._swept
+        self._swept = set()
         for pin in [pin for pin, pinned in self.pins.items() if pinned.to in swept]:
             self.unpin(pin)
         for ref, entry in list(self.owned.items()):
@@ -283,5 +308,5 @@ class Ledger:
                 self._free_if_unused(ref, entry)
 
     def settled(self) -> bool:
-        """Whether this worker waits for no note."""
+        """Whether this worker waits for no control message."""
         return not (self._asking or self._swept)

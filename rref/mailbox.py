@@ -1,92 +1,91 @@
-"""Turns a network that delays, reorders and repeats batches into one ordered, exactly-once stream for each peer."""
+"""Delivers each peer's control messages in order and exactly once, even if batches are reordered or repeated."""
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-Note: TypeAlias = Any  # The mailbox never looks inside one.
 MAX_BATCH = 4096
 
 
-class Batch(NamedTuple):
-    first: int  # The number of its first note.
-    notes: list[Note]
-    received: int  # How many notes its sender has had in the other direction.
+class ControlBatch(NamedTuple):
+    first: int  # The number of its first message.
+    notes: list[Any]
+    received: int  # How many messages its sender has received in the other direction.
 
 
-class _Stream:
-    __slots__ = ("acknowledged", "early", "received", "sent", "unacknowledged")
-
-    def __init__(self) -> None:
-        self.unacknowledged: deque[Note] = deque()
-        self.acknowledged = self.sent = self.received = 0
-        self.early: dict[int, Note] = {}
+@dataclass(slots=True)
+class _PeerQueue:
+    unacknowledged: deque[Any] = field(default_factory=deque)
+    acknowledged: int = 0
+    sent: int = 0
+    received: int = 0
+    early: dict[int, Any] = field(default_factory=dict)  # Messages that have overtaken others, by number.
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self._streams: dict[int, _Stream] = {}
-        self.due: set[int] = set()  # The peers that are owed notes or an acknowledgement.
+        self._queues: defaultdict[int, _PeerQueue] = defaultdict(_PeerQueue)
+        self.due: set[int] = set()  # The peers that are owed messages or an acknowledgement.
         self._unsettled: set[int] = set()
 
-    def _stream(self, peer: int) -> _Stream:
-        if (stream := self._streams.get(peer)) is None:
-            stream = self._streams[peer] = _Stream()
-        return stream
-
-    def post(self, peer: int, note: Note) -> None:
-        self._stream(peer).unacknowledged.append(note)
+    def post(self, peer: int, message: object) -> None:
+        self._queues[peer].unacknowledged.append(message)
         self.due.add(peer)
         self._unsettled.add(peer)
 
-    def take(self) -> list[tuple[int, Batch]]:
+    def take(self) -> list[tuple[int, ControlBatch]]:
         batches = []
-        due, self.due = self.due, set()
-        for peer in sorted(due):
-            stream = self._streams[peer]
-            start = stream.sent - stream.acknowledged
-            notes = list(islice(stream.unacknowledged, start, start + MAX_BATCH))
-            batches.append((peer, Batch(stream.sent, notes, stream.received)))
-            stream.sent += len(notes)
-            if len(notes) == MAX_BATCH:
+        due = sorted(self.due)
+        self.due = set()
+        for peer in due:
+            queue = self._queues[peer]
+            start = queue.sent - queue.acknowledged
+            messages = list(islice(queue.unacknowledged, start, start + MAX_BATCH))
+            batches.append((peer, ControlBatch(queue.sent, messages, queue.received)))
+            queue.sent += len(messages)
+            if len(messages) == MAX_BATCH:
                 self.due.add(peer)
         return batches
 
-    def retry(self, peer: int, batch: Batch) -> None:
+    def retry(self, peer: int, batch: ControlBatch) -> None:
         """The batch could not be sent."""
-        if stream := self._streams.get(peer):
-            stream.sent = max(min(stream.sent, batch.first), stream.acknowledged)
+        queue = self._queues.get(peer)
+        if queue is not None:
+            queue.sent = max(min(queue.sent, batch.first), queue.acknowledged)
             self.due.add(peer)
 
-    def receive(self, peer: int, batch: Batch) -> list[Note]:
-        """The notes that are now next in order."""
-        stream = self._stream(peer)
-        while stream.acknowledged < batch.received:
-            stream.unacknowledged.popleft()
-            stream.acknowledged += 1
-        stream.sent = max(stream.sent, stream.acknowledged)
-        if not stream.unacknowledged:
+    def receive(self, peer: int, batch: ControlBatch) -> list[Any]:
+        """The messages that are now next in order."""
+        queue = self._queues[peer]
+        while queue.acknowledged < batch.received:
+            queue.unacknowledged.popleft()
+            queue.acknowledged += 1
+        queue.sent = max(queue.sent, queue.acknowledged)
+        if not queue.unacknowledged:
             self._unsettled.discard(peer)
         if not batch.notes:
             return []
         self.due.add(peer)
-        if batch.first == stream.received and not stream.early:
-            stream.received += len(batch.notes)
+        if batch.first == queue.received and not queue.early:
+            queue.received += len(batch.notes)
             return batch.notes
-        stream.early.update(entry for entry in enumerate(batch.notes, batch.first) if entry[0] >= stream.received)
+        for number, message in enumerate(batch.notes, batch.first):
+            if number >= queue.received:
+                queue.early[number] = message
         ready = []
-        while stream.received in stream.early:
-            ready.append(stream.early.pop(stream.received))
-            stream.received += 1
+        while queue.received in queue.early:
+            ready.append(queue.early.pop(queue.received))
+            queue.received += 1
         return ready
 
     def forget(self, peer: int) -> None:
-        self._streams.pop(peer, None)
+        self._queues.pop(peer, None)
         self.due.discard(peer)
         self._unsettled.discard(peer)
 
     def settled(self) -> bool:
-        """Whether every note posted here has been handled at the other end."""
+        """Whether every message posted here has been handled at the other end."""
         return not self._unsettled

@@ -1,4 +1,4 @@
-"""What the ledgers of two workers tell each other."""
+"""The control messages that the ledgers of two workers exchange."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Hold(NamedTuple):
-    """Holder to owner: list me."""
+    """Holder to owner: add me to the value's holders."""
 
     ref: int
     wants_answer: bool
@@ -25,7 +25,7 @@ class Unpin(NamedTuple):
 
 
 class Drop(NamedTuple):
-    """Holder to owner: strike me off."""
+    """Holder to owner: remove me from the value's holders."""
 
     ref: int
 
@@ -38,14 +38,16 @@ class Abort(NamedTuple):
 
 
 class Fence(NamedTuple):
-    """Anyone to all: answer once you refuse these workers and your `Hold`s are answered."""
+    """From a worker that begins a sweep, to all: answer once you refuse these workers and your `Hold`s are answered."""
 
     sweep: int
     lost: tuple[int, ...]
 
 
 class Fenced(NamedTuple):
+    """The answer to a `Fence`."""
+
     sweep: int
 
 
-LedgerNote = Hold | Held | Unpin | Drop | Abort | Fence | Fenced
+LedgerMessage = Hold | Held | Unpin | Drop | Abort | Fence | Fenced

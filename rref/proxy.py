@@ -61,7 +61,7 @@ class Proxy:
 
 
 class SyncProxy(Proxy):
-    """These operations need their outcome at once."""
+    """Python needs the outcome of these operations at once, so only a synchronous proxy has them."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""A seeded simulation of references, membership, service names and shutdown, with crashes, evictions and Ctrl-C.
+"""A seeded simulation of references, membership, service names and shutdown, with crashes and evictions.
 
     python tests/simulation.py --seeds 100000
     python tests/simulation.py --count-messages 1000
@@ -32,7 +32,7 @@ def promise(kept, text):
 
 
 def record_of(uid, size):
-    return Record(f"worker{uid}", 0, f"life{uid}", size, "DIRECT", "127.0.0.1", 1)
+    return Record(f"worker{uid}", 0, f"inc{uid}", size, "DIRECT", "127.0.0.1", 1)
 
 
 class Worker:
@@ -40,7 +40,7 @@ class Worker:
 
     def __init__(self, world, uid, others, lost):
         self.world, self.uid = world, uid
-        self.control = Control(uid, others, lost, {each: f"life{each}" for each in (*others, *lost)})
+        self.control = Control(uid, others, lost, {each: f"inc{each}" for each in (*others, *lost)})
         self.ledger = self.control.ledger
         self.serving = self.shutting_down = self.released = False
         self.handles = []  # (ref, owner)
@@ -49,7 +49,7 @@ class Worker:
         self.values = {}  # ref: "made" or "failed"
         self.served = set()  # The fetches that have their slot filled, and keep it even if the ledger lets it go.
         self.count, self.pins = 0, itertools.count(1)
-        self.wishes = {}  # number: (kind, entry, who was serving then)
+        self.name_requests = {}  # number: (kind, entry, who was serving then)
 
     def send(self, to, kind, *payload):
         self.world.send(self.uid, to, kind, payload)
@@ -63,7 +63,7 @@ class Worker:
                 self.calls = {number: call for number, call in self.calls.items() if call[0] != each.peer}
                 if each.evicted_by == self.uid:
                     self.send(each.peer, "dismissal")
-        self.follow_wishes()
+        self.follow_name_requests()
         for ref, _ in self.ledger.failed:
             self.values.setdefault(ref, "failed")
         self.ledger.failed.clear()
@@ -84,13 +84,13 @@ class Worker:
             self.world.finished.add(self.uid)
             self.world.end(self.uid)
 
-    def follow_wishes(self):
+    def follow_name_requests(self):
         directory, world = self.control.directory, self.world
-        while number := next((each for each in self.wishes if each not in directory.wishes), 0):
-            kind, entry, witnesses = self.wishes.pop(number)
+        while number := next((each for each in self.name_requests if each not in directory.wishes), 0):
+            kind, entry, witnesses = self.name_requests.pop(number)
             found = directory.entries.get(entry.name)
             if kind == CLAIM and found == entry:
-                self.wish(UPDATE, entry._replace(ref=1))
+                self.request_name_change(UPDATE, entry._replace(ref=1))
             elif kind == UPDATE and entry.id not in world.closing:
                 promise(found == entry, "a name was taken from a service that was being built")
                 world.events["service"] += 1
@@ -98,17 +98,17 @@ class Worker:
             elif kind == RELEASE:
                 promise(found is None or found.id != entry.id, "a closed service kept its name")
 
-    def wish(self, kind, entry):
-        self.wishes[self.control.wish(kind, entry)] = kind, entry, self.world.serving()
+    def request_name_change(self, kind, entry):
+        self.name_requests[self.control.wish(kind, entry)] = kind, entry, self.world.serving()
 
     def change_names(self):
         name = self.world.rng.choice("ab")
         if (entry := self.control.directory.entries.get(name)) is not None and not entry.is_new:
             self.world.closing.add(entry.id)
-            self.wish(RELEASE, entry)
+            self.request_name_change(RELEASE, entry)
         else:
             self.count += 1
-            self.wish(CLAIM, Entry(name, make_id(self.uid, self.count), f"worker{self.uid}", self.uid))
+            self.request_name_change(CLAIM, Entry(name, make_id(self.uid, self.count), f"worker{self.uid}", self.uid))
 
     def tickets(self, to):
         rng = self.world.rng
@@ -209,7 +209,7 @@ class Worker:
         self.control.termination.begin(False, self.control.coordinator)
 
     def can_report(self):
-        idle = not (self.calls or self.handlers or self.wishes) or self.control.termination.stage in (
+        idle = not (self.calls or self.handlers or self.name_requests) or self.control.termination.stage in (
             GATHERING,
             CLOSING,
         )
@@ -223,7 +223,7 @@ class Worker:
         if self.can_report():
             self.control.termination.report(self.count + self.control.activity)
 
-    def chores(self):
+    def due_steps(self):
         """What the worker would do by itself."""
         due = [self.flush] if self.control.mailbox.due else []
         due += [self.work] if self.handlers or self.ready_fetches() else []
@@ -235,7 +235,7 @@ class World:
         self.rng = random.Random(seed)
         self.size = size or self.rng.randint(2, 5)
         self.fault_rate = fault_rate
-        self.sloth = self.rng.choice((0, 0, 0.9))  # Functions may take far longer than messages.
+        self.slowness = self.rng.choice((0, 0, 0.9))  # Functions may take far longer than messages.
         founders = set(range(1, self.size + 1))
         self.workers = {uid: Worker(self, uid, founders - {uid}, ()) for uid in sorted(founders)}
         self.registered, self.replaced = set(founders), set()
@@ -333,16 +333,16 @@ class World:
 
     def advance(self):
         """One step that needs no program. Returns False if there is none."""
-        chores = [(worker, chore) for worker in self.workers.values() for chore in worker.chores()]
-        if not (choices := len(chores) + len(self.network)):
+        due_steps = [(worker, step) for worker in self.workers.values() for step in worker.due_steps()]
+        if not (choices := len(due_steps) + len(self.network)):
             return self.notice_the_stuck()
-        if (choice := self.rng.randrange(choices)) < len(chores):
-            if chores[choice][1].__name__ == "work" and self.rng.random() < self.sloth:
+        if (choice := self.rng.randrange(choices)) < len(due_steps):
+            if due_steps[choice][1].__name__ == "work" and self.rng.random() < self.slowness:
                 return True
-            chores[choice][1]()
-            chores[choice][0].follow()
+            due_steps[choice][1]()
+            due_steps[choice][0].follow()
         else:
-            self.deliver(self.network.pop(choice - len(chores)))
+            self.deliver(self.network.pop(choice - len(due_steps)))
         self.check()
         return True
 
@@ -392,7 +392,7 @@ class World:
         """At rest. A name is promised to outlive any one of the workers that were there while it was asked for."""
         first = next(iter(self.workers.values())).control.directory
         promise(directory.entries == first.entries, "workers disagree on the names")
-        promise(not directory.wishes, "a wish was never granted")
+        promise(not directory.wishes, "a request for a name was never granted")
         promise(not any(each.is_new for each in directory.entries.values()), "a dead worker's claim kept a name")
         for entry, witnesses in self.services.items():
             if entry.id not in self.closing and len(witnesses - (self.workers.keys() - self.evicted)) <= 1 < len(
@@ -456,7 +456,7 @@ def count_store_requests(size):
     """Every worker arrives within one polling interval of the first."""
     store, joining = CountingStore(), deque()
     for rank in range(size):
-        record = Record(f"worker{rank}", rank, f"life{rank}", size, "DIRECT", "127.0.0.1", 1)
+        record = Record(f"worker{rank}", rank, f"inc{rank}", size, "DIRECT", "127.0.0.1", 1)
         rendezvous = Rendezvous(store, record, b"", lambda _: True, set(), hosts_store=rank == 0, in_file=False)
         joining.append((rendezvous, rendezvous.steps()))
     while joining:
@@ -474,10 +474,10 @@ def count_messages(size):
 
     def run_to_rest():
         before = world.events["batch"]
-        while chores := [(worker, chore) for worker in world.workers.values() for chore in worker.chores()]:
-            for worker, chore in chores:
+        while due_steps := [(worker, step) for worker in world.workers.values() for step in worker.due_steps()]:
+            for worker, step in due_steps:
                 if worker.uid in world.workers:
-                    chore()
+                    step()
                     worker.follow()
             while world.network:
                 messages, world.network = world.network, []

@@ -10,19 +10,21 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from farcall.rref.ledger import Ledger
-from farcall.rref.mailbox import Batch, Mailbox
-from farcall.rref.notes import LedgerNote
+from farcall.rref.mailbox import ControlBatch, Mailbox
+from farcall.rref.notes import LedgerMessage
 
 from . import notes
 from .directory import Directory
 from .heartbeats import HeartbeatMonitor
 from .joining import Joining
-from .notes import DirectoryNote, MembershipNote, Note, Notify, TerminationNote, Withdraw
+from .notes import DirectoryMessage, MembershipMessage, Note, Notify, TerminationMessage, Withdraw
 from .records import Record
 from .termination import CLOSING, RELEASING, Termination
 
 
 class Watch(NamedTuple):
+    """Connect to this peer, so that its death is noticed."""
+
     peer: int
 
 
@@ -44,100 +46,106 @@ class PeerLeaving(NamedTuple):
 class PeerLost(NamedTuple):
     peer: int
     reason: str
-    is_news: bool  # It is none to a worker that is joining or leaving.
+    is_news: bool  # False on a worker that is itself joining, leaving or evicted.
     evicted_by: int = 0
 
 
 class NamesChanged(NamedTuple):
-    """The directory has changed, or has granted a wish."""
+    """The directory has changed, or has granted a request."""
 
     services: list[notes.Entry]  # Those that were added, replaced or removed. The table says what became of each.
 
 
 class Deliver(NamedTuple):
-    """A note that is for the agent, and not for this machine."""
+    """A control message that is for the agent, and not for this state machine."""
 
     peer: int
     note: Withdraw | Notify
 
 
 Instruction = Watch | PeerExpected | PeerJoined | PeerLeaving | PeerLost | NamesChanged | Deliver
-UNHURRIED = LedgerNote | Notify  # Nobody waits for these, so they wait for a batch.
+UNHURRIED = LedgerMessage | Notify  # Nobody waits for these, so they are left to gather into a batch.
 
 
 class Control:
     def __init__(self, me: int, others: Iterable[int], lost: Iterable[int], incarnations: Mapping[int, str]) -> None:
         self.me = me
-        self.incarnations = dict(incarnations)  # Of every worker that this one has known.
-        self.live, self.lost = set(others), set(lost)
+        self.incarnations = dict(incarnations)  # By uid, for every worker that this one has known.
+        self.live = set(others)
+        self.lost = set(lost)
         self.coordinator = min({me, *self.live})
         # While a join is under way, shutdown stands still: a coordinator that died may have ended a stage without it.
-        self._newcomers: set[int] = set()
-        self._postponed: list[tuple[int, TerminationNote]] = []
+        self._joiners: set[int] = set()
+        self._postponed: list[tuple[int, TerminationMessage]] = []
         self.mailbox = Mailbox()
-        self.ledger = Ledger(me, self.live, self.lost, self._newcomers, self.post)
+        self.ledger = Ledger(me, self.live, self.lost, self._joiners, self.post)
         self.termination = Termination(me, self.live, self.post)
         self.directory = Directory(me, self.live, self.lost, self.post)
         self.heartbeats = HeartbeatMonitor(self.post)
-        self.is_out = False  # Evicted, or about to end the job. It says nothing more, and its losses are no news.
+        self.is_out = False  # Evicted, or about to end the job. It posts nothing more.
         self.instructions: list[Instruction] = []
-        self.activity = 0  # Counts what could set new work going.
+        self.activity = 0  # Counts the events that could start new work. Shutdown waits until it stands still.
         self.awaited: set[int] = set()  # Who has yet to answer this worker's start, join or leave.
         self.rejection = ""
-        self.is_pressing = False  # Someone waits for a note in the mailbox.
-        self._gathering = self._leaving = False
+        self.is_pressing = False  # Someone waits for a message in the mailbox.
+        self._gathering = False  # As the coordinator, it waits for the founders to start.
+        self._leaving = False
         self._join: Joining | None = None
         self._unwelcomed_by: set[int] = set()  # The busy members that this worker's join went on without.
         self._held: dict[int, list[Note]] = {}  # For joiners that have not greeted yet, and for the presumed dead.
-        self._seen: object = None
-        self._rumours: dict[int, dict[int, str]] = {}
+        self._seen: object = None  # What `needs_attention` saw last.
+        self._loss_reports: dict[int, dict[int, str]] = {}  # By sender, those that are not believed yet.
 
-    def post(self, peer: int, note: Note) -> None:
+    def post(self, peer: int, message: Note) -> None:
         if self.is_out and peer != self.me:
             return
         if peer in self.live and (self._join is None or peer not in self._join.presumed_dead):
-            self.mailbox.post(peer, note)
-            self.is_pressing = self.is_pressing or not isinstance(note, UNHURRIED)
+            self.mailbox.post(peer, message)
+            if not isinstance(message, UNHURRIED):
+                self.is_pressing = True
         elif peer == self.me:
-            self._take(peer, note)
+            self._dispatch(peer, message)
         elif peer not in self.lost:
-            self._held.setdefault(peer, []).append(note)
+            self._held.setdefault(peer, []).append(message)
 
-    def _post_all(self, note: Note) -> None:
+    def _post_all(self, message: Note) -> None:
         for peer in sorted(self.live):
-            self.post(peer, note)
+            self.post(peer, message)
 
     def _post_held(self, peer: int) -> None:
-        for note in self._held.pop(peer, ()):
-            self.post(peer, note)
+        for message in self._held.pop(peer, ()):
+            self.post(peer, message)
 
     def found(self) -> None:
         """Start a fixed-size job: wait for the coordinator, which waits for all."""
         self.directory.found(self.coordinator)
         if self.coordinator == self.me:
-            self.awaited, self._gathering = set(self.live), True
-            self.instructions += map(Watch, self.live)
+            self.awaited = set(self.live)
+            self._gathering = True
+            self.instructions += [Watch(peer) for peer in self.live]
         else:
             self.awaited = {self.coordinator}
-            self.post(self.coordinator, notes.Ready())
+            self.post(self.coordinator, notes.Started())
 
     def join(self, record: Record, presumed_dead: Iterable[int] = ()) -> None:
         """Enter a job that is running, or start an elastic one."""
-        self._join = Joining(self.live, presumed_dead, needs_company=bool(record.world_size) and not record.life)
+        needs_live_member = bool(record.world_size) and not record.life
+        self._join = Joining(self.live, presumed_dead, needs_live_member)
         self._post_all(notes.Join(record, sorted(self.lost), dict(self.incarnations)))
         self._review()
 
     def deny(self, reason: str) -> None:
-        """A member is alive and will not have this worker. A joiner that went on would record it as gone."""
+        """A live member has refused this worker. The join must fail, or it would record that member as gone."""
         if self._join is not None or self._unwelcomed_by:
-            self._be_rejected(reason, has_gone_on=self._join is None)
+            self._fail_join(reason, has_gone_on=self._join is None)
             self._review()
 
-    def _be_rejected(self, reason: str, has_gone_on: bool) -> None:
+    def _fail_join(self, reason: str, has_gone_on: bool) -> None:
         """A joiner that has gone on without a busy member is already at work, and must now find all others lost."""
         self.rejection = reason
-        for peer in sorted(self.live) if has_gone_on else ():
-            self._strike_off(peer, reason, tell=False)
+        if has_gone_on:
+            for peer in sorted(self.live):
+                self._mark_lost(peer, reason, tell=False)
 
     def excuse(self, busy: Iterable[int]) -> None:
         """Let the join go on without these members, which are alive and silent."""
@@ -147,7 +155,7 @@ class Control:
 
     def stop_expecting(self, joiner: int) -> None:
         if joiner not in self.live:
-            self._newcomers.discard(joiner)
+            self._joiners.discard(joiner)
             self.ledger.answer_fences()
             self._review()
 
@@ -157,7 +165,7 @@ class Control:
         self._post_all(notes.Leaving())
 
     def wish(self, kind: int, entry: notes.Entry | None = None) -> int:
-        number = self.directory.wish(kind, entry)
+        number = self.directory.request(kind, entry)
         self._review()
         return number
 
@@ -173,33 +181,34 @@ class Control:
             self._join.stop_waiting_for(peer)
         if self._gathering and not self.awaited:
             self._gathering = False
-            self._post_all(notes.Go())
+            self._post_all(notes.AllStarted())
 
-    def receive(self, sender: int, batch: Batch) -> None:
+    def receive(self, sender: int, batch: ControlBatch) -> None:
         if sender in self.lost:
             return
-        for note in self.mailbox.receive(sender, batch):
+        for message in self.mailbox.receive(sender, batch):
             if sender in self.lost:
                 break
-            self._take(sender, note)
+            self._dispatch(sender, message)
         self._review()
 
-    def _take(self, sender: int, note: Note) -> None:
-        if isinstance(note, LedgerNote):
+    def _dispatch(self, sender: int, message: Note) -> None:
+        if isinstance(message, LedgerMessage):
             self.activity += 1
-            self.ledger.handle(sender, note)
-        elif isinstance(note, TerminationNote):
-            self._postponed.append((sender, note))
-        elif isinstance(note, MembershipNote):
-            self._handle(sender, note)
-        elif isinstance(note, DirectoryNote):
+            self.ledger.handle(sender, message)
+        elif isinstance(message, TerminationMessage):
+            self._postponed.append((sender, message))
+        elif isinstance(message, MembershipMessage):
+            self._handle_membership(sender, message)
+        elif isinstance(message, DirectoryMessage):
             self.activity += 1
-            self.directory.handle(sender, note)
+            self.directory.handle(sender, message)
         else:
             self.activity += 1
-            self.instructions.append(Deliver(sender, note))
+            self.instructions.append(Deliver(sender, message))
 
     def _review(self) -> None:
+        """Take the steps that the last event has made possible."""
         if self._join is not None:
             self._review_join(self._join)
         # A joiner that takes itself for the coordinator may only be out of the others' reach.
@@ -209,28 +218,29 @@ class Control:
             self.directory.has_news = False
             self.instructions.append(NamesChanged(self.directory.changed))
             self.directory.changed = []
-        while self._postponed and not self._newcomers:
-            sender, note = self._postponed.pop(0)
+        while self._postponed and not self._joiners:
+            sender, message = self._postponed.pop(0)
             if sender in self.live:
-                self.termination.handle(sender, note)
+                self.termination.handle(sender, message)
 
     def _review_join(self, join: Joining) -> None:
-        while (lost := join.next_believed()) is not None:
-            self._were_gone(lost)
+        for lost in iter(join.next_believed, None):
+            self._mark_gone_before_join(lost)
         for peer in sorted(join.revive()):
             self._post_held(peer)
         self.awaited = join.awaited()
         if self.awaited:
             return
-        self._were_gone(join.presumed_dead)
-        self._join, self._unwelcomed_by = None, join.busy
-        if join.needs_company and not self.live:
-            self.rejection = self.rejection or "none of its workers is left"
+        self._mark_gone_before_join(join.presumed_dead)
+        self._join = None
+        self._unwelcomed_by = join.busy
+        if join.needs_live_member and not self.live and not self.rejection:
+            self.rejection = "none of its workers is left"
         if join.busy:
             self._post_all(notes.Excused(sorted(join.busy)))
         self._announce_if_welcomed()
 
-    def _were_gone(self, peers: Iterable[int]) -> None:
+    def _mark_gone_before_join(self, peers: Iterable[int]) -> None:
         for peer in sorted(peers):
             self._hear_of_loss(peer, "it was gone before this worker joined", tell=False)
 
@@ -243,29 +253,29 @@ class Control:
             self._unwelcomed_by.remove(peer)
             self._announce_if_welcomed()
 
-    def _handle(self, sender: int, note: MembershipNote) -> None:
-        match note:
+    def _handle_membership(self, sender: int, message: MembershipMessage) -> None:
+        match message:
             case notes.Join():
-                self._admit(sender, note)
+                self._admit(sender, message)
             case notes.Excused():
-                for peer in self.live.intersection(note.busy):
+                for peer in self.live.intersection(message.busy):
                     self.post(peer, notes.Expect(sender))
-            case notes.Expect() if note.joiner not in self.live and note.joiner not in self.lost:
-                self._newcomers.add(note.joiner)
-                self.instructions.append(PeerExpected(note.joiner))
+            case notes.Expect() if message.joiner not in self.live and message.joiner not in self.lost:
+                self._joiners.add(message.joiner)
+                self.instructions.append(PeerExpected(message.joiner))
             case notes.Joined():
-                for peer in note.lost:
+                for peer in message.lost:
                     self._hear_of_loss(peer, "a joining worker found it gone", tell=True)
-                self._newcomers.discard(sender)
+                self._joiners.discard(sender)
                 self.ledger.answer_fences()
             case notes.Lost():
-                self._rumours.setdefault(sender, {}).update(note.reasons)
-                self._believe_rumours()
-            case notes.Evict() if note.peer != self.me:
-                is_news = note.peer not in self.lost  # If not, a joiner may still be waiting for the job to agree.
-                self._hear_of_loss(note.peer, note.reason, tell=False, evicted_by=note.by)
+                self._loss_reports.setdefault(sender, {}).update(message.reasons)
+                self._believe_loss_reports()
+            case notes.Evict() if message.peer != self.me:
+                is_news = message.peer not in self.lost  # If not, a joiner may still be waiting for the job to agree.
+                self._hear_of_loss(message.peer, message.reason, tell=False, evicted_by=message.by)
                 if is_news:
-                    self._tell(note)  # The evictor may die half way, or not know of a joiner.
+                    self._tell(message)  # The evictor may die half way, or not know of a joiner.
             case notes.Ping():
                 self.post(sender, notes.Pong())
             case notes.Pong():
@@ -273,25 +283,27 @@ class Control:
             case notes.Leaving():
                 self.instructions.append(PeerLeaving(sender))
             case notes.Welcome() if self._join is None:  # From a member that was busy.
-                self._were_gone(note.lost if sender == self.coordinator else ())
+                if sender == self.coordinator:
+                    self._mark_gone_before_join(message.lost)
                 self._stop_expecting_welcome(sender)
             case notes.Welcome() if self._join is not None:
-                self._join.welcome(sender, note.lost, note.live)
+                self._join.welcome(sender, message.lost, message.live)
                 self._stop_waiting_for(sender)
             case notes.Reject():
-                self._be_rejected(note.reason, has_gone_on=sender in self._unwelcomed_by)
+                self._fail_join(message.reason, has_gone_on=sender in self._unwelcomed_by)
                 self._stop_waiting_for(sender)
-            case notes.Ready() | notes.Go() | notes.Farewell():
+            case notes.Started() | notes.AllStarted() | notes.Farewell():
                 self._stop_waiting_for(sender)
 
     def _admit(self, peer: int, greeting: notes.Join) -> None:
         # Uids follow the order of the store's log. If that was changed, what the joiner says of a uid is about another.
-        is_misled = any(
+        has_other_uids = any(
             self.incarnations.get(uid, claimed) != claimed for uid, claimed in greeting.incarnations.items()
         )
-        for other in () if is_misled else greeting.gone:
-            self._hear_of_loss(other, "another process took its place", tell=True)
-        if peer in self.lost:  # Those losses have brought a new coordinator, whose word of this one was waiting.
+        if not has_other_uids:
+            for other in greeting.gone:
+                self._hear_of_loss(other, "another process took its place", tell=True)
+        if peer in self.lost:  # Those losses have brought a new coordinator, which had reported the joiner lost.
             return
         self.live.add(peer)
         self.incarnations[peer] = greeting.record.incarnation
@@ -299,12 +311,14 @@ class Control:
         self.activity += 1
         self.instructions.append(PeerJoined(peer, greeting.record))
         self.termination.admit(peer)
-        if is_misled or self.termination.stage >= RELEASING:
-            self._newcomers.discard(peer)
-            reason = "the store's records of this job have been changed" if is_misled else "the job is shutting down"
+        if has_other_uids or self.termination.stage >= RELEASING:
+            self._joiners.discard(peer)
+            reason = "the job is shutting down"
+            if has_other_uids:
+                reason = "the store's records of this job have been changed"
             self.post(peer, notes.Reject(reason))
             return
-        self._newcomers.add(peer)
+        self._joiners.add(peer)
         self.ledger.admit(peer)
         self.directory.admit(peer)
         if self._leaving:
@@ -312,11 +326,11 @@ class Control:
         known_alive = self.live if self._join is None else self.live - self._join.presumed_dead
         self.post(peer, notes.Welcome(sorted(self.lost), sorted(known_alive)))
 
-    def _believe_rumours(self) -> None:
-        """A worker that was cut off thinks all others lost. So only the coordinator is believed, or believes."""
-        for sender in list(self._rumours):
+    def _believe_loss_reports(self) -> None:
+        """A worker that was cut off thinks all others lost. So only reports to or from the coordinator count."""
+        for sender in list(self._loss_reports):
             if self.coordinator in (sender, self.me):
-                for peer, reason in self._rumours.pop(sender, {}).items():
+                for peer, reason in self._loss_reports.pop(sender, {}).items():
                     if sender not in self.lost:
                         self._hear_of_loss(peer, reason, tell=self.coordinator == self.me)
 
@@ -326,23 +340,23 @@ class Control:
             return
         if self._join is not None:
             self._join.unreachable.add(peer)
-        self._strike_off(peer, reason, tell=True)
+        self._mark_lost(peer, reason, tell=True)
         self._review()
 
     def _hear_of_loss(self, peer: int, reason: str, tell: bool, evicted_by: int = 0) -> None:
         if self._join is not None:
             self._join.unreachable.discard(peer)
-        self._strike_off(peer, reason, tell, evicted_by)
+        self._mark_lost(peer, reason, tell, evicted_by)
 
-    def _strike_off(self, peer: int, reason: str, tell: bool, evicted_by: int = 0) -> None:
+    def _mark_lost(self, peer: int, reason: str, tell: bool, evicted_by: int = 0) -> None:
         if peer in self.lost or peer == self.me:
             return
         self.lost.add(peer)
         self.live.discard(peer)
-        self._newcomers.discard(peer)
+        self._joiners.discard(peer)
         self._held.pop(peer, None)
         self.mailbox.forget(peer)
-        self._rumours.pop(peer, None)
+        self._loss_reports.pop(peer, None)
         self.activity += 1
         is_news = self._join is None and not (self._leaving or self.is_out)
         self.instructions.append(PeerLost(peer, reason, is_news, evicted_by))
@@ -350,18 +364,19 @@ class Control:
         self._stop_waiting_for(peer)
         self._stop_expecting_welcome(peer)
         news = {peer: reason}
-        if succession := peer == self.coordinator:
+        was_coordinator = peer == self.coordinator
+        if was_coordinator:
             self.coordinator = min({self.me, *self.live})
             news = dict.fromkeys(self.lost, "another worker lost its connection to it") | news
-        self.termination.lose(peer, succession)
+        self.termination.lose(peer, was_coordinator)
         if self.termination.stage >= CLOSING:
             return
         self.ledger.lose(peer)
         self.directory.lose(peer)
-        if (tell or succession) and (self._join is None or self.coordinator == self.me):
+        if (tell or was_coordinator) and (self._join is None or self.coordinator == self.me):
             self._tell(notes.Lost(news))
         self.termination.follow(self.coordinator)
-        self._believe_rumours()
+        self._believe_loss_reports()
 
     def _tell(self, news: notes.Lost | notes.Evict) -> None:
         """Posting also opens the connections by which a new coordinator watches and is watched."""
@@ -372,10 +387,11 @@ class Control:
 
     def settled(self) -> bool:
         return self.termination.stage >= CLOSING or (
-            not self._newcomers and self.mailbox.settled() and self.ledger.settled()
+            not self._joiners and self.mailbox.settled() and self.ledger.settled()
         )
 
     def needs_attention(self) -> bool:
         """Whether a thread that starts, joins, leaves or shuts down may have something to do."""
-        was, self._seen = self._seen, (len(self.awaited), self.rejection, self.termination.stage)
+        was = self._seen
+        self._seen = (len(self.awaited), self.rejection, self.termination.stage)
         return was != self._seen or bool(self.termination.polls)

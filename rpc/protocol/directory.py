@@ -1,7 +1,8 @@
 """The names of the job's services: a state machine with no I/O, threads or clock.
 
 Every worker has the whole table, and only the coordinator changes it. A new coordinator first hears what all the others
-have, and goes on from the latest. A wish is granted once two workers have its effect, so no one death undoes it.
+have, and goes on from the latest. A request is granted once two workers have its effect, so that no single death
+undoes it.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import itertools
 from collections.abc import Callable, Set
 
 from . import notes
-from .notes import DirectoryNote, Entry, Version, Wish
+from .notes import DirectoryMessage, Entry, NameRequest, Version
 
 # Add an entry unless its name is taken; replace or remove the one with its id; change nothing, and only catch up.
 CLAIM, UPDATE, RELEASE, LOOK = range(4)
@@ -19,161 +20,182 @@ CLAIM, UPDATE, RELEASE, LOOK = range(4)
 class Directory:
     """`live` (the other workers) and `lost` are views, which the caller updates first."""
 
-    def __init__(self, me: int, live: Set[int], lost: Set[int], post: Callable[[int, DirectoryNote], None]) -> None:
-        self._me, self._live, self._lost, self._post = me, live, lost, post
+    def __init__(self, me: int, live: Set[int], lost: Set[int], post: Callable[[int, DirectoryMessage], None]) -> None:
+        self._me = me
+        self._live = live
+        self._lost = lost
+        self._post = post
         self.entries: dict[str, Entry] = {}
         self.version: Version = (0, 0)
-        self.wishes: dict[int, Wish] = {}  # This worker's, until `entries` shows what became of them.
-        self.has_news = False  # For the caller, who resets it.
-        self.changed: list[Entry] = []  # Likewise: each entry that was added, replaced or removed.
+        self.wishes: dict[int, NameRequest] = {}  # This worker's requests, until `entries` shows their outcome.
+        # The caller reads and resets these two.
+        self.has_news = False
+        self.changed: list[Entry] = []  # Each entry that was added, replaced or removed.
         self._numbers = itertools.count(1)
         self._coordinator = 0
-        self._has_handed_over = False
-        self._canvassers: set[int] = set()  # One may ask before this worker knows that it is the coordinator.
-        # The coordinator's.
-        self._unheard: set[int] = set()
-        self._followers: set[int] = set()
-        self._queued: list[tuple[int, Wish]] = []
-        self._unconfirmed: set[int] = set()  # Its own wishes, which no other worker may have seen yet.
+        self._has_reported = False  # Whether the coordinator has been sent this worker's table.
+        self._queried_by: set[int] = set()  # A new coordinator may ask before this worker knows that it is one.
+        # Only the coordinator uses the rest.
+        self._unreported: set[int] = set()  # The workers whose tables it waits for before it takes over.
+        self._followers: set[int] = set()  # Those that have reported, and so are sent each change.
+        self._queued: list[tuple[int, NameRequest]] = []
+        self._unconfirmed: set[int] = set()  # Its own requests, whose effect no other worker may have yet.
 
     def found(self, coordinator: int) -> None:
-        """All founders know that the table is empty, so nothing need be said."""
-        self._coordinator, self._has_handed_over, self.version = coordinator, True, (coordinator, 0)
+        """All founders know that the table is empty, so no message is needed."""
+        self._coordinator = coordinator
+        self._has_reported = True
+        self.version = (coordinator, 0)
         if coordinator == self._me:
             self._followers = set(self._live)
 
     def follow(self, coordinator: int) -> None:
         if coordinator == self._coordinator:
             return
-        self._coordinator, self._has_handed_over = coordinator, coordinator == self._me
+        self._coordinator = coordinator
+        self._has_reported = coordinator == self._me
         if coordinator != self._me:
-            self._hand_over_if_asked()
+            self._report_if_asked()
             return
-        self._unheard, self._queued = set(self._live), [(self._me, wish) for wish in self.wishes.values()]
+        self._unreported = set(self._live)
+        self._queued = [(self._me, request) for request in self.wishes.values()]
         for peer in sorted(self._live):
-            self._post(peer, notes.Canvass((0, 0), []))
-        self._take_over_if_heard()
+            self._post(peer, notes.TableQuery((0, 0), []))
+        self._take_over_if_all_reported()
 
     def admit(self, joiner: int) -> None:
         if self._coordinator == self._me:
-            self._post(joiner, notes.Canvass(self.version, list(self.entries.values())))
-            if self._unheard:
-                self._unheard.add(joiner)
+            self._post(joiner, notes.TableQuery(self.version, list(self.entries.values())))
+            if self._unreported:
+                self._unreported.add(joiner)
 
     def lose(self, peer: int) -> None:
-        self._canvassers.discard(peer)
+        self._queried_by.discard(peer)
         self._followers.discard(peer)
-        if peer in self._unheard:
-            self._unheard.remove(peer)
-            self._take_over_if_heard()
-        elif self._coordinator == self._me and not self._unheard:
+        if peer in self._unreported:
+            self._unreported.remove(peer)
+            self._take_over_if_all_reported()
+        elif self._coordinator == self._me and not self._unreported:
             self._drop_unfinished()
             self._seek_confirmation()
 
-    def wish(self, kind: int, entry: Entry | None = None) -> int:
-        """Returns the wish's key in `wishes`."""
+    def request(self, kind: int, entry: Entry | None = None) -> int:
+        """Returns the request's key in `wishes`."""
         number = next(self._numbers)
-        self.wishes[number] = wish = Wish(number, kind, entry)
+        request = NameRequest(number, kind, entry)
+        self.wishes[number] = request
         if self._coordinator == self._me:
-            self.handle(self._me, wish)
-        elif self._has_handed_over:
-            self._post(self._coordinator, wish)
+            self.handle(self._me, request)
+        elif self._has_reported:
+            self._post(self._coordinator, request)
         return number
 
-    def handle(self, sender: int, note: DirectoryNote) -> None:
-        match note:
-            case notes.Canvass():
-                if note.version > self.version and not self._has_handed_over:
-                    self._adopt(note.version, note.entries)
-                self._canvassers.add(sender)
-                self._hand_over_if_asked()
-            case notes.Handover():
-                self._on_handover(sender, note)
-            case notes.Listing():
-                self._adopt(note.version, note.entries)
-            case notes.Change():
-                self._apply(note)
-            case Wish():
-                self._queued.append((sender, note))
+    def handle(self, sender: int, message: DirectoryMessage) -> None:
+        match message:
+            case notes.TableQuery():
+                if message.version > self.version and not self._has_reported:
+                    self._adopt(message.version, message.entries)
+                self._queried_by.add(sender)
+                self._report_if_asked()
+            case notes.TableReport():
+                self._on_report(sender, message)
+            case notes.FullTable():
+                self._adopt(message.version, message.entries)
+            case notes.NameChange():
+                self._apply(message)
+            case NameRequest():
+                self._queued.append((sender, message))
                 self._grant_queued()
             case notes.Confirm():
-                self._post(sender, notes.Granted(note.number))
+                self._post(sender, notes.Granted(message.number))
             case notes.Granted():
-                self._unconfirmed.discard(note.number)
-                self.has_news |= self.wishes.pop(note.number, None) is not None
+                self._unconfirmed.discard(message.number)
+                if message.number in self.wishes:
+                    del self.wishes[message.number]
+                    self.has_news = True
 
-    def _hand_over_if_asked(self) -> None:
-        if self._coordinator in self._canvassers:
-            self._canvassers.remove(self._coordinator)
-            self._has_handed_over = True
-            entries, wishes = list(self.entries.values()), list(self.wishes.values())
-            self._post(self._coordinator, notes.Handover(self.version, entries, wishes))
+    def _report_if_asked(self) -> None:
+        if self._coordinator in self._queried_by:
+            self._queried_by.remove(self._coordinator)
+            self._has_reported = True
+            report = notes.TableReport(self.version, list(self.entries.values()), list(self.wishes.values()))
+            self._post(self._coordinator, report)
 
     def _adopt(self, version: Version, entries: list[Entry]) -> None:
         """The version changes last, here and in `_apply`, since other threads read it first."""
         self.changed += self.entries.values()
         self.changed += entries
         self.entries = {entry.name: entry for entry in entries}
-        self.version, self.has_news = version, True
+        self.version = version
+        self.has_news = True
 
-    def _apply(self, change: notes.Change) -> None:
+    def _apply(self, change: notes.NameChange) -> None:
         if change.entry is None:
             self.changed.append(self.entries.pop(change.name))
         else:
             self.changed.append(change.entry)
             self.entries[change.name] = change.entry
-        self.version, self.has_news = change.version, True
+        self.version = change.version
+        self.has_news = True
 
-    def _on_handover(self, sender: int, handover: notes.Handover) -> None:
+    def _on_report(self, sender: int, report: notes.TableReport) -> None:
         self._followers.add(sender)
-        self._queued += [(sender, wish) for wish in handover.wishes]
-        if sender in self._unheard:
-            self._unheard.remove(sender)
-            if handover.version > self.version:
-                self._adopt(handover.version, handover.entries)
-            self._take_over_if_heard()
+        self._queued += [(sender, request) for request in report.requests]
+        if sender in self._unreported:
+            self._unreported.remove(sender)
+            if report.version > self.version:
+                self._adopt(report.version, report.entries)
+            self._take_over_if_all_reported()
         else:
-            self._post(sender, notes.Listing(self.version, list(self.entries.values())))
+            self._post(sender, notes.FullTable(self.version, list(self.entries.values())))
             self._grant_queued()
             self._seek_confirmation()
 
-    def _take_over_if_heard(self) -> None:
-        if self._unheard:
+    def _take_over_if_all_reported(self) -> None:
+        if self._unreported:
             return
-        self._adopt((self._me, 0), entries := list(self.entries.values()))
-        self._post_all(notes.Listing(self.version, entries))
+        entries = list(self.entries.values())
+        self._adopt((self._me, 0), entries)
+        self._post_all(notes.FullTable(self.version, entries))
         self._drop_unfinished()
         self._grant_queued()
 
-    def _post_all(self, note: DirectoryNote) -> None:
+    def _post_all(self, message: DirectoryMessage) -> None:
         for peer in sorted(self._followers):
-            self._post(peer, note)
+            self._post(peer, message)
 
     def _change(self, name: str, entry: Entry | None) -> None:
-        self._apply(change := notes.Change((self._me, self.version[1] + 1), name, entry))
+        _, count = self.version
+        change = notes.NameChange((self._me, count + 1), name, entry)
+        self._apply(change)
         self._post_all(change)
 
     def _drop_unfinished(self) -> None:
-        """A service whose worker died in its first building never existed."""
+        """Remove the services whose workers died while they built them for the first time."""
         for entry in [each for each in self.entries.values() if each.is_new and each.life in self._lost]:
             self._change(entry.name, None)
 
     def _grant_queued(self) -> None:
-        while self._queued and not self._unheard:
-            sender, wish = self._queued.pop(0)
+        while self._queued and not self._unreported:
+            sender, request = self._queued.pop(0)
             if sender in self._lost:
                 continue
-            if (entry := wish.entry) is not None:
-                known = self.entries.get(entry.name)
-                if known is None if wish.kind == CLAIM else known is not None and known.id == entry.id:
-                    self._change(entry.name, None if wish.kind == RELEASE else entry)
+            entry = request.entry
+            if entry is not None and self._is_allowed(request.kind, entry):
+                self._change(entry.name, None if request.kind == RELEASE else entry)
             if sender != self._me:
-                self._post(sender, notes.Granted(wish.number))
+                self._post(sender, notes.Granted(request.number))
             elif entry is None:
-                self.handle(sender, notes.Granted(wish.number))
+                self.handle(sender, notes.Granted(request.number))
             else:
-                self._unconfirmed.add(wish.number)
-                self._seek_confirmation(wish.number)
+                self._unconfirmed.add(request.number)
+                self._seek_confirmation(request.number)
+
+    def _is_allowed(self, kind: int, entry: Entry) -> bool:
+        known = self.entries.get(entry.name)
+        if kind == CLAIM:
+            return known is None
+        return known is not None and known.id == entry.id
 
     def _seek_confirmation(self, *numbers: int) -> None:
         for number in numbers or sorted(self._unconfirmed):

@@ -13,7 +13,7 @@ class HeartbeatMonitor:
         self._silent_for: dict[int, float] = {}  # Those with an unanswered ping.
 
     def make_round(self, limits: Mapping[int, float], interval: float) -> list[int]:
-        """Returns those that are over their limit.
+        """Pings each peer that has answered its last ping. Returns the peers that have been silent for their limit.
 
         Silence is counted in rounds, and not on a clock, so a watcher that was itself held up blames nobody.
         """

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Set
 
 
 class Joining:
-    def __init__(self, live: Set[int], presumed_dead: Iterable[int], needs_company: bool) -> None:
-        self._live, self.needs_company = live, needs_company
+    def __init__(self, live: Set[int], presumed_dead: Iterable[int], needs_live_member: bool) -> None:
+        self._live = live
+        self.needs_live_member = needs_live_member  # The join fails if all members turn out to be gone.
         self.presumed_dead = set(presumed_dead)  # Their ports may be anyone's now, so they are not dialled.
         self.unanswered = set(live) - self.presumed_dead
         self.unreachable: set[int] = set()
@@ -20,7 +21,8 @@ class Joining:
         self._claims: dict[int, set[int]] = {}  # Whom it holds to be lost, until that is believed.
 
     def welcome(self, sender: int, lost: Iterable[int], live: Iterable[int]) -> None:
-        self._vouched[sender], self._claims[sender] = {sender, *live}, set(lost)
+        self._vouched[sender] = {sender, *live}
+        self._claims[sender] = set(lost)
 
     def stop_waiting_for(self, member: int) -> None:
         """It has answered, or is lost."""
@@ -32,7 +34,10 @@ class Joining:
         self.unanswered -= self.busy
 
     def next_believed(self) -> set[int] | None:
-        """A majority is believed at once. Otherwise all answers are heard, and the largest group goes first."""
+        """The workers that the next credible member holds to be lost.
+
+        A member that is in a majority is believed at once. Otherwise all must answer, and the largest group goes first.
+        """
         greeted = self._live - self.presumed_dead
         for sender in sorted(self._claims, key=lambda each: (-len(self._vouched[each]), each)):
             majority = len(self._vouched[sender] & greeted) > len(self._claims[sender] & greeted)
@@ -44,7 +49,7 @@ class Joining:
         return set[int]().union(*(vouched for sender, vouched in self._vouched.items() if sender in self._live))
 
     def revive(self) -> set[int]:
-        """Those that the registry was wrong about, as all answers show. They must be greeted after all."""
+        """Once all have answered: those that were presumed dead, and that a member holds to be alive. Greet them."""
         revived = set() if self.unanswered else self.presumed_dead & self._vouched_for()
         self.presumed_dead -= revived
         self.unanswered |= revived
@@ -52,7 +57,6 @@ class Joining:
 
     def awaited(self) -> set[int]:
         """Those that have not answered, and those out of reach that the job has not given up."""
-        only_busy_members_know = self.busy and not self._vouched
-        return self.unanswered | (
-            self.unreachable if only_busy_members_know else self.unreachable & self._vouched_for()
-        )
+        if self.busy and not self._vouched:  # Only the busy members could say whether those are alive.
+            return self.unanswered | self.unreachable
+        return self.unanswered | (self.unreachable & self._vouched_for())

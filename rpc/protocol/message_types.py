@@ -7,23 +7,23 @@ from typing import get_args
 
 from farcall.backends.testing.faulty import Faults
 from farcall.rpc.options import FaultyRpcBackendOptions, to_seconds
-from farcall.rref import notes as ledger_notes
+from farcall.rref import notes as ledger_messages
 
 from . import frames, notes
 
-_OF_NOTE = {
-    ledger_notes.Hold: "RREF_FORK_REQUEST",
-    ledger_notes.Held: "RREF_USER_ACCEPT",
-    ledger_notes.Unpin: "RREF_CHILD_ACCEPT",
-    ledger_notes.Drop: "RREF_USER_DELETE",
-    ledger_notes.Abort: "RREF_ABORT",
-    ledger_notes.Fence: "RREF_SWEEP",
-    ledger_notes.Fenced: "RREF_SWEEP",
+_OF_CONTROL_MESSAGE = {
+    ledger_messages.Hold: "RREF_FORK_REQUEST",
+    ledger_messages.Held: "RREF_USER_ACCEPT",
+    ledger_messages.Unpin: "RREF_CHILD_ACCEPT",
+    ledger_messages.Drop: "RREF_USER_DELETE",
+    ledger_messages.Abort: "RREF_ABORT",
+    ledger_messages.Fence: "RREF_SWEEP",
+    ledger_messages.Fenced: "RREF_SWEEP",
     notes.Notify: "CLEANUP_AUTOGRAD_CONTEXT_REQ",
     notes.Withdraw: "CANCEL",
-    **dict.fromkeys(get_args(notes.TerminationNote), "SHUTDOWN"),
-    **dict.fromkeys(get_args(notes.MembershipNote), "MEMBERSHIP"),
-    **dict.fromkeys(get_args(notes.DirectoryNote), "SERVICE_NAMES"),
+    **dict.fromkeys(get_args(notes.TerminationMessage), "SHUTDOWN"),
+    **dict.fromkeys(get_args(notes.MembershipMessage), "MEMBERSHIP"),
+    **dict.fromkeys(get_args(notes.DirectoryMessage), "SERVICE_NAMES"),
 }
 _ALIASES = {
     "SCRIPT_CALL": "PYTHON_CALL",
@@ -31,14 +31,15 @@ _ALIASES = {
     "SCRIPT_RREF_FETCH_CALL": "PYTHON_RREF_FETCH_CALL",
     "SCRIPT_RET": "PYTHON_RET",
 }
-NAMES = frozenset({*_OF_NOTE.values(), *_ALIASES.values()})
+NAMES = frozenset({*_OF_CONTROL_MESSAGE.values(), *_ALIASES.values()})
 
 
 def classify(head: bytes) -> tuple[Collection[str], object]:
+    """The names of the messages in a frame, and a key that is the same for each attempt to send it."""
     kind = head[0]
     if kind == frames.NOTES:
         batch = notes.from_frame(head)
-        return sorted({_OF_NOTE[type(note)] for note in batch.notes}), (kind, batch.first)
+        return sorted({_OF_CONTROL_MESSAGE[type(message)] for message in batch.notes}), (kind, batch.first)
     if kind > frames.NOTES:
         return (), None
     _, flags, call_id, _ = frames.REPLY.unpack_from(head)
@@ -47,7 +48,8 @@ def classify(head: bytes) -> tuple[Collection[str], object]:
     if flags & frames.INTERNAL:
         return (), None
     name = "PYTHON_REMOTE_CALL" if flags & frames.CREATES else "PYTHON_CALL"
-    name = "PYTHON_RREF_FETCH_CALL" if kind == frames.FETCH else name
+    if kind == frames.FETCH:
+        name = "PYTHON_RREF_FETCH_CALL"
     return (name,), name  # A call is never resent, so the next call of its type counts as the next attempt.
 
 
@@ -55,7 +57,8 @@ def _canonical(names: Iterable[str]) -> list[str]:
     if isinstance(names, str):
         raise TypeError(f"Give message types as a list: [{names!r}].")
     found = [_ALIASES.get(name, name) for name in names]
-    if unknown := [name for name in found if name not in NAMES]:
+    unknown = [name for name in found if name not in NAMES]
+    if unknown:
         raise ValueError(f"No message type {unknown[0]!r}. The types are {', '.join(sorted({*NAMES, *_ALIASES}))}.")
     return found
 

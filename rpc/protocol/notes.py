@@ -5,19 +5,19 @@ from __future__ import annotations
 import pickle
 from typing import Any, NamedTuple, get_args
 
-from farcall.rref.mailbox import Batch
-from farcall.rref.notes import LedgerNote
+from farcall.rref.mailbox import ControlBatch
+from farcall.rref.notes import LedgerMessage
 
 from . import frames
 from .records import Record
 
 
-class Ready(NamedTuple):
-    """Founder to coordinator: I have started."""
+class Started(NamedTuple):
+    """Founder to coordinator: I have started. A founder is a worker that a fixed-size job begins with."""
 
 
-class Go(NamedTuple):
-    """Coordinator to founders: so have all."""
+class AllStarted(NamedTuple):
+    """Coordinator to founders: all have started."""
 
 
 class Join(NamedTuple):
@@ -25,7 +25,7 @@ class Join(NamedTuple):
 
     record: Record
     gone: list[int]
-    incarnations: dict[int, str]  # Of every uid that it knows, so that a member can check them.
+    incarnations: dict[int, str]  # By uid, all that the joiner knows, so that a member can check them.
 
 
 class Welcome(NamedTuple):
@@ -36,6 +36,8 @@ class Welcome(NamedTuple):
 
 
 class Reject(NamedTuple):
+    """Member to joiner, in place of a `Welcome`."""
+
     reason: str
 
 
@@ -58,7 +60,7 @@ class Joined(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """To the coordinator, and from it to all."""
+    """To the coordinator, and from it to all: these workers are lost."""
 
     reasons: dict[int, str]
 
@@ -96,6 +98,8 @@ class Poll(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The answer to a `Poll`."""
+
     wave: int
     stage: int
     check_leaks: bool
@@ -126,11 +130,11 @@ class Entry(NamedTuple):
     name: str
     id: int  # Tells it from others that have had the name.
     worker: str
-    life: int  # The uid of that worker's latest life to build the object.
+    life: int  # The uid of that worker's latest incarnation to build the object.
     ref: int = 0  # The object there, once it is built.
-    # Why it could not be built again. While its worker is going to try once more, `life` is still an earlier one.
+    # Why it could not be built again. While its worker is going to try once more, `life` is still an earlier uid.
     failure: str = ""
-    # When its first constructor began and ended. These order the services of one worker, through all its lives.
+    # When its first constructor began and ended. These order the services of one worker, through all its restarts.
     began: int = 0
     ended: int = 0
 
@@ -143,16 +147,16 @@ class Entry(NamedTuple):
 Version = tuple[int, int]  # Of the table of names: a coordinator's uid, and how many changes that one has made.
 
 
-class Wish(NamedTuple):
-    """To the coordinator, about the table of names."""
+class NameRequest(NamedTuple):
+    """To the coordinator: change the table of names. The kinds are in `directory`."""
 
     number: int
     kind: int
     entry: Entry | None
 
 
-class Change(NamedTuple):
-    """Coordinator to all."""
+class NameChange(NamedTuple):
+    """Coordinator to all: this name has a new entry, or none."""
 
     version: Version
     name: str
@@ -160,53 +164,56 @@ class Change(NamedTuple):
 
 
 class Granted(NamedTuple):
-    """The wish has had its turn, and the changes up to that have been sent."""
+    """The request has been handled, and all changes up to that point have been sent."""
 
     number: int
 
 
 class Confirm(NamedTuple):
-    """Coordinator to all, after a wish of its own: say `Granted`, since you have its effect."""
+    """Coordinator to all, after a request of its own: answer `Granted`, since you now have its effect."""
 
     number: int
 
 
-class Canvass(NamedTuple):
-    """From a new coordinator, or to a joiner: hand over what you have. A joiner thus has a table before its welcome."""
+class TableQuery(NamedTuple):
+    """New coordinator to all, or coordinator to joiner: report your table. It gives a joiner one before its welcome."""
 
     version: Version
     entries: list[Entry]
 
 
-class Handover(NamedTuple):
-    version: Version
-    entries: list[Entry]
-    wishes: list[Wish]
-
-
-class Listing(NamedTuple):
-    """The coordinator's answer to that: the whole table."""
+class TableReport(NamedTuple):
+    """The answer to a `TableQuery`, with the sender's requests that are still open."""
 
     version: Version
     entries: list[Entry]
+    requests: list[NameRequest]
 
 
-_JoiningNote = Ready | Go | Join | Welcome | Reject | Excused | Expect | Joined
-MembershipNote = _JoiningNote | Lost | Evict | Ping | Pong | Leaving | Farewell
-DirectoryNote = Wish | Change | Granted | Confirm | Canvass | Handover | Listing
-TerminationNote = Poll | Report | Done
-Note = LedgerNote | MembershipNote | TerminationNote | DirectoryNote | Withdraw | Notify
+class FullTable(NamedTuple):
+    """The coordinator's answer to a `TableReport`."""
 
-# On the wire a note is a plain tuple that begins with its kind's index, which pickles ten times faster than a class.
+    version: Version
+    entries: list[Entry]
+
+
+_JoiningMessage = Started | AllStarted | Join | Welcome | Reject | Excused | Expect | Joined
+MembershipMessage = _JoiningMessage | Lost | Evict | Ping | Pong | Leaving | Farewell
+DirectoryMessage = NameRequest | NameChange | Granted | Confirm | TableQuery | TableReport | FullTable
+TerminationMessage = Poll | Report | Done
+Note = LedgerMessage | MembershipMessage | TerminationMessage | DirectoryMessage | Withdraw | Notify
+
+# On the wire a message is a plain tuple, which pickles ten times faster than a class. Its kind's index comes first.
 _KINDS: tuple[Any, ...] = get_args(Note)
 _INDEX = {kind: index for index, kind in enumerate(_KINDS)}
 _HEAD = frames.BATCH.pack(frames.NOTES)
 
 
-def to_frame(batch: Batch) -> bytes:
-    return _HEAD + pickle.dumps((batch.first, [(_INDEX[type(note)], *note) for note in batch.notes], batch.received))
+def to_frame(batch: ControlBatch) -> bytes:
+    messages = [(_INDEX[type(message)], *message) for message in batch.notes]
+    return _HEAD + pickle.dumps((batch.first, messages, batch.received))
 
 
-def from_frame(head: bytes) -> Batch:
-    first, notes, received = pickle.loads(head[len(_HEAD) :])
-    return Batch(first, [tuple.__new__(_KINDS[note[0]], note[1:]) for note in notes], received)
+def from_frame(head: bytes) -> ControlBatch:
+    first, messages, received = pickle.loads(head[len(_HEAD) :])
+    return ControlBatch(first, [tuple.__new__(_KINDS[message[0]], message[1:]) for message in messages], received)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from . import signing
 from .records import Record
+from .rendezvous import read_log
 
 
 class Loss(NamedTuple):
-    """To a launcher: the job has lost this life of your worker, whose process may still be there."""
+    """To a launcher: the job has lost this incarnation of your worker, whose process may still be there."""
 
     name: str
-    life: int
+    life: int  # As in its `Record`.
     reason: str
     is_eviction: bool
 
@@ -30,10 +31,10 @@ def post_loss(store: Any, secret: bytes, record: Record, reason: str, is_evictio
 
 
 def losses(store: Any, secret: bytes, launcher: str, seen: set[bytes]) -> list[Loss]:
-    """Those that are not yet in `seen`, to which they are added. So one that is copied counts once."""
+    """The losses that are not yet in `seen`, to which they are added. So a line that someone copies counts once."""
     key = _losses_key(launcher)
     found = []
-    for text in map(bytes.strip, store.get(key).splitlines()) if store.check([key]) else ():
+    for text in map(bytes.strip, read_log(store, key).splitlines()):
         line = None if text in seen else signing.read(secret, key, text)
         if line is not None and line.is_authentic:
             seen.add(text)

@@ -13,7 +13,7 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from farcall.backends.base import PROTOCOL_VERSION, Contact, DeviceMap
@@ -38,7 +38,8 @@ def pack_maps(maps: Mapping[str, DeviceMap]) -> str:
     for name, device_map in maps.items():
         pairs = tuple((str(source), str(target)) for source, target in device_map.items())
         names_by_map.setdefault(pairs, []).append(name)
-    return base64.b64encode(zlib.compress(json.dumps(list(names_by_map.items())).encode())).decode() if maps else ""
+    text = json.dumps(list(names_by_map.items()))
+    return base64.b64encode(zlib.compress(text.encode())).decode() if maps else ""
 
 
 def _unpack_maps(text: str) -> list[tuple[DeviceMap, list[str]]]:
@@ -68,7 +69,7 @@ class Record:
     takes_any_rank: bool = False  # The roster gives it a free one, from `rank` up.
     unresponsive_timeout: float = 0.0
     launcher: str = ""  # A token for the part of farcall that started it, if one did.
-    life: int = 0  # How often that has restarted it.
+    life: int = 0  # How often the launcher has restarted it.
     restarts_left: int = -1  # Negative if farcall cannot know whether it will return.
     is_launcher: bool = False  # It has started the others, and nothing would start it again.
     hostname: str = ""
@@ -115,25 +116,31 @@ class Death:
     job: str = ""
 
 
-Entry = Record | Departure | Death
-Parse = Callable[[bytes], Entry | Stranger | StrangerLeft]
-
-_TYPES = {name: type(value) for name, value in asdict(Record("", 0, "", 0, "", "", 0)).items()}
+LogEntry = Record | Departure | Death
+Parse = Callable[[bytes], LogEntry | Stranger | StrangerLeft]
 
 
-def to_line(entry: Entry, secret: bytes) -> bytes:
+def _types_in(fields: dict[str, Any]) -> dict[str, type]:
+    return {name: type(value) for name, value in fields.items()}
+
+
+_RECORD_TYPES = _types_in(vars(Record("", 0, "", 0, "", "", 0)))
+
+
+def to_line(entry: LogEntry, secret: bytes) -> bytes:
     return signing.sign(secret, "record", vars(entry))
 
 
-def from_line(text: bytes, secret: bytes) -> Entry | Stranger | StrangerLeft:
-    if (line := signing.read(secret, "record", text)) is None:
+def from_line(text: bytes, secret: bytes) -> LogEntry | Stranger | StrangerLeft:
+    line = signing.read(secret, "record", text)
+    if line is None:
         raise RecordError("not a signed JSON object")
     fields = line.fields
     if "name" in fields:
         is_ours = line.is_authentic and fields.get("version") == PROTOCOL_VERSION
         return _checked(fields) if is_ours else Stranger.claimed_in(fields)
-    for kind in (Departure, Death) if line.is_authentic else ():
-        if {name: type(value) for name, value in fields.items()} == dict.fromkeys(kind.__match_args__, str):
+    for kind in (Departure, Death):
+        if line.is_authentic and _types_in(fields) == dict.fromkeys(kind.__match_args__, str):
             return kind(**fields)
     if isinstance(fields.get("left"), str):
         return StrangerLeft(fields["left"])
@@ -141,12 +148,12 @@ def from_line(text: bytes, secret: bytes) -> Entry | Stranger | StrangerLeft:
 
 
 def parser(secret: bytes) -> Parse:
-    """`from_line` for one who reads the same log again as it grows."""
+    """`from_line` with a cache, for a worker that reads the same log again as it grows."""
     return functools.cache(functools.partial(from_line, secret=secret))
 
 
 def _checked(fields: dict[str, Any]) -> Record:
-    if {name: type(value) for name, value in fields.items()} != _TYPES:
+    if _types_in(fields) != _RECORD_TYPES:
         raise RecordError("missing, unknown or mistyped fields")
     record = Record(**fields)
     if not (0 <= record.rank < (record.world_size or MAX_RANK) <= MAX_RANK and 0 < record.port < 65536):
@@ -181,15 +188,15 @@ class Roster:
         self._reports: dict[str, set[str]] = {}  # Whom each witness has lost.
         self.uids: dict[str, int] = {}  # By incarnation, of former members too.
         self.former: dict[str, Record] = {}
-        self.refused: dict[str, str] = {}
-        self.seen: set[str] = set()
-        self.failure = ""
+        self.refused: dict[str, str] = {}  # The reason, by incarnation.
+        self.seen: set[str] = set()  # The incarnations whose records have been applied.
+        self.failure = ""  # The conflict that has failed the start, if any.
         self.strangers: dict[str, Stranger] = {}  # Empty unless one came before the start, and so failed it.
         self._strangers_left: set[str] = set()
 
     @classmethod
     def replay(cls, log: bytes, parse: Parse, until: str = "") -> Roster:
-        """Stops once the job has started and incarnation `until` has had its turn."""
+        """Stops once the job has started and the record of incarnation `until` has been applied."""
         roster = cls(parse)
         for line in filter(None, log.split(b"\n")):
             roster._apply(line)
@@ -222,11 +229,13 @@ class Roster:
         return replace(record, rank=self._ranks.get(record.name, next(free)), takes_any_rank=False)
 
     def rivals(self, record: Record) -> list[Record]:
+        """The members that have the record's name or rank."""
         record = self._placed(record)
         ranks = {record.rank, self._ranks.get(record.name, record.rank)}
         return [self.members[rank] for rank in sorted(ranks) if rank in self.members]
 
     def objection(self, record: Record) -> str:
+        """Why the record cannot enter this job, or else nothing."""
         first = self.first or record
         if bool(record.world_size) != bool(first.world_size):
             return (
@@ -289,7 +298,9 @@ class Roster:
         return set[str]().union(*believed) & self._by_incarnation.keys() & self.uids.keys()
 
     def _remove(self, record: Record) -> None:
-        del self.members[record.rank], self._ranks[record.name], self._by_incarnation[record.incarnation]
+        del self.members[record.rank]
+        del self._ranks[record.name]
+        del self._by_incarnation[record.incarnation]
         self.former[record.incarnation] = record
         if self._is_disputed(record.incarnation):
             del self._reports[record.incarnation]
@@ -299,14 +310,18 @@ class Roster:
             return
         self.seen.add(record.incarnation)
         record = self._placed(record)
-        self.first = self.first or record
-        if objection := self.objection(record):
+        if self.first is None:
+            self.first = record
+        objection = self.objection(record)
+        if objection:
             self.refused[record.incarnation] = objection
-            self.failure = self.failure or ("" if self.started else objection)
+            if not (self.started or self.failure):
+                self.failure = objection
             return
         for rival in self.rivals(record):
             self._remove(rival)
-        self.members[record.rank], self._ranks[record.name] = record, record.rank
+        self.members[record.rank] = record
+        self._ranks[record.name] = record.rank
         self._by_incarnation[record.incarnation] = record
         if self.started or not record.world_size:
             self.started = True

@@ -44,52 +44,53 @@ def read_log(store: Any, key: str) -> bytes:
     return bytes(store.get(key)) if store.check([key]) else b""
 
 
+@dataclass(eq=False, repr=False)  # A repr would show the secret.
 class Rendezvous:
     """Iterate over `steps`, pausing after each, and then take `admission`.
 
     A store can outlive a job, so each job has a generation of its own in it, which begins when the last one's workers
-    are all gone. torchrun's count of restarts cannot name it, since each node counts for itself. `past_jobs` are the
-    fixed-size jobs that this process has been in; it never returns to one. `never_rejoins` says that the same holds for
-    any job that is there already, so that no port need be probed.
+    are all gone. torchrun's count of restarts cannot name it, since each node counts for itself.
     """
 
-    def __init__(
-        self,
-        store: Any,
-        record: Record,
-        secret: bytes,
-        is_alive: Callable[[Record], bool],
-        past_jobs: set[str],
-        *,
-        hosts_store: bool,
-        in_file: bool,
-        never_rejoins: bool = False,
-        goes_with_rank_0: bool = False,
-    ) -> None:
-        self.store, self._record, self._secret = store, record, secret
-        self._is_alive, self._past_jobs = is_alive, past_jobs
-        self._hosts_store, self._in_file, self._never_rejoins = hosts_store, in_file, never_rejoins
-        self._goes_with_rank_0 = goes_with_rank_0
-        self._key = self._next_key = self._published_at = self._job = ""
-        self._parse, self._log = records.parser(secret), b""
+    store: Any
+    record: Record
+    secret: bytes
+    is_alive: Callable[[Record], bool]  # Probes a worker's port.
+    past_jobs: set[str]  # This process has been in these jobs, and never returns to one that has a fixed size.
+    hosts_store: bool
+    in_file: bool
+    never_rejoins: bool = False  # The same holds for any job that is there already, so no port need be probed.
+    goes_with_rank_0: bool = False  # The store ends when the process of rank 0 does.
+
+    def __post_init__(self) -> None:
+        self._key = ""  # The store's key for the log of the generation that this worker is trying.
+        self._next_key = ""
+        self._published_at = ""  # The key of the log that has this worker's record.
+        self._job = ""
+        self._parse = records.parser(self.secret)
+        self._log = b""
         self.admission: Admission | None = None
         self.has_seen_strangers = False  # In the generation before this one.
 
     def _read(self) -> Roster:
         self._log = read_log(self.store, self._key)
-        return Roster.replay(self._log, self._parse, self._record.incarnation)
+        return Roster.replay(self._log, self._parse, self.record.incarnation)
 
     def missing_ranks(self) -> list[int]:
         present = self._read().members
-        return [rank for rank in range(self._record.world_size) if rank not in present]
+        return [rank for rank in range(self.record.world_size) if rank not in present]
 
     def steps(self) -> Iterator[None]:
         latest_started = read_log(self.store, CURRENT_LOG_KEY).rpartition(b"/")[2]
         for generation in itertools.count(int(latest_started) if latest_started.isdigit() else 0):
-            self._key, self._next_key = (f"farcall/job/{generation + step}" for step in (0, 1))
-            if self._hosts_store:
+            self._key = f"farcall/job/{generation}"
+            self._next_key = f"farcall/job/{generation + 1}"
+            if self.hosts_store:
                 self.store.set(f"{self._key}/hosted", "")
-            while not self._is_over(roster := self._read()):
+            while True:
+                roster = self._read()
+                if self._is_over(roster):
+                    break
                 if not self._publish(roster):
                     yield
                     continue
@@ -102,7 +103,8 @@ class Rendezvous:
             self.has_seen_strangers = bool(roster.strangers)
 
     def _is_over(self, roster: Roster) -> bool:
-        if roster.first is not None and roster.first.world_size and roster.job in self._past_jobs:
+        """Whether this worker should pass on to the next generation."""
+        if roster.first is not None and roster.first.world_size and roster.job in self.past_jobs:
             return True
         if not roster.have_strangers_left:  # They are not probed, since anyone may have written their addresses.
             return self._may_skip_failed_start()
@@ -110,67 +112,72 @@ class Rendezvous:
             return True
         if roster.first is None:
             return False
-        if self._record.life:  # Its launcher knows that the job goes on, even if no worker is alive just now.
+        if self.record.life:  # Its launcher knows that the job goes on, even if no worker is alive just now.
             return False
-        if self._never_rejoins and roster.first.world_size and (roster.started or self._record.rank in roster.members):
-            return self._record.incarnation not in roster.seen
-        if roster.has_failed and not roster.started and self._goes_with_rank_0:
+        if self.never_rejoins and roster.first.world_size and (roster.started or self.record.rank in roster.members):
+            return self.record.incarnation not in roster.seen
+        if roster.has_failed and not roster.started and self.goes_with_rank_0:
             return self._may_skip_failed_start()
-        if any(map(self._is_alive, candidates := roster.possibly_alive())):
+        candidates = roster.possibly_alive()
+        if any(map(self.is_alive, candidates)):
             return False
-        # A file outlasts killed jobs. A worker that only left wrote that before it stopped listening, so read again.
-        if self._in_file and any(each in candidates for each in self._read().possibly_alive()):
+        # A file outlasts a killed job. A worker that left in order wrote its departure before it stopped listening, so
+        # one that is still in the log on a second reading was killed.
+        if self.in_file and any(each in candidates for each in self._read().possibly_alive()):
             return True
-        return bool(roster.first.world_size or self._record.world_size)
+        return bool(roster.first.world_size or self.record.world_size)
 
     def _may_skip_failed_start(self) -> bool:
-        """Until rank 0 begins again, a latecomer to its store is due the error that the others left with."""
-        had_the_error = any(job.encode() in self._log for job in self._past_jobs)  # Perhaps under another key.
+        """Until rank 0 begins again, a latecomer to its store should get the error that the others left with."""
+        had_the_error = any(job.encode() in self._log for job in self.past_jobs)  # Perhaps under another key.
         # An elastic worker that moved on by itself would begin a new job, and so hide the one that runs.
-        return (had_the_error and self._record.world_size > 0) or bool(self.store.check([f"{self._next_key}/hosted"]))
+        return (had_the_error and self.record.world_size > 0) or bool(self.store.check([f"{self._next_key}/hosted"]))
 
     def _publish(self, roster: Roster) -> bool:
         """Returns False if this worker meant to begin the job, and another has written to the log first."""
-        rivals, presumed_dead = roster.rivals(self._record), roster.presumed_dead()
-        dead = [each.incarnation for each in rivals if each.incarnation in presumed_dead or not self._is_alive(each)]
-        self._record = dataclasses.replace(self._record, replaces=dead, job=roster.job)
+        rivals = roster.rivals(self.record)
+        presumed_dead = roster.presumed_dead()
+        dead = [each.incarnation for each in rivals if each.incarnation in presumed_dead or not self.is_alive(each)]
+        self.record = dataclasses.replace(self.record, replaces=dead, job=roster.job)
         if roster.started and not roster.has_failed:
-            if objection := roster.objection(self._record):
+            objection = roster.objection(self.record)
+            if objection:
                 raise RpcError(objection)
-            may_carry = self._record.backend == "TENSORPIPE" and (self._record.carrier or self._record.trusts_network)
-            if may_carry and self._record.device_maps:
+            may_carry = self.record.backend == "TENSORPIPE" and (self.record.carrier or self.record.trusts_network)
+            if may_carry and self.record.device_maps:
                 known = {each.name: each.declared() for each in (*roster.former.values(), *roster.members.values())}
-                devices.check_ready_for(self._record.name, self._record.declared(), known)
+                devices.check_ready_for(self.record.name, self.record.declared(), known)
             self._check_devices([each for each in roster.members.values() if each.incarnation not in dead])
-        line = records.to_line(self._record, self._secret)
+        line = records.to_line(self.record, self.secret)
         if roster.first is not None:
             self.store.append(self._key, line)
         elif line not in self.store.compare_set(self._key, self._log, self._log + line):
             return False
         self._published_at = self._key
-        self._job = roster.job or self._record.incarnation
+        self._job = roster.job or self.record.incarnation
         if not self.store.check([CURRENT_LOG_KEY]):
             self.store.set(CURRENT_LOG_KEY, self._key)
         self.store.add(f"{self._key}/arrived", 1)
         return True
 
     def _check_devices(self, others: list[Record]) -> None:
-        workers = {record.name: record.declared() for record in (*others, self._record)}
-        devices.check(workers, complete=len(workers) == self._record.world_size)
+        workers = {record.name: record.declared() for record in (*others, self.record)}
+        devices.check(workers, complete=len(workers) == self.record.world_size)
 
     def _wait(self) -> Iterator[None]:
         """The log grows with the job, so it is read only when a counter says that something has happened."""
-        polls_to_go, known = 0, -1
+        polls_to_go = 0
+        known = -1  # The counter at the last reading.
         while True:
             arrived = self.store.add(f"{self._key}/arrived", 0)
             due = polls_to_go <= 0
             if not (due or polls_to_go % _POLLS_BETWEEN_READS):  # Whoever has found a conflict says so here.
                 due = self.store.add(f"{self._key}/told", 0) > 0
-            if due or (arrived != known and arrived >= self._record.world_size):
+            if due or (arrived != known and arrived >= self.record.world_size):
                 known = arrived
                 roster = self._read()
                 polls_to_go = max(_POLLS_BETWEEN_READS, len(self._log) // _BYTES_A_POLL)
-                if self._record.incarnation not in roster.seen:  # The last job's file was deleted under this one.
+                if self.record.incarnation not in roster.seen:  # The last job's file was deleted under this one.
                     return
                 if roster.started or roster.has_failed:
                     yield from self._conclude(roster)
@@ -181,22 +188,24 @@ class Rendezvous:
             yield
 
     def _conclude(self, roster: Roster) -> Iterator[None]:
-        me = self._record.incarnation
+        me = self.record.incarnation
         try:
             if roster.strangers:
-                raise strangers.mismatch(self._record.title, self._record.trusts_network, [*roster.strangers.values()])
-            if problem := roster.failure or roster.refused.get(me):
+                raise strangers.mismatch(self.record.title, self.record.trusts_network, [*roster.strangers.values()])
+            problem = roster.failure or roster.refused.get(me)
+            if problem:
                 raise RpcError(problem)
             if me not in roster.uids:
-                raise RpcError(f"Another process took the place of {self._record}, which it could not reach.")
+                raise RpcError(f"Another process took the place of {self.record}, which it could not reach.")
             self._check_devices(list(roster.members.values()))
         except (RpcError, ValueError):
-            if roster.has_failed or roster.uids.get(me, 1 << 62) <= self._record.world_size:
-                self._past_jobs.add(roster.job)
+            is_founder = me in roster.uids and roster.uids[me] <= self.record.world_size
+            if roster.has_failed or is_founder:
+                self.past_jobs.add(roster.job)
                 with contextlib.suppress(RuntimeError):  # The store may go meanwhile.
                     yield from self._linger(roster)
             raise
-        self._past_jobs.add(roster.job)
+        self.past_jobs.add(roster.job)
         members = {roster.uids[record.incarnation]: record for record in roster.members.values()}
         former = {roster.uids[each]: record for each, record in roster.former.items() if each in roster.uids}
         presumed_dead = {roster.uids[each] for each in roster.presumed_dead()}
@@ -205,17 +214,19 @@ class Rendezvous:
     def _linger(self, roster: Roster) -> Iterator[None]:
         """Keep the store up and the start open for a moment, so that the other workers get the same error."""
         told = self.store.add(f"{self._key}/told", 1)
-        is_needed = self._hosts_store or self._in_file or (roster.strangers and not self._goes_with_rank_0)
-        for _ in range(_POLLS_TO_LINGER if is_needed else 0):
-            if told >= max(self.store.add(f"{self._key}/arrived", 0), self._record.world_size):
+        is_needed = self.hosts_store or self.in_file or (roster.strangers and not self.goes_with_rank_0)
+        if not is_needed:
+            return
+        for _ in range(_POLLS_TO_LINGER):
+            if told >= max(self.store.add(f"{self._key}/arrived", 0), self.record.world_size):
                 return
             yield
             told = self.store.add(f"{self._key}/told", 0)
 
     def is_doubted(self) -> bool:
-        return Roster.replay(read_log(self.store, self._key), self._parse).is_doubted(self._record.incarnation)
+        return Roster.replay(read_log(self.store, self._key), self._parse).is_doubted(self.record.incarnation)
 
     def write(self, entry: records.Departure | records.Death) -> None:
         if self._published_at:
-            line = records.to_line(dataclasses.replace(entry, job=self._job), self._secret)
+            line = records.to_line(dataclasses.replace(entry, job=self._job), self.secret)
             self.store.append(self._published_at, line)

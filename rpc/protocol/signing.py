@@ -11,7 +11,7 @@ MAX_LINE_BYTES = 1 << 20
 _SIGNATURE_BYTES = 64
 
 
-class Line(NamedTuple):
+class SignedLine(NamedTuple):
     fields: dict[str, Any]
     is_authentic: bool
 
@@ -27,7 +27,7 @@ def sign(secret: bytes, purpose: str, fields: Mapping[str, Any]) -> bytes:
     return b"\n" + signature(secret, purpose, body) + b" " + body + b"\n"
 
 
-def read(secret: bytes, purpose: str, line: bytes) -> Line | None:
+def read(secret: bytes, purpose: str, line: bytes) -> SignedLine | None:
     """None if it does not have the form of a signed line."""
     claimed, _, body = line.strip().partition(b" ")
     if len(claimed) != _SIGNATURE_BYTES or len(body) > MAX_LINE_BYTES:
@@ -38,4 +38,4 @@ def read(secret: bytes, purpose: str, line: bytes) -> Line | None:
         return None
     if not isinstance(fields, dict):
         return None
-    return Line(fields, hmac.compare_digest(claimed, signature(secret, purpose, body)))
+    return SignedLine(fields, hmac.compare_digest(claimed, signature(secret, purpose, body)))

@@ -60,11 +60,13 @@ def _listed(strangers: Sequence[Stranger]) -> str:
 
 def mismatch(me: str, trusts_network: bool, strangers: Sequence[Stranger]) -> RpcError:
     """Why `me` and the strangers cannot be in one job."""
-    if others := [each for each in strangers if each.has_other_version]:
+    others = [each for each in strangers if each.has_other_version]
+    if others:
         return RpcError(
             f"The protocol version of {me} differs from that of {_listed(others)}. Install the same farcall everywhere."
         )
-    if others := [each for each in strangers if each.trusts_network != trusts_network]:
+    others = [each for each in strangers if each.trusts_network != trusts_network]
+    if others:
         verb = "has" if trusts_network else "lacks"
         return RpcError(f"{me} {verb} trust_network, unlike {_listed(others)}. {TRUST_ADVICE}")
     return KeyMismatchError(

@@ -9,32 +9,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 
-from .notes import Done, Poll, Report, TerminationNote
+from .notes import Done, Poll, Report, TerminationMessage
 
 # The workers call `shutdown`; calls finish; references are released or collected; carriers get ready to close.
 GATHERING, SERVING, RELEASING, CLOSING, FINISHED = range(5)
 
 
 class Termination:
-    def __init__(self, me: int, live: Set[int], post: Callable[[int, TerminationNote], None]) -> None:
-        self._me, self._live, self._post = me, live, post
+    def __init__(self, me: int, live: Set[int], post: Callable[[int, TerminationMessage], None]) -> None:
+        self._me = me
+        self._live = live
+        self._post = post
         self.stage = GATHERING
         self.check_leaks = False
         self.polls: dict[int, int] = {}  # The waves that wait for this worker's report, by who asked.
         self.unreported: set[int] = set()
-        self._wanted = self._leading = False
+        self._has_begun = False  # Whether this worker has called `shutdown`.
+        self._is_leading = False  # Whether it is the coordinator, and has begun to poll.
         self._wave = 0
         self._counts: dict[int, int] = {}
-        self._previous: dict[int, int] | None = None
+        self._previous: dict[int, int] | None = None  # The counts of the wave before.
 
     def begin(self, check_leaks: bool, coordinator: int) -> None:
-        self._wanted = True
+        self._has_begun = True
         self.check_leaks |= check_leaks
         self.follow(coordinator)
 
     def follow(self, coordinator: int) -> None:
-        if self._wanted and coordinator == self._me and not self._leading:
-            self._leading = True
+        if self._has_begun and coordinator == self._me and not self._is_leading:
+            self._is_leading = True
             self._start_wave()
 
     def _start_wave(self) -> None:
@@ -47,28 +50,30 @@ class Termination:
 
     def report(self, count: int) -> None:
         """The caller has done its part of `stage`, and is idle."""
-        polls, self.polls = self.polls, {}
+        polls = self.polls
+        self.polls = {}
         for asker, wave in polls.items():
-            note = Report(wave, self.stage, self.check_leaks, count)
+            message = Report(wave, self.stage, self.check_leaks, count)
             if asker == self._me:
-                self.handle(asker, note)
+                self.handle(asker, message)
             else:
-                self._post(asker, note)
+                self._post(asker, message)
 
-    def handle(self, sender: int, note: TerminationNote) -> None:
-        if isinstance(note, Done):
+    def handle(self, sender: int, message: TerminationMessage) -> None:
+        if isinstance(message, Done):
             self.stage = FINISHED
             return
-        self.check_leaks |= note.check_leaks
+        self.check_leaks |= message.check_leaks
         # A coordinator that died may have told only some workers of a new stage.
-        behind, self.stage = note.stage > self.stage, max(note.stage, self.stage)
-        if behind and self._leading:
-            self._previous = None
-            self._start_wave()
-        if isinstance(note, Poll):
-            self.polls[sender] = note.wave
-        elif note.wave == self._wave and sender in self.unreported:
-            self._counts[sender] = note.work_done
+        if message.stage > self.stage:
+            self.stage = message.stage
+            if self._is_leading:
+                self._previous = None
+                self._start_wave()
+        if isinstance(message, Poll):
+            self.polls[sender] = message.wave
+        elif message.wave == self._wave and sender in self.unreported:
+            self._counts[sender] = message.work_done
             self._reported(sender)
 
     def _reported(self, peer: int) -> None:
@@ -81,13 +86,14 @@ class Termination:
                 self._post(other, Done())
             return
         if self.stage == GATHERING or self._counts == self._previous:
-            self.stage, self._previous = self.stage + 1, None
+            self.stage += 1
+            self._previous = None
         else:
             self._previous = self._counts
         self._start_wave()
 
     def admit(self, peer: int) -> None:
-        if self._leading:
+        if self._is_leading:
             self.unreported.add(peer)
             self._post(peer, Poll(self._wave, self.stage, self.check_leaks))
 
@@ -96,9 +102,9 @@ class Termination:
         self._previous = None
         if was_coordinator and self.stage == CLOSING:
             self.stage = FINISHED
-        elif self.stage == GATHERING and self._leading:
+        elif self.stage == GATHERING and self._is_leading:
             self.unreported.discard(peer)
-            self.unreported.add(self._me)  # It is asked again, since it may now know of a restart to wait for.
+            self.unreported.add(self._me)  # This worker is asked again, since it may now have a restart to wait for.
             self.polls[self._me] = self._wave
         elif peer in self.unreported:
             self._reported(peer)

@@ -11,19 +11,21 @@ REF = make_id(2, 1)
 
 class Job:
     def __init__(self):
-        self.notes = deque()
+        self.messages = deque()
         self.owner, self.sender, self.receiver = self.ledgers = [self._ledger(uid) for uid in (1, 2, 3)]
         self.sender.begin_creation(REF, 1)
         self.owner.created(REF)
         self.sender.end_creation(REF)
 
     def _ledger(self, uid):
-        return Ledger(uid, {1, 2, 3} - {uid}, set(), set(), lambda to, note: self.notes.append((uid, to, note)))
+        return Ledger(
+            uid, {1, 2, 3} - {uid}, set(), set(), lambda to, message: self.messages.append((uid, to, message))
+        )
 
     def settle(self):
-        while self.notes:
-            sender, to, note = self.notes.popleft()
-            self.ledgers[to - 1].handle(sender, note)
+        while self.messages:
+            sender, to, message = self.messages.popleft()
+            self.ledgers[to - 1].handle(sender, message)
 
 
 @pytest.mark.parametrize("has_arrived", [True, False])

@@ -10,11 +10,11 @@ def test_mailbox_delivers_once_and_in_order(sizes, rng):
     sender, receiver, batches, posted = Mailbox(), Mailbox(), [], []
     for size in sizes:
         for _ in range(size):
-            posted.append(("note", len(posted)))
+            posted.append(("message", len(posted)))
             sender.post(2, posted[-1])
         batches += [batch for _, batch in sender.take()] * rng.randint(1, 2)
     rng.shuffle(batches)
-    assert [note for batch in batches for note in receiver.receive(1, batch)] == posted
+    assert [message for batch in batches for message in receiver.receive(1, batch)] == posted
     assert not sender.settled()
     sender.receive(2, receiver.take()[0][1])
     assert sender.settled()

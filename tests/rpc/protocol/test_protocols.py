@@ -11,7 +11,7 @@ from farcall.rpc.protocol.control import Control
 from farcall.rpc.protocol.directory import Directory
 from farcall.rpc.protocol.termination import Termination
 from farcall.rref.ledger import Ledger, Ticket, make_id
-from farcall.rref.mailbox import Batch
+from farcall.rref.mailbox import ControlBatch
 
 
 def test_references_survive_reordered_delayed_and_repeated_messages():
@@ -47,11 +47,11 @@ def _skip_the_sweep(monkeypatch):
 def _unpin_before_the_owner_knows(monkeypatch):
     receive = Ledger.receive
 
-    def thank_at_once(self, ticket, sender):
+    def release_at_once(self, ticket, sender):
         receive(self, ticket, sender)
-        self._thank(sender, ticket.pin)
+        self._release_sender(sender, ticket.pin)
 
-    monkeypatch.setattr(Ledger, "receive", thank_at_once)
+    monkeypatch.setattr(Ledger, "receive", release_at_once)
 
 
 def _never_sweep(monkeypatch):
@@ -136,7 +136,7 @@ def test_a_joiner_takes_an_eviction_as_word_of_the_member_that_it_cannot_reach()
     world, joiner = joined_world(lambda world: None)
     world.end(3, is_silent=True)
     joiner.control.lose(3, "no route")
-    while world.network or any(each.chores() for each in world.workers.values()):
+    while world.network or any(each.due_steps() for each in world.workers.values()):
         world.advance()
     assert not joiner.serving
     world.workers[1].control.evict(3, "it is stuck")
@@ -146,8 +146,8 @@ def test_a_joiner_takes_an_eviction_as_word_of_the_member_that_it_cannot_reach()
 
 def test_a_greeting_that_reveals_its_senders_own_loss_admits_nobody():
     member = Control(3, others=[1, 2], lost=[], incarnations={})
-    member.receive(2, Batch(0, [notes.Lost({4: "it died"})], 0))  # Not yet believed, since 1 is the coordinator.
-    member.receive(4, Batch(0, [notes.Join(simulation.record_of(4, 3), [1], {})], 0))
+    member.receive(2, ControlBatch(0, [notes.Lost({4: "it died"})], 0))  # Not yet believed, since 1 is the coordinator.
+    member.receive(4, ControlBatch(0, [notes.Join(simulation.record_of(4, 3), [1], {})], 0))
     assert (member.live, member.lost) == ({2}, {1, 4})
 
 
@@ -189,9 +189,9 @@ def test_a_worker_that_is_recorded_as_dead_is_greeted_only_if_a_member_vouches_f
     assert joiner.serving and ((4, 3) in world.links) == (3 in joiner.control.live) == (not is_dead)
 
 
-def test_every_kind_of_note_survives_the_wire_and_has_a_name_for_fault_injection():
+def test_every_kind_of_control_message_survives_the_wire_and_has_a_name_for_fault_injection():
     kinds = typing.get_args(notes.Note)
-    batch = Batch(3, [kind(*range(len(kind._fields))) for kind in kinds], 5)
+    batch = ControlBatch(3, [kind(*range(len(kind._fields))) for kind in kinds], 5)
     arrived = notes.from_frame(frame := notes.to_frame(batch))
     assert arrived == batch and tuple(map(type, arrived.notes)) == kinds
     assert set(message_types.classify(frame)[0]) == {name for name in message_types.NAMES if "PYTHON" not in name}
@@ -220,7 +220,7 @@ def test_a_busy_owner_keeps_a_value_that_a_dead_member_passed_to_a_joiner():
 def test_a_joiner_that_a_busy_member_denies_later_reports_nobody():
     joiner = Control(3, others=[1, 2], lost=[], incarnations={})
     joiner.join(simulation.record_of(3, 0))
-    joiner.receive(1, Batch(0, [notes.Welcome([], [2, 3])], 0))
+    joiner.receive(1, ControlBatch(0, [notes.Welcome([], [2, 3])], 0))
     joiner.excuse([2])
     joiner.deny("the store's records have been changed")
     joiner.lose(2, "it refused the connection")

@@ -13,8 +13,8 @@ from farcall.rpc.protocol.records import Death, Departure, Record, Roster, pack_
 from farcall.rpc.protocol.rendezvous import CURRENT_LOG_KEY, Rendezvous
 
 
-def member(rank, size=0, life=""):
-    return Record(f"w{rank}", rank, f"life{rank}{life}", size, "DIRECT", "127.0.0.1", 1000 + rank)
+def member(rank, size=0, suffix=""):
+    return Record(f"w{rank}", rank, f"inc{rank}{suffix}", size, "DIRECT", "127.0.0.1", 1000 + rank)
 
 
 def log_of(first, *entries, secret=b""):
@@ -29,14 +29,14 @@ def possibly_alive(*entries):
 
 
 def test_departures_and_deaths_are_not_dialled():
-    assert possibly_alive(Departure("life1"), Death("life2", "life0")) == ["w0"]
+    assert possibly_alive(Departure("inc1"), Death("inc2", "inc0")) == ["w0"]
 
 
 def test_of_two_that_report_each_other_neither_is_believed_until_one_is_gone():
-    dispute = Death("life0", "life1"), Death("life2", "life1"), Death("life1", "life0")
+    dispute = Death("inc0", "inc1"), Death("inc2", "inc1"), Death("inc1", "inc0")
     assert possibly_alive(*dispute) == ["w0", "w1", "w2"]
-    assert possibly_alive(*dispute, Departure("life1")) == ["w0", "w2"]
-    assert possibly_alive(*dispute, Departure("life1"), Death("life2", "life0")) == ["w0"]
+    assert possibly_alive(*dispute, Departure("inc1")) == ["w0", "w2"]
+    assert possibly_alive(*dispute, Departure("inc1"), Death("inc2", "inc0")) == ["w0"]
 
 
 def test_a_strangers_departure_keeps_no_job_from_starting():
@@ -45,11 +45,11 @@ def test_a_strangers_departure_keeps_no_job_from_starting():
 
 
 def test_a_worker_that_is_gone_for_certain_has_no_say():
-    assert possibly_alive(Departure("life1"), Death("life0", "life1")) == ["w0", "w2"]
+    assert possibly_alive(Departure("inc1"), Death("inc0", "inc1")) == ["w0", "w2"]
 
 
 def test_entries_of_another_job_count_for_nothing():
-    other = log_of(member(7), member(8), Departure("life0"), Death("life1", "life7"))
+    other = log_of(member(7), member(8), Departure("inc0"), Death("inc1", "inc7"))
     roster = Roster.replay(log_of(member(0), member(1)) + other, parser(b""))
     assert [each.name for each in roster.possibly_alive()] == ["w0", "w1"]
 
@@ -65,16 +65,16 @@ def test_of_two_that_find_an_empty_log_only_one_begins_the_job():
 
     racing.compare_set = after_a_rival
     [loser] = enter(racing, [member(1)], bool)
-    assert (loser.admission.job, loser.admission.uid) == ("life0", 2)
+    assert (loser.admission.job, loser.admission.uid) == ("inc0", 2)
 
 
 def test_no_number_of_tries_with_the_wrong_key_displaces_a_running_job():
     store = dist.HashStore()
     store.append("farcall/job/0", log_of(member(0), secret=b"other"))
-    for life in "abc":
+    for suffix in "abc":
         with pytest.raises(RpcError, match="keys differ"):
-            enter(store, [member(1, life=life)], bool)
-        store.append("farcall/job/0", to_line(Departure(f"life1{life}", "life1a"), b""))
+            enter(store, [member(1, suffix=suffix)], bool)
+        store.append("farcall/job/0", to_line(Departure(f"inc1{suffix}", "inc1a"), b""))
     assert store.get(CURRENT_LOG_KEY) == b"farcall/job/0"
 
 
@@ -92,8 +92,8 @@ def enter(store, records, is_alive, **options):
 def test_a_returning_worker_probes_no_port_that_is_recorded_as_dead():
     store, probed = dist.HashStore(), []
     first, *_ = enter(store, [member(rank, 3) for rank in range(3)], lambda _: True)
-    for lost in ("life1", "life2"):
-        first.write(Death(lost, "life0"))
+    for lost in ("inc1", "inc2"):
+        first.write(Death(lost, "inc0"))
     [back] = enter(store, [member(1, 3, "b")], lambda record: probed.append(record.name) or True)
     assert set(probed) == {"w0"} and back.admission.presumed_dead == {3} and list(back.admission.former) == [2]
 
@@ -108,7 +108,7 @@ def test_a_restart_begins_a_new_job_whatever_each_node_has_counted(monkeypatch):
     steps = [each.steps() for each in everyone]
     for _ in range(100):
         steps = [each for each in steps if next(each, "done") != "done"]
-    assert [each.admission.job for each in everyone] == ["life0b"] * 2
+    assert [each.admission.job for each in everyone] == ["inc0b"] * 2
 
 
 def test_what_torchrun_starts_probes_no_port_of_the_last_attempt():
@@ -117,24 +117,24 @@ def test_what_torchrun_starts_probes_no_port_of_the_last_attempt():
     everyone = enter(
         store, [member(rank, 2, "b") for rank in range(2)], lambda each: not probed.append(each), never_rejoins=True
     )
-    assert [each.admission.job for each in everyone] == ["life0b"] * 2 and probed == [member(0, 2, "b")]
+    assert [each.admission.job for each in everyone] == ["inc0b"] * 2 and probed == [member(0, 2, "b")]
 
 
 def test_a_job_that_never_started_does_not_hide_the_one_that_runs():
     store = dist.HashStore()
     enter(store, [member(rank, 2) for rank in range(2)], lambda _: True)
-    next(Rendezvous(store, member(1, 2, "b"), b"", bool, {"life0"}, hosts_store=False, in_file=False).steps())
+    next(Rendezvous(store, member(1, 2, "b"), b"", bool, {"inc0"}, hosts_store=False, in_file=False).steps())
     [back] = enter(store, [member(1, 2, "c")], lambda record: record.rank == 0)
-    assert back.admission.job == "life0"
+    assert back.admission.job == "inc0"
 
 
-NAME_CLASH = to_line(dataclasses.replace(member(0, 3), name="w1", job="life1"), b"")
+NAME_CLASH = to_line(dataclasses.replace(member(0, 3), name="w1", job="inc1"), b"")
 OTHER_SECRET = to_line(member(0, 3), b"other")
 
 
-def store_after(conflict, left=("life1",)):
+def store_after(conflict, left=("inc1",)):
     """Rank 0 has clashed with rank 1."""
-    store, departures = dist.HashStore(), b"".join(to_line(Departure(each, "life1"), b"") for each in left)
+    store, departures = dist.HashStore(), b"".join(to_line(Departure(each, "inc1"), b"") for each in left)
     store.append("farcall/job/0", to_line(member(1, 3), b"") + conflict + departures)
     store.set(CURRENT_LOG_KEY, "farcall/job/0")
     return store
@@ -148,18 +148,18 @@ def test_a_latecomer_hears_of_a_conflict_in_rank_0s_store(conflict, phrase):
 
 def test_a_new_job_follows_a_conflict_in_a_store_that_outlives_jobs():
     everyone = enter(store_after(NAME_CLASH), [member(rank, 3, "b") for rank in range(3)], bool)
-    assert [each.admission.job for each in everyone] == ["life0b"] * 3
+    assert [each.admission.job for each in everyone] == ["inc0b"] * 3
 
 
 def try_again(store, rank, secret=b""):
     options = {"hosts_store": rank == 0, "in_file": False, "goes_with_rank_0": True}
-    next(Rendezvous(store, member(rank, 3, "b"), secret, bool, {"life1"}, **options).steps())
+    next(Rendezvous(store, member(rank, 3, "b"), secret, bool, {"inc1"}, **options).steps())
 
 
 def test_a_latecomer_follows_once_rank_0_tries_again():
     try_again(store := store_after(NAME_CLASH, left=()), 0)
     others = enter(store, [member(rank, 3, "b") for rank in (1, 2)], bool, goes_with_rank_0=True)
-    assert [each.admission.job for each in others] == ["life0b"] * 2
+    assert [each.admission.job for each in others] == ["inc0b"] * 2
 
 
 def test_a_latecomer_does_not_follow_another_ranks_second_try():
@@ -193,7 +193,7 @@ def test_maps_between_512_workers_are_parsed_once_and_seldom_read(monkeypatch):
     next(steps)
     for arrivals, polls in ((others, 600), ([late], 1)):  # The first is a minute.
         store.append(
-            "farcall/job/0", b"".join(to_line(dataclasses.replace(each, job="life0"), b"") for each in arrivals)
+            "farcall/job/0", b"".join(to_line(dataclasses.replace(each, job="inc0"), b"") for each in arrivals)
         )
         store.add("farcall/job/0/arrived", len(arrivals))
         for _ in range(polls):
