@@ -6,13 +6,13 @@ import atexit
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from farcall.backends.interrupts import Allowed, CriticalSection, Deferred
 from farcall.rref.handle import RRef
 
-from . import constants
+from . import constants, timing
 from .calling import Worker, _thread_local_var, _wait_all, remote, rpc_async, rpc_sync
 from .constants import UNSET_RPC_TIMEOUT
 from .core import current
@@ -31,8 +31,7 @@ from .serving.streams import streaming
 from .startup import backend_registry, lifecycle
 from .startup.backend_registry import BackendType
 from .startup.launch import Launch
-from .startup.shutdown import Plan
-from .timing import NEVER
+from .startup.shutdown import ShutdownPlan
 from .worker_info import WorkerInfo, check_name
 
 __all__ = [
@@ -58,9 +57,9 @@ R = TypeVar("R")
 PyRRef = RRef  # In torch it is the base class.
 
 _ignore_rref_leak = True
+# `state_lock` guards these two, and `current.installed`.
 _session: lifecycle.Session | None = None
-_starting = threading.Lock()
-_finishing = threading.Lock()
+_is_starting = False
 
 
 def init_rpc(
@@ -83,20 +82,36 @@ def init_rpc(
 def _join(
     name: str, kind: BackendType, rank: int | str, world_size: int | None, options: RpcBackendOptions, launch: Launch
 ) -> None:
+    global _is_starting
+    with Deferred():
+        with CriticalSection(waits.state_lock):
+            if _session is not None or _is_starting:
+                raise RpcError("RPC is already initialized. Call rpc.shutdown() before init_rpc is called again.")
+            _is_starting = True
+        try:
+            session = lifecycle.open_session(name, kind, rank, world_size, options, launch, streaming.stream_method)
+            _replace_session(session)
+            current.absence = NOT_INITIALIZED
+            session.agent.dispatcher.on_question = inspection.inspector().answer
+            session.agent.extensions.get(hosting.Host)
+            session.start()
+            with Allowed():  # A Ctrl-C that is pending undoes the start, so that the program can try again.
+                pass
+        except BaseException:
+            _close()
+            raise
+        finally:
+            _is_starting = False
+
+
+def _replace_session(session: lifecycle.Session | None) -> lifecycle.Session | None:
+    """Returns the one before."""
     global _session
-    if _session is not None or not _starting.acquire(False):
-        raise RpcError("RPC is already initialized. Call rpc.shutdown() before init_rpc is called again.")
-    try:
-        _session = session = lifecycle.enter(name, kind, rank, world_size, options, launch)
-        current.installed, current.absence = session.agent, NOT_INITIALIZED
-        session.agent.dispatcher.on_question = inspection.inspector().answer
-        session.agent.extensions.get(hosting.Host)
-        session.start()
-    except BaseException:
-        _close()
-        raise
-    finally:
-        _starting.release()
+    with CriticalSection(waits.state_lock):
+        previous = _session
+        _session = session
+        current.installed = None if session is None else session.agent
+        return previous
 
 
 def shutdown(
@@ -106,7 +121,8 @@ def shutdown(
 
     `graceful=False` closes at once. With `check_leaks`, the owner of a value that is still held raises `RRefLeakError`.
     """
-    if (session := _session) is None:
+    session = _session
+    if session is None:
         return
     seconds = to_seconds(timeout, "timeout")
     if not graceful:
@@ -114,24 +130,25 @@ def shutdown(
         return
     if current_request.get() is not None or isinstance(waits.this_thread(), pool_thread.PoolThread):
         raise RpcError("A graceful shutdown in a handler or callback would wait for itself. Call it on another thread.")
-    if not waits.this_thread().may_wait():  # A signal handler has interrupted work that the shutdown needs.
+    if not waits.this_thread().may_wait():  # A destructor has interrupted work that the shutdown needs.
         threading.Thread(target=shutdown, args=(True, timeout), kwargs={"check_leaks": check_leaks}).start()
         return
-    if not _finishing.acquire(False):
-        return
-
-    def release() -> bool:
-        _delete_all_user_and_unforked_owner_rrefs()
-        return not _ignore_rref_leak
-
-    try:
-        deadline = time.monotonic() + seconds if seconds else NEVER
-        leaks = session.finish(Plan(deadline, check_leaks, release, inspection.inspector().values.leak_error))
-    finally:
-        _finishing.release()
-        _close()
+    with Deferred():
+        if not session.finishing.acquire(blocking=False):
+            return
+        try:
+            with Allowed():  # It waits, and runs users' destructors. However far it gets, the worker is then closed.
+                find_leaks = inspection.inspector().values.leak_error
+                leaks = session.finish(ShutdownPlan(timing.deadline_in(seconds), check_leaks, _release, find_leaks))
+        finally:
+            _close()
     if leaks is not None:
         raise leaks
+
+
+def _release() -> bool:
+    _delete_all_user_and_unforked_owner_rrefs()
+    return not _ignore_rref_leak
 
 
 @atexit.register
@@ -141,16 +158,19 @@ def _at_exit() -> None:
 
 
 def _close() -> None:
-    global _session
-    session, _session, current.installed = _session, None, None
-    if session is not None:
-        session.close()
+    with Deferred():
+        session = _replace_session(None)
+        if session is not None:
+            session.close()
 
 
 def _disown() -> None:
-    global _session, _starting, _finishing
-    session, _session, current.installed = _session, None, None
-    _starting, _finishing = threading.Lock(), threading.Lock()
+    """In a forked child, which has one thread, and so needs no lock."""
+    global _session, _is_starting
+    session = _session
+    _session = None
+    _is_starting = False
+    current.installed = None
     if session is not None:
         current_request.set(None)
         current.absence = (
@@ -212,15 +232,16 @@ def _rref_context_get_debug_info() -> dict[str, str]:
 
 
 def _delete_all_user_and_unforked_owner_rrefs() -> None:
-    if (agent := current.agent_or_none()) is not None:
+    agent = current.agent_or_none()
+    if agent is not None:
         agent.references.release_all()
 
 
 def _current_handles() -> Handles:
-    if (agent := current.agent_or_none()) is None:
+    agent = current.agent_or_none()
+    if agent is None:
         raise RpcError(f"Current RPC agent is not set! Did you initialize the RPC framework? {current.absence}")
     return agent.handles
 
 
 RRef._current_home = staticmethod(_current_handles)
-Handles.stream_method = streaming.stream_method

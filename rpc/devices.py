@@ -28,7 +28,9 @@ def to_device(device: DeviceLike) -> torch.device:
 
 def extended(to: str, existing: DeviceMap, added: Mapping[DeviceLike, DeviceLike]) -> DeviceMap:
     result = dict(existing)
-    for source, target in ((to_device(key), to_device(value)) for key, value in added.items()):
+    for key, value in added.items():
+        source = to_device(key)
+        target = to_device(value)
         if result.setdefault(source, target) != target:
             raise ValueError(
                 f"`set_device_map` only supports 1-to-1 mapping, trying to map {source} to {target} "
@@ -61,7 +63,7 @@ class Declared(NamedTuple):
 
 
 @dataclass
-class Plan:
+class DevicePlan:
     devices: list[torch.device] = field(default_factory=list)
     request_maps: dict[str, DeviceMap] = field(default_factory=dict)
     reply_maps: dict[str, DeviceMap] = field(default_factory=dict)
@@ -77,12 +79,13 @@ def _check_usable(name: str, worker: Declared, used: Iterable[torch.device], whe
 
 def check(workers: Mapping[str, Declared], complete: bool) -> None:
     """`complete` is False if more workers may join, so that a map may name one that is not there yet."""
-    kinds: dict[object, int] = {}
+    kinds: dict[object, int] = {}  # Workers with the same devices are of one kind.
     kind_of = {name: kinds.setdefault((each.gpu_count, *each.devices), len(kinds)) for name, each in workers.items()}
     for name, worker in workers.items():
         _check_usable(name, worker, worker.devices, f"`set_devices` on {name!r}")
-        # In a large job, most of a worker's maps are one and the same, to workers that are alike.
-        for to in {(id(each), kind_of.get(to)): to for to, each in worker.maps.items()}.values():
+        # In a large job, most of a worker's maps are one object, so it is checked once for each kind of receiver.
+        samples = {(id(each), kind_of.get(to)): to for to, each in worker.maps.items()}
+        for to in samples.values():
             device_map = worker.maps[to]
             where = f"The device map from {name!r} to {to!r}"
             if len(set(device_map.values())) < len(device_map):
@@ -104,14 +107,15 @@ def check_ready_for(name: str, joiner: Declared, running: Mapping[str, Declared]
             targets[to].update(device_map.values())
     for to in joiner.maps.keys() & (running.keys() - {name}):
         ready = {*running[to].devices, *sources[to], *targets[to]}
-        if unready := set(between_gpus(joiner.maps[to]).values()) - ready:
+        unready = set(between_gpus(joiner.maps[to]).values()) - ready
+        if unready:
             raise ValueError(
                 f"The device map from {name!r} to {to!r} names {unready.pop()}, which that worker did not set up. "
                 "Name it there with `set_devices` before init_rpc."
             )
 
 
-def plan(mine: Declared, maps_to_me: Mapping[str, DeviceMap]) -> Plan:
+def plan(mine: Declared, maps_to_me: Mapping[str, DeviceMap]) -> DevicePlan:
     replies = {name: reverse(device_map) for name, device_map in maps_to_me.items()}
     used = {device for device_map in (*mine.maps.values(), *replies.values()) for device in device_map}
-    return Plan(sorted({*mine.devices, *used} - {CPU}, key=lambda device: device.index), mine.maps, replies)
+    return DevicePlan(sorted({*mine.devices, *used} - {CPU}, key=lambda device: device.index), mine.maps, replies)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import pickle
-import time
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Generic, TypeVar
@@ -28,7 +27,7 @@ from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, baggage
 from .runtime.waited_lock import WaitedLock
 from .streams import on_default_streams
-from .timing import NEVER
+from .timing import deadline_in
 from .worker_info import WorkerInfo
 
 __all__ = [
@@ -87,8 +86,7 @@ class Signal:
 
         A `timeout` of None or 0 means no limit.
         """
-        seconds = to_seconds(timeout or 0, "timeout")
-        return self._notifier.wait_until(condition, time.monotonic() + seconds if seconds else NEVER)
+        return self._notifier.wait_until(condition, deadline_in(to_seconds(timeout or 0, "timeout")))
 
     def notify(self) -> None:
         """Call it after each change to what a condition reads. It never blocks."""
@@ -99,7 +97,8 @@ class Handover(Generic[T]):
     """Takes a value to another thread, whose CUDA streams may differ from those that are current here."""
 
     def __init__(self, value: T) -> None:
-        self._value, self._marks = value, streams.mark()
+        self._value = value
+        self._marks = streams.mark()
 
     def take(self) -> T:
         """The value, safe on the current streams."""
@@ -122,8 +121,7 @@ def update_tensors(change: Callable[[], T], timeout: Seconds = UNSET_RPC_TIMEOUT
     It waits for those no longer than `timeout`, as a call does. Kernels of `change` belong on the default streams.
     """
     agent = current.agent()
-    seconds = agent.caller.seconds(timeout)
-    return agent.packer.updates.update(change, time.monotonic() + seconds if seconds else NEVER)
+    return agent.packer.updates.update(change, deadline_in(agent.caller.seconds(timeout)))
 
 
 def before_waiting() -> None:
@@ -134,7 +132,7 @@ def before_waiting() -> None:
 def notify(to: str | int | WorkerInfo, function: Callable[..., object], *args: object) -> None:
     """Have a quick, importable function called once on a worker, with plain data and no reply.
 
-    The note is retried until it arrives or the worker is lost, and shutdown waits for it. Calls may overtake it.
+    The message is resent until it arrives or the worker is lost, and shutdown waits for it. Calls may overtake it.
     """
     agent = current.agent()
     agent.control_plane.post(agent.membership.find(to).uid, Notify(pickle.dumps((function, args))))
@@ -156,7 +154,7 @@ def call_later(seconds: Seconds, function: Callable[[], object]) -> None:
 
 
 def incarnation(worker: str | int | WorkerInfo | None = None) -> int | None:
-    """A number below 2**20 that no other worker, nor another life of this one, has in the job. None once it is gone.
+    """A number below 2**20 that is unique in the job, and changes when the worker restarts. None once it is gone.
 
     Workers that joined earlier have lower numbers.
     """

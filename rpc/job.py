@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from .observe import inspection
 from .observe.values import RRefInfo
 from .options import Seconds, to_seconds
 from .runtime.waits import Notifier
-from .timing import NEVER
+from .timing import deadline_in
 from .worker_info import WorkerInfo, check_name
 
 Callback = TypeVar("Callback", bound=Callable[[WorkerInfo], object])
@@ -58,25 +57,30 @@ def on_worker_joined(callback: Callback) -> Callback:
 def wait_for_worker(name: str, timeout: Seconds | None = None) -> WorkerInfo:
     """Wait until a live worker has this name. A `timeout` of None or 0 means no limit."""
     check_name(name)
-    agent, seconds = current.agent(), to_seconds(timeout or 0, "timeout")
-    deadline, waiting = time.monotonic() + seconds if seconds else NEVER, Notifier(f"worker {name!r} to join")
+    agent = current.agent()
+    seconds = to_seconds(timeout or 0, "timeout")
+    deadline = deadline_in(seconds)
+    waiting = Notifier(f"worker {name!r} to join")
 
     def find() -> WorkerInfo | None:
         peer = agent.membership.addressed.get(name)
         return None if peer is None or peer.gone else peer.info
 
-    while (info := find()) is None:
+    while True:
+        found = find()
+        if found is not None:
+            return found
         agent.status.check_open()
         if not agent.control_plane.changed.wait_until(lambda: find() or agent.status.closed, deadline, on=waiting):
             live = ", ".join(repr(info.name) for info in agent.get_worker_infos()[:32])
             raise RpcTimeoutError(f"No worker {name!r} joined in {seconds:g} s. Start it; the live ones are {live}.")
-    return info
 
 
 def evict(name: str | int | WorkerInfo) -> None:
     """Make a worker lost to the whole job, without its help. If farcall started it, it is killed, and restarted."""
     agent = current.agent()
-    if (peer := agent.membership.find(name)).is_self:
+    peer = agent.membership.find(name)
+    if peer.is_self:
         raise ValueError(f"{peer.name!r} cannot evict itself. To leave at once, call rpc.shutdown(graceful=False).")
     if peer.record.is_launcher:
         raise ValueError(f"{peer.name!r} has started the workers, and the job cannot go on without it.")
@@ -93,7 +97,8 @@ def register(name: str, fn: Callable[..., Any]) -> None:
 
 def current_call() -> CurrentCall | None:
     """The call that the running function serves, or None outside one."""
-    return None if (request := current_request.get()) is None else CurrentCall(request)
+    request = current_request.get()
+    return None if request is None else CurrentCall(request)
 
 
 def stats() -> dict[str, Any]:
@@ -108,8 +113,9 @@ def _own_references() -> list[RRefInfo]:
 
 def rref_report() -> list[RRefInfo]:
     """Every live value in the job, largest first."""
-    agent, found = current.agent(), []
-    for future in [agent.caller.start(info, _own_references) for info in workers()]:
+    futures = [current.agent().caller.start(info, _own_references) for info in workers()]
+    found = []
+    for future in futures:
         with contextlib.suppress(WorkerLostError):
             found += future.wait()
     return sorted(found, key=lambda each: -each.tensor_bytes)

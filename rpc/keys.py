@@ -35,7 +35,8 @@ def find_key(secret: str | bytes | None, trusts_network: bool) -> Key:
     if not isinstance(secret, str | bytes | None):
         raise TypeError(f"`secret` is a string or bytes, not {type(secret).__name__}.")
     for source, value in (("`secret`", secret), ("FARCALL_SECRET", os.environ.get("FARCALL_SECRET"))):
-        if given := os.fsencode(value or "").strip():
+        given = os.fsencode(value or "").strip()
+        if given:
             return Key(given, source, is_given=True)
     if trusts_network:
         return Key(b"", "")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import difflib
-import math
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -15,7 +14,7 @@ import torch
 from farcall.backends.base import DeviceMap
 
 from . import constants, devices, keys
-from .devices import DeviceLike
+from .devices import DeviceLike, to_device
 
 Seconds = float | timedelta
 DeviceMaps = Mapping[str, Mapping[Any, DeviceLike]]  # A narrower type of key would refuse a `dict[int, int]`.
@@ -30,7 +29,7 @@ def to_seconds(value: Seconds, name: str) -> float:
         raise TypeError(f"`{name}` is seconds or a timedelta, not {value!r}.")
     if not seconds >= 0:
         raise ValueError(f"`{name}` must be non-negative (0 means no limit), not {value!r}.")
-    return 0.0 if seconds > 1e9 or math.isinf(seconds) else float(seconds)
+    return 0.0 if seconds > 1e9 else float(seconds)
 
 
 class RpcBackendOptions:
@@ -115,16 +114,18 @@ class RpcBackendOptions:
         """Name the local GPUs that farcall may use. By default they follow from the job's device maps."""
         if isinstance(devices, DeviceLike):
             raise TypeError(f"`devices` is a list. Write [{devices!r}].")
-        self.devices: list[torch.device] = list(map(_to_device, devices))
+        self.devices: list[torch.device] = list(map(to_device, devices))
 
     def _key(self) -> keys.Key:
         return keys.find_key(self.secret, keys.trusts_network(self.trust_network))
 
     def _carries_all(self) -> bool:
         """The variable is read as the job starts, so that it also holds for options that were made earlier."""
-        source, chosen = "`carrier`", self.carrier
+        source = "`carrier`"
+        chosen = self.carrier
         if chosen is None:
-            source, chosen = "FARCALL_CARRIER", os.environ.get("FARCALL_CARRIER") or "auto"
+            source = "FARCALL_CARRIER"
+            chosen = os.environ.get(source) or "auto"
         if not isinstance(chosen, str) or chosen.strip().lower() not in ("auto", "tensorpipe"):
             raise ValueError(f"{source} is {chosen!r}, but it takes 'auto' or 'tensorpipe'.")
         return chosen.strip().lower() == "tensorpipe"
@@ -135,11 +136,8 @@ class RpcBackendOptions:
         known = [name for name in dir(self) if not callable(getattr(self, name)) and not name.startswith("__")]
         for name, value in keywords.items():
             if name not in known:
-                near = "".join(
-                    f" Did you mean {each!r}?"
-                    for each in difflib.get_close_matches(name, [*known, "max_restarts"], 1)
-                    if each != name
-                )
+                matches = difflib.get_close_matches(name, [*known, "max_restarts"], 1)
+                near = "".join(f" Did you mean {each!r}?" for each in matches if each != name)
                 raise TypeError(f"init_rpc() got an unknown option {name!r}.{near}")
             setattr(options, name, value)
         options._check()
@@ -148,7 +146,8 @@ class RpcBackendOptions:
     def _check(self) -> None:
         sizes = ("window_bytes", "max_message_bytes", "max_unreceived_bytes")
         for name in ("num_worker_threads", "max_tensors", "max_threads", *sizes):
-            if not isinstance(value := getattr(self, name), int) or value < 1:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
                 raise ValueError(f"`{name}` must be a positive integer, not {value!r}.")
         if not isinstance(self.call_streams, bool):
             raise TypeError(f"`call_streams` is True or False, not {self.call_streams!r}.")
@@ -161,9 +160,6 @@ class RpcBackendOptions:
         self.unresponsive_timeout = to_seconds(self.unresponsive_timeout or 0, "unresponsive_timeout") or None
         self._set_device_maps(self.device_maps or {})
         self.set_devices(self.devices or ())
-
-
-_to_device = devices.to_device
 
 
 class _SocketOptions(RpcBackendOptions):
@@ -181,17 +177,20 @@ class _SocketOptions(RpcBackendOptions):
     ) -> None:
         common |= {"device_maps": device_maps, "devices": devices, "init_timeout": init_timeout}
         super().__init__(rpc_timeout, init_method, num_worker_threads=num_worker_threads, **common)
-        self._transports, self._channels = _transports, _channels
+        self._transports = _transports
+        self._channels = _channels
 
     def _check(self) -> None:
         super()._check()
         if self.carrier is not None:
             self._carries_all()
         for name, known in (("_transports", _TRANSPORTS), ("_channels", _CHANNELS)):
-            if isinstance(word := getattr(self, name), str):
-                raise TypeError(f"`{name}` is a list. Write [{word!r}].")
-            if unknown := [each for each in getattr(self, name) or () if each not in known]:
-                raise ValueError(f"`{name}` takes {', '.join(known)}, not {unknown[0]!r}.")
+            chosen = getattr(self, name)
+            if isinstance(chosen, str):
+                raise TypeError(f"`{name}` is a list. Write [{chosen!r}].")
+            for each in chosen or ():
+                if each not in known:
+                    raise ValueError(f"`{name}` takes {', '.join(known)}, not {each!r}.")
 
 
 class TensorPipeRpcBackendOptions(_SocketOptions):

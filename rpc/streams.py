@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 _C: Any = torch._C
 # torch has a pool for each priority, whose streams it hands out in turn. TensorPipe and most programs use priority 0.
-_CALL_PRIORITY, _TRANSFER_PRIORITY, _POOL_SIZE = -1, -2, 32
+_CALL_PRIORITY = -1
+_TRANSFER_PRIORITY = -2
+_POOL_SIZE = 32
 _MANY_OBJECTS = 1000
 # Through these, most of the process can be reached.
 _OPAQUE = (type, ModuleType, FunctionType, FrameType, threading.Thread, logging.Logger)
@@ -69,7 +71,8 @@ def for_transfers(gpu: torch.device) -> _TransferStreams:
 def for_call(gpu: torch.device) -> cuda.Stream:
     """The next one that is idle, if any is. It follows what the program has put on the default stream."""
     for _ in range(_POOL_SIZE):
-        if (stream := cuda.Stream(gpu, _CALL_PRIORITY)).query():
+        stream = cuda.Stream(gpu, _CALL_PRIORITY)
+        if stream.query():
             break
     stream.wait_stream(cuda.default_stream(gpu))
     return stream
@@ -91,17 +94,20 @@ class Marks:
         """Make the value, as it was left at that point, safe on this thread's current streams."""
         followers = []
         for gpu in {*self._points, *[each.device_index for each in current()]}:
-            stream, point = cuda.current_stream(gpu), self._points.get(gpu)
-            if point is None:
+            stream = cuda.current_stream(gpu)
+            if gpu not in self._points:
                 stream.wait_stream(cuda.default_stream(gpu))
-            elif stream == point[0]:
-                continue
             else:
-                stream.wait_event(point[1])
+                marked_stream, event = self._points[gpu]
+                if stream == marked_stream:
+                    continue
+                stream.wait_event(event)
             followers.append(stream)
         # A large value, such as a replay buffer, is looked through only once for each stream.
-        if not self._protected.issuperset(followers) and protect(value) > _MANY_OBJECTS:
-            self._protected.update(followers)
+        if not self._protected.issuperset(followers):
+            object_count = protect(value)
+            if object_count > _MANY_OBJECTS:
+                self._protected.update(followers)
 
 
 def mark() -> Marks | None:
@@ -160,7 +166,8 @@ def on_default_streams(function: Callable[P, T]) -> Callable[P, T]:
         before = Marks()
         with Using():
             before.follow((args, kwargs))
-            result, after = function(*args, **kwargs), Marks()
+            result = function(*args, **kwargs)
+            after = Marks()
         after.follow(result)
         return result
 

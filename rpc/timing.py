@@ -1,37 +1,41 @@
 """How long `farcall.rpc` waits, in seconds, and why. `backends/timing.py` has those of the connections."""
 
+from collections.abc import Iterator
+from time import monotonic
+
 NEVER = float("inf")
 # Locks and queues refuse a timeout beyond some limit, so a longer wait is made of several.
 LONGEST_SLEEP = 3600.0
 
-# The clock. Each tick takes the GIL from the program, and bookkeeping waits for the next one.
+# The period of the timer thread. Each tick takes the GIL from the program, and bookkeeping waits for the next one.
 TICK = 0.005
-# It sleeps after this much quiet. Waking it costs a call more than a few ticks in vain do.
+# That thread goes to sleep after this long without work. Waking it costs a call more than a few idle ticks do.
 QUIET_BEFORE_SLEEP = 4 * TICK
 
 # Calls that follow each other this closely come from a loop, and are held back and merged into one write.
 BURST_GAP = 50e-6
-# Before a reply that could not be sent is tried again.
+# The pause before a reply that could not be sent is tried again.
 RESEND_REPLY = 0.01
 
-# A quick function is over before another thread could be woken to poll in its place. For one that takes up to a tick,
-# waking a thread pays only while calls compete, which they are taken to do for a while after each sign of it.
+# A function that usually takes less than the first limit is over before another thread could be woken to poll in its
+# place. For one that takes up to a tick, waking a thread pays only while calls compete. They are taken to do so for the
+# second period after a call has found others queued, or has come from another worker than the one before.
 QUICK_FUNCTION = 250e-6
 COMPETITION = 0.1
-# A runner that was expected back at once is replaced after this long: in a task, or when it has yet to wake.
+# A pool thread that was expected to poll again at once is replaced after this long in a task, or this long asleep.
 OVERDUE_IN_TASK = 0.002
 OVERDUE_WAKING = 0.2
-# An idle runner ends, so that a burst of blocked calls does not leave its threads behind.
+# A pool thread ends after idling this long, so that a burst of blocked calls does not leave its threads behind.
 IDLE_THREAD = 5.0
 
 # Queued calls have stalled when none finishes for this long, which is more than the scheduler and the GIL explain.
 STALL = 0.015
-# The same while the process computes, when its threads are probably working and not blocked.
+# The limit is longer while the process uses the CPU, since its threads are then probably working and not blocked.
 BUSY_STALL = 1.0
 # With one worker thread, how long a function may wait for anything but a call before other threads serve the queue.
-# Also how long those who fill a hard limit must be blocked on locks before a function goes on beyond it.
+# It is also how long the functions that fill a hard limit must be blocked on locks before another may exceed it.
 PINNED_STALL = 1.0
-# After the system has refused a thread, before another is asked for.
+# After the system has refused to start a thread, farcall waits this long before it asks again.
 RETRY_THREADS = 1.0
 # How long all of `max_threads` must be stuck before queued calls are refused.
 EXHAUSTED = 1.0
@@ -42,43 +46,37 @@ CYCLE_SEARCH = 0.25
 # A wrong guess fails a call or a copy.
 UNSEEN_WAIT = 10.0
 
-# Between log lines that say what a start or a shutdown waits for.
+# A start, a shutdown or a launcher that is waiting says what for this often.
 PROGRESS_REPORT = 10.0
-# Start-up: the first and the longest pause between looks at the store.
-FIRST_STORE_PAUSE = 0.002
-LONGEST_STORE_PAUSE = 0.1
-# For one request to the store, and for the thread that makes them to notice that init_timeout has passed.
+# Starting and shutting down poll for what nothing announces. The pause grows from the first of these to the second.
+FIRST_POLL_PAUSE = 0.001
+LONGEST_POLL_PAUSE = 0.1
+# The limit for one request to the store.
 STORE_REQUEST = 60.0
-STORE_THREAD_OVERRUN = 1.0
-# For a closing worker's departure to be written. The store's host may be stopped, and must not hold it up.
-STORE_LAST_WRITE = 2.0
-# For a host to accept a connection, which its kernel does even for a busy process. Taking a member for dead is the
-# graver mistake, so that gets the longer time.
-STORE_PROBE = 2.0
+# The store's host may be down or stopped. This is how long it may hold up a probe, a close, or the end of init_timeout.
+STORE_ANSWER = 2.0
+# A member whose host accepts no connection in this time is taken for dead. The kernel accepts even for a busy process.
 MEMBER_PROBE = 5.0
 # A member that accepts a joiner's connection and then says nothing for this long is busy, and is not waited for.
 BUSY_MEMBER = 1.0
-# How long such a member, once awake, waits for the greeting of a joiner that it has heard of. That may have died since.
+# Such a member later waits this long for the greeting of a joiner that it has heard of, which may have died since.
 EXPECTED_JOINER = 10.0
 
-# Shutdown looks whether this worker is idle, at first quickly, since most jobs are, and then at leisure.
-FIRST_IDLE_PAUSE = 0.001
-LONGEST_IDLE_PAUSE = 0.05
-# How long it waits for functions whose callers are gone, which may be waiting for what those would have done.
+# Shutdown waits this long for functions whose callers are gone. They may be waiting for something from those callers.
 ORPHANS = 10.0
 # A worker that leaves an elastic job waits this long for async_execution futures, and for members that may be stuck.
 LEAVING_FUTURES = 60.0
 LEAVING_FAREWELLS = 3.0
-# Closing must be prompt: the time for running functions, idle runners and cancelled coroutines to end.
+# Closing must be prompt, so it gives running functions, idle threads and cancelled coroutines only this long to end.
 CLOSING_FUNCTIONS = 0.2
 CLOSING_THREADS = 5.0
 CLOSING_COROUTINES = 0.5
-# At exit, for functions that are inside one of torch's operators.
+# At exit, functions that are inside one of torch's operators get this long to come out of it.
 EXITING_FUNCTIONS = 5.0
 
-# The CUDA sender looks at a GPU's events this many times in the time that it has waited so far. So it adds at most that
-# share to a wait, and never more than the longest pause.
-GPU_LOOKS = 16
+# Between polls of a GPU's events, the CUDA sender pauses for this share of the time that it has waited so far, up to
+# the longest pause. So polling lengthens a wait by no more than that.
+GPU_PAUSE_SHARE = 1 / 16
 LONGEST_GPU_PAUSE = 0.001
 
 # The member at which a collective meets keeps its time, and has this much longer to say how the round ended.
@@ -98,22 +96,21 @@ KV_HANDOVER = 10.0
 
 # An evicted worker's connections stay open for this long, so that if it is awake it hears why before they break.
 DISMISSAL = 0.05
-# With unresponsive_timeout, how often a worker is asked in that time, and at least how often.
-PINGS_A_TIMEOUT = 8
+# A worker is pinged this many times within unresponsive_timeout, with no longer a pause than this.
+PINGS_PER_TIMEOUT = 8
 LONGEST_PING_PAUSE = 1.0
-# Between looks in the store for a launcher's word, and the launcher's looks for the job's.
+# Workers and launchers poll the store for each other's notices this often.
 ASK_LAUNCHER = 0.2
 # A worker or a launcher that has had no answer from the store for this long may be the one that is cut off.
 CUT_OFF = 1.5
-# Before a worker's first restart, doubling up to the longest. A life of some length begins that anew.
+# The pause before a restart doubles from the first to the longest. It is reset if the worker ran for HEALTHY_UPTIME.
 FIRST_RESTART_PAUSE = 0.1
 LONGEST_RESTART_PAUSE = 5.0
-HEALTHY_LIFE = 60.0
-# With unresponsive_timeout, a new life is killed if its imports take that, and this many times the first one's.
+HEALTHY_UPTIME = 60.0
+# A restarted worker is killed if its imports take unresponsive_timeout plus this many times what they first took.
 SLOWER_START_UP = 5
 # An on_start that has waited this long for one thing is taken to wait for the program, which then goes on.
 BLOCKED_ON_START = 1.0
-LOOK_AT_ON_START = 0.25
 
 # For the coordinator to say that this worker's table of names is current. If it is stuck, the table must do.
 CURRENT_NAMES = 1.0
@@ -138,20 +135,34 @@ RELAY = 1.0
 RELAY_PER_BYTE = 1e-8
 IDLE_RELAY = 5.0
 
-# Between a waiting worker's looks for ranks that run torch's RPC, and for more of them to show once one has.
+# A waiting worker looks this often for ranks that run torch's RPC. Once it has found one, it waits this long for more.
 LOOK_FOR_TORCH = 1.0
 MORE_ON_TORCH = 5.0
 
-# Between a worker's deliveries to the one that traces, which is about what its death can cost. And for it to answer.
+# A worker sends its part of a trace this often, so its death loses about this much of it.
 TRACE_DELIVERY = 0.5
+# A worker that takes longer to answer the one that traces is not waited for.
 TRACE_ANSWER = 3.0
 
-# Launchers: between looks for a rank that died while its children keep its pipe open; for news of a death to catch up
-# with the errors that it caused; for a finished worker's last calls, and for its threads; and for one to obey SIGTERM.
-SPAWN_POLL = 0.5
-SPAWN_NEWS_OF_DEATH = 0.1
+# A launcher and its workers poll each other this often. For example, a worker may die while a fork keeps its pipe open.
+SPAWN_POLL = 0.25
+# A finished worker gets this long for its last calls, and for its threads.
 SPAWN_EXIT = 30.0
+# A worker gets this long to obey SIGTERM before it is killed.
 SPAWN_TERMINATE = 2.0
+
+
+def deadline_in(seconds: float) -> float:
+    """0 means no limit."""
+    return monotonic() + seconds if seconds else NEVER
+
+
+def poll_pauses() -> Iterator[float]:
+    """An endless series of pauses, so that a short wait ends promptly and a long one costs little."""
+    pause = FIRST_POLL_PAUSE
+    while True:
+        yield pause
+        pause = min(pause * 1.25, LONGEST_POLL_PAUSE)
 
 
 def next_scan(began: float, ended: float) -> float:

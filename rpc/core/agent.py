@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,23 +39,29 @@ from .cluster.control_plane import ControlPlane
 from .cluster.evictions import Evictions
 from .cluster.membership import Membership
 from .cluster.peer import Peer
-from .cluster.restarts import PendingRestarts
+from .cluster.restarts import AskIfEnded, PendingRestarts
 from .extensions import Extensions
-from .handles import Handles
+from .handles import Handles, StreamMethod
 from .shutdown_phases import ShutdownPhases
 from .status import NOT_INITIALIZED, Status
 from .values.references import References
 
 
-class _ThisThread(threading.local):
-    agent: Agent | None = None  # On a runner, the one that it serves.
+class _PoolThreadLocal(threading.local):
+    agent: Agent | None = None  # The one whose pool the thread is in.
 
 
-this_thread = _ThisThread()
+this_thread = _PoolThreadLocal()
+
+
+def _between_gpus(maps: dict[str, DeviceMap]) -> dict[str, DeviceMap]:
+    kept = {name: devices.between_gpus(each) for name, each in maps.items()}
+    return {name: each for name, each in kept.items() if each}
 
 
 def _maps_to(name: str, admission: Admission) -> dict[str, DeviceMap]:
-    return {each.name: found for each in admission.members.values() if (found := each.device_map_to(name))}
+    maps = {member.name: member.device_map_to(name) for member in admission.members.values()}
+    return {sender: each for sender, each in maps.items() if each}
 
 
 class Agent:
@@ -63,6 +70,9 @@ class Agent:
         backend: Backend,
         admission: Admission,
         options: RpcBackendOptions,
+        stream_method: StreamMethod,
+        ask_if_ended: AskIfEnded,
+        on_evicted: Callable[[str], None] | None = None,
         startup_queue: StartupQueue | None = None,
     ) -> None:
         self.backend = backend
@@ -75,8 +85,8 @@ class Agent:
         self.extensions = Extensions()
         self.shutdown_phases = ShutdownPhases()
         self._build_runtime()
-        self._build_cluster()
-        self._build_call_path(startup_queue)
+        self._build_cluster(ask_if_ended, on_evicted)
+        self._build_call_path(stream_method, startup_queue)
 
     def _build_runtime(self) -> None:
         self.timer = TimerThread()
@@ -91,7 +101,7 @@ class Agent:
             self.options._limits_threads(),
         )
 
-    def _build_cluster(self) -> None:
+    def _build_cluster(self, ask_if_ended: AskIfEnded, on_evicted: Callable[[str], None] | None) -> None:
         admission = self.admission
         incarnations = {uid: each.incarnation for uid, each in (admission.members | admission.former).items()}
         self.control = Control(self.uid, set(admission.members) - {self.uid}, admission.former, incarnations)
@@ -99,11 +109,11 @@ class Agent:
         self.control_plane = plane
         self.membership = Membership(admission, self.backend, plane, self.executor, self._ask_for_definition)
         self.me = self.membership.me
-        self.evictions = Evictions(plane, self.membership, self.backend, self.timer)
-        self.restarts = PendingRestarts(admission, plane, self.membership)
+        self.evictions = Evictions(plane, self.membership, self.backend, self.timer, on_evicted)
+        self.restarts = PendingRestarts(admission, plane, self.membership, ask_if_ended)
         self.references = References(plane, self.membership, self.executor, self.timer, self._home)
 
-    def _build_call_path(self, startup_queue: StartupQueue | None) -> None:
+    def _build_call_path(self, stream_method: StreamMethod, startup_queue: StartupQueue | None) -> None:
         name = self.record.name
         status = self.status
         backend = self.backend
@@ -135,7 +145,7 @@ class Agent:
         self.caller = Caller(
             timeout, status, members, table, self.packer, references, transports, self.dispatcher, backend, timer
         )
-        self.handles = Handles(status, plane, members, references, self.caller, table.new_id, executor)
+        self.handles = Handles(status, plane, members, references, self.caller, table.new_id, executor, stream_method)
 
     # Some parts need one that is built after them. They are given these methods, which are all the cycles there are.
 
@@ -170,18 +180,14 @@ class Agent:
         return dict(self.membership.find(to).request_terms.device_map)
 
     def start(self) -> None:
-        """Begin to talk. Calls are kept until the receiver is told to serve."""
-        requests, replies = [
-            {name: kept for name, each in side.items() if (kept := devices.between_gpus(each))}
-            for side in (self._plan.request_maps, self._plan.reply_maps)
-        ]
+        """Begin to talk. Calls are kept until the dispatcher is told to serve."""
         identity = Identity(
             uid=self.uid,
             name=self.record.name,
             job=self.admission.job,
             devices=self._plan.devices,
-            device_maps=requests,
-            reverse_maps=replies,
+            device_maps=_between_gpus(self._plan.request_maps),
+            reverse_maps=_between_gpus(self._plan.reply_maps),
             is_elastic=not self.record.world_size,
             incarnation=self.record.incarnation,
         )
@@ -199,8 +205,8 @@ class Agent:
         self.evictions.start()
 
     def close(self) -> None:
-        """Local and prompt. Functions that are running are left to run."""
-        self.status.closed = reason = NOT_INITIALIZED
+        """It waits for no other worker, and leaves running functions to run. Signals must be deferred."""
+        self.status.closed = NOT_INITIALIZED
         self.control_plane.changed.notify()
         self.timer.stop()
         self._transports.cuda_sender.close()
@@ -208,22 +214,26 @@ class Agent:
         self.control_plane.send_messages()
         self.executor.stop()
         self.backend.close()
-        self.call_table.fail_all(list(self.membership.live.values()), reason)
+        self.call_table.fail_all(list(self.membership.live.values()), NOT_INITIALIZED)
         self.callee.close()
-        self.references.close(reason)
+        self.references.close(NOT_INITIALIZED)
         self.event_loop.close()
-        self.extensions.close()
-        self.executor.join()
-        for task in self.executor.abandon_queued():
-            if finishes_a_future(task.action):
-                task.action(task.argument)
+        try:
+            self.extensions.close()  # These may wait, and so be interrupted.
+        finally:
+            self.executor.join()
+            for task in self.executor.abandon_queued():
+                if finishes_a_future(task.action):
+                    task.action(task.argument)
 
     def disown(self, reason: str) -> None:
         """In a forked child, where the agent's threads are gone and its locks may be held."""
-        self.status.closed, self.status.is_forked_child, self.executor.is_stopped = reason, True, True
+        self.status.closed = reason
+        self.status.is_forked_child = True
+        self.executor.is_stopped = True
         self.control_plane.disown()
         self.backend.disown()
         for call in self.call_table.awaited():
-            if (future := call.future) is not None and not future.done():
-                future._outcome = Outcome(None, RpcError(reason))
-                future._source = None
+            if call.future is not None and not call.future.done():
+                call.future._outcome = Outcome(None, RpcError(reason))
+                call.future._source = None

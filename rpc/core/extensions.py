@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,31 +12,34 @@ from farcall.backends.locks import locked
 T = TypeVar("T")
 
 
-class _Once:
+class _Extension:
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Its own, since a factory is user code and may be slow.
-        self.made: list[Any] = []
+        self.lock = threading.RLock()  # Each has its own, since one factory may be slow, or ask for another's object.
+        self.is_made = False
+        self.value: Any = None
 
     @locked
     def make(self, factory: Callable[[], Any]) -> None:
-        if not self.made:
-            self.made.append(factory())
+        if not self.is_made:
+            self.value = factory()
+            self.is_made = True
 
 
 class Extensions:
     def __init__(self) -> None:
-        self._by_factory: dict[Callable[[], Any], _Once] = {}
+        self._by_factory: dict[Callable[[], Any], _Extension] = {}
 
     def get(self, factory: Callable[[], T]) -> T:
-        once = self._by_factory.get(factory) or self._by_factory.setdefault(factory, _Once())
-        if not once.made:
-            once.make(factory)
-        made: T = once.made[0]
-        return made
+        extension = self._by_factory.get(factory) or self._by_factory.setdefault(factory, _Extension())
+        if not extension.is_made:
+            extension.make(factory)
+        value: T = extension.value
+        return value
 
     def close(self) -> None:
-        for once in list(self._by_factory.values()):
-            for extension in once.made:
-                if hasattr(extension, "close"):
-                    extension.close()
-        self._by_factory.clear()
+        """They are closed in the order in which they were first asked for, each even if an earlier one raises."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._by_factory.clear)
+            for extension in reversed(self._by_factory.copy().values()):
+                if hasattr(extension.value, "close"):
+                    stack.callback(extension.value.close)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +15,7 @@ from farcall.rpc.protocol import frames
 from farcall.rpc.runtime.compiling import never_compiled
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.timing import NEVER
+from farcall.rpc.timing import deadline_in
 from farcall.rref.handle import UNSET_TIMEOUT, RRef
 from farcall.rref.ledger import make_id
 from farcall.rref.proxy import Mode, Proxy
@@ -30,44 +30,37 @@ from .values.references import RELEASED, References
 from .values.slot import Slot
 
 Backward = Callable[[RRef[Any], int, bool], None]
+StreamMethod = Callable[[RRef[Any], str, tuple[Any, ...], dict[str, Any], int], Any]
 never_compiled(Proxy.__getattribute__)
 
 
+@dataclass(eq=False, repr=False)
 class Handles:
-    backward_hook: ClassVar[Backward | None] = None
-    stream_method: ClassVar[Callable[[RRef[Any], str, tuple[Any, ...], dict[str, Any], int], Any]]  # `api` sets it.
+    backward_hook: ClassVar[Backward | None] = None  # See `hooks.on_rref_backward`.
 
-    def __init__(
-        self,
-        status: Status,
-        control_plane: ControlPlane,
-        membership: Membership,
-        references: References,
-        caller: Caller,
-        new_id: Callable[[], int],
-        executor: Executor,
-    ) -> None:
-        self._status, self._control_plane, self._membership, self._references = (
-            status,
-            control_plane,
-            membership,
-            references,
-        )
-        self._caller, self._new_id, self._executor = caller, new_id, executor
+    _status: Status
+    _control_plane: ControlPlane
+    _membership: Membership
+    _references: References
+    _caller: Caller
+    _new_id: Callable[[], int]
+    _executor: Executor
+    _stream_method: StreamMethod
 
     @never_compiled
     def adopt(self, handle: RRef[Any], value: object) -> None:
         me = self._membership.me.uid
-        slot = self._references.new_slot(ref := make_id(me, self._new_id()), program_line())
+        ref = make_id(me, self._new_id())
+        slot = self._references.new_slot(ref, program_line())
         slot.fill(value, None, streams.mark())
         handle._bind(self, ref, me, slot)
 
     def owner_peer(self, handle: RRef[Any]) -> Peer:
         """A reference to a joiner's value can arrive just before the joiner's greeting."""
-        live, owner = self._membership.live, handle._owner
+        owner = handle._owner
         if not self._control_plane.changed.wait_until(
-            lambda: owner in live or owner in self._control_plane.control.lost or self._status.closed,
-            _deadline(self._caller.default_timeout),
+            lambda: owner in self._membership.live or owner in self._control_plane.control.lost or self._status.closed,
+            deadline_in(self._caller.default_timeout),
         ):
             raise RpcTimeoutError("RPC ran for more than set timeout: this RRef's owner is still joining the job.")
         return self._membership.peer_of(owner)
@@ -108,15 +101,16 @@ class Handles:
     def start_stream(
         self, handle: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any], prefetch: int
     ) -> Any:
-        return Handles.stream_method(handle, name, args, kwargs, prefetch)
+        return self._stream_method(handle, name, args, kwargs, prefetch)
 
     @never_compiled
     def fetch(self, handle: RRef[Any], timeout: float) -> Any:
-        if (slot := handle._slot) is None:
+        slot = handle._slot
+        if slot is None:
             # The value may have been made just too late, and the program has already been told that it was not.
-            if (creation := handle._creation) is not None and creation.is_given_up:
-                if isinstance(creation.error, RpcTimeoutError):
-                    raise self._references.creation_error(handle._id, failures.describe(creation.error))
+            creation = handle._creation
+            if creation is not None and creation.is_given_up and isinstance(creation.error, RpcTimeoutError):
+                raise self._references.creation_error(handle._id, failures.describe(creation.error))
             return self.call(handle, "rpc_sync", frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, timeout)
         if not slot.is_filled:
             self._wait_for(slot, self._caller.seconds(timeout))
@@ -128,14 +122,15 @@ class Handles:
 
     def _wait_for(self, slot: Slot, timeout: float) -> None:
         self._status.check_open()
-        if not slot.wait_until(lambda: slot.is_filled, _deadline(timeout)):
+        if not slot.wait_until(lambda: slot.is_filled, deadline_in(timeout)):
             raise RpcTimeoutError(
                 f"RPC ran for more than set timeout ({timeout * 1000:g} ms): to_here() on "
                 f"{self._membership.me.name!r} is still waiting for the value to be made. Pass a larger `timeout`."
             )
 
     def fetch_async(self, handle: RRef[Any]) -> Any:
-        if (slot := handle._slot) is None:
+        slot = handle._slot
+        if slot is None:
             return self.call(handle, "rpc_async", frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, UNSET_TIMEOUT)
         future: Future[Any] = Future()
         future._notifier.causes = (slot,)
@@ -150,18 +145,15 @@ class Handles:
             if Handles.backward_hook is None:
                 raise RpcError(f"Could not find autograd context with id: {context_id}. Use farcall.train.autograd.")
             Handles.backward_hook(handle, context_id, retain_graph)
-        elif not handle.is_owner():
+            return
+        if not handle.is_owner():
             raise RpcError("User RRefs require 'dist_autograd_ctx_id' to be specified. Pass the context's id.")
-        elif not isinstance(value := handle.local_value(), torch.Tensor):
+        value = handle.local_value()
+        if not isinstance(value, torch.Tensor):
             raise RpcError(f"RRef should contain a tensor for .backward(), not a {type(value).__name__}.")
-        else:
-            torch.autograd.backward(value, retain_graph=retain_graph)
+        torch.autograd.backward(value, retain_graph=retain_graph)
 
 
 @unlogged
 def _type_of_value(handle: RRef[Any]) -> type:
     return type(handle.local_value())
-
-
-def _deadline(seconds: float) -> float:
-    return time.monotonic() + seconds if seconds else NEVER

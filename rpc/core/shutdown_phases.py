@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-# The program has called `shutdown`; so has every program that this worker will wait for; and all calls are over.
-RUNNING, CALLED, GATHERED, DRAINED = range(4)
+RUNNING = 0
+CALLED = 1  # The program has called `shutdown`.
+GATHERED = 2  # So has every program that this worker will wait for.
+DRAINED = 3  # All calls are over.
 
 
 class ShutdownPhases:
@@ -13,16 +15,16 @@ class ShutdownPhases:
         self.phase = RUNNING
         self._actions: dict[int, list[Callable[[], object]]] = {CALLED: [], GATHERED: [], DRAINED: []}
 
-    def at(self, moment: int, action: Callable[[], object]) -> None:
-        """It runs on the thread that shuts down, and may wait. It never runs if the moment has passed."""
-        self._actions[moment].append(action)
+    def at(self, phase: int, action: Callable[[], object]) -> None:
+        """It runs on the thread that shuts down, and may wait. It never runs if the phase has passed."""
+        self._actions[phase].append(action)
 
-    def first_at(self, moment: int, action: Callable[[], object]) -> None:
-        """Like `at`, but it runs before the actions that the moment has so far."""
-        self._actions[moment].insert(0, action)
+    def first_at(self, phase: int, action: Callable[[], object]) -> None:
+        """Like `at`, but it runs before the actions that the phase has so far."""
+        self._actions[phase].insert(0, action)
 
-    def reach(self, moment: int) -> None:
-        while self.phase < moment:
+    def reach(self, phase: int) -> None:
+        while self.phase < phase:
             self.phase += 1
             for action in list(self._actions[self.phase]):
                 action()

@@ -11,7 +11,7 @@ from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.startup import backend_registry, store
 from farcall.rpc.startup.backend_registry import BackendType
 from farcall.rpc.startup.store import Location, StandaloneStore
-from farcall.rpc.supervision.supervisor import Worker
+from farcall.rpc.supervision.supervisor import SupervisedWorker
 from farcall.rpc.worker_info import check_name
 
 
@@ -19,14 +19,14 @@ class LocalJob(NamedTuple):
     backend: BackendType
     options: RpcBackendOptions
     location: Location  # Of the store that the workers meet at.
-    master_port: int
-    served_ports: list[int]
+    served_ports: list[int]  # Of the parent's stores. The first is MASTER_PORT.
 
-    def workers(self, ranks: Mapping[str, int], world_size: int) -> list[Worker]:
+    def workers(self, ranks: Mapping[str, int], world_size: int) -> list[SupervisedWorker]:
         """Their variables are as under torchrun, so that they can also call init_process_group."""
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.master_port), "WORLD_SIZE": str(world_size)}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.served_ports[0]), "WORLD_SIZE": str(world_size)}
         return [
-            Worker(name, rank, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for name, rank in ranks.items()
+            SupervisedWorker(name, rank, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+            for name, rank in ranks.items()
         ]
 
 
@@ -35,18 +35,21 @@ def local_job(backend: BackendType | str | None, options: object, keywords: Mapp
     kind, chosen = backend_registry._choose(backend, options)
     chosen = chosen._resolved(keywords)
     with contextlib.ExitStack() as stack:
-        served = [stack.enter_context(contextlib.closing(StandaloneStore("127.0.0.1", 0))).location]
+        master = stack.enter_context(contextlib.closing(StandaloneStore("127.0.0.1", 0))).location
+        ports = [master.port]
         if urlparse(str(chosen.init_method)).scheme == "env":
-            chosen.init_method = served[0].url
-        elif not ((named := store.locate(chosen.init_method)).path or store.is_standalone(named)):
-            served.append(stack.enter_context(contextlib.closing(StandaloneStore(named.host, named.port))).location)
-        ports = [each.port for each in served]
-        yield LocalJob(kind, chosen, store.locate(chosen.init_method), ports[0], ports)
+            chosen.init_method = master.url
+        location = store.locate(chosen.init_method)
+        if not (location == master or location.path or store.is_standalone(location)):
+            stack.enter_context(contextlib.closing(StandaloneStore(location.host, location.port)))
+            ports.append(location.port)
+        yield LocalJob(kind, chosen, location, ports)
 
 
 def checked_names(names: Iterable[str], advice: str, count: int | None = None) -> list[str]:
     is_listed = isinstance(names, Iterable) and not isinstance(names, str)
-    for name in (chosen := list(names) if is_listed else []):
+    chosen = list(names) if is_listed else []
+    for name in chosen:
         check_name(name)
     if not is_listed or len(set(chosen)) != len(chosen) or count not in (None, len(chosen)):
         raise ValueError(f"`names` must list {advice}, not {names!r}.")

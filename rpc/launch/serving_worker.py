@@ -21,11 +21,11 @@ from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.serving.named.hosting import Host
 from farcall.rpc.supervision import child
-from farcall.rpc.supervision.child import Child, Task
+from farcall.rpc.supervision.child import Child, ChildTask
 from farcall.rpc.supervision.exiting import Interruptible
 from farcall.rpc.supervision.pickling import dump_result
 
-Chore = Callable[[], object]
+SetUp = Callable[[], object]
 
 
 def _is_open_ended(subject: waits.Waitable) -> bool:
@@ -34,7 +34,7 @@ def _is_open_ended(subject: waits.Waitable) -> bool:
     return all(call.flags & frames.PROMPT and not call.is_value() for call in calls)
 
 
-def _run_to_its_end(on_start: Chore) -> None:
+def _run_to_its_end(on_start: SetUp) -> None:
     returned = on_start()
     if inspect.iscoroutine(returned):
         asyncio.run(returned)
@@ -44,46 +44,49 @@ class _SettingUp:
     """Calls wait for `on_start`, unless that turns out to be the worker's own work, which waits for the job."""
 
     def __init__(self, me: Child) -> None:
-        self._me, self._strand, self.hold = me, waits.this_thread(), StartupQueue()
+        self._me = me
+        self._thread_state = waits.this_thread()
+        self.queue = StartupQueue()
         self._has_returned = threading.Event()
         self._main_thread = Interruptible()
         self._finisher = threading.Thread(target=self._shut_down_beside_it, name="farcall-finisher", daemon=True)
 
-    def run(self, on_start: Chore) -> None:
-        self._strand.depth = frames.SETTING_UP
-        hooks.call_later(timing.LOOK_AT_ON_START, lambda: self._watch(None, 0.0))
+    def run(self, on_start: SetUp) -> None:
+        self._thread_state.depth = frames.SETTING_UP
+        hooks.call_later(timing.SPAWN_POLL, lambda: self._watch(None, 0.0))
         try:
             with EndingForkedChild():
                 self._main_thread.run(lambda: _run_to_its_end(on_start))
         except RpcError:
-            if not self._me.has_word(0):  # Else the end of the job has ended its waits.
+            if not self._me.may_shut_down():  # Otherwise the end of the job has caused the error.
                 raise
         finally:
-            self._strand.depth = 0
+            self._thread_state.depth = 0
             self._has_returned.set()
         if self._finisher.ident is not None:
             self._finisher.join()
 
     def _watch(self, before: waits.Waitable | None, waited: float) -> None:
+        """`waited` is how long `on_start` has been waiting on `before`, as of the previous check."""
         if self._has_returned.is_set():
             return
-        if self._me.has_word(0):
+        if self._me.may_shut_down():
             self.release()
             self._finisher.start()
             return
-        subject = self._strand.waiting_on
+        subject = self._thread_state.waiting_on
         is_blocked = subject is not None and subject is before and _is_open_ended(subject)
-        waited = waited + timing.LOOK_AT_ON_START if is_blocked or self._me.post.was_still_starting else 0.0
-        if waited >= timing.BLOCKED_ON_START and not self.hold.is_over:
+        waited = waited + timing.SPAWN_POLL if is_blocked or self._me.assignment.was_still_starting else 0.0
+        if waited >= timing.BLOCKED_ON_START and not self.queue.is_over:
             self.release()
-        hooks.call_later(timing.LOOK_AT_ON_START, lambda: self._watch(subject, waited))
+        hooks.call_later(timing.SPAWN_POLL, lambda: self._watch(subject, waited))
 
     def _shut_down_beside_it(self) -> None:
         self._me.shut_down()
         if self._has_returned.wait(timing.BLOCKED_ON_START):
             return
         self._main_thread.interrupt()
-        if self._main_thread.has_struck.wait(timing.BLOCKED_ON_START):
+        if self._main_thread.was_interrupted.wait(timing.BLOCKED_ON_START):
             self._has_returned.wait(timing.SPAWN_EXIT)  # For its `finally` blocks.
         if not self._has_returned.is_set():
             self._exit_without_main_thread()
@@ -97,27 +100,29 @@ class _SettingUp:
             os._exit(0)
 
     def release(self) -> None:
-        self._strand.depth = 0
-        self.hold.release()
+        self._thread_state.depth = 0
+        self.queue.release()
         self._me.tell(child.READY)
 
 
-def serve(me: Child, task: Task, before_joining: Chore | None, on_start: Chore | None) -> bool:
+def serve(me: Child, task: ChildTask, before_joining: SetUp | None, on_start: SetUp | None) -> bool:
     """Returns whether it was SIGTERM that ended it."""
     if before_joining is not None:
         before_joining()
     setting_up = _SettingUp(me)
-    me.join(task, setting_up.hold)
-    agent, terminations = current.agent(), []
-    if me.post.world_size is None:  # Slurm and systemd signal every process, and not only the parent.
+    me.join(task, setting_up.queue)
+    agent = current.agent()
+    terminations = []
+    if me.assignment.world_size is None:  # Slurm and systemd signal every process, and not only the parent.
         signal.signal(signal.SIGTERM, lambda number, _: terminations.append(number))
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     if on_start is not None:
         setting_up.run(on_start)
     setting_up.release()
     me.tell(child.DONE)
-    while not (agent.status.closed or terminations or me.has_word(timing.SPAWN_POLL)):
-        pass
+    while not (agent.status.closed or terminations):
+        if me.may_shut_down(timing.SPAWN_POLL):
+            break
     if not agent.status.closed:
         hooks.state(Host).is_expected_back = True  # If it leaves alone, that is a scheduler's doing.
     return bool(terminations)

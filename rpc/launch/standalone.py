@@ -17,8 +17,8 @@ from farcall.rpc.codec import failures
 from farcall.rpc.errors import RpcError
 from farcall.rpc.startup import backend_registry, store
 from farcall.rpc.supervision import child
-from farcall.rpc.supervision.child import Task
-from farcall.rpc.supervision.supervisor import Supervisor, Worker
+from farcall.rpc.supervision.child import ChildTask
+from farcall.rpc.supervision.supervisor import SupervisedWorker, Supervisor
 from farcall.rpc.worker_info import check_name
 
 from .serving_worker import serve
@@ -29,11 +29,11 @@ def _stop_requests(wake: Callable[[], None]) -> Iterator[list[int]]:
     """The signals that have come."""
     received: list[int] = []
 
-    def note(number: int, _: object) -> None:
+    def on_signal(number: int, _: object) -> None:
         received.append(number)
         wake()
 
-    former = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    former = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield received
     finally:
@@ -47,13 +47,13 @@ def _default_key() -> keys.Key:
 
 
 def _run_store(host: str, port: int, announce: Callable[[str], None]) -> None:
-    alarm = Wakeup()
+    wakeup = Wakeup()
     key = _default_key()
-    with _stop_requests(alarm.wake) as requests, contextlib.closing(store.StandaloneStore(host, port)) as served:
+    with _stop_requests(wakeup.wake) as requests, contextlib.closing(store.StandaloneStore(host, port)) as served:
         served.sign(key.secret, keys.trusts_network())
         announce(f"The store is at {served.location.url.removeprefix('tcp://')}.")
         while not requests:
-            alarm.sleep(timing.SPAWN_POLL)  # A signal that another thread has received wakes nobody.
+            wakeup.sleep(timing.SPAWN_POLL)  # A signal that another thread has received wakes nobody.
 
 
 def _import_all(modules: Sequence[str]) -> None:
@@ -76,24 +76,30 @@ def _run_worker(
     location = store.locate_address(address)
     kind, options = backend_registry._choose(None, None)
     options = options._resolved({"init_method": location.url})
-    task = Task(serve, (functools.partial(_import_all, modules), None), kind.name, options)
-    worker, announced = Worker(name, "auto"), None
+    task = ChildTask(serve, (functools.partial(_import_all, modules), None), kind.name, options)
+    worker = SupervisedWorker(name, "auto")
+    announced = None  # The last incarnation whose joining was announced.
 
-    def is_wanted_back(_: Worker) -> bool:
+    def is_wanted_back(_: SupervisedWorker) -> bool:
         """An exception before the first join, such as a failed import, would only come again."""
-        life = worker.life
-        has_raised = life is not None and life.error is not None and worker.furthest >= child.JOINED
-        return not requests and life is not None and bool(life.death or has_raised or life.result)
+        incarnation = worker.incarnation
+        if requests or incarnation is None:
+            return False
+        has_raised = incarnation.error is not None and worker.furthest >= child.JOINED
+        was_terminated = bool(incarnation.result)  # That is what `serve` returns.
+        return bool(incarnation.death) or has_raised or was_terminated
 
     supervisor = Supervisor([worker], None, task, max_restarts, location, is_wanted_back)
     with contextlib.closing(supervisor), _stop_requests(supervisor.wake) as requests:
-        while not (requests or supervisor.step()):
-            if worker.stage >= child.READY and announced is not (announced := worker.life):
+        while not (requests or worker.is_over):
+            supervisor.step()
+            if not worker.is_over and worker.stage >= child.READY and worker.incarnation is not announced:
+                announced = worker.incarnation
                 announce(f"Worker {name!r} has joined the job at {location}.")
-        if not worker.is_over and worker.life is not None and worker.stage >= child.JOINED:
-            worker.life.tell()
+        if not worker.is_over and worker.incarnation is not None and worker.stage >= child.JOINED:
+            worker.incarnation.tell()
             deadline = monotonic() + timing.SPAWN_EXIT
-            while len(requests) < 2 and monotonic() < deadline and not supervisor.step():
-                pass
+            while len(requests) < 2 and monotonic() < deadline and not worker.is_over:
+                supervisor.step()
         supervisor.let_exit(is_called_off=lambda: len(requests) >= 2)
     return None if requests or worker.error is None else failures.bare(worker.error)

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from farcall.backends.base import OBSERVER, Backend
@@ -29,18 +30,16 @@ from .values import MOST_LISTED, RRefInfo, Values
 _MOST_CALLS = 1000
 
 
+@dataclass(eq=False, repr=False)
 class Inspector:
-    def __init__(
-        self,
-        values: Values,
-        membership: Membership,
-        call_table: CallTable,
-        callee: Callee,
-        executor: Executor,
-        backend: Backend,
-    ) -> None:
-        self.values, self._membership, self._call_table = values, membership, call_table
-        self._callee, self._executor, self._backend = callee, executor, backend
+    values: Values
+    _membership: Membership
+    _call_table: CallTable
+    _callee: Callee
+    _executor: Executor
+    _backend: Backend
+
+    def __post_init__(self) -> None:
         # Features describe themselves here, in plain data, once they are in use.
         self.sections: dict[str, Callable[[], object]] = {"services": list, "queues": list}
 
@@ -65,18 +64,19 @@ class Inspector:
 
     def _calls(self) -> dict[str, Any]:
         """The oldest calls in each direction. A call is known throughout the job as `caller#number`."""
-        now, me = time.monotonic(), self._membership.me.name
+        now = time.monotonic()
+        me = self._membership.me.name
         requests = sorted(self._callee.unanswered(), key=lambda each: (each.state != RUNNING, each.arrived))
         serving: list[dict[str, Any]] = [
-            {"id": f"{each.peer.name}#{each.id}", "function": each.title, "caller": each.peer.name}
-            | {"state": _state(each), "seconds": now - each.arrived, "thread": _runner_of(each)}
+            {"id": _id_of(each), "function": each.title, "caller": each.peer.name}
+            | {"state": _state(each), "seconds": now - each.arrived, "thread": _thread_of(each)}
             for each in requests[:_MOST_CALLS]
         ]
-        waiters = {call: strand.ident for strand in waits.thread_states() for call in _calls_awaited_by(strand)}
+        waiters = {call: thread.ident for thread in waits.thread_states() for call in _calls_awaited_by(thread)}
         waiting = [
             {"id": f"{me}#{call.id}", "function": call.name, "callee": call.peer.name}
             | {"seconds": now - call.started, "thread": waiters.get(call)}
-            | {"made_by": f"{parent.peer.name}#{parent.id}" if (parent := call.parent) else None}
+            | {"made_by": _id_of(call.parent)}
             for call in self._call_table.awaited()[:_MOST_CALLS]
         ]
         return {"serving": serving, "waiting": waiting}
@@ -85,14 +85,9 @@ class Inspector:
         """Each waiting `async def` handler, in the shape of a thread."""
         found = []
         for request in [each for each in self._callee.unanswered() if each.state == AWAITING][:MOST_LISTED]:
-            awaited, chain = getattr(request.running, "coroutine", None), []
-            while (frame := getattr(awaited, "cr_frame", None)) is not None:
-                chain.append((frame, frame.f_lineno))
-                awaited = getattr(awaited, "cr_await", None)
-            stack = traceback.StackSummary.extract(iter(chain)).format()
-            found.append(
-                {"id": id(request), "name": f"coroutine of {request.title}", "stack": stack, "waits_for": None}
-            )
+            stack = _stack_of(getattr(request.running, "coroutine", None))
+            name = f"coroutine of {request.title}"
+            found.append({"id": id(request), "name": name, "stack": stack, "waits_for": None})
         return found
 
     def answer(self, route: Any, head: bytes) -> None:
@@ -123,30 +118,46 @@ def inspector() -> Inspector:
     return current.agent().extensions.get(_new_inspector)
 
 
+def _id_of(request: Request | None) -> str | None:
+    return None if request is None else f"{request.peer.name}#{request.id}"
+
+
+def _stack_of(coroutine: Any) -> list[str]:
+    chain = []
+    frame = getattr(coroutine, "cr_frame", None)
+    while frame is not None:
+        chain.append((frame, frame.f_lineno))
+        coroutine = getattr(coroutine, "cr_await", None)
+        frame = getattr(coroutine, "cr_frame", None)
+    return traceback.StackSummary.extract(iter(chain)).format()
+
+
 def _state(request: Request) -> str:
     state = request.state
-    holder = turn.lock.holder if state == NEEDS_TURN and (turn := request.lock_ticket) is not None else None
+    ticket = request.lock_ticket
+    holder = ticket.lock.holder if state == NEEDS_TURN and ticket is not None else None
     return state if holder is None else f"{QUEUED} behind {holder.name}"
 
 
-def _runner_of(request: Request) -> int | None:
+def _thread_of(request: Request) -> int | None:
     if request.state == RUNNING and request.thread is not None:
         return request.thread.ident
     return id(request) if request.state == AWAITING else None
 
 
-def _calls_awaited_by(strand: waits.ThreadState) -> list[Call]:
+def _calls_awaited_by(thread: waits.ThreadState) -> list[Call]:
     """Through futures, but not through what other threads do."""
-    reached = waits.reach(OnThread(strand, 0.0).blockers(False), through=lambda node: type(node) is waits.Notifier)
+    reached = waits.reach(OnThread(thread, 0.0).blockers(False), through=lambda node: type(node) is waits.Notifier)
     return [each for each in reached if isinstance(each, Call)]
 
 
 def _threads() -> list[dict[str, Any]]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    subjects = {strand.ident: strand.waiting_on for strand in waits.thread_states()}
+    subjects = {each.ident: each.waiting_on for each in waits.thread_states()}
+    waits_for = {ident: subject.describe() for ident, subject in subjects.items() if subject is not None}
     return [
         {"id": ident, "name": names.get(ident, "(not Python's)"), "stack": traceback.format_stack(frame)}
-        | {"waits_for": None if (subject := subjects.get(ident)) is None else subject.describe()}
+        | {"waits_for": waits_for.get(ident)}
         for ident, frame in sys._current_frames().items()
         if ident != threading.get_ident()
     ]

@@ -49,7 +49,8 @@ def _log_in_file(path: str) -> bytes:
         fcntl.flock(file, fcntl.LOCK_UN)
         if CURRENT_LOG_KEY.encode() not in data:
             return b""
-        (copy := Path(directory, "store")).write_bytes(data)
+        copy = Path(directory, "store")
+        copy.write_bytes(data)
         return _current_log(store.Location(path=str(copy)))
 
 
@@ -93,13 +94,13 @@ def inspect_job(
     trusts_network = keys.trusts_network()
     key = keys.find_key(secret, trusts_network)
     roster = _read_roster(location, key, trusts_network, timeout)
-    first, presumed_dead = roster.first, roster.presumed_dead()
-    assert first is not None
-    lives = Counter(each.name for each in (*roster.former.values(), *roster.members.values()))
+    assert roster.first is not None
+    presumed_dead = roster.presumed_dead()
+    incarnations = Counter(each.name for each in (*roster.former.values(), *roster.members.values()))
 
     def ask(record: Record) -> dict[str, Any]:
         entry: dict[str, Any] = {"name": record.name, "rank": record.rank, "host": record.host, "port": record.port}
-        entry["restarts"] = max(lives[record.name] - 1, record.life)
+        entry["restarts"] = max(incarnations[record.name] - 1, record.life)
         if not roster.started:
             return entry | {"error": "it is waiting for the job to start", "gone": False}
         if record.incarnation in roster.former or record.incarnation in presumed_dead:
@@ -125,8 +126,8 @@ def inspect_job(
         if each.get("gone") and each["name"] in live:
             each["gone"] = False
     return {
-        "backend": first.backend,
-        "world_size": first.world_size or None,
+        "backend": roster.first.backend,
+        "world_size": roster.first.world_size or None,
         "started": roster.started,
         "workers": workers,
     }

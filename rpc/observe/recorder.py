@@ -7,6 +7,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -35,26 +36,25 @@ def _outcome(error: BaseException | None) -> str:
     return "" if error is None else type(error).__name__
 
 
+@dataclass(eq=False, repr=False)
 class Recorder:
-    def __init__(
-        self,
-        membership: Membership,
-        call_table: CallTable,
-        callee: Callee,
-        replier: Replier,
-        ending: ShutdownPhases,
-        later: Callable[[float, Callable[[], None]], None],
-        send: Callable[[TraceId, Delivery], Future[Any]],
-    ) -> None:
-        self._membership, self._call_table, self._callee, self._replier = membership, call_table, callee, replier
-        self._phases, self._later, self._send, self._uid = ending, later, send, membership.me.uid
+    _membership: Membership
+    _call_table: CallTable
+    _callee: Callee
+    _replier: Replier
+    _phases: ShutdownPhases
+    _later: Callable[[float, Callable[[], None]], None]
+    _send: Callable[[TraceId, Delivery], Future[Any]]
+
+    def __post_init__(self) -> None:
+        self._uid = self._membership.me.uid
         self.lock = threading.RLock()  # For all but appending to `_ended`.
         self._trace: TraceId | None = None
         self._last_over: dict[int, int] = {}  # By owner. To a worker that was stuck, an end may come before its begin.
         self._ended: deque[RawSpan] = deque(maxlen=MAX_SPANS)
         self._numbers = itertools.count()
-        self._on_the_way: list[tuple[Future[Any], Delivery]] = []
-        membership.watchers.append(self._on_lost)
+        self._unanswered: dict[Future[Any], Delivery] = {}  # At most one.
+        self._membership.watchers.append(self._on_lost)
 
     @locked
     def begin(self, trace: TraceId) -> None:
@@ -63,8 +63,11 @@ class Recorder:
         if self._trace is not None and self._trace.owner != trace.owner:
             other = self._membership.peer_of(self._trace.owner)
             raise RpcError(f"{other.name!r} is already tracing the job. Use rpc.trace on one worker, once at a time.")
-        self._trace, self._ended, self._on_the_way = trace, deque(maxlen=MAX_SPANS), []
-        self._call_table.on_ended, self._replier.on_answered = self._called, self._served
+        self._trace = trace
+        self._ended.clear()
+        self._unanswered = {}
+        self._call_table.on_ended = self._called
+        self._replier.on_answered = self._served
         self._later(0, partial(self._keep_delivering, trace))
 
     @locked
@@ -73,25 +76,29 @@ class Recorder:
         self._last_over[trace.owner] = max(trace.number, self._last_over.get(trace.owner, -1))
         if self._trace != trace:
             return []
-        deliveries = [*(delivery for _, delivery in self._on_the_way), self._take(MAX_SPANS)]
-        self._call_table.on_ended = self._replier.on_answered = self._trace = None
-        self._on_the_way = []
+        deliveries = [*self._unanswered.values(), self._take(MAX_SPANS)]
+        self._trace = None
+        self._unanswered = {}
+        self._call_table.on_ended = None
+        self._replier.on_answered = None
         return deliveries
 
     def _on_lost(self, peer: Peer) -> None:
-        if (trace := self._trace) is not None and trace.owner == peer.uid:
+        trace = self._trace
+        if trace is not None and trace.owner == peer.uid:
             self.end(trace)
 
     @locked
     def _keep_delivering(self, trace: TraceId) -> None:
         if self._trace != trace:
             return
-        self._on_the_way = [each for each in self._on_the_way if not each[0].done()]
-        # They must not pile up for an owner that is stuck, nor keep shutdown from finding the job at rest.
-        if not self._on_the_way and (self._ended or self._phases.phase < GATHERED):
+        self._unanswered = {future: each for future, each in self._unanswered.items() if not future.done()}
+        # Deliveries must not pile up for an owner that is stuck, nor keep shutdown from finding the job at rest.
+        if not self._unanswered and (self._ended or self._phases.phase < GATHERED):
             delivery = self._take(_MOST_OPEN_MEANWHILE)
             with contextlib.suppress(RpcError):  # This worker has shut down.
-                self._on_the_way.append((self._send(trace, delivery), delivery))
+                future = self._send(trace, delivery)
+                self._unanswered[future] = delivery
         self._later(timing.TRACE_DELIVERY, partial(self._keep_delivering, trace))
 
     @locked
@@ -108,7 +115,7 @@ class Recorder:
         return Delivery(self._uid, next(self._numbers), monotonic(), ended, still_open)
 
     def _called(self, call: Call, error: BaseException | None) -> None:
-        if not call.flags & INTERNAL and call.id:
+        if not call.flags & INTERNAL:
             self._ended.append(self._span_of_call(call, _outcome(error)))
 
     def _served(self, request: Request, error: BaseException | None) -> None:

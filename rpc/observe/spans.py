@@ -11,7 +11,7 @@ MAX_SPANS = 500_000  # Of each worker.
 STILL_OPEN = "still open"
 
 
-class Span(NamedTuple):
+class CallSpan(NamedTuple):
     is_served: bool
     call_id: int  # Throughout the job.
     function: str
@@ -20,7 +20,8 @@ class Span(NamedTuple):
     outcome: str  # The class of its error, or STILL_OPEN.
 
 
-RawSpan = tuple[bool, int, str, str, list[float], str]  # The same, and several times quicker to make and to pickle.
+# The fields of a `CallSpan`, which is several times slower to make and to pickle. They are read only through one.
+RawSpan = tuple[bool, int, str, str, list[float], str]
 
 
 class TraceId(NamedTuple):
@@ -37,7 +38,7 @@ class Delivery(NamedTuple):
 
 
 class Timeline:
-    """All that has come from one life of one worker. Deliveries may come twice, and in any order."""
+    """All that has come from one incarnation of a worker. Deliveries may come twice, and in any order."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -54,9 +55,11 @@ class Timeline:
             self._numbers.add(delivery.number)
             self._ended += delivery.ended
         if delivery.number > self._latest:
-            self._latest, self._open = delivery.number, delivery.open
+            self._latest = delivery.number
+            self._open = delivery.open
 
-    def spans(self) -> list[Span]:
-        ended, still_open = list(map(Span._make, self._ended)), list(map(Span._make, self._open))
-        known = {(each.is_served, each.call_id) for each in ended} if still_open else ()
+    def spans(self) -> list[CallSpan]:
+        ended = [CallSpan(*each) for each in self._ended]
+        still_open = [CallSpan(*each) for each in self._open]
+        known = {(each.is_served, each.call_id) for each in ended}
         return ended + [each for each in still_open if (each.is_served, each.call_id) not in known]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
+from farcall.backends.interrupts import Deferred
 from farcall.backends.locks import locked
 from farcall.rpc import timing
 from farcall.rpc.core import current
@@ -43,9 +44,11 @@ def _new_recorder() -> Recorder:
         return agent.caller.start(agent.membership.peer_of(trace.owner), _receive, (trace, delivery), None, 0)
 
     def send_the_rest() -> None:
-        """As a note, since shutdown has seen to all calls by now."""
-        if (rest := recorder.take_the_rest()) is not None:
-            agent.control_plane.post(rest[0].owner, Notify(pickle.dumps((_receive, rest))))
+        """It goes as a control message, since shutdown allows no more calls by now."""
+        rest = recorder.take_the_rest()
+        if rest is not None:
+            trace, _ = rest
+            agent.control_plane.post(trace.owner, Notify(pickle.dumps((_receive, rest))))
 
     recorder = Recorder(
         agent.membership, agent.call_table, agent.callee, agent.replier, agent.shutdown_phases, later, send
@@ -67,7 +70,8 @@ def _end(trace: TraceId) -> list[Delivery]:
 
 @bookkeeping
 def _receive(trace: TraceId, delivery: Delivery) -> None:
-    if (agent := current.agent_or_none()) is not None:
+    agent = current.agent_or_none()
+    if agent is not None:
         agent.extensions.get(_Collector).add(trace, delivery)
 
 
@@ -76,7 +80,9 @@ class _Collector:
 
     def __init__(self) -> None:
         agent = current.agent()
-        self._membership, self._caller, self._control_plane = agent.membership, agent.caller, agent.control_plane
+        self._membership = agent.membership
+        self._caller = agent.caller
+        self._control_plane = agent.control_plane
         self.lock = threading.RLock()
         self._numbers = itertools.count()
         self._trace: TraceId | None = None
@@ -89,7 +95,8 @@ class _Collector:
         me = self._membership.me
         if self._trace is not None:
             raise RpcError(f"{me.name!r} is already tracing the job. Use rpc.trace on one worker, once at a time.")
-        self._timelines, self._trace = {}, TraceId(me.uid, next(self._numbers))
+        self._timelines = {}
+        self._trace = TraceId(me.uid, next(self._numbers))
         return self._trace
 
     def _timeline(self, uid: int) -> Timeline:
@@ -101,12 +108,13 @@ class _Collector:
             self._timeline(delivery.worker).add(delivery, monotonic())
 
     def _tell(self, uid: int, function: Callable[[TraceId], object], trace: TraceId) -> None:
-        """Unlike a call, a note has no timeout, and so reaches a stuck worker when it wakes."""
+        """Unlike a call, a control message has no timeout, and so reaches a stuck worker when it wakes."""
         self._control_plane.post(uid, Notify(pickle.dumps((function, (trace,)))))
 
     def _on_joined(self, joined: PeerJoined) -> None:
-        """In the control plane, so the note goes with the answer that the joiner's `init_rpc` waits for."""
-        if (trace := self._trace) is not None:
+        """In the control plane, so the message goes with the answer that the joiner's `init_rpc` waits for."""
+        trace = self._trace
+        if trace is not None:
             self._timeline(joined.peer).marks.append((monotonic(), "joined"))
             self._tell(joined.peer, _begin, trace)
 
@@ -143,15 +151,19 @@ class _Collector:
 
     def _clock_offset(self, peer: Peer) -> float:
         """Judged from the quickest of a few round trips."""
-        samples = []
+        offsets = {}  # By the time that the round trip took.
         for _ in range(_CLOCK_SAMPLES):
-            before, theirs = monotonic(), self._caller.sync(peer, read_clock, timeout=timing.TRACE_ANSWER)
-            samples.append(((after := monotonic()) - before, theirs - (before + after) / 2))
-        return float(min(samples)[1])
+            before = monotonic()
+            theirs: float = self._caller.sync(peer, read_clock, timeout=timing.TRACE_ANSWER)
+            after = monotonic()
+            offsets[after - before] = theirs - (before + after) / 2
+        return offsets[min(offsets)]
 
     @locked
     def conclude(self, trace: TraceId) -> dict[int, Timeline]:
-        self._trace, timelines, self._timelines = None, self._timelines, {}
+        timelines = self._timelines
+        self._trace = None
+        self._timelines = {}
         for uid in list(self._membership.live):  # For one that has just joined, or if Ctrl-C cut `finish` short.
             self._tell(uid, _end, trace)
         return dict(sorted(timelines.copy().items()))
@@ -160,17 +172,22 @@ class _Collector:
 @contextlib.contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     """Record the calls of all workers, those that join or die meanwhile too, and write them to `path` at the end."""
-    agent, origin, path = current.agent(), monotonic(), os.path.abspath(path)
+    agent = current.agent()
+    origin = monotonic()
+    path = os.path.abspath(path)
     with open(path, "a", encoding="utf-8"):  # A bad path should fail before the run, not after it.
         pass
-    collector, has_begun = agent.extensions.get(_Collector), False
-    this_trace = collector.open()
+    collector = agent.extensions.get(_Collector)
+    this_trace = None
+    has_begun = False
     try:
+        with Deferred():
+            this_trace = collector.open()
         collector.begin(this_trace)
         has_begun = True
         yield
     finally:
-        if not agent.status.is_forked_child:  # Else the trace is its parent's.
+        if this_trace is not None and not agent.status.is_forked_child:  # A child leaves the trace to its parent.
             try:
                 collector.finish(this_trace)
             finally:

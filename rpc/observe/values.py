@@ -21,7 +21,9 @@ from farcall.rref.handle import RRef
 
 _MOST_OBJECTS = 100_000
 MOST_LISTED = 20
-_module_of, _qualname_of = vars(type)["__module__"].__get__, vars(type)["__qualname__"].__get__
+# These bypass a metaclass, which could run a user's code.
+_module_of = vars(type)["__module__"].__get__
+_qualname_of = vars(type)["__qualname__"].__get__
 _OPAQUE = (type, ModuleType, FunctionType, FrameType, RRef, threading.Thread)
 
 
@@ -77,12 +79,10 @@ def _storages(tensor: Any) -> dict[int, int]:
 
 class Values:
     def __init__(self, control_plane: ControlPlane, membership: Membership, references: References) -> None:
-        self._control_plane, self._ledger, self._membership, self._references = (
-            control_plane,
-            control_plane.control.ledger,
-            membership,
-            references,
-        )
+        self._control_plane = control_plane
+        self._ledger = control_plane.control.ledger
+        self._membership = membership
+        self._references = references
 
     def _holders(self) -> dict[int, set[int]]:
         holders = {ref: set(entry.holders) for ref, entry in self._ledger.owned.items()}
@@ -92,28 +92,27 @@ class Values:
         return holders
 
     def report(self) -> list[RRefInfo]:
-        holders, now, found = self._control_plane.run(self._holders), time.monotonic(), []
+        holders = self._control_plane.run(self._holders)
+        found = []
         for ref, slot in self._references.slots().items():
-            kind = (
-                _qualname_of(type(slot.value if slot.error is None else slot.error))
-                if slot.is_filled
-                else "(being made)"
-            )
+            content = slot.value if slot.error is None else slot.error
+            kind = _qualname_of(type(content)) if slot.is_filled else "(being made)"
             names = tuple(sorted(self._membership.peer_of(uid).name for uid in holders.get(ref, ())))
-            source = f"{slot.origin[0]}:{slot.origin[1]}" if slot.origin[1] else slot.origin[0]
-            found.append(
-                RRefInfo(self._membership.me.name, kind, tensor_bytes(slot.value), now - slot.born, names, source)
-            )
+            file, line = slot.origin
+            source = f"{file}:{line}" if line else file
+            age = time.monotonic() - slot.born
+            found.append(RRefInfo(self._membership.me.name, kind, tensor_bytes(slot.value), age, names, source))
         return found
 
     def leak_error(self) -> RRefLeakError | None:
-        if not self._ledger.owned or not (leaks := [each for each in self.report() if each.holders]):
+        leaks = [each for each in self.report() if each.holders] if self._ledger.owned else []
+        if not leaks:
             return None
         lines = [f"Leaking RRef: {each}" for each in leaks[:MOST_LISTED]]
-        lines += [f"... and {len(leaks) - MOST_LISTED} more."] * (len(leaks) > MOST_LISTED)
-        return RRefLeakError(
-            "\n".join([*lines, "Drop these references before shutdown, and break cycles across workers."])
-        )
+        if len(leaks) > MOST_LISTED:
+            lines.append(f"... and {len(leaks) - MOST_LISTED} more.")
+        lines.append("Drop these references before shutdown, and break cycles across workers.")
+        return RRefLeakError("\n".join(lines))
 
     def counts(self) -> dict[str, int]:
         """Under torch's names."""

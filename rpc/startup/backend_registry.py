@@ -58,7 +58,8 @@ class BackendType(metaclass=_Members):
     FAULTY_PROCESS_GROUP: ClassVar[BackendType]
 
     def __init__(self, name: str, value: _Handlers) -> None:
-        self.name, self.value = name, value
+        self.name = name
+        self.value = value
 
     def __repr__(self) -> str:
         return f"BackendType.{self.name}"
@@ -79,8 +80,8 @@ def register_backend(
     """The first handler is given `(rpc_timeout=, init_method=, **keywords)`, the second `(settings, options)`."""
     if backend_registered(backend_name):
         raise RuntimeError(f"RPC backend {backend_name}: already registered. Choose another name.")
-    handlers = _Handlers(construct_rpc_backend_options_handler, init_backend_handler)
-    backend = _registered[backend_name] = BackendType(backend_name, handlers)
+    backend = BackendType(backend_name, _Handlers(construct_rpc_backend_options_handler, init_backend_handler))
+    _registered[backend_name] = backend
     setattr(BackendType, backend_name, backend)
     return backend
 
@@ -117,9 +118,16 @@ _variable_replaces_tensorpipe = False
 
 
 def let_variable_replace_tensorpipe() -> None:
-    """For a program that was written for torch, where naming TensorPipe is no choice."""
+    """For a program that was written for torch, which names TensorPipe only because torch has no other backend."""
     global _variable_replaces_tensorpipe
     _variable_replaces_tensorpipe = True
+
+
+def _backend_for(options: RpcBackendOptions) -> BackendType:
+    for backend in BackendType:
+        if isinstance(options, type(construct_rpc_backend_options(backend))):
+            return backend
+    raise TypeError(f"Could not infer backend for options {options!r}. Pass `backend` as well.")
 
 
 def _choose(backend: BackendType | str | None, options: object) -> tuple[BackendType, RpcBackendOptions]:
@@ -133,10 +141,7 @@ def _choose(backend: BackendType | str | None, options: object) -> tuple[Backend
     elif isinstance(options, TensorPipeRpcBackendOptions):
         chosen = _default()
     else:
-        fitting = (each for each in BackendType if isinstance(options, type(construct_rpc_backend_options(each))))
-        if (inferred := next(fitting, None)) is None:
-            raise TypeError(f"Could not infer backend for options {options!r}. Pass `backend` as well.")
-        chosen = inferred
+        chosen = _backend_for(options)
     if named and _variable_replaces_tensorpipe and chosen.name == "TENSORPIPE":
         chosen = _find(named, "FARCALL_BACKEND")
     return chosen, construct_rpc_backend_options(chosen) if options is None else options
@@ -152,7 +157,7 @@ def _tensorpipe(settings: Settings, options: Any) -> Backend:
     if not bindings.available():
         raise RpcError('This torch was built without TensorPipe. Pass backend="direct".')
     choice = Choice.of(options._carries_all(), options._transports, options._channels)
-    if choice.traffic:  # Before it registers. Device maps are known only afterwards.
+    if choice.traffic:  # Fail before the worker registers. Whether device maps need TensorPipe shows only later.
         choice.check_secret(settings)
     return DirectBackend(settings, choice)
 

@@ -11,14 +11,14 @@ from farcall.rpc.keys import Key
 
 @dataclass(frozen=True)
 class Launch:
-    """The defaults are those of a worker that the program started. `Record` explains the first four."""
+    """The defaults are those of a worker that the program started. The first four fields go into its `Record`."""
 
     launcher: str = ""
-    life: int = 0
+    restarts: int = 0
     restarts_left: int = -1
     is_launcher: bool = False
     key: Key | None = None  # The launcher's, so that a new key file does not lock a restarted worker out.
     lowest_rank: int = 0  # For rank="auto".
-    hold: StartupQueue | None = None
+    startup_queue: StartupQueue | None = None
     on_evicted: Callable[[str], None] | None = None
-    check: Callable[[], None] = lambda: None  # Raises once the job is known never to start.
+    check: Callable[[], None] | None = None  # Raises once the job is known never to start.

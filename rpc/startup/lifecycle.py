@@ -1,7 +1,8 @@
-"""Brings an agent up and takes it down. These run on the program's thread, so Ctrl-C ends their waits."""
+"""Brings an agent up and takes it down. `api.py` calls these with signals deferred, so only their waits raise."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import socket
@@ -12,22 +13,24 @@ import warnings
 import torch
 
 from farcall.backends.base import Settings
+from farcall.backends.interrupts import Allowed, Deferred
 from farcall.backends.net import network
-from farcall.rpc import devices, keys
+from farcall.rpc import devices, keys, timing
 from farcall.rpc.core.agent import Agent
-from farcall.rpc.errors import RRefLeakError
+from farcall.rpc.core.handles import StreamMethod
+from farcall.rpc.errors import RpcError, RRefLeakError
 from farcall.rpc.options import RpcBackendOptions, to_seconds
 from farcall.rpc.protocol.records import Record, pack_maps
 from farcall.rpc.protocol.rendezvous import Admission
 from farcall.rpc.runtime.waits import this_thread
-from farcall.rpc.timing import NEVER
 
 from . import backend_registry, placement, store
 from .backend_registry import BackendType
-from .entrance import LossRecorder, wait_for_answers
 from .launch import Launch
+from .loss_recorder import LossRecorder
+from .progress import StartProgress
 from .registry import Registry
-from .shutdown import Plan, Shutdown
+from .shutdown import Shutdown, ShutdownPlan
 
 log = logging.getLogger("farcall")
 
@@ -60,7 +63,7 @@ def _gpu_count(options: RpcBackendOptions) -> int:
 
 
 def _check_uncounted_gpus(admission: Admission) -> None:
-    """Against the others' maps to this worker, which they could not check."""
+    """The others could not check their device maps to this worker if it had not counted its GPUs, so it does that."""
     me = admission.record
     if me.gpu_count >= 0:
         return
@@ -72,30 +75,33 @@ def _check_uncounted_gpus(admission: Admission) -> None:
             devices.check({other.name: sender, me.name: receiver}, complete=False)
 
 
-def enter(
+def open_session(
     name: str,
     kind: BackendType,
     rank: int | str,
     world_size: int | None,
     options: RpcBackendOptions,
     launch: Launch,
+    stream_method: StreamMethod,
 ) -> Session:
     """Listen, and find the other workers. The session is not yet started."""
-    deadline = time.monotonic() + (to_seconds(options.init_timeout, "init_timeout") or NEVER)
+    progress = StartProgress(name, to_seconds(options.init_timeout, "init_timeout"), launch.check)
     takes_any_rank = isinstance(rank, str) and rank == "auto"
-    if takes_any_rank and world_size not in (None, -1):
+    if not takes_any_rank:
+        rank, size = placement.rank_and_size(options.init_method, rank, world_size)
+    elif world_size in (None, -1):
+        rank = launch.lowest_rank
+        size = 0
+    else:
         raise ValueError('rank="auto" is for an elastic job. Leave out `world_size`, or give each worker its rank.')
-    rank, size = (
-        (launch.lowest_rank, 0) if takes_any_rank else placement.rank_and_size(options.init_method, rank, world_size)
-    )
-    location = store.locate(options.init_method)
-    key = launch.key or options._key()
-    may_serve = rank == 0 and not takes_any_rank
-    store.wait_for_route(location, name, may_serve, deadline, launch.check)
-    settings = _settings(location, options, key, has_one_user=is_spawned or launch.is_launcher)
-    backend = kind.value.init_backend_handler(settings, options)
-    registry = None
-    try:
+    with Allowed():  # Looking up a name may take long, and there is nothing to undo yet.
+        location = store.locate(options.init_method)
+        key = launch.key or options._key()
+        store.wait_for_route(location, progress, may_serve=rank == 0 and not takes_any_rank)
+        settings = _settings(location, options, key, has_one_user=is_spawned or launch.is_launcher)
+    with contextlib.ExitStack() as undo:
+        backend = kind.value.init_backend_handler(settings, options)
+        undo.callback(backend.close)
         if not key.secret and not network.is_loopback(settings.bind_host):
             log.warning(
                 "%r listens on %s with trust_network and no secret, so anyone who can reach it can run code here. "
@@ -123,43 +129,74 @@ def enter(
             takes_any_rank=takes_any_rank,
             unresponsive_timeout=to_seconds(options.unresponsive_timeout or 0, "unresponsive_timeout"),
             launcher=launch.launcher,
-            life=launch.life,
+            life=launch.restarts,
             restarts_left=launch.restarts_left,
             is_launcher=launch.is_launcher,
             hostname=socket.gethostname(),
             trusts_network=settings.trusts_network,
             store_port=location.port,
         )
-        registry = Registry(location, record, key, deadline, launch.check)
+        registry = Registry(location, record, key, progress)
+        undo.callback(registry.close)
         admission = registry.join()
         _check_uncounted_gpus(admission)
-        agent = Agent(backend, admission, options, launch.hold)
-        agent.restarts.ask_if_ended, agent.evictions.tell_launcher = registry.ask_if_ended, launch.on_evicted
-        return Session(agent, registry, deadline)
-    except BaseException:
-        if registry is not None:
-            registry.close()
-        backend.close()
-        raise
+        agent = Agent(
+            backend, admission, options, stream_method, registry.ask_if_ended, launch.on_evicted, launch.startup_queue
+        )
+        undo.pop_all()
+    return Session(agent, registry, progress)
 
 
 class Session:
     """An agent from its start to its end."""
 
-    def __init__(self, agent: Agent, registry: Registry | None = None, deadline: float = NEVER) -> None:
-        self.agent, self._registry, self._deadline = agent, registry, deadline
+    def __init__(self, agent: Agent, registry: Registry, progress: StartProgress) -> None:
+        self.agent = agent
+        self._registry = registry
+        self._progress = progress
+        self.finishing = threading.Lock()  # The first graceful shutdown takes it, and keeps it.
 
     def start(self) -> None:
         agent = self.agent
         agent.start()
-        wait_for_answers(agent.control_plane, agent.membership, agent.admission.is_founder, self._deadline)
-        if self._registry is not None:
-            agent.control_plane.run(
-                LossRecorder(self._registry, agent.admission, agent.control_plane, agent.membership).start
-            )
+        self._wait_for_answers()
+        loss_recorder = LossRecorder(self._registry, agent.admission, agent.control_plane, agent.membership)
+        agent.control_plane.run(loss_recorder.start)
         agent.dispatcher.serve()
 
-    def finish(self, plan: Plan) -> RRefLeakError | None:
+    def _wait_for_answers(self) -> None:
+        control = self.agent.control
+        plane = self.agent.control_plane
+
+        def is_over() -> bool:
+            return bool(control.rejection or not control.awaited)
+
+        def describe_awaited() -> str:
+            names = self.agent.membership.names_of(plane.run(lambda: set(control.awaited)))
+            return f"{names} to answer. Check firewalls, and TP_SOCKET_IFNAME"
+
+        while not plane.run(is_over):  # Without the lock, this thread could see the middle of a step.
+            next_check = min(self._progress.deadline, time.monotonic() + timing.BUSY_MEMBER)
+            if not plane.changed.wait_until(is_over, next_check):
+                self._progress.check(describe_awaited)
+                if not self.agent.admission.is_founder:
+                    self._excuse_busy_members()
+        if control.rejection:
+            raise RpcError(f"{self.agent.me.name!r} cannot join the job: {control.rejection}. Start a new job.")
+
+    def _excuse_busy_members(self) -> None:
+        """A joiner does not wait for a member that is alive and says nothing."""
+        agent = self.agent
+        for uid in agent.control_plane.run(lambda: set(agent.control.awaited)):
+            peer = agent.membership.live.get(uid)
+            timeout = min(self._progress.deadline - time.monotonic(), timing.BUSY_MEMBER)
+            if peer is not None and timeout > 0:
+                with Allowed():
+                    is_alive = network.is_alive(peer.record.contact, agent.record.host, timeout)
+                if is_alive:
+                    agent.control_plane.run(agent.control.excuse, [uid])
+
+    def finish(self, plan: ShutdownPlan) -> RRefLeakError | None:
         agent = self.agent
         shutdown = Shutdown(
             plan,
@@ -176,22 +213,21 @@ class Session:
         return shutdown.together(self._before_closing) if agent.record.world_size else shutdown.alone()
 
     def _before_closing(self) -> None:
-        self._close_registry()  # Before anyone can finish and look for the store of a new job.
-        self.agent.backend.quiesce()
-
-    def _close_registry(self) -> None:
-        if self._registry is not None:
-            self._registry.close()
+        with Deferred():
+            self._registry.close()  # The store must be gone before any worker finishes and looks for a new job's.
+            self.agent.backend.quiesce()
 
     def close(self) -> None:
-        if not this_thread().may_wait():  # The threads that must stop may be waiting for the work that was interrupted.
+        """Ctrl-C can end a wait here, and everything is closed all the same."""
+        if not this_thread().may_wait():  # A destructor has interrupted work that the agent's threads may wait for.
             threading.Thread(target=self.close, name="farcall-close").start()
-        elif not self.agent.status.closed:
-            self._close_registry()
+            return
+        try:
+            self._registry.close()
+        finally:
             self.agent.close()
 
     def disown(self, reason: str) -> None:
         """In a forked child."""
         self.agent.disown(reason)
-        if self._registry is not None:
-            self._registry.disown()
+        self._registry.disown()

@@ -24,25 +24,31 @@ def ranks_on_torch(keys: Iterable[str], own_rank: int) -> set[int]:
     return {rank for ranks in jobs.values() if own_rank not in ranks for rank in ranks}
 
 
-class Lookout:
+class MixedJobDetector:
     """For a worker that waits for the other ranks."""
 
     def __init__(self, opened: OpenStore, own_rank: int, missing_ranks: Callable[[], list[int]]) -> None:
-        self._opened, self._own_rank, self._missing_ranks = opened, own_rank, missing_ranks
-        self._next_look, self._patience = monotonic() + timing.LOOK_FOR_TORCH, timing.NEVER
-        self._has_looked = False
+        self._opened = opened
+        self._own_rank = own_rank
+        self._missing_ranks = missing_ranks
+        self._next_poll = monotonic() + timing.LOOK_FOR_TORCH
+        self._report_by = timing.NEVER
+        self._has_polled = False
 
-    def look(self) -> list[int]:
+    def poll(self) -> list[int]:
         """The ranks that run torch's RPC, once all the missing ones do, or the rest have had time to show."""
-        if (now := monotonic()) < self._next_look:
+        now = monotonic()
+        if now < self._next_poll:
             return []
-        self._next_look = now + timing.LOOK_FOR_TORCH
-        is_first_look, self._has_looked = not self._has_looked, True
-        if is_first_look and 0 in self._missing_ranks():  # On torch's RPC it leaves no key until all have reported in.
-            self._opened.report_in()
-        if not (found := ranks_on_torch(self._opened.store.list_keys(), self._own_rank)):
+        self._next_poll = now + timing.LOOK_FOR_TORCH
+        if not self._has_polled and 0 in self._missing_ranks():
+            self._opened.report_in()  # If rank 0 runs torch's RPC, it leaves no key until all ranks have connected.
+        self._has_polled = True
+        found = ranks_on_torch(self._opened.store.list_keys(), self._own_rank)
+        if not found:
             return []
         missing = self._missing_ranks()
-        if found := found.intersection(missing):
-            self._patience = min(self._patience, now + timing.MORE_ON_TORCH)
-        return sorted(found) if len(found) == len(missing) or now >= self._patience else []
+        found.intersection_update(missing)
+        if found:
+            self._report_by = min(self._report_by, now + timing.MORE_ON_TORCH)
+        return sorted(found) if len(found) == len(missing) or now >= self._report_by else []

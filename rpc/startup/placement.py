@@ -19,26 +19,25 @@ _WAYS = "Pass rank= to init_rpc, or start the job with torchrun, srun or mpirun.
 
 def integer(text: object, what: str, low: int, high: int) -> int:
     with contextlib.suppress(ValueError):
-        if low <= (number := int(str(text))) < high:
+        number = int(str(text))
+        if low <= number < high:
             return number
     raise ValueError(f"{what} must be an integer from {low} to {high - 1}, not {text!r}.")
 
 
 def required_variable(name: str, advice: str) -> str:
-    if not (value := os.environ.get(name, "").strip()):
+    value = os.environ.get(name, "").strip()
+    if not value:
         raise ValueError(f"env:// rendezvous: environment variable {name} expected, but not set. {advice}")
     return value
 
 
-def _from_slurm_or_mpi(given: dict[str, object]) -> tuple[int, int] | None:
-    for rank_name, size_name in _LAUNCHERS:
-        if rank := os.environ.get(rank_name):
-            what = "world_size" if "world_size" in given else size_name
-            if not (text := given.get("world_size", os.environ.get(size_name))):
-                raise ValueError(f"{rank_name} is set, but {size_name} is not. Pass world_size= to init_rpc.")
-            size = integer(text, what, 1, MAX_RANK)
-            return integer(rank, rank_name, 0, size), size
-    return None
+def _from_slurm_or_mpi(given: dict[str, object], rank_name: str, size_name: str) -> tuple[int, int]:
+    text = given.get("world_size", os.environ.get(size_name))
+    if not text:
+        raise ValueError(f"{rank_name} is set, but {size_name} is not. Pass world_size= to init_rpc.")
+    size = integer(text, "world_size" if "world_size" in given else size_name, 1, MAX_RANK)
+    return integer(os.environ[rank_name], rank_name, 0, size), size
 
 
 def rank_and_size(init_method: str, rank: int | str | None, world_size: int | None) -> tuple[int, int]:
@@ -53,8 +52,9 @@ def rank_and_size(init_method: str, rank: int | str | None, world_size: int | No
     if reads_torchs_variables and os.environ.get("WORLD_SIZE"):
         given.setdefault("world_size", os.environ["WORLD_SIZE"])
     if "rank" not in given:
-        if not os.environ.get("RANK", "").strip() and (found := _from_slurm_or_mpi(given)):
-            return found
+        for rank_name, size_name in _LAUNCHERS:
+            if os.environ.get(rank_name) and not os.environ.get("RANK", "").strip():
+                return _from_slurm_or_mpi(given, rank_name, size_name)
         if not reads_torchs_variables:
             raise ValueError(f"{url.scheme}:// rendezvous: rank parameter missing. {_WAYS}")
         given["rank"] = required_variable("RANK", _WAYS)

@@ -30,113 +30,123 @@ log = logging.getLogger("farcall")
 
 _WAITING = Notifier("shutdown")
 _MOST_LISTED = 6
-_UNCOUNTED = GATHERING, CLOSING  # The stages in which a worker need not be idle.
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShutdownPlan:
     deadline: float
     check_leaks: bool
-    release: Callable[[], bool]  # Drops this worker's references. PendingRestarts whether what survives that is a leak.
+    release: Callable[[], bool]  # Drops this worker's references, and returns whether what survives that is a leak.
     find_leaks: Callable[[], RRefLeakError | None]
 
 
+@dataclass(eq=False, repr=False)
 class Shutdown:
-    def __init__(
-        self,
-        plan: Plan,
-        status: Status,
-        control_plane: ControlPlane,
-        membership: Membership,
-        call_table: CallTable,
-        callee: Callee,
-        executor: Executor,
-        event_loop: EventLoop,
-        ending: ShutdownPhases,
-        returns: PendingRestarts,
-    ) -> None:
-        self._phases, self._restarts = ending, returns
-        self._plan, self._status, self._control_plane, self._control, self._membership = (
-            plan,
-            status,
-            control_plane,
-            control_plane.control,
-            membership,
-        )
-        self._call_table, self._callee, self._executor, self._event_loop = call_table, callee, executor, event_loop
-        self._report_at = timing.NEVER
-        self._orphaned = (-1, 0.0)  # Since when only orphans have run, and how many calls had come by then.
+    _plan: ShutdownPlan
+    _status: Status
+    _control_plane: ControlPlane
+    _membership: Membership
+    _call_table: CallTable
+    _callee: Callee
+    _executor: Executor
+    _event_loop: EventLoop
+    _phases: ShutdownPhases
+    _restarts: PendingRestarts
+
+    def __post_init__(self) -> None:
+        self._control = self._control_plane.control
+        self._termination = self._control.termination
+        self._next_log = timing.NEVER
+        self._collected_at = -1  # The value of `_work_done` at the last garbage collection.
+        self._orphans_since = 0.0  # Since when all running functions have been ones whose callers are gone.
+        self._received_by_then = -1
 
     def together(self, before_closing: Callable[[], None]) -> RRefLeakError | None:
         """Serve until every worker of a fixed-size job is here and idle."""
-        plan, control, termination = self._plan, self._control, self._control.termination
+        plan = self._plan
         self._phases.reach(CALLED)
-        self._control_plane.run(lambda: termination.begin(plan.check_leaks, control.coordinator))
-        prepared, strict, leaks, collected_at = GATHERING, False, None, -1
-        while (stage := termination.stage) != FINISHED and not self._status.closed:
+        self._control_plane.run(lambda: self._termination.begin(plan.check_leaks, self._control.coordinator))
+        previous_stage = GATHERING
+        reports_leaks = False
+        leaks = None
+        stage = self._termination.stage
+        while stage != FINISHED and not self._status.closed:
             if stage >= SERVING:
                 self._phases.reach(GATHERED)
-            if prepared < RELEASING <= stage:
+            if previous_stage < RELEASING <= stage:
                 self._phases.reach(DRAINED)
-                strict = termination.check_leaks or plan.release()
-            if prepared < CLOSING <= stage:
-                leaks = plan.find_leaks() if strict else None
+                reports_leaks = self._termination.check_leaks
+                if not reports_leaks:
+                    reports_leaks = plan.release()
+            if previous_stage < CLOSING <= stage:
+                leaks = plan.find_leaks() if reports_leaks else None
                 before_closing()
-            prepared = stage
-            self._wait(lambda: termination.polls or termination.stage != stage, timing.NEVER)
-            self._poll_until(lambda: termination.stage != stage or self._can_report())
-            if stage == RELEASING and termination.check_leaks and collected_at != self._work_done():
-                collected_at = self._work_done()
-                gc.collect()
-            if self._can_report():
-                self._control_plane.run(self._report, stage)
-        return plan.find_leaks() if prepared < CLOSING and strict else leaks
+            self._answer_poll(stage)
+            previous_stage = stage
+            stage = self._termination.stage
+        return plan.find_leaks() if previous_stage < CLOSING and reports_leaks else leaks
+
+    def _answer_poll(self, stage: int) -> None:
+        """Wait for the coordinator's next poll, and answer it once this worker is idle. A new stage ends the wait."""
+        termination = self._termination
+        self._wait(lambda: termination.polls or termination.stage != stage, timing.NEVER)
+        self._poll_until(lambda: termination.stage != stage or self._can_report())
+        if stage == RELEASING and termination.check_leaks and self._collected_at != self._work_done():
+            self._collected_at = self._work_done()
+            gc.collect()
+        if self._can_report():
+            self._control_plane.run(self._report, stage)
 
     def _can_report(self) -> bool:
-        termination = self._control.termination
-        return bool(termination.polls) and self._has_no_news() and (termination.stage in _UNCOUNTED or self._is_idle())
+        if not (self._termination.polls and self._has_no_news()):
+            return False
+        return self._termination.stage in (GATHERING, CLOSING) or self._is_idle()
 
     def _has_no_news(self) -> bool:
         """Whether nothing is under way that could change the job."""
-        stage = self._control.termination.stage
+        stage = self._termination.stage
         if stage < RELEASING and self._restarts.awaited():
             return False
         return stage == GATHERING or self._control.settled()
 
     def _report(self, stage: int) -> None:
-        if self._control.termination.stage == stage and self._has_no_news():
-            self._control.termination.report(self._work_done())
+        if self._termination.stage == stage and self._has_no_news():
+            self._termination.report(self._work_done())
 
     def alone(self) -> RRefLeakError | None:
         """Leave an elastic job: finish this worker's calls, refuse new ones, and finish those that have come."""
-        plan, control = self._plan, self._control
+        plan = self._plan
         self._phases.reach(GATHERED)
-        # Only those made so far: while calls keep coming, their handlers may keep making more.
+        # Only the calls made so far are waited for, since the functions that it serves may keep making more.
         made = self._calls_to_finish()
         self._poll_until(lambda: all(call.state in (GIVEN_UP, ENDED) for call in made))
         if plan.check_leaks:
             gc.collect()
-        self._control_plane.run(control.leave)
-        patience = time.monotonic() + timing.LEAVING_FUTURES
-        self._poll_until(lambda: self._is_idle() and (time.monotonic() > patience or not self._owes_answers()))
+        self._control_plane.run(self._control.leave)
+        give_up_at = time.monotonic() + timing.LEAVING_FUTURES
+        self._poll_until(lambda: self._is_idle() and (time.monotonic() > give_up_at or not self._owes_answers()))
         self._phases.reach(DRAINED)
         if not plan.check_leaks:
             plan.release()
-        patience = time.monotonic() + timing.LEAVING_FAREWELLS
-        self._poll_until(lambda: (not control.awaited and self._is_settled()) or time.monotonic() > patience)
+        give_up_at = time.monotonic() + timing.LEAVING_FAREWELLS
+        self._poll_until(lambda: self._has_left() or time.monotonic() > give_up_at)
         self._poll_until(self._is_idle)
         return plan.find_leaks() if plan.check_leaks else None
 
-    def _is_settled(self) -> bool:
-        return self._control.settled() and not self._control_plane.has_inbox()
+    def _has_left(self) -> bool:
+        return not self._control.awaited and self._control.settled() and not self._control_plane.has_inbox()
 
     def _calls_to_finish(self) -> list[Call]:
-        """Less one that a signal handler has interrupted on this very thread, and that therefore cannot end."""
+        """If a signal's handler is shutting down, the call that it has interrupted cannot end, and is left out."""
         interrupted = this_thread().making
         return [call for call in self._call_table.awaited() if call is not interrupted]
 
     def _is_idle(self) -> bool:
-        """Whether nothing runs here that shutdown must wait for. A task is never in none of the places looked at."""
+        """Whether nothing runs here that shutdown must wait for.
+
+        Work is always queued, running or awaited. A running function may add to the other two before it ends, so those
+        are checked again afterwards.
+        """
         if self._executor.queued() or self._calls_to_finish():
             return False
         running = [task.argument for task in self._executor.running()]
@@ -145,9 +155,10 @@ class Shutdown:
         if running or self._event_loop.is_busy():
             if any(each.state == AWAITING and each.interest == WANTED for each in self._callee.unanswered()):
                 return False
-            if self._orphaned[0] != self._callee.received:
-                self._orphaned = (self._callee.received, time.monotonic())
-            if time.monotonic() - self._orphaned[1] < timing.ORPHANS:
+            if self._received_by_then != self._callee.received:
+                self._received_by_then = self._callee.received
+                self._orphans_since = time.monotonic()
+            if time.monotonic() - self._orphans_since < timing.ORPHANS:
                 return False
         return not (self._calls_to_finish() or self._executor.queued())
 
@@ -158,21 +169,21 @@ class Shutdown:
         return self._call_table.last_id + self._callee.received + self._control.activity
 
     def _poll_until(self, condition: Callable[[], object]) -> None:
-        """For what no signal announces, since that would cost every call something."""
-        pause = timing.FIRST_IDLE_PAUSE
-        while not self._wait(condition, time.monotonic() + pause):
-            self._report_progress()
-            pause = min(pause * 1.2, timing.LONGEST_IDLE_PAUSE)
+        """For changes that notify nobody, since a notification would cost every call something."""
+        pauses = timing.poll_pauses()
+        while not self._wait(condition, time.monotonic() + next(pauses)):
+            self._log_progress()
 
-    def _report_progress(self) -> None:
-        """A worker that only serves is in `shutdown` all along, so nothing is said until all are."""
-        now = time.monotonic()
+    def _log_progress(self) -> None:
+        """A worker that only serves is in `shutdown` all along, so nothing is logged until all workers are."""
         if self._phases.phase < GATHERED:
             return
-        self._report_at = min(self._report_at, now + timing.PROGRESS_REPORT)
-        if now >= self._report_at:
-            self._report_at = now + timing.PROGRESS_REPORT
-            if awaited := self._awaited():
+        now = time.monotonic()
+        self._next_log = min(self._next_log, now + timing.PROGRESS_REPORT)
+        if now >= self._next_log:
+            self._next_log = now + timing.PROGRESS_REPORT
+            awaited = self._awaited()
+            if awaited:
                 log.warning("shutdown on %r is waiting for %s.", self._membership.me.name, awaited)
 
     def _awaited(self) -> str:
@@ -198,7 +209,7 @@ class Shutdown:
 
     def _timeout_error(self) -> RpcTimeoutError:
         me = self._membership.me
-        unreported = self._membership.names_of(self._control.termination.unreported - {me.uid})
+        unreported = self._membership.names_of(self._termination.unreported - {me.uid})
         return RpcTimeoutError(
             f"RPC ran for more than set timeout: shutdown on {me.name!r} was waiting for "
             f"{self._awaited() or unreported or 'the other workers'}, and has closed this worker. "

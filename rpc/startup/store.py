@@ -5,14 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import itertools
-import logging
 import os
 import socket
 import struct
 import time
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -25,19 +22,20 @@ from farcall.backends.base import PROTOCOL_VERSION, Contact
 from farcall.backends.net import network
 from farcall.backends.net.interfaces import interfaces
 from farcall.rpc import timing
-from farcall.rpc.errors import RpcError, RpcTimeoutError
+from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol import signing
 from farcall.rpc.protocol.strangers import Stranger
 
 from .file_store import FileStore
 from .placement import integer, required_variable
-
-log = logging.getLogger("farcall")
+from .progress import StartProgress
 
 _STORE_TIMEOUT = timedelta(seconds=timing.STORE_REQUEST)
 _UNUSED_LOOPBACK = "127.0.0.2"
 _STANDALONE_KEY = "farcall/standalone"
-_VALIDATE, _MAGIC, _CHECK, _READY = 0, 0x3C85F7CE, 5, b"\0"  # Of TCPStore's protocol.
+# In TCPStore's protocol: the greeting, the command that checks for one key, and the answer if that key is there.
+_CHECK_ONE_KEY = struct.pack("=BIBQ", 0, 0x3C85F7CE, 5, 1)
+_KEY_IS_THERE = b"\0"
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Location:
         return f"file://{self.path}" if self.path else f"tcp://{self._address}"
 
     def is_up(self) -> bool:
-        return bool(self.path) or network.is_listening(Contact(self.host, self.port), timing.STORE_PROBE)
+        return bool(self.path) or network.is_listening(Contact(self.host, self.port), timing.STORE_ANSWER)
 
     def routes(self) -> dict[str, str]:
         """The host's reachable addresses, each with the local one that leads there. Raises OSError if it has none."""
@@ -75,16 +73,25 @@ class Location:
     def best_address(self) -> str:
         """Of a name with several: one at which the store answers, or else one of this host's own."""
         routes = self.routes()
-        answering = (each for each in routes if network.is_listening(Contact(each, self.port), timing.STORE_PROBE))
-        own = (each for each, source in routes.items() if each == source or network.is_loopback(each))
-        return next(itertools.chain(answering, own, routes) if len(routes) > 1 else iter(routes))
+        if len(routes) > 1:
+            for address in routes:
+                if network.is_listening(Contact(address, self.port), timing.STORE_ANSWER):
+                    return address
+        for address, source in routes.items():
+            if address == source or network.is_loopback(address):
+                return address
+        return next(iter(routes))
 
 
-def wait_for_route(location: Location, name: str, may_serve: bool, deadline: float, check: Callable[[], None]) -> None:
+def wait_for_route(location: Location, progress: StartProgress, may_serve: bool) -> None:
     """Under Kubernetes a name resolves only once its pod is up. And which of several addresses is right, and so where
     this worker must listen, shows only when the store answers.
     """
-    next_report = time.monotonic() + timing.PROGRESS_REPORT
+    trouble = ""
+
+    def describe_awaited() -> str:
+        return f"the store at {location}, which {trouble}. Check MASTER_ADDR, and rank 0's output"
+
     while not location.path:
         try:
             if len(location.routes()) == 1 or may_serve or network.is_loopback(location.host) or location.is_up():
@@ -92,22 +99,16 @@ def wait_for_route(location: Location, name: str, may_serve: bool, deadline: flo
             trouble = "does not answer at any of its addresses"
         except OSError as error:
             trouble = f"cannot be found ({error.strerror})"
-        check()
-        waiting = f"for the store at {location}, which {trouble}. Check MASTER_ADDR, and rank 0's output"
-        if time.monotonic() >= deadline:
-            raise RpcTimeoutError(f"init_rpc on {name!r} ran past init_timeout, waiting {waiting}.")
-        if time.monotonic() >= next_report:
-            log.warning("%r is waiting %s.", name, waiting)
-            next_report += timing.PROGRESS_REPORT
-        time.sleep(timing.LONGEST_STORE_PAUSE)
+        progress.check(describe_awaited)
+        time.sleep(timing.LONGEST_POLL_PAUSE)
 
 
 def locate(init_method: str) -> Location:
     url = urlparse(str(init_method))
     if url.scheme == "env":
         advice = "Set MASTER_ADDR and MASTER_PORT to where rank 0 runs, or pass init_method='tcp://host:port'."
-        host, port = (required_variable(name, advice) for name in ("MASTER_ADDR", "MASTER_PORT"))
-        return Location(host=host.strip("[]"), port=integer(port, "MASTER_PORT", 1, 65536))
+        host = required_variable("MASTER_ADDR", advice).strip("[]")
+        return Location(host=host, port=integer(required_variable("MASTER_PORT", advice), "MASTER_PORT", 1, 65536))
     if url.scheme == "tcp" and url.hostname and not url.netloc.endswith("]") and ":" in url.netloc:
         return Location(host=url.hostname, port=integer(url.netloc.rpartition(":")[2], "The port", 1, 65536))
     if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):
@@ -125,7 +126,8 @@ def locate_address(address: str) -> Location:
 def listening_addresses(location: Location) -> tuple[str, str]:
     """The address to bind, empty for all, and the one to advertise."""
     for variable in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
-        if name := os.environ.get(variable, "").split(",")[0].strip():
+        name = os.environ.get(variable, "").split(",")[0].strip()
+        if name:
             known = interfaces()
             if not known.get(name):
                 usable = ", ".join(each for each, addresses in known.items() if addresses)
@@ -159,11 +161,11 @@ def outlives_rank_0(location: Location) -> bool:
 def is_standalone(location: Location) -> bool:
     """Whether a `StandaloneStore` is there. torch's client would wait for ever on a port that is someone else's."""
     key = b"/" + _STANDALONE_KEY.encode()
-    question = struct.pack("=BIBQQ", _VALIDATE, _MAGIC, _CHECK, 1, len(key)) + key
+    question = _CHECK_ONE_KEY + struct.pack("=Q", len(key)) + key
     try:
-        with socket.create_connection((location.host, location.port), timing.STORE_PROBE) as sock:
+        with socket.create_connection((location.host, location.port), timing.STORE_ANSWER) as sock:
             sock.sendall(question)
-            return sock.getsockname() != sock.getpeername() and sock.recv(1) == _READY
+            return sock.getsockname() != sock.getpeername() and sock.recv(1) == _KEY_IS_THERE
     except OSError:
         return False
 
@@ -173,16 +175,31 @@ def starts_with_all_others(location: Location) -> bool:
 
     A process in between may be bringing one rank back. It has inherited the variables that torchrun itself lacks.
     """
+    if not _is_torchruns(location):
+        return False
     try:
-        parents = Path(f"/proc/{os.getppid()}/environ").read_bytes() if _is_torchruns(location) else None
+        return b"TORCHELASTIC_USE_AGENT_STORE=" not in Path(f"/proc/{os.getppid()}/environ").read_bytes()
     except OSError:
         return False
-    return parents is not None and b"TORCHELASTIC_USE_AGENT_STORE=" not in parents
+
+
+def _host_store(address: str, port: int, listener: int | None) -> dist.Store:
+    """If this process already serves a store on that port, torch shares it."""
+    return dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=_STORE_TIMEOUT,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener,
+    )
 
 
 class OpenStore:
     def __init__(self, location: Location, host: bool) -> None:
-        self._location, self._listener = location, -1
+        self._location = location
+        self._listener: int | None = None
         self.store: Any  # A `dist.Store`, or what farcall uses of one.
         if location.path:
             self.store = FileStore(location.path)
@@ -198,10 +215,9 @@ class OpenStore:
             "Another job may be running, or two workers may have rank 0. Choose another MASTER_PORT."
         )
         address = location.best_address()
+        bind_host = address if network.is_loopback(location.host) else ""
         try:
-            self._listener = network.listen(
-                address if network.is_loopback(location.host) else "", location.port
-            ).detach()
+            self._listener = network.listen(bind_host, location.port).detach()
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise RpcError(f"Rank 0 cannot listen at {location} ({error}). Check MASTER_ADDR.") from None
@@ -209,27 +225,19 @@ class OpenStore:
             if not network.listens_here(location.port):
                 raise in_use from None
         if not location.is_up():
-            if self._listener >= 0:
+            if self._listener is not None:
                 os.close(self._listener)
             raise RpcError(
                 f"Rank 0 serves the store, but {location} does not lead to its host. "
                 "Check MASTER_ADDR, or start `farcall store` there first."
             )
         try:
-            return dist.TCPStore(
-                address,
-                location.port,
-                is_master=True,
-                timeout=_STORE_TIMEOUT,
-                wait_for_workers=False,
-                multi_tenant=True,
-                master_listen_fd=self._listener if self._listener >= 0 else None,
-            )
+            return _host_store(address, location.port, self._listener)
         except dist.DistNetworkError:
             raise in_use from None
 
     def report_in(self) -> None:
-        """Count as a client for a host that waits for them. torch's do that if they are given any world size."""
+        """Be counted by a host that waits for all ranks to connect. torch counts a client that has a world size."""
         if not self._location.path:
             address = self._location.best_address()
             dist.TCPStore(address, self._location.port, world_size=2, timeout=_STORE_TIMEOUT)
@@ -247,9 +255,9 @@ class OpenStore:
         _disown(self.store, self._listener)
 
 
-def _disown(store: dist.Store, listener: int) -> None:
+def _disown(store: dist.Store, listener: int | None) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
-    if listener >= 0:
+    if listener is not None:
         with open(os.devnull) as placeholder:
             os.dup2(placeholder.fileno(), listener, inheritable=False)
 
@@ -269,15 +277,7 @@ class StandaloneStore:
             ) from None
         self.location = Location(host=host, port=listener.getsockname()[1])
         self._listener = listener.detach()
-        self._store: dist.Store | None = dist.TCPStore(
-            address,
-            self.location.port,
-            is_master=True,
-            timeout=_STORE_TIMEOUT,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=self._listener,
-        )
+        self._store: dist.Store | None = _host_store(address, self.location.port, self._listener)
         self._store.set(_STANDALONE_KEY, "")
         _standalone.add(self)
 
@@ -303,8 +303,7 @@ def stand_in_for(port: int) -> None:
     """
     with contextlib.suppress(OSError):
         listener = network.listen(_UNUSED_LOOPBACK, port).detach()
-        options = {"is_master": True, "wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener}
-        _disown(dist.TCPStore("127.0.0.1", port, **options), -1)  # type: ignore[arg-type]
+        _disown(_host_store("127.0.0.1", port, listener), None)
 
 
 def _disown_standalone() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import io
 import multiprocessing
 import os
@@ -11,7 +12,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ from farcall.rpc.codec.encoder import encoding_error
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.startup_queue import StartupQueue
 from farcall.rpc.core.shutdown_phases import DRAINED
-from farcall.rpc.keys import Key
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.startup import backend_registry, lifecycle
 from farcall.rpc.startup.launch import Launch
@@ -30,63 +29,58 @@ from farcall.rpc.startup.launch import Launch
 from .exiting import wait_for_threads
 from .pickling import dump_result, load_task
 
-# What it tells, in this order. DONE is of the program's function. The parent answers STARTED with the task, and has one
-# more word: that the process may shut down.
+# What a child tells its parent, in this order. DONE means that the program's function has returned. The parent sends
+# two messages: the task, in answer to STARTED, and later an empty one that lets the child shut down.
 STARTED, JOINED, READY, DONE, RETURNED, RAISED = range(6)
-# These can come at any point after JOINED. With the second, all calls are over, and the worker drops its values.
+# These can come at any point after JOINED. CLEANING_UP means that all calls are over, and values are being dropped.
 EVICTED, CLEANING_UP = range(6, 8)
 _PR_SET_PDEATHSIG = 1
 
 
-class Task(NamedTuple):
+class ChildTask(NamedTuple):
     work: Callable[..., object]  # It is given the `Child`, this task and `args`. Its result goes to the parent.
     args: tuple[Any, ...]
     backend: str
     options: RpcBackendOptions
 
 
-@dataclass(frozen=True)
-class Post:
-    """One life's place in the job."""
+class Assignment(NamedTuple):
+    """One incarnation's place in the job."""
 
     name: str
     rank: int | str
     world_size: int | None
     environment: dict[str, str]
-    launcher: str
-    life: int
-    restarts_left: int
-    mark: str  # See `warden`.
-    was_still_starting: bool  # Whether the life before served calls beside an `on_start` that never returned.
-    key: Key
+    launch: Launch
+    mark: str  # See `orphan_reaper.py`.
+    was_still_starting: bool  # Whether the one before it served calls beside an `on_start` that never returned.
+
+
+def title(name: str, rank: int | str) -> str:
+    return f"{name!r} (rank {rank})" if isinstance(rank, int) else repr(name)
 
 
 class Child:
-    def __init__(self, channel: Connection, post: Post) -> None:
-        self._channel, self.post = channel, post
+    def __init__(self, channel: Connection, assignment: Assignment) -> None:
+        self._channel = channel
+        self.assignment = assignment
         self._sending = threading.Lock()
 
     def tell(self, kind: int, data: object = None) -> None:
         with self._sending:
             self._channel.send((kind, data))
 
-    def has_word(self, timeout: float | None = None) -> bool:
-        """Whether the parent has said anything more."""
+    def may_shut_down(self, timeout: float | None = 0) -> bool:
+        """Whether the parent has said so. It waits for that up to `timeout`."""
         return self._channel.poll(timeout)
 
-    def join(self, task: Task, hold: StartupQueue | None = None) -> None:
-        post = self.post
-        lifecycle.is_spawned = post.world_size is not None
-        launch = Launch(
-            post.launcher,
-            post.life,
-            post.restarts_left,
-            key=post.key,
-            lowest_rank=1,  # The program that these workers serve may come later, and ask for rank 0.
-            hold=hold,
-            on_evicted=lambda reason: self.tell(EVICTED, reason),
+    def join(self, task: ChildTask, startup_queue: StartupQueue | None = None) -> None:
+        mine = self.assignment
+        lifecycle.is_spawned = mine.world_size is not None
+        launch = dataclasses.replace(
+            mine.launch, startup_queue=startup_queue, on_evicted=lambda reason: self.tell(EVICTED, reason)
         )
-        api._join(post.name, backend_registry._find(task.backend), post.rank, post.world_size, task.options, launch)
+        api._join(mine.name, backend_registry._find(task.backend), mine.rank, mine.world_size, task.options, launch)
         self.tell(JOINED)
 
     def shut_down(self) -> None:
@@ -104,7 +98,7 @@ class Child:
         try:
             return dump_result(result)  # Only now, since calls served during shutdown may still change it.
         except Exception as error:
-            raise encoding_error(error, f"the result of {self.post.name!r}", self.post.name) from None
+            raise encoding_error(error, f"the result of {self.assignment.name!r}", self.assignment.name) from None
 
 
 def _follow_parent() -> None:
@@ -122,28 +116,28 @@ def _follow_parent() -> None:
         threading.Thread(target=watch, name="farcall-parent-watch", daemon=True).start()
 
 
-def main(channel: Connection, post: Post) -> None:
+def main(channel: Connection, assignment: Assignment) -> None:
     _follow_parent()
-    os.environ[post.mark] = "1"
+    os.environ[assignment.mark] = "1"
     if arena.available():
-        arena.new_memfd(post.mark)
+        arena.new_memfd(assignment.mark)
     signal.signal(signal.SIGINT, lambda *_: None)  # The parent answers Ctrl-C. Children would inherit SIG_IGN.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker that is stopped would lose what it had buffered.
-    os.environ.update(post.environment)
+    os.environ.update(assignment.environment)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # Under torchrun too, this job has a store of its own.
-    child = Child(channel, post)
+    child = Child(channel, assignment)
     try:
         child.tell(RETURNED, child.run())
     except BaseException as error:
-        place = f"on {post.name!r}" + (f" (rank {post.rank})" if isinstance(post.rank, int) else "")
+        place = f"on {title(assignment.name, assignment.rank)}"
         links = portable.pack(failures.stored(error, place), dump_result, dump_result)
         with contextlib.suppress(OSError, EOFError):
             child.tell(RAISED, links)
             while True:  # Leaving before the parent knows, and hangs up, would make the other ranks fail first.
                 channel.recv_bytes()
         api.shutdown(graceful=False)
-        wait_for_threads(post.name, timing.SPAWN_TERMINATE)  # The program is waiting to hear of the error.
+        wait_for_threads(assignment.name, timing.SPAWN_TERMINATE)  # The program is waiting to hear of the error.
     else:
-        wait_for_threads(post.name, timing.SPAWN_EXIT)
+        wait_for_threads(assignment.name, timing.SPAWN_EXIT)

@@ -25,7 +25,7 @@ class Interruptible:
     def __init__(self) -> None:
         self._is_running = False
         self._is_asked = False
-        self.has_struck = threading.Event()
+        self.was_interrupted = threading.Event()
 
     def run(self, function: Callable[[], object]) -> None:
         """Returns as usual if the function was interrupted."""
@@ -50,8 +50,8 @@ class Interruptible:
 
     def _on_signal(self, number: int, frame: object) -> None:
         """A real Ctrl-C is for the parent to answer."""
-        if self._is_running and self._is_asked and not self.has_struck.is_set():
-            self.has_struck.set()
+        if self._is_running and self._is_asked and not self.was_interrupted.is_set():
+            self.was_interrupted.set()
             raise _Interruption
 
 
@@ -71,8 +71,8 @@ def wait_for_threads(name: str, seconds: float) -> None:
 
 def _run_for(seconds: float, function: Callable[[], object]) -> bool:
     """Returns False if the function had to be interrupted."""
-    runner = Interruptible()
-    timer = threading.Timer(seconds, runner.interrupt)
+    interruptible = Interruptible()
+    timer = threading.Timer(seconds, interruptible.interrupt)
     timer.daemon = True
 
     def run_against_timer() -> None:
@@ -80,9 +80,9 @@ def _run_for(seconds: float, function: Callable[[], object]) -> bool:
             start_thread(timer)
         function()
 
-    runner.run(run_against_timer)
+    interruptible.run(run_against_timer)
     timer.cancel()
-    return not runner.has_struck.is_set()
+    return not interruptible.was_interrupted.is_set()
 
 
 def _warn(name: str, seconds: float, leftovers: list[str]) -> None:

@@ -19,17 +19,18 @@ from farcall.rpc.codec.decoder import decoding_error
 from farcall.rpc.errors import SerializationError
 
 from . import child, cores, pickling
-from .child import Post
+from .child import Assignment
 from .pickling import PickledTask
 
 log = logging.getLogger("farcall")
 
 
-class _Pickled:
+class _TaskPickler:
     """Takes a task's bytes while a process starts. They are sent later, or each start would wait for an import."""
 
     def __init__(self, task: PickledTask) -> None:
-        self._task, self.data = task, b""
+        self._task = task
+        self.data = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
@@ -59,25 +60,27 @@ def _start(process: Any, threads: int | None) -> None:
 class Incarnation:
     """The thread that starts it must outlast it, since Linux kills the process when that thread ends."""
 
-    def __init__(self, post: Post, task: PickledTask) -> None:
-        self.post, self._task = post, _Pickled(task)
+    def __init__(self, assignment: Assignment, task: PickledTask) -> None:
+        self.assignment = assignment
+        self._task = _TaskPickler(task)
         self.stage = -1  # How far it has come, up to DONE.
-        self.has_reported = False  # Its result or its error.
+        self.has_reported = False  # Whether it has sent its result or its error.
         self._is_cleaning_up = False
         self._next_reminder = timing.NEVER
         self.began = monotonic()
         self.result: Any = None
         self.error: BaseException | None = None
-        self.death = ""  # How, if it ended with neither.
-        self.exit_code, self._is_open = 0, False
+        self.death = ""  # How it ended, if it did so without a report.
+        self.exit_code = 0
+        self._is_open = False
         context = multiprocessing.get_context("spawn")
         self.channel, self._theirs = context.Pipe()
-        self._process = context.Process(target=child.main, args=(self._theirs, post), name=post.name)
+        self._process = context.Process(target=child.main, args=(self._theirs, assignment), name=assignment.name)
         vars(self._process)["_farcall_task"] = self._task  # `start` pickles the process, and so this too.
 
     def start(self) -> None:
         with self._theirs:
-            _start(self._process, cores.threads_each(self.post.world_size or 1))
+            _start(self._process, cores.threads_each(self.assignment.world_size or 1))
         self._is_open = True
 
     @property
@@ -100,7 +103,7 @@ class Incarnation:
         if now >= self._next_reminder:
             log.warning(
                 "Waiting for %r to exit. Its threads, exit handlers or destructors are still running, in process %d.%s",
-                self.post.name,
+                self.assignment.name,
                 self._process.pid,
                 "" if self.error is None else f" It has failed. {failures.summary(self.error)}",
             )
@@ -122,30 +125,30 @@ class Incarnation:
             has_exited = True
         if has_exited and not self.is_over:
             self.wait(timing.SPAWN_TERMINATE)
-            self.exit_code = code = self._process.exitcode or 0
+            code = self._process.exitcode or 0
+            self.exit_code = code
             self.kill(f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}")
 
     def _take(self, kind: int, data: Any) -> None:
-        name = self.post.name
+        name = self.assignment.name
         if kind == child.EVICTED:
             self.kill(data)
-            return
-        if kind == child.CLEANING_UP:
+        elif kind == child.CLEANING_UP:
             self._is_cleaning_up = True
-            return
-        if kind <= child.DONE:
-            self.stage = max(self.stage, kind)
-        self.has_reported = kind > child.DONE
-        if kind == child.STARTED:
-            task, self._task.data = self._task.data, b""
-            self.tell(task)
         elif kind == child.RAISED:
+            self.has_reported = True
             self.error = portable.unpack(data, pickle.loads, name, "The function")
         elif kind == child.RETURNED:
+            self.has_reported = True
             try:
                 self.result = pickle.loads(data)
             except Exception as error:
                 self.error = decoding_error(error, f"the result of {name!r}", len(data), "the parent")
+        else:
+            self.stage = max(self.stage, kind)
+        if kind == child.STARTED:
+            self.tell(self._task.data)
+            self._task.data = b""
 
     def kill(self, why: str) -> None:
         self.death = self.death or why
@@ -158,14 +161,11 @@ class Incarnation:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process.pid, signal.SIGCONT)
 
-    def wait(self, seconds: float) -> bool:
-        """Returns whether it has exited. `join` alone would also wait for the children that it has forked."""
+    def wait(self, seconds: float) -> None:
+        """Wait for its exit. One `join` would also wait for the children that it has forked."""
         deadline = monotonic() + seconds
-        while self._is_open and self._process.is_alive():
-            if (left := deadline - monotonic()) <= 0:
-                return False
-            self._process.join(min(left, timing.SPAWN_NEWS_OF_DEATH))
-        return True
+        while self._is_open and self._process.is_alive() and monotonic() < deadline:
+            self._process.join(min(deadline - monotonic(), timing.SPAWN_POLL))
 
     def close(self) -> None:
         if self._is_open:
@@ -173,6 +173,5 @@ class Incarnation:
             self._process.join()
             self._is_open = False
         self.channel.close()
-        self._theirs.close()
-        with contextlib.suppress(ValueError):  # Another thread has reaped it, and has yet to note that.
+        with contextlib.suppress(ValueError):  # Another thread has reaped it, and has yet to record that.
             self._process.close()

@@ -1,9 +1,9 @@
 """Ends what a worker has started, also once the worker or its launcher is dead.
 
-Each life of a worker has a *mark*. Its subprocesses inherit that as a variable, and its forks as an open file. A
-process group would not do: it takes the worker from its terminal, and a subprocess may leave it.
+Each incarnation of a worker has a *mark*. Its subprocesses inherit that as a variable, and its forks as an open file.
+A process group would not do: it takes the worker from its terminal, and a subprocess may leave it.
 
-This file is also the program of the warden, which acts if the launcher dies. It runs apart from the package, and so
+This file is also the program of the reaper, which acts if the launcher dies. It runs apart from the package, and so
 starts at once and takes little memory.
 """
 
@@ -18,14 +18,15 @@ import weakref
 from collections.abc import Collection
 from pathlib import Path
 
+_MARK_PREFIX = "FARCALL_INCARNATION_"
 _MOST_SWEEPS = 10  # Each finds what was started during the one before.
 
 
 def new_mark() -> str:
-    return f"FARCALL_LIFE_{os.urandom(8).hex()}"
+    return _MARK_PREFIX + os.urandom(8).hex()
 
 
-def _bears(process: Path, marks: Collection[str]) -> bool:
+def _has_mark(process: Path, marks: Collection[str]) -> bool:
     text = (process / "environ").read_bytes()
     if b"--multiprocessing-fork" in (process / "cmdline").read_bytes():
         for link in (process / "fd").iterdir():
@@ -35,14 +36,15 @@ def _bears(process: Path, marks: Collection[str]) -> bool:
 
 
 def _find(marks: Collection[str]) -> set[int]:
-    """Those that bear a mark, and their descendants."""
+    """The processes that have one of the marks, and their descendants."""
     found: list[int] = []
     children: dict[int, list[int]] = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             parent = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
             children.setdefault(parent, []).append(int(process.name))
-            found += [int(process.name)] * _bears(process, marks)
+            if _has_mark(process, marks):
+                found.append(int(process.name))
     for pid in found:
         found += children.pop(pid, ())
     return set(found)
@@ -51,7 +53,8 @@ def _find(marks: Collection[str]) -> set[int]:
 def kill_marked(marks: Collection[str]) -> None:
     killed: set[int] = set()
     for _ in range(_MOST_SWEEPS if marks else 0):
-        if not (fresh := _find(marks) - killed):
+        fresh = _find(marks) - killed
+        if not fresh:
             return
         for pid in fresh:
             with contextlib.suppress(OSError):
@@ -62,12 +65,12 @@ def kill_marked(marks: Collection[str]) -> None:
 class OrphanReaper:
     def __init__(self) -> None:
         command = [sys.executable, "-I", "-S", __file__]
-        # A launcher may itself be a worker. Its warden bears no mark, so it lives to end the workers below.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("FARCALL_LIFE_")}
+        # A launcher may itself be a worker. Its reaper has no mark, so it lives to end the workers below.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_MARK_PREFIX)}
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, bufsize=0, env=environment, start_new_session=True
         )
-        _wardens.add(self)
+        _reapers.add(self)
 
     def watch(self, mark: str) -> None:
         assert self._process.stdin is not None
@@ -79,18 +82,18 @@ class OrphanReaper:
         self._process.stdin.close()
 
     def close(self) -> None:
-        """It goes without doing anything."""
+        """End the reaper before it can act."""
         self._process.kill()
         self._process.wait()
         self.hang_up()
 
 
 def _hang_up_in_child() -> None:
-    while _wardens:
-        _wardens.pop().hang_up()
+    while _reapers:
+        _reapers.pop().hang_up()
 
 
-_wardens: weakref.WeakSet[OrphanReaper] = weakref.WeakSet()
+_reapers: weakref.WeakSet[OrphanReaper] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_hang_up_in_child)
 
 if __name__ == "__main__":

@@ -25,18 +25,23 @@ _arriving: list[bytes] = []  # The shared objects of this process's task.
 def main_is_importable() -> bool:
     """Whether multiprocessing runs this `__main__` again in a child. It cannot for a notebook, `-c` or stdin."""
     main = sys.modules[names.MAIN]
-    if (spec := getattr(main, "__spec__", None)) is not None:
+    spec = getattr(main, "__spec__", None)
+    if spec is not None:
         return bool(spec.name.rpartition(".")[2] != names.MAIN)
     return os.path.isfile(getattr(main, "__file__", None) or "")
 
 
 def _main_name(value: object) -> str | None:
     found = names.importable(value) if isinstance(value, FunctionType | Cached | type) else None
-    return found[1] if found and found[0] == names.MAIN else None
+    if found is None:
+        return None
+    module, name = found
+    return name if module == names.MAIN else None
 
 
 def _from_main(name: str) -> Any:
-    if (found := names.find(sys.modules[names.MAIN], name.split("."))) is names.MISSING:
+    found = names.find(sys.modules[names.MAIN], name.split("."))
+    if found is names.MISSING:
         raise SerializationError(
             f"{name!r} is missing from this process's copy of the script. "
             'Define it at the top level, outside `if __name__ == "__main__":`.'
@@ -48,12 +53,15 @@ class _ByName(cloudpickle.Pickler):  # type: ignore[misc]
     """For a receiver that has this `__main__`."""
 
     def reducer_override(self, value: Any) -> Any:
-        return (_from_main, (name,)) if (name := _main_name(value)) else self._reduce_as_is(value)
+        name = _main_name(value)
+        return (_from_main, (name,)) if name else self._reduce_as_is(value)
 
     def _reduce_as_is(self, value: Any) -> Any:
-        if (reduced := library.reduce(value)) is not NotImplemented:
+        reduced = library.reduce(value)
+        if reduced is not NotImplemented:
             return reduced
-        if (wrapper := wrappers.reduce(value)) is not None:
+        wrapper = wrappers.reduce(value)
+        if wrapper is not None:
             return wrapper
         return local_classes.versioned(value, cloudpickle.Pickler.reducer_override(self, value))
 
@@ -61,8 +69,8 @@ class _ByName(cloudpickle.Pickler):  # type: ignore[misc]
 def _is_shared(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.is_cpu and value.layout is torch.strided and value.is_shared()
-    homes = {str(each.__module__).partition(".")[0] for each in type(value).__mro__}
-    return "multiprocessing" in homes or str(type(value).__module__).partition(".")[0] in ("ctypes", "socket")
+    packages = {str(each.__module__).partition(".")[0] for each in type(value).__mro__}
+    return "multiprocessing" in packages or str(type(value).__module__).partition(".")[0] in ("ctypes", "socket")
 
 
 def _shared_object(index: int) -> Any:
@@ -102,9 +110,10 @@ class _ToEmptyMain(_ToScript):
         self.definitions: dict[str, object] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if make := _LOCKS.get(type(value)):  # As if the cell that made it had run there.
-            return make, ()
-        if (name := _main_name(value)) is None:
+        if type(value) in _LOCKS:  # The receiver gets a new one, as if the cell that made it had run there.
+            return _LOCKS[type(value)], ()
+        name = _main_name(value)
+        if name is None:
             return super().reducer_override(value)
         if "." not in name:
             self.definitions[name] = value
@@ -115,23 +124,28 @@ class PickledTask:
     """A task as it was when a worker first started. What it shares with the parent is handed to each process anew."""
 
     def __init__(self, task: object) -> None:
-        self._task, self._data = task, b""
+        self._task = task
+        self._data = b""
         self._shared: list[object] = []
 
     def for_process(self) -> bytes:
         """Call it while the process starts, the only time at which multiprocessing's queues and locks allow it."""
         if not self._data:
-            if main_is_importable():
-                (pickler := _ToScript(file := io.BytesIO())).dump((self._task, {}, {}))
+            file = io.BytesIO()
+            pickler = _ToScript(file) if main_is_importable() else _ToEmptyMain(file)
+            if isinstance(pickler, _ToEmptyMain):
+                # Pickling the first two fills the definitions, which therefore come last.
+                pickler.dump((self._task, names.registered, pickler.definitions))
             else:
-                pickler = by_value = _ToEmptyMain(file := io.BytesIO())
-                pickler.dump((self._task, names.registered, by_value.definitions))  # The last fills meanwhile.
-            self._data, self._shared = file.getvalue(), pickler.shared
+                pickler.dump((self._task, {}, {}))
+            self._data = file.getvalue()
+            self._shared = pickler.shared
         return pickle.dumps([bytes(ForkingPickler.dumps(each)) for each in self._shared]) + self._data
 
 
 def load_task(data: bytes) -> Any:
-    _arriving[:] = pickle.load(file := io.BytesIO(data))
+    file = io.BytesIO(data)
+    _arriving[:] = pickle.load(file)
     task, registered, definitions = pickle.load(file)
     names.registered.update(registered)
     _main_globals().update(definitions)

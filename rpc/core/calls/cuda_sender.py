@@ -1,9 +1,9 @@
-"""Sends the frames that have loads, so that no sender waits for a stream.
+"""Sends the frames that have device buffers, so that no sender waits for a stream.
 
-A frame leaves once its loads have been taken. So a slow kernel holds up only the frames that follow it on its stream,
-and if one fails, the receiver gets an error and not its bytes. Loads go from GPU to GPU if the backend can do that and
-both sides have room to spare. The others are *staged*: they pass through pinned memory, in the frame if they are small,
-or else in pieces before it.
+A frame leaves once the GPU has filled its buffers. So a slow kernel holds up only the frames that follow it on its
+stream, and if one fails, the receiver gets an error and not its bytes. Buffers go from GPU to GPU if the backend can do
+that and both sides have room to spare. The others are *staged*: they pass through pinned memory, in the frame if they
+are small, or else in pieces before it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -40,14 +40,21 @@ log = logging.getLogger("farcall")
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]  # It yields whenever it has to wait.
-Loads = dict[int, DeviceBuffer]  # By their place among the parts.
+Buffers = dict[int, DeviceBuffer]  # By their place among the parts.
 
 PIECE_BYTES = 4 << 20
 _PIECES_UNANSWERED = 4
 
 
 class _RemoteError(Exception):
-    """It holds a `Stranded`, and not the exception, whose traceback would keep the loads alive."""
+    """It holds a `Stranded`, and not the exception, whose traceback would keep the buffers alive."""
+
+
+class _Piece(NamedTuple):
+    place: int  # Of its buffer among the parts.
+    start: int
+    on_host: torch.Tensor
+    downloaded: torch.cuda.Event | None
 
 
 class CudaSender:
@@ -65,7 +72,8 @@ class CudaSender:
         self._timer = timer
         self._start_call = start_call
         self._send_on = send_on
-        self._handed_in: deque[tuple[object, Steps[None]] | None] = deque()  # None closes.
+        self._submitted: deque[tuple[object, Steps[None]]] = deque()  # Each with the key of its queue.
+        self._is_closed = False
         self._wakeup = Wakeup()
         self._thread: threading.Thread | None = None
         self._last_progress = 0.0
@@ -73,15 +81,12 @@ class CudaSender:
     def send(self, message: Outgoing) -> None:
         """The message leaves later, on the CUDA sender's thread, unless the worker closes first."""
         parts: Sequence[Any] = message.parts
-        loads = {place: part for place, part in enumerate(parts) if type(part) is DeviceBuffer}
-        line = (message.peer.uid, frozenset([load.stream for load in loads.values()]))
+        buffers = {place: part for place, part in enumerate(parts) if type(part) is DeviceBuffer}
+        queue_key = (message.peer.uid, frozenset([each.stream for each in buffers.values()]))
         if self._thread is None:
             self._timer.soon(self._start)
             self._timer.wake()
-        self._hand_in((line, self._ship(message, loads)))
-
-    def _hand_in(self, item: tuple[object, Steps[None]] | None) -> None:
-        self._handed_in.append(item)
+        self._submitted.append((queue_key, self._transfer(message, buffers)))
         self._wakeup.wake()
 
     def _start(self) -> None:
@@ -96,43 +101,43 @@ class CudaSender:
                 self._thread = thread
 
     def _run(self) -> None:
-        """One stream's frames to one peer go in order, so only the first of each line is looked at."""
-        lines: dict[object, deque[Steps[None]]] = {}
-        while True:
-            while self._handed_in:
-                if (added := self._handed_in.popleft()) is None:
-                    return
-                lines.setdefault(added[0], deque()).append(added[1])
+        """One stream's frames to one peer go in order, so only the first of each queue is advanced."""
+        queues: dict[object, deque[Steps[None]]] = {}
+        while not self._is_closed:
+            while self._submitted:
+                key, transfer = self._submitted.popleft()
+                queues.setdefault(key, deque()).append(transfer)
                 self._last_progress = monotonic()
-            for key, line in list(lines.items()):
-                while line and _is_over(line[0]):
-                    line.popleft()
-                if not line:
-                    del lines[key]
-            pause = min((monotonic() - self._last_progress) / timing.GPU_LOOKS, timing.LONGEST_GPU_PAUSE)
-            self._wakeup.sleep(pause if lines else timing.NEVER)
+            for key, queue in list(queues.items()):
+                while queue and not _advance(queue[0]):
+                    queue.popleft()
+                if not queue:
+                    del queues[key]
+            pause = min((monotonic() - self._last_progress) * timing.GPU_PAUSE_SHARE, timing.LONGEST_GPU_PAUSE)
+            self._wakeup.sleep(pause if queues else timing.NEVER)
 
     def _until(self, condition: Callable[[], object]) -> Steps[None]:
         while not condition():
             yield
         self._last_progress = monotonic()
 
-    def _ship(self, message: Outgoing, loads: Loads) -> Steps[None]:
+    def _transfer(self, message: Outgoing, buffers: Buffers) -> Steps[None]:
         peer = message.peer
         parts = list(message.parts)
         frame = frames.number_of(message.head)
         try:
-            for load in loads.values():
-                if load.taken is not None:
-                    yield from self._until(load.taken.query)
-            carried = yield from self._agree_on_carrying(peer, frame, loads)
-            staged = {place: load for place, load in loads.items() if place not in carried}
-            for place, part in (yield from self._stage(peer, frame, staged)).items():
+            for each in buffers.values():
+                if each.taken is not None:
+                    yield from self._until(each.taken.query)
+            carried = yield from self._agree_on_carrying(peer, frame, buffers)
+            staged = {place: each for place, each in buffers.items() if place not in carried}
+            staged_parts = yield from self._stage(peer, frame, staged)
+            for place, part in staged_parts.items():
                 parts[place] = part
-            for place, load in carried.items():
-                parts[place] = load.buffer
+            for place, each in carried.items():
+                parts[place] = each.buffer
             # The backend's transfer follows the current streams.
-            departures = [streams.for_transfers(load.buffer.device).departures for load in carried.values()]
+            departures = [streams.for_transfers(each.buffer.device).departures for each in carried.values()]
         except Exception as error:
             stranded = error.args[0] if type(error) is _RemoteError else Stranded(error, self._name)
             message.head = frames.with_pickle(message.head, pickle.dumps(stranded))
@@ -143,54 +148,53 @@ class CudaSender:
             self._send_on(message)
         if message.is_abandoned or not message.parts:
             with contextlib.suppress(RpcError):  # This worker is closing.
-                self._start_call(peer, reservations.forget, (frame,), None, 0)
+                self._call(peer, reservations.forget, frame)
 
-    def _agree_on_carrying(self, peer: Peer, frame: int, loads: Loads) -> Steps[Loads]:
-        """Returns the loads that stay on GPUs."""
-        chosen = {place: load for place, load in loads.items() if load.buffer.is_cuda and load.target.type == "cuda"}
+    def _agree_on_carrying(self, peer: Peer, frame: int, buffers: Buffers) -> Steps[Buffers]:
+        """Returns the buffers that stay on GPUs."""
+        chosen = {place: each for place, each in buffers.items() if each.buffer.is_cuda and each.target.type == "cuda"}
         if peer.is_self:
             return chosen
         usual = (peer.request_terms if frame > 0 else peer.reply_terms).device_map
-        along = {place: load for place, load in chosen.items() if load.buffer.device in usual}
+        along = {place: each for place, each in chosen.items() if each.buffer.device in usual}
         if along or not self._backend.carries_against_maps:
             chosen = along
         sizes: Counter[torch.device] = Counter()
-        for load in chosen.values():
-            sizes[load.target] += load.nbytes
+        for each in chosen.values():
+            sizes[each.target] += each.nbytes
         if not self._backend.carries_devices or sizes.total() < device_buffers.SMALL_LOAD:
             return {}
-        if not reservations.has_room_for(
-            {load.buffer.device: 0 for load in chosen.values()}
-        ):  # For the carrier's own use.
+        sources = {each.buffer.device: 0 for each in chosen.values()}
+        if not reservations.has_room_for(sources):  # The carrier needs spare memory on this side too.
             return {}
-        is_granted = yield from self._answer(
-            peer, self._start_call(peer, reservations.promise, (frame, dict(sizes)), None, 0)
-        )
+        is_granted = yield from self._answer(peer, self._call(peer, reservations.promise, frame, dict(sizes)))
         return chosen if is_granted else {}
 
-    def _stage(self, peer: Peer, frame: int, loads: Loads) -> Steps[dict[int, Part]]:
-        """Returns what stands for each load in the frame."""
-        if sum([load.nbytes for load in loads.values()]) <= PIECE_BYTES:
-            downloads = {place: device_buffers.download(load.buffer) for place, load in loads.items()}
+    def _stage(self, peer: Peer, frame: int, buffers: Buffers) -> Steps[dict[int, Part]]:
+        """Returns what stands for each buffer in the frame."""
+        if sum([each.nbytes for each in buffers.values()]) <= PIECE_BYTES:
+            downloads = {place: device_buffers.download(each.buffer) for place, each in buffers.items()}
             for _, done in downloads.values():
                 if done is not None:
                     yield from self._until(done.query)
             return {place: on_host.numpy().data for place, (on_host, _) in downloads.items()}
-        wanted = {place: (load.nbytes, load.target) for place, load in loads.items()}
-        yield from self._answer(peer, self._start_call(peer, reservations.allocate, (frame, wanted), None, 0))
+        wanted = {place: (each.nbytes, each.target) for place, each in buffers.items()}
+        yield from self._answer(peer, self._call(peer, reservations.allocate, frame, wanted))
         unanswered: deque[Future[None]] = deque()
-        for place, start, on_host, done in _one_ahead(_downloads_in_pieces(loads)):
-            if done is not None:
-                yield from self._until(done.query)
+        for piece in _one_ahead(_downloads_in_pieces(buffers)):
+            if piece.downloaded is not None:
+                yield from self._until(piece.downloaded.query)
             if len(unanswered) == _PIECES_UNANSWERED:
                 yield from self._answer(peer, unanswered.popleft())
-            unanswered.append(
-                self._start_call(peer, reservations.fill, (frame, place, start, on_host.numpy()), None, 0)
-            )
-            yield  # The other lines get their turn.
+            data = piece.on_host.numpy()
+            unanswered.append(self._call(peer, reservations.fill, frame, piece.place, piece.start, data))
+            yield  # The other queues must not wait for the whole of a large buffer.
         for future in unanswered:
             yield from self._answer(peer, future)
-        return {place: memoryview(bytearray(1)) for place in loads}
+        return {place: memoryview(bytearray(1)) for place in buffers}
+
+    def _call(self, peer: Peer, function: Callable[..., T], *args: object) -> Future[T]:
+        return self._start_call(peer, function, args, None, 0)
 
     def _answer(self, peer: Peer, future: Future[T]) -> Steps[T]:
         self._backend.flush()
@@ -202,24 +206,29 @@ class CudaSender:
             raise _RemoteError(Stranded(error, peer.name)) from None
 
     def close(self) -> None:
-        """The clock must have stopped."""
+        """The timer thread must have stopped."""
         if self._thread is not None:
-            self._hand_in(None)
+            self._is_closed = True
+            self._wakeup.wake()
             self._thread.join(timing.CLOSING_THREADS)
 
 
-def _is_over(shipment: Steps[None]) -> bool:
+def _advance(transfer: Steps[None]) -> bool:
+    """Run it until it has to wait. Returns False once it is over."""
     try:
-        return next(shipment, True) is True
-    except BaseException:  # Or all later frames would stay here.
-        log.exception("farcall's CUDA sender failed; please report this.")
+        next(transfer)
         return True
+    except StopIteration:
+        return False
+    except BaseException:  # The thread must go on, or no later frame would ever leave.
+        log.exception("farcall's CUDA sender failed; please report this.")
+        return False
 
 
-def _downloads_in_pieces(loads: Loads) -> Iterator[tuple[int, int, torch.Tensor, torch.cuda.Event | None]]:
-    for place, load in loads.items():
-        for start in range(0, load.nbytes, PIECE_BYTES):
-            yield place, start, *device_buffers.download(load.buffer[start : start + PIECE_BYTES])
+def _downloads_in_pieces(buffers: Buffers) -> Iterator[_Piece]:
+    for place, each in buffers.items():
+        for start in range(0, each.nbytes, PIECE_BYTES):
+            yield _Piece(place, start, *device_buffers.download(each.buffer[start : start + PIECE_BYTES]))
 
 
 def _one_ahead(items: Iterable[T]) -> Iterator[T]:

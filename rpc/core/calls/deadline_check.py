@@ -3,7 +3,7 @@
 A call may sit in a socket while its callee is busy, so its age cannot be counted from its arrival. It carries its
 deadline on the caller's clock, which `Peer.clock_offset` translates. That offset begins as the difference that the two
 hosts' times of day imply, and falls whenever a frame arrives sooner than it allows. Clocks drift and machines are
-suspended, so it may be too low, which would turn good calls down. So it never does that by itself.
+suspended, so it may be too low, which would turn good calls down. So the offset alone never turns one down.
 """
 
 from __future__ import annotations
@@ -33,12 +33,13 @@ class DeadlineCheck:
 
     def check(self, request: Request, resume: Callable[[Request], None]) -> None:
         """Resumes the request with a deadline that can be trusted."""
-        peer, patience = request.peer, max(request.deadline - monotonic(), 1e-3)
+        peer = request.peer
+        timeout = max(request.deadline - monotonic(), 1e-3)
         request.move(NEEDS_TIME)
         if self._hold(request, resume) > 1:
             return
         try:
-            answer = self._start_call(peer, read_clock, None, None, patience)
+            answer = self._start_call(peer, read_clock, None, None, timeout)
         except RpcError:  # This worker has shut down.
             self._resume_all(peer, None)
         else:
@@ -46,7 +47,8 @@ class DeadlineCheck:
 
     @critical
     def _hold(self, request: Request, resume: Callable[[Request], None]) -> int:
-        (held := self._held.setdefault(request.peer, [])).append((request, resume))
+        held = self._held.setdefault(request.peer, [])
+        held.append((request, resume))
         return len(held)
 
     @critical
@@ -54,15 +56,17 @@ class DeadlineCheck:
         return self._held.pop(peer, [])
 
     def _resume_all(self, peer: Peer, answer: Future[float] | None) -> None:
-        offset: float | None = NEVER
+        offset: float | None = NEVER  # A caller that cannot be asked gets the benefit of the doubt.
         try:
             if answer is not None:  # The offset is too high by the answer's journey, and no more.
-                peer.clock_offset = offset = monotonic() - answer.value()
+                offset = monotonic() - answer.value()
+                peer.clock_offset = offset
         except RpcTimeoutError:
             offset = None  # Those that have time left ask again.
         except Exception:
-            offset = NEVER  # A caller that cannot be asked gets the benefit of the doubt.
+            pass
         for request, resume in self._take(peer):
             if offset is not None:
-                request.due = request.deadline = min(request.deadline, request.callers_deadline + offset)
+                request.deadline = min(request.deadline, request.callers_deadline + offset)
+                request.due = request.deadline
             resume(request)

@@ -14,7 +14,7 @@ from torch import Tensor
 # The values through which a message can read a tensor's memory.
 HOLDERS = (Tensor, np.ndarray, torch.UntypedStorage, torch.TypedStorage, torch.jit.ScriptModule, torch.ScriptModule)
 
-Span = tuple[int, int]  # The address of the first byte, and of the one after the last.
+AddressRange = tuple[int, int]  # The address of the first byte, and of the one after the last.
 
 
 class Footprint:
@@ -63,7 +63,7 @@ def _addresses_of(tensors: Sequence[Tensor]) -> list[int] | None:
         return None
 
 
-def _span_of_tensor(tensor: Tensor) -> Span | None:
+def _span_of_tensor(tensor: Tensor) -> AddressRange | None:
     try:
         with torch._C.DisableTorchFunction():
             return _span_of_storage(Tensor.untyped_storage(tensor))
@@ -71,11 +71,11 @@ def _span_of_tensor(tensor: Tensor) -> Span | None:
         return None
 
 
-def _span_of_storage(storage: torch.UntypedStorage) -> Span:
+def _span_of_storage(storage: torch.UntypedStorage) -> AddressRange:
     start = storage.data_ptr()
     return start, start + storage.nbytes()
 
 
-def _span_of_array(array: np.ndarray[Any, Any]) -> Span:
+def _span_of_array(array: np.ndarray[Any, Any]) -> AddressRange:
     start = np.asarray(array).ctypes.data
     return start, start + array.nbytes

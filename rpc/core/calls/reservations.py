@@ -30,7 +30,8 @@ def has_room_for(sizes: Sizes) -> bool:
     for gpu, size in sizes.items():
         cuda.default_stream(gpu).record_event()
         free, total = cuda.mem_get_info(gpu)
-        if (share := cuda.get_per_process_memory_fraction(gpu)) < 1:
+        share = cuda.get_per_process_memory_fraction(gpu)
+        if share < 1:
             free = min(free, int(share * total) - cuda.memory_reserved(gpu))
         if free < size + _SPARE_BYTES:
             return False
@@ -43,11 +44,12 @@ def _sender() -> Peer:
     return request.peer
 
 
-def _landing_for(frame: int) -> Reservation:
-    landing = (peer := _sender()).reservations.setdefault(frame, Reservation())
-    if peer.lost:  # Its landings may have been cleared already.
+def _reservation_for(frame: int) -> Reservation:
+    peer = _sender()
+    reservation = peer.reservations.setdefault(frame, Reservation())
+    if peer.lost:  # The loss may have cleared its reservations just before this one was added.
         peer.reservations.clear()
-    return landing
+    return reservation
 
 
 @bookkeeping
@@ -55,22 +57,25 @@ def promise(frame: int, sizes: Sizes) -> bool:
     """Whether the backend may bring this many bytes to each GPU."""
     with _promising:
         needed = {gpu: size + sum(each.promised.get(gpu, 0) for each in _promises) for gpu, size in sizes.items()}
-        if is_granted := _sender().may_carry_devices and has_room_for(needed):
-            _promises.add(landing := _landing_for(frame))
-            landing.promised = sizes
-    return is_granted
+        if not (_sender().may_carry_devices and has_room_for(needed)):
+            return False
+        reservation = _reservation_for(frame)
+        reservation.promised = sizes
+        _promises.add(reservation)
+        return True
 
 
 @bookkeeping
-def allocate(frame: int, loads: dict[int, tuple[int, torch.device]]) -> None:
-    """For loads that come in pieces, by their place among the parts."""
-    _landing_for(frame).buffers = {place: device_buffers.allocate(*load) for place, load in loads.items()}
+def allocate(frame: int, wanted: dict[int, tuple[int, torch.device]]) -> None:
+    """For device buffers that come in pieces. `wanted` has their sizes and devices, by their place among the parts."""
+    _reservation_for(frame).buffers = {place: device_buffers.allocate(*each) for place, each in wanted.items()}
 
 
 @bookkeeping
 def fill(frame: int, place: int, start: int, piece: np.ndarray[Any, Any]) -> None:
-    if (landing := _sender().reservations.get(frame)) is not None:
-        device_buffers.upload(landing.buffers[place], start, torch.from_numpy(piece))
+    reservation = _sender().reservations.get(frame)
+    if reservation is not None:
+        device_buffers.upload(reservation.buffers[place], start, torch.from_numpy(piece))
 
 
 @bookkeeping

@@ -34,10 +34,10 @@ class UpdateTimeoutError(Exception):
     """A message's time ran out while it waited for an update."""
 
 
-class _Ticket(Waitable):
+class _AccessTicket(Waitable):
     """A place in the line."""
 
-    def __init__(self, line: dict[_Ticket, None], is_update: bool) -> None:
+    def __init__(self, line: dict[_AccessTicket, None], is_update: bool) -> None:
         self._line = line
         self.is_update = is_update
         self.thread = this_thread()
@@ -56,7 +56,7 @@ class Updates:
 
     def __init__(self) -> None:
         self.sources: list[weakref.WeakMethod[Source]] = []  # Methods that list the guarded tensors.
-        self._line: dict[_Ticket, None] = {}
+        self._line: dict[_AccessTicket, None] = {}
         self._moved = Notifier(_WHAT)
         self._footprint = Footprint([])
 
@@ -88,14 +88,15 @@ class Updates:
                 tensors.extend(source())
         footprint = self._footprint
         if not footprint.describes(tensors):
-            footprint = self._footprint = Footprint(tensors)
+            footprint = Footprint(tensors)
+            self._footprint = footprint
         return footprint
 
     def update(self, change: Callable[[], T], deadline: float) -> T:
-        ticket = _Ticket(self._line, is_update=True)
+        ticket = _AccessTicket(self._line, is_update=True)
         with Deferred():
             try:
-                if not self.wait_for_turn(ticket, deadline):
+                if not self.enter(ticket, deadline):
                     raise RpcTimeoutError(
                         "RPC ran for more than set timeout while an update of parameters waited for a message to "
                         "finish copying them. `farcall stacks` shows what that message waits for."
@@ -113,8 +114,8 @@ class Updates:
             finally:
                 reading.end()
 
-    def try_turn(self, ticket: _Ticket) -> bool:
-        """Join the line, and say whether the ticket's turn has come."""
+    def try_enter(self, ticket: _AccessTicket) -> bool:
+        """Join the line, and say whether the ticket's holder may go ahead."""
         with CriticalSection(state_lock):
             self._line[ticket] = None
             line = list(self._line)
@@ -125,20 +126,20 @@ class Updates:
                 if other.is_update or ticket.is_update:
                     return False
             elif other.is_update or not ticket.is_update:
-                break  # This thread has its turn already, as when an optimizer sends its own parameters.
+                break  # This thread has been let in already, as when an optimizer sends its own parameters.
         return True
 
-    def wait_for_turn(self, ticket: _Ticket, deadline: float) -> bool:
-        if self.try_turn(ticket):
+    def enter(self, ticket: _AccessTicket, deadline: float) -> bool:
+        if self.try_enter(ticket):
             return True
         if not this_thread().may_wait():
             raise RpcError(
                 "Cannot wait for an optimizer step here: a __del__ method has interrupted "
                 "farcall's own work. Send the parameters from ordinary code."
             )
-        return self._moved.wait_until(lambda: self.try_turn(ticket), deadline, on=ticket)
+        return self._moved.wait_until(lambda: self.try_enter(ticket), deadline, on=ticket)
 
-    def leave(self, ticket: _Ticket) -> None:
+    def leave(self, ticket: _AccessTicket) -> None:
         with CriticalSection(state_lock):
             self._line.pop(ticket, None)
         self._moved.notify()
@@ -152,18 +153,18 @@ class Reading:
     def __init__(self, updates: Updates, deadline: float) -> None:
         self._updates = updates
         self._deadline = deadline
-        self._ticket = _Ticket(updates._line, is_update=False)
+        self._ticket = _AccessTicket(updates._line, is_update=False)
         self._footprint: Footprint | None = None
         self._streams: list[cuda.Stream] = []
         self.has_begun = False
 
     def try_begin(self) -> bool:
         """Begin, unless that would mean a wait. Either way it has to be ended."""
-        self.has_begun = self._updates.try_turn(self._ticket)
+        self.has_begun = self._updates.try_enter(self._ticket)
         return self.has_begun
 
     def begin(self) -> None:
-        if not self._updates.wait_for_turn(self._ticket, self._deadline):
+        if not self._updates.enter(self._ticket, self._deadline):
             raise UpdateTimeoutError("it holds parameters that an optimizer step was changing")
         self.has_begun = True
         # An update's kernels run on the default streams, and may still be under way.

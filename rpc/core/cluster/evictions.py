@@ -25,18 +25,27 @@ class Evictions:
     """Everything but `evict` runs in the control plane."""
 
     def __init__(
-        self, control_plane: ControlPlane, membership: Membership, backend: Backend, clock: TimerThread
+        self,
+        control_plane: ControlPlane,
+        membership: Membership,
+        backend: Backend,
+        timer: TimerThread,
+        tell_launcher: Callable[[str], None] | None,
     ) -> None:
-        self._control_plane, self._control, self._membership = control_plane, control_plane.control, membership
-        self._backend, self._timer = backend, clock
-        self.tell_launcher: Callable[[str], None] | None = None  # If one is there to end this process.
+        """If there is a launcher, `tell_launcher` asks it to end this process, and gives the reason."""
+        self._control_plane = control_plane
+        self._control = control_plane.control
+        self._membership = membership
+        self._backend = backend
+        self._timer = timer
+        self._tell_launcher = tell_launcher
         self._shortest_limit = timing.NEVER
-        control_plane.subscribe(PeerJoined, lambda joined: self._note_limit(joined.record))
+        control_plane.subscribe(PeerJoined, lambda joined: self._add_limit(joined.record))
         control_plane.subscribe(PeerLost, self._cut_off)
 
     def start(self) -> None:
         for peer in self._membership.live.values():
-            self._note_limit(peer.record)
+            self._add_limit(peer.record)
 
     def evict(self, uid: int, reason: str) -> None:
         self._control_plane.run(self._control.evict, uid, reason)
@@ -56,33 +65,34 @@ class Evictions:
         if sender not in control.live or control.is_out:
             return
         control.is_out = True
-        if self.tell_launcher is not None:
-            self.tell_launcher(reason)
+        if self._tell_launcher is not None:
+            self._tell_launcher(reason)
             return
         log.error("%r is out of the job: %s. Only a new process can return.", self._membership.me.name, reason)
         for peer in sorted(control.live):
             control.lose(peer, "this worker has been evicted")
 
-    def _note_limit(self, record: Record) -> None:
+    def _add_limit(self, record: Record) -> None:
         if record.unresponsive_timeout:
             was_off = self._shortest_limit == timing.NEVER
             self._shortest_limit = min(self._shortest_limit, record.unresponsive_timeout)
             if was_off:
-                self._make_round(0.0)
+                self._check_heartbeats(0.0)
 
-    def _make_round(self, since_last: float) -> None:
+    def _check_heartbeats(self, since_last: float) -> None:
         """The coordinator watches all, and all watch it."""
-        control, live = self._control, self._membership.live
+        control = self._control
+        live = self._membership.live
         if control.termination.stage >= CLOSING:
             return
         watched = control.live if control.coordinator == control.me else {control.coordinator}
         limits = {
-            uid: peer.record.unresponsive_timeout or self._shortest_limit
+            uid: live[uid].record.unresponsive_timeout or self._shortest_limit
             for uid in watched
-            if (peer := live.get(uid)) is not None and not peer.record.is_launcher
+            if uid in live and not live[uid].record.is_launcher
         }
         for uid in control.heartbeats.make_round(limits, since_last):
             why = f"it did not answer for {limits[uid]:g} s (unresponsive_timeout)"
             control.evict(uid, f"{self._membership.me.name!r} evicted it, as {why}")
-        interval = min(self._shortest_limit / timing.PINGS_A_TIMEOUT, timing.LONGEST_PING_PAUSE)
-        self._timer.later(interval, partial(self._control_plane.tell, self._make_round, interval))
+        interval = min(self._shortest_limit / timing.PINGS_PER_TIMEOUT, timing.LONGEST_PING_PAUSE)
+        self._timer.later(interval, partial(self._control_plane.tell, self._check_heartbeats, interval))

@@ -40,17 +40,15 @@ class Membership:
         executor: Executor,
         ask_for_definition: Callable[[Peer, Wanted], Packed],
     ) -> None:
-        self._admission, self._backend, self._control_plane, self._executor = (
-            admission,
-            backend,
-            control_plane,
-            executor,
-        )
+        self._admission = admission
+        self._backend = backend
+        self._control_plane = control_plane
+        self._executor = executor
         self._ask_for_definition = ask_for_definition
         self.live: dict[int, Peer] = {}
         self.addressed: dict[str | int, Peer] = {}  # By name and by rank: the latest incarnation, which may be lost.
-        self._former: dict[int, tuple[Record, str]] = {}
-        self.watchers: list[Callable[[Peer], object]] = []  # farcall's own, which hear of a loss on an urgent task.
+        self._former: dict[int, tuple[Record, str]] = {}  # The lost ones, and why they were lost.
+        self.watchers: list[Callable[[Peer], object]] = []  # Quick callbacks for a loss, which wait for no user thread.
         self.on_lost: list[Callback] = []
         self.on_joined: list[Callback] = []
         self._events: deque[tuple[list[Callback], WorkerInfo]] = deque()
@@ -82,16 +80,20 @@ class Membership:
         if not peer.is_self:
             self._backend.add_peer(uid, record.name, record.contact, devices.between_gpus(peer.reply_terms.device_map))
             peer.may_carry_devices = self._backend.carries_devices
-        self.live[uid] = self.addressed[record.name] = self.addressed[record.rank] = peer
+        self.live[uid] = peer
+        self.addressed[record.name] = peer
+        self.addressed[record.rank] = peer
         return peer
 
     def peer_of(self, uid: int) -> Peer:
         """Live or not."""
-        if (peer := self.live.get(uid)) is None:
+        peer = self.live.get(uid)
+        if peer is None:
             unknown = (dataclasses.replace(self.me.record, name=f"incarnation-{uid}", launcher=""), "it is long gone")
             record, reason = self._former.get(uid, unknown)
             peer = self._new_peer(uid, record)
-            peer.gone, peer.lost = reason, True
+            peer.gone = reason
+            peer.lost = True
         return peer
 
     def find(self, to: object) -> Peer:
@@ -106,7 +108,8 @@ class Membership:
             key = to if isinstance(to, str) else operator.index(to)
         else:
             raise ValueError(f"Cannot get WorkerInfo from name {to!r}. Give a worker's name, rank or WorkerInfo.")
-        if peer := self.addressed.get(key):
+        peer = self.addressed.get(key)
+        if peer is not None:
             return peer
         workers = self.workers()
         names = [info.name for info in workers]
@@ -125,19 +128,22 @@ class Membership:
         self._announce(self.on_joined, self._add(joined.peer, joined.record).info)
 
     def _on_leaving(self, leaving: PeerLeaving) -> None:
-        if peer := self.live.get(leaving.peer):
-            peer.gone = LEFT
+        if leaving.peer in self.live:
+            self.live[leaving.peer].gone = LEFT
 
     def _on_lost(self, lost: PeerLost) -> None:
-        if (peer := self.live.get(lost.peer)) is None:
+        peer = self.live.get(lost.peer)
+        if peer is None:
             return
         level = logging.WARNING if lost.is_news and not peer.gone else logging.INFO
-        peer.gone, peer.lost = peer.gone or lost.reason, True
+        peer.gone = peer.gone or lost.reason
+        peer.lost = True
         self._former[peer.uid] = (peer.record, peer.gone)
         del self.live[peer.uid]
         peer.reservations.clear()
         if len(self._former) > _REMEMBERED_LOSSES:
-            forgotten = self._former.pop(oldest := next(iter(self._former)))[0]
+            oldest = next(iter(self._former))
+            forgotten, _ = self._former.pop(oldest)
             for key in (forgotten.name, forgotten.rank):
                 if key in self.addressed and self.addressed[key].uid == oldest:
                     del self.addressed[key]

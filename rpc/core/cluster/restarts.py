@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import monotonic
 
 from farcall.rpc import timing
@@ -13,20 +14,26 @@ from farcall.rpc.protocol.rendezvous import Admission
 from .control_plane import ControlPlane
 from .membership import LEFT, Membership
 
+# It calls the function, on any thread, if that worker's launcher has given it up.
+AskIfEnded = Callable[[Record, Callable[[], None]], None]
 
+
+@dataclass
 class _Absence:
-    def __init__(self, record: Record) -> None:
-        self.record, self.is_final = record, record.restarts_left == 0
-        self.asked_at = 0.0
+    record: Record
+    is_given_up: bool = False
+    asked_at: float = 0.0
 
 
 class PendingRestarts:
-    """A launcher's word comes through the store, which is asked only while someone here keeps wanting to know."""
+    """A launcher's decision comes through the store, which is polled only while something here keeps asking."""
 
-    def __init__(self, admission: Admission, control_plane: ControlPlane, membership: Membership) -> None:
-        self._control_plane, self._membership = control_plane, membership
-        # Calls the function, on some thread, if that worker's launcher has given it up.
-        self.ask_if_ended: Callable[[Record, Callable[[], None]], None] = lambda record, if_so: None
+    def __init__(
+        self, admission: Admission, control_plane: ControlPlane, membership: Membership, ask_if_ended: AskIfEnded
+    ) -> None:
+        self._control_plane = control_plane
+        self._membership = membership
+        self._ask_if_ended = ask_if_ended
         present = {each.name for each in admission.members.values()}
         latest = {record.name: record for _, record in sorted(admission.former.items()) if record.name not in present}
         self._absent = {name: _Absence(each) for name, each in latest.items() if each.restarts_left >= 0}
@@ -41,15 +48,18 @@ class PendingRestarts:
 
     def is_gone_for_good(self, name: str) -> bool:
         """False too if nothing is known, as of a worker that something other than farcall may start again."""
-        if (absence := self._absent.get(name)) is None:
+        absence = self._absent.get(name)
+        if absence is None:
             return False
-        if not absence.is_final and (now := monotonic()) - absence.asked_at >= timing.ASK_LAUNCHER:
-            absence.asked_at = now
-            self.ask_if_ended(absence.record, lambda: self._give_up(absence))
-        return absence.is_final
+        if absence.is_given_up or absence.record.restarts_left == 0:
+            return True
+        if monotonic() - absence.asked_at >= timing.ASK_LAUNCHER:
+            absence.asked_at = monotonic()
+            self._ask_if_ended(absence.record, lambda: self._give_up(absence))
+        return absence.is_given_up
 
     def _give_up(self, absence: _Absence) -> None:
-        absence.is_final = True
+        absence.is_given_up = True
         self._control_plane.changed.notify()
 
     def awaited(self) -> list[str]:

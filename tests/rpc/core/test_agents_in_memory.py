@@ -1,6 +1,7 @@
 """Many agents in one process, which holds only if an agent keeps all of its state to itself."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from farcall.rpc.observe.values import Values
 from farcall.rpc.protocol.records import Record
 from farcall.rpc.protocol.rendezvous import Admission
 from farcall.rpc.startup.lifecycle import Session
-from farcall.rpc.startup.shutdown import Plan
+from farcall.rpc.startup.progress import StartProgress
+from farcall.rpc.startup.shutdown import ShutdownPlan
 from farcall.rpc.timing import NEVER
 
 
@@ -32,7 +34,12 @@ def sessions():
         uid: Record(f"w{uid - 1}", uid - 1, str(uid), size, "", "", each.contact.port) for uid, each in backends.items()
     }
     options = rpc.DirectRpcBackendOptions()
-    started = [Session(Agent(each, Admission("job", uid, members, {}), options)) for uid, each in backends.items()]
+    registry = mock.Mock()
+    agents = [
+        Agent(each, Admission("job", uid, members, {}), options, mock.Mock(), registry.ask_if_ended)
+        for uid, each in backends.items()
+    ]
+    started = [Session(agent, registry, StartProgress(agent.me.name, 0)) for agent in agents]
     on_each(started, Session.start)
     yield started
     on_each(started, Session.close)
@@ -45,15 +52,14 @@ def relay(ref):
 
 def test_a_reference_passes_along_twelve_agents_which_then_agree_to_stop(sessions):
     first = sessions[0].agent
-    assert first.caller.sync(2, relay, (first.caller.call("remote", 1, torch.ones, (2,), None, -1),)).tolist() == [
-        12,
-        12,
-    ]
+    ones = first.caller.call("remote", 1, torch.ones, (2,), None, -1)
+    assert first.caller.sync(2, relay, (ones,)).tolist() == [12, 12]
+    del ones
     leaks = []
 
     def finish(session):
         values = Values(session.agent.control_plane, session.agent.membership, session.agent.references)
-        leaks.append(session.finish(Plan(NEVER, True, lambda: True, values.leak_error)))
+        leaks.append(session.finish(ShutdownPlan(NEVER, True, lambda: True, values.leak_error)))
 
     on_each(sessions, finish)
     assert leaks == [None] * 12

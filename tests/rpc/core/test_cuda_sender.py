@@ -1,4 +1,4 @@
-"""Loads and their cuda_sender, without a GPU: here a map from the CPU to the CPU makes loads too."""
+"""The CUDA sender, without a GPU: here a map from the CPU to the CPU makes device buffers too."""
 
 import contextlib
 import gc
@@ -19,22 +19,22 @@ pytestmark = pytest.mark.farcall(device_maps={"worker0": {"cpu": "cpu"}, "worker
 IN_PIECES = 3 * cuda_sender.PIECE_BYTES + 4
 
 
-def make_loads():
+def use_device_buffers():
     encoder.CPU = None
 
 
-def landings():
+def reservation_count():
     return sum(len(peer.reservations) for peer in current.agent().membership.live.values())
 
 
 @pytest.fixture(autouse=True)
-def _loads_everywhere(farcall_job, monkeypatch):
+def _device_buffers_everywhere(farcall_job, monkeypatch):
     monkeypatch.setattr(encoder, "CPU", None)
     monkeypatch.setattr(device_buffers, "download", device_buffers.download)  # So that it is put back.
-    rpc.rpc_sync(1, make_loads)
+    rpc.rpc_sync(1, use_device_buffers)
 
 
-def test_small_tensors_share_a_load_and_each_arrives_in_its_own_memory():
+def test_small_tensors_share_a_buffer_and_each_arrives_in_its_own_memory():
     grid = torch.rand(30, 7)
     sent = [grid, grid.t(), grid[::2], grid[1, 1], grid > 0.5, grid[:0], torch.rand(device_buffers.OWN_LOAD_FROM // 4)]
     terms = current.agent().me.request_terms
@@ -45,13 +45,14 @@ def test_small_tensors_share_a_load_and_each_arrives_in_its_own_memory():
 
 
 @pytest.mark.also_on_carrier
-def test_large_loads_go_in_pieces_and_are_taken_when_they_are_sent():
+def test_large_buffers_go_in_pieces_and_are_taken_when_they_are_sent():
     tensor, array = torch.arange(IN_PIECES // 4), torch.ones(1 << 16).numpy()
     future = rpc.rpc_async(1, echo, ((tensor, array, torch.ones(3)),))
     tensor.zero_(), array.fill(0)
     got = future.wait()
     assert torch.equal(got[0], torch.arange(IN_PIECES // 4)) and got[1].all() and got[2].sum() == 3
-    assert landings() == rpc.rpc_sync(1, landings) == 0
+    assert reservation_count() == 0
+    assert rpc.rpc_sync(1, reservation_count) == 0
 
 
 def raise_from(name, error):
@@ -73,18 +74,18 @@ def test_a_fault_on_either_side_costs_one_call_and_leaves_nothing(worker, step, 
     rpc.rpc_sync(worker, raise_from, (step, error))
     with pytest.raises(kind, match=text):
         rpc.rpc_sync(1, echo, ((torch.ones(IN_PIECES // 4), rpc.RRef(1)),))
-    eventually(lambda: rpc.rpc_sync(1, landings) == 0)
+    eventually(lambda: rpc.rpc_sync(1, reservation_count) == 0)
 
 
-def test_a_refused_load_is_freed_without_the_collector(monkeypatch):
+def test_a_refused_buffer_is_freed_without_the_collector(monkeypatch):
     buffers, take = [], device_buffers.DeviceBufferBuilder.take
 
-    def take_and_note(self):
-        manifest, loads = take(self)
-        buffers.extend(weakref.ref(each.buffer) for each in loads)
-        return manifest, loads
+    def take_and_record(self):
+        manifest, taken = take(self)
+        buffers.extend(weakref.ref(each.buffer) for each in taken)
+        return manifest, taken
 
-    monkeypatch.setattr(device_buffers.DeviceBufferBuilder, "take", take_and_note)
+    monkeypatch.setattr(device_buffers.DeviceBufferBuilder, "take", take_and_record)
     rpc.rpc_sync(1, raise_from, ("allocate", torch.OutOfMemoryError()))
     gc.disable()
     try:

@@ -25,10 +25,10 @@ def test_replies_take_the_reverse_and_devices_follow_from_both_sides():
     job = {"a": Declared(1, [], {"b": {GPU0: GPU1, CPU: GPU0}}), "b": Declared(2, [], {}), "c": Declared(8, [], {})}
     devices.check(job, complete=True)
     assert devices.plan(job["a"], {}).devices == [GPU0]
-    assert devices.plan(job["b"], {"a": job["a"].maps["b"]}) == devices.Plan(
+    assert devices.plan(job["b"], {"a": job["a"].maps["b"]}) == devices.DevicePlan(
         [GPU0, GPU1], {}, {"a": {GPU1: GPU0, GPU0: CPU}}
     )
-    assert devices.plan(job["c"], {}) == devices.Plan()
+    assert devices.plan(job["c"], {}) == devices.DevicePlan()
     assert devices.between_gpus(job["a"].maps["b"]) == {GPU0: GPU1}
 
 

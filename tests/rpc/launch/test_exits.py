@@ -138,14 +138,14 @@ def test_spawn_waits(folder, fails):
     assert (folder / "saved").exists()
 
 
-def fail_in_second_life(folder):
+def fail_in_second_incarnation(folder):
     if (folder / "crashed").exists() and not (folder / "saving").exists():
         save_at_exit(folder)
         raise KeyError
 
 
-def test_a_restart_waits_for_the_life_that_failed(folder):
-    with rpc.start_workers(["a"], max_restarts=2, on_start=functools.partial(fail_in_second_life, folder)):
+def test_a_restart_waits_for_the_incarnation_that_failed(folder):
+    with rpc.start_workers(["a"], max_restarts=2, on_start=functools.partial(fail_in_second_incarnation, folder)):
         path = rpc.service("path", "a", Path, (folder / "saved",))
         (folder / "crashed").touch()
         with pytest.raises(rpc.WorkerLostError):

@@ -12,21 +12,21 @@ from support import echo, eventually, has_exited, hold_the_gil, run_cell, suspen
 
 from farcall import rpc
 
-lives = []
+starts = []
 
 
-def note_life():
-    lives.append(rpc.rpc_sync("main", slow_call_back, (rpc.get_rank(),)))
+def record_start():
+    starts.append(rpc.rpc_sync("main", slow_call_back, (rpc.get_rank(),)))
 
 
 def slow_call_back(rank):
-    hold_the_gil(1.6 * (not lives))  # Long enough for a wait of another kind to let calls in.
-    lives.append(rank)
+    hold_the_gil(1.6 * (not starts))  # Long enough for a wait of another kind to let calls in.
+    starts.append(rank)
     return rpc.rpc_sync(rank, echo)
 
 
-def count_lives():
-    return len(lives)
+def count_starts():
+    return len(starts)
 
 
 def start_subprocess():
@@ -41,14 +41,14 @@ class Process:
 
 
 def test_a_worker_is_restarted_until_its_restarts_are_used_up(caplog):
-    with rpc.start_workers(["a"], max_restarts=2, on_start=note_life, unresponsive_timeout=3) as workers:
-        assert workers == rpc.workers()[1:] and rpc.rpc_sync("a", count_lives) == 1
+    with rpc.start_workers(["a"], max_restarts=2, on_start=record_start, unresponsive_timeout=3) as workers:
+        assert workers == rpc.workers()[1:] and rpc.rpc_sync("a", count_starts) == 1
         process = rpc.service("process", "a", Process)
         pid, *started = rpc.rpc_sync("a", start_subprocess)
         with pytest.raises(rpc.WorkerLostError):
             rpc.rpc_sync("a", os._exit, (7,))
         second = process.rpc_sync().pid()
-        assert second != pid and rpc.rpc_sync("a", count_lives) == 1
+        assert second != pid and rpc.rpc_sync("a", count_starts) == 1
         assert all(map(has_exited, started)) and "died (exit code 7). Restart 1 of 2 follows in 0.1 s" in caplog.text
         suspend(second)
         rpc.evict("a")
@@ -66,7 +66,7 @@ def act():
     rpc.lookup("never")
 
 
-def test_an_on_start_that_never_returns_holds_up_no_life_and_no_shutdown():
+def test_an_on_start_that_never_returns_holds_up_no_restart_and_no_shutdown():
     with rpc.start_workers(["a"], max_restarts=1, on_start=act):
         inbox = rpc.service("inbox", "main", rpc.Queue).rpc_sync()
         suspend(inbox.get())

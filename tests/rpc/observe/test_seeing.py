@@ -26,11 +26,11 @@ def test_stats_count_both_sides(farcall_job):
 
 
 def test_stats_stay_bounded():
-    tallies = call_stats.StatsByFunction()
+    stats = call_stats.StatsByFunction()
     for number in range(10_000):
-        tallies.of(b":f%d" % number).count(0.001, 0, 0, False)
-    assert len(tallies._by_label) < 1100 and len(tallies.summary()) == call_stats.MAX_FUNCTIONS + 1
-    assert sum(each["calls"] for each in tallies.summary().values()) == 10_000
+        stats.of(b":f%d" % number).count(0.001, 0, 0, False)
+    assert len(stats._by_label) < 1100 and len(stats.summary()) == call_stats.MAX_FUNCTIONS + 1
+    assert sum(each["calls"] for each in stats.summary().values()) == 10_000
 
 
 @pytest.mark.farcall_ranks(2)

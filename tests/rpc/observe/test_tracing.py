@@ -15,7 +15,7 @@ from farcall.rpc.observe.spans import STILL_OPEN, Delivery, Timeline
 FIELDS = {"M": {"args"}, "X": {"tid", "ts", "dur"}, "s": {"tid", "ts", "id"}, "f": {"tid", "ts", "id"}, "i": {"ts"}}
 
 
-def load(path):
+def read_trace(path):
     """Also checks what the format asks for: each kind's fields, slices that nest, and arrows with two ends."""
     events = json.loads(path.read_text())["traceEvents"]
     assert all({"name", "pid", *FIELDS[each["ph"]]} <= each.keys() and each.get("ts", 0) >= 0 for each in events)
@@ -32,14 +32,14 @@ def load(path):
 
 def calls(path):
     """The worker, the function and the outcome of each."""
-    events = load(path)
+    events = read_trace(path)
     names = {each["pid"]: each["args"]["name"] for each in events if each["name"] == "process_name"}
     found = [each for each in events if each["ph"] == "X" and "args" in each]
     return sorted((names[each["pid"]], each["name"], each["args"].get("outcome", "")) for each in found)
 
 
 def marks(path):
-    return [each["name"] for each in load(path) if each["ph"] == "i"]
+    return [each["name"] for each in read_trace(path) if each["ph"] == "i"]
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_trace_has_aligned_slices_phases_and_arrows(farcall_job, tmp_path):
         rpc.wait_all([rpc.rpc_async(1, relay) for _ in range(2)])
         with pytest.raises(rpc.RpcError, match="already tracing"), rpc.trace(tmp_path / "other.json"):
             pass
-    events = load(tmp_path / "run.json")
+    events = read_trace(tmp_path / "run.json")
     assert {each["args"]["name"] for each in events if each["name"] == "process_name"} == {
         f"worker{n}" for n in range(3)
     }
@@ -120,7 +120,7 @@ def has_delivered(name, condition):
     return any(each.name == name and each._numbers and condition(each.spans()) for each in timelines)
 
 
-def test_what_a_worker_did_before_it_died_is_kept_apart_from_its_next_life(farcall_job, path):
+def test_what_a_worker_did_before_it_died_is_kept_apart_from_its_next_incarnation(farcall_job, path):
     with rpc.trace(path):
         stuck = rpc.rpc_async(1, wait_event, ("never",))
         eventually(lambda: has_delivered("worker1", bool))
@@ -132,7 +132,7 @@ def test_what_a_worker_did_before_it_died_is_kept_apart_from_its_next_life(farca
         ("worker1", "support.wait_event", STILL_OPEN),
     ]
     assert [each.partition(":")[0] for each in marks(path)] == ["lost", "joined"]
-    assert all(each["ts"] < 60e6 for each in load(path) if "ts" in each)
+    assert all(each["ts"] < 60e6 for each in read_trace(path) if "ts" in each)
 
 
 @pytest.mark.farcall(world_size=3)

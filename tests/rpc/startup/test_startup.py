@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -11,7 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import echo, eventually, free_port, run_script, set_event, wait_event
+from support import echo, eventually, free_port, listening_ports, run_script, set_event, wait_event
 
 from farcall import rpc
 from farcall.backends.net import network
@@ -291,6 +292,48 @@ def test_ctrl_c_ends_the_wait_for_ranks(processes, url):
     assert isinstance(waiting.result(), KeyboardInterrupt)
 
 
+def signal_another_thread(url):
+    """That wakes no sleep of the main thread's, and neither does a signal that comes just before the sleep begins."""
+
+    def interrupt():
+        eventually(lambda: is_listening(url))
+        signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    ring(0, 2, url)
+
+
+def test_ctrl_c_that_does_not_wake_the_main_thread_ends_the_wait_for_ranks(processes, url):
+    assert isinstance(processes.start(signal_another_thread, url).result(), KeyboardInterrupt)
+
+
+def interrupt_at(url, functions):
+    """Starts and shuts down with Ctrl-C at the call of each function in turn. Returns what each attempt left behind."""
+    leftovers = []
+    for function in ["nothing", *functions]:
+
+        def hook(frame, event, _, function=function):
+            if event == "call" and frame.f_code.co_qualname == function:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(hook)
+        with contextlib.nullcontext() if function == "nothing" else pytest.raises(KeyboardInterrupt):
+            rpc.init_rpc("w0", rank=0, world_size=1, init_method=url)
+            rpc.shutdown()
+        sys.setprofile(None)
+        eventually(lambda: threading.active_count() == 1)
+        leftovers.append((rpc._is_current_rpc_agent_set(), is_listening(url), listening_ports()))
+    return leftovers
+
+
+def test_ctrl_c_in_a_step_of_starting_or_closing_leaves_nothing_behind(job, url):
+    starting = ["Registry.__init__", "Thread.start", "Agent.__init__", "Agent._greet", "LossRecorder.start"]
+    closing = ["Session.finish", "Registry.close", "_close", "Session.close", "Agent.close", "Extensions.close"]
+    leftovers = job.start(interrupt_at, url, starting + closing).result()
+    assert leftovers == [(False, False, [])] * (1 + len(starting + closing))
+
+
 def survivor(rank, url):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=3, init_method=url)
     eventually(lambda: len(rpc.workers()) == 2)
@@ -367,7 +410,7 @@ def test_a_shutdown_that_times_out_says_whom_it_waited_for():
 def test_a_shutdown_that_waits_keeps_saying_for_what():
     timing.PROGRESS_REPORT, messages = 0.05, []
 
-    def note(record):
+    def keep_message(record):
         messages.append(record.getMessage())
         if len(messages) == 2:
             set_event("slow")
@@ -375,7 +418,7 @@ def test_a_shutdown_that_waits_keeps_saying_for_what():
     if rpc.get_rank() == 0:
         rpc.rpc_async(1, wait_event, ("slow",))
     else:
-        logging.getLogger("farcall").addFilter(note)
+        logging.getLogger("farcall").addFilter(keep_message)
         rpc.shutdown()
         assert messages[1] == "shutdown on 'worker1' is waiting for support.wait_event (called by 'worker0') here."
 

@@ -1,4 +1,4 @@
-"""A launcher's end of the notices. Store calls block, so a thread of its own makes them."""
+"""Posts and reads a launcher's notices in the store. Store calls block, so a thread of its own makes them."""
 
 from __future__ import annotations
 
@@ -15,21 +15,25 @@ from farcall.rpc.protocol import notices
 from farcall.rpc.startup.store import Location, OpenStore
 
 
-class Noticeboard:
+class NoticeExchange:
     def __init__(self, location: Location, secret: bytes, launcher: str, on_news: Callable[[], None]) -> None:
-        self._location, self._secret, self._launcher, self._on_news = location, secret, launcher, on_news
+        self._location = location
+        self._secret = secret
+        self._launcher = launcher
+        self._on_news = on_news
         self.losses: deque[notices.Loss] = deque()
         self.cut_off_at = 0.0  # When it last had an answer from the store after a long silence.
         self._ended: deque[str] = deque()
         self._seen: set[bytes] = set()
         self._answered_at = timing.NEVER
-        self._alarm, self._is_closed = Wakeup(), False
-        self._thread = threading.Thread(target=self._run, name="farcall-noticeboard", daemon=True)
+        self._wakeup = Wakeup()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="farcall-notices", daemon=True)
         self._thread.start()
 
     def post_end(self, name: str) -> None:
         self._ended.append(name)
-        self._alarm.wake()
+        self._wakeup.wake()
 
     def _run(self) -> None:
         opened = None
@@ -44,14 +48,15 @@ class Noticeboard:
                 opened = None
             if is_last:
                 return
-            self._alarm.sleep(timing.ASK_LAUNCHER)
+            self._wakeup.sleep(timing.ASK_LAUNCHER)
 
     def _exchange(self, store: dist.Store) -> None:
         while self._ended:
             notices.post_end(store, self._secret, self._launcher, self._ended[0])
             self._ended.popleft()
         fresh = notices.losses(store, self._secret, self._launcher, self._seen)
-        if (now := monotonic()) - self._answered_at > timing.CUT_OFF:
+        now = monotonic()
+        if now - self._answered_at > timing.CUT_OFF:
             self.cut_off_at = now
         self._answered_at = now
         if fresh:
@@ -60,5 +65,5 @@ class Noticeboard:
 
     def close(self) -> None:
         self._is_closed = True
-        self._alarm.wake()
-        self._thread.join(timing.STORE_LAST_WRITE)
+        self._wakeup.wake()
+        self._thread.join(timing.STORE_ANSWER)
