@@ -103,7 +103,7 @@ $(ECOSYSTEM_VENV)/.farcall-ready: pyproject.toml constraints.txt benchmarks/ecos
 
 # For a machine with a GPU and no network. It installs nothing, and goes on without the extension if that does not build.
 gpu:
-	$(PYTHON) -c 'import torch, cloudpickle, cryptography, matplotlib, psutil, pytest_timeout, sklearn, tqdm; torch.cuda.init()'
+	$(PYTHON) -c 'import torch, cloudpickle, cryptography, matplotlib, mypy_extensions, psutil, pytest_timeout, sklearn, tqdm; torch.cuda.init()'
 	$(call lay_out,$(UNINSTALLED))
 	-$(call compile,$(UNINSTALLED),$(PYTHON),$(CC) -O3)
 	PYTHONPATH=$(abspath $(dir $(UNINSTALLED)))$${PYTHONPATH:+:$$PYTHONPATH} \
@@ -130,5 +130,5 @@ gpu-standin: $(STANDIN_VENV)/.farcall-ready
 
 $(STANDIN_VENV)/.farcall-ready:
 	$(PYTHON) -m venv $(STANDIN_VENV)
-	$(STANDIN_VENV)/bin/pip install --quiet torch==2.11.0 numpy cloudpickle cryptography matplotlib psutil pytest-timeout scikit-learn tqdm
+	$(STANDIN_VENV)/bin/pip install --quiet torch==2.11.0 numpy cloudpickle cryptography matplotlib mypy-extensions psutil pytest-timeout scikit-learn tqdm
 	touch $@

@@ -15,7 +15,7 @@ from .datapath.outbox import NoRoomError
 from .datapath.shared import SharedMemory
 from .datapath.sockets import Sockets
 from .net.handshake import SYNC
-from .net.mesh import Link
+from .net.mesh import PeerLink
 from .net.noise import Ciphers
 from .net.poller import Poller
 from .net.spinner import Spinner
@@ -168,7 +168,7 @@ class DirectBackend(Backend):
 
     def _route(
         self,
-        link: Link,
+        link: PeerLink,
         head: bytes,
         parts: Any,
         carried_from: float,

@@ -20,6 +20,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Final
 
+from . import timing
+
 _builtin: Final[Any] = importlib.import_module("_signal")
 _set_handler: Final = _builtin.signal
 _get_handler: Final = _builtin.getsignal
@@ -154,7 +156,10 @@ def pass_on(error: BaseException) -> None:
 
 
 def wait_interruptibly(wait: Callable[[float], object], timeout: float) -> None:
-    """Call `wait(timeout)` in an `Allowed` block."""
+    """Call `wait(timeout)` in an `Allowed` block. It may end early."""
+    # A signal does not end a sleep if it comes just before it, or goes to another thread. So each sleep is short.
+    if _is_main_thread():
+        timeout = min(timeout, timing.INTERRUPT_DELAY)
     with Allowed():
         _notice_signals()
         wait(timeout)

@@ -23,8 +23,8 @@ READ_AFTER_SHORTAGE = 0.01
 # Buffers and shared memory stay warm across the pauses of a training step, and are returned after a longer one.
 IDLE_MEMORY = 2.0
 
-# A thread that waits for a lock notices Ctrl-C within this time.
-INTERRUPT_DELAY = 0.05
+# A wait that Ctrl-C has not ended at once notices it within this time.
+INTERRUPT_DELAY = 0.25
 
 # Closing must be prompt. It gives the last small frames, and the carrier's responses, this long.
 LAST_WRITES = 0.25

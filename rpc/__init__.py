@@ -9,7 +9,16 @@ from .api import _get_current_rpc_agent as _get_current_rpc_agent
 from .api import _is_current_rpc_agent_set as _is_current_rpc_agent_set
 from .api import _rref_context_get_debug_info as _rref_context_get_debug_info
 from .api import _set_rpc_timeout as _set_rpc_timeout
-from .api import get_rpc_timeout, get_worker_info, init_rpc, is_available, remote, rpc_async, rpc_sync, shutdown
+from .api import (
+    get_rpc_timeout,
+    get_worker_info,
+    init_rpc,
+    is_available,
+    remote,
+    rpc_async,
+    rpc_sync,
+    shutdown,
+)
 from .core.calls.current_call import CurrentCall
 from .errors import (
     ClosedError,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from farcall.backends import forks
 from farcall.backends.interrupts import Allowed, CriticalSection, Deferred
 from farcall.rref.handle import RRef
 
@@ -93,7 +93,7 @@ def _join(
             _replace_session(session)
             current.absence = NOT_INITIALIZED
             session.agent.dispatcher.on_question = inspection.inspector().answer
-            session.agent.extensions.get(hosting.Host)
+            session.agent.extensions.get(hosting.ServiceHost)
             session.start()
             with Allowed():  # A Ctrl-C that is pending undoes the start, so that the program can try again.
                 pass
@@ -182,7 +182,7 @@ def _disown() -> None:
 
 
 _inherited: list[lifecycle.Session] = []  # Kept, since destructors in a child could disturb the parent.
-os.register_at_fork(after_in_child=_disown)
+forks.in_child.append(_disown)
 
 
 def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
@@ -244,4 +244,4 @@ def _current_handles() -> Handles:
     return agent.handles
 
 
-RRef._current_home = staticmethod(_current_handles)
+RRef._current_runtime = staticmethod(_current_handles)

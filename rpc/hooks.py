@@ -22,7 +22,7 @@ from .core.calls.bookkeeping import bookkeeping, prompt
 from .core.handles import Backward, Handles
 from .observe.outside import advertised_address, inspect_job
 from .options import RpcBackendOptions, Seconds, to_seconds
-from .protocol.notes import Notify
+from .protocol.messages import Notify
 from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, baggage
 from .runtime.waited_lock import WaitedLock

@@ -45,7 +45,7 @@ def switch_to(streams: Iterable[cuda.Stream]) -> None:
             cuda.set_stream(stream)
 
 
-class Using:
+class UsingStreams:
     def __init__(self, streams: Iterable[cuda.Stream] = ()) -> None:
         self._streams = streams
 
@@ -164,7 +164,7 @@ def on_default_streams(function: Callable[P, T]) -> Callable[P, T]:
         if not (cuda._initialized and current()):
             return function(*args, **kwargs)
         before = Marks()
-        with Using():
+        with UsingStreams():
             before.follow((args, kwargs))
             result = function(*args, **kwargs)
             after = Marks()

@@ -12,7 +12,7 @@ UNSET_TIMEOUT = -1.0
 DEFAULT_PREFETCH = 8
 
 
-class Home(Protocol):
+class RRefRuntime(Protocol):
     """What a handle needs of the agent that made it."""
 
     def adopt(self, handle: RRef[Any], value: object) -> None: ...
@@ -38,11 +38,11 @@ class RRef(Generic[T]):
     """
 
     __slots__ = (
-        "__dict__", "__weakref__", "_claim", "_creation", "_home", "_id", "_lifeline", "_methods", "_owner", "_slot",
+        "__dict__", "__weakref__", "_claim", "_creation", "_id", "_lifeline", "_methods", "_owner", "_runtime", "_slot",
     )  # fmt: skip
-    _current_home: ClassVar[Callable[[], Home]]
+    _current_runtime: ClassVar[Callable[[], RRefRuntime]]
 
-    _home: Home
+    _runtime: RRefRuntime
     _id: int
     _owner: int
     _slot: Any  # Holds the value on the owner. It is None on other workers.
@@ -52,15 +52,15 @@ class RRef(Generic[T]):
     _methods: Any  # On that worker too, the code from a notebook that the value may use.
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
-        RRef._current_home().adopt(self, value)
+        RRef._current_runtime().adopt(self, value)
 
     @classmethod
     def _unbound(cls) -> Self:
         """A handle that the caller must `_bind` next."""
         return cls.__new__(cls)
 
-    def _bind(self, home: Home, ref: int, owner: int, slot: Any) -> Self:
-        self._home = home
+    def _bind(self, runtime: RRefRuntime, ref: int, owner: int, slot: Any) -> Self:
+        self._runtime = runtime
         self._id = ref
         self._owner = owner
         self._slot = slot
@@ -73,18 +73,18 @@ class RRef(Generic[T]):
 
     def owner(self) -> Any:
         """The owner's `WorkerInfo`."""
-        return self._home.owner_of(self)
+        return self._runtime.owner_of(self)
 
     def owner_name(self) -> str:
         return str(self.owner().name)
 
     def confirmed_by_owner(self) -> bool:
         """Whether the owner knows that this worker holds the reference."""
-        return self._home.is_confirmed(self)
+        return self._runtime.is_confirmed(self)
 
     def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
         """Wait for the value and return a copy of it; on the owner, the value itself."""
-        value: T = self._home.fetch(self, timeout)
+        value: T = self._runtime.fetch(self, timeout)
         return value
 
     def local_value(self) -> T:
@@ -114,28 +114,28 @@ class RRef(Generic[T]):
 
     def _call_method(self, how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any) -> Any:
         if how == "stream":
-            return self._home.start_stream(self, name, args, kwargs, option)
-        return self._home.call_method(self, how, name, args, kwargs, option)
+            return self._runtime.start_stream(self, name, args, kwargs, option)
+        return self._runtime.call_method(self, how, name, args, kwargs, option)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Run a backward pass from the value, which must be a scalar tensor."""
-        self._home.backward(self, dist_autograd_ctx_id, retain_graph)
+        self._runtime.backward(self, dist_autograd_ctx_id, retain_graph)
 
     def _get_future(self) -> Any:
-        return self._home.creation_of(self)
+        return self._runtime.creation_of(self)
 
     def _get_type(self, timeout: float = UNSET_TIMEOUT, blocking: bool = True) -> Any:
-        future = self._home.type_of(self, timeout)
+        future = self._runtime.type_of(self, timeout)
         return future.wait() if blocking else future
 
     def __await__(self) -> Generator[Any, None, T]:
-        steps: Generator[Any, None, T] = self._home.fetch_async(self).__await__()
+        steps: Generator[Any, None, T] = self._runtime.fetch_async(self).__await__()
         return steps
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RRef):
             return NotImplemented
-        return self._id == other._id and self._home is other._home  # The next job uses the ids again.
+        return self._id == other._id and self._runtime is other._runtime  # The next job uses the ids again.
 
     def __hash__(self) -> int:
         return self._id

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .notes import Abort, Drop, Fence, Fenced, Held, Hold, LedgerMessage, Unpin
+from .messages import Abort, Drop, Fence, Fenced, Held, Hold, LedgerMessage, Unpin
 
 ID_BITS = 44
 
@@ -27,7 +27,7 @@ def creator_of(ref: int) -> int:
     return ref >> ID_BITS
 
 
-class Ticket(NamedTuple):
+class RefTicket(NamedTuple):
     """A reference on its way."""
 
     ref: int
@@ -133,7 +133,7 @@ class Ledger:
         """Like `expect`, but the entry stays only if the creation is still to come, or the value is held."""
         self._free_if_unused(ref, self.expect(ref))
 
-    def send(self, ticket: Ticket, to: int) -> None:
+    def send(self, ticket: RefTicket, to: int) -> None:
         """Pin a reference that this worker has a handle to, under a number that it has not used before."""
         ref, owner, pin = ticket
         if owner == self._me:
@@ -160,7 +160,7 @@ class Ledger:
             share.pins -= 1
             self._drop_if_unused(ref, share)
 
-    def receive(self, ticket: Ticket, sender: int) -> None:
+    def receive(self, ticket: RefTicket, sender: int) -> None:
         """A reference arrived from a live worker, and becomes a handle."""
         ref, owner, pin = ticket
         if owner == self._me:

@@ -12,7 +12,7 @@ MAX_BATCH = 4096
 
 class ControlBatch(NamedTuple):
     first: int  # The number of its first message.
-    notes: list[Any]
+    messages: list[Any]
     received: int  # How many messages its sender has received in the other direction.
 
 
@@ -25,7 +25,7 @@ class _PeerQueue:
     early: dict[int, Any] = field(default_factory=dict)  # Messages that have overtaken others, by number.
 
 
-class Mailbox:
+class ControlMailbox:
     def __init__(self) -> None:
         self._queues: defaultdict[int, _PeerQueue] = defaultdict(_PeerQueue)
         self.due: set[int] = set()  # The peers that are owed messages or an acknowledgement.
@@ -66,13 +66,13 @@ class Mailbox:
         queue.sent = max(queue.sent, queue.acknowledged)
         if not queue.unacknowledged:
             self._unsettled.discard(peer)
-        if not batch.notes:
+        if not batch.messages:
             return []
         self.due.add(peer)
         if batch.first == queue.received and not queue.early:
-            queue.received += len(batch.notes)
-            return batch.notes
-        for number, message in enumerate(batch.notes, batch.first):
+            queue.received += len(batch.messages)
+            return batch.messages
+        for number, message in enumerate(batch.messages, batch.first):
             if number >= queue.received:
                 queue.early[number] = message
         ready = []

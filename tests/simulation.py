@@ -13,13 +13,13 @@ from collections import Counter, deque
 
 import torch.distributed as dist
 
-from farcall.rpc.protocol.control import Control, PeerLost, Watch
+from farcall.rpc.protocol.control import Control, PeerLost, WatchPeer
 from farcall.rpc.protocol.directory import CLAIM, RELEASE, UPDATE
-from farcall.rpc.protocol.notes import Entry
+from farcall.rpc.protocol.messages import ServiceEntry
 from farcall.rpc.protocol.records import Record
 from farcall.rpc.protocol.rendezvous import Rendezvous
 from farcall.rpc.protocol.termination import CLOSING, FINISHED, GATHERING, RELEASING, SERVING
-from farcall.rref.ledger import Ticket, make_id
+from farcall.rref.ledger import RefTicket, make_id
 
 
 class BrokenPromiseError(AssertionError):
@@ -57,7 +57,7 @@ class Worker:
     def follow(self):
         instructions, self.control.instructions = self.control.instructions, []
         for each in instructions:
-            if isinstance(each, Watch):
+            if isinstance(each, WatchPeer):
                 self.world.link(self.uid, each.peer)
             elif isinstance(each, PeerLost):
                 self.calls = {number: call for number, call in self.calls.items() if call[0] != each.peer}
@@ -86,7 +86,7 @@ class Worker:
 
     def follow_name_requests(self):
         directory, world = self.control.directory, self.world
-        while number := next((each for each in self.name_requests if each not in directory.wishes), 0):
+        while number := next((each for each in self.name_requests if each not in directory.requests), 0):
             kind, entry, witnesses = self.name_requests.pop(number)
             found = directory.entries.get(entry.name)
             if kind == CLAIM and found == entry:
@@ -99,7 +99,7 @@ class Worker:
                 promise(found is None or found.id != entry.id, "a closed service kept its name")
 
     def request_name_change(self, kind, entry):
-        self.name_requests[self.control.wish(kind, entry)] = kind, entry, self.world.serving()
+        self.name_requests[self.control.request_name_change(kind, entry)] = kind, entry, self.world.serving()
 
     def change_names(self):
         name = self.world.rng.choice("ab")
@@ -108,12 +108,14 @@ class Worker:
             self.request_name_change(RELEASE, entry)
         else:
             self.count += 1
-            self.request_name_change(CLAIM, Entry(name, make_id(self.uid, self.count), f"worker{self.uid}", self.uid))
+            self.request_name_change(
+                CLAIM, ServiceEntry(name, make_id(self.uid, self.count), f"worker{self.uid}", self.uid)
+            )
 
     def tickets(self, to):
         rng = self.world.rng
         chosen = rng.sample(self.handles, min(len(self.handles), rng.choice((0, 1, 1, 2))))
-        tickets = [Ticket(ref, owner, next(self.pins)) for ref, owner in chosen]
+        tickets = [RefTicket(ref, owner, next(self.pins)) for ref, owner in chosen]
         for ticket in tickets:
             self.ledger.send(ticket, to)
         return tickets
@@ -392,7 +394,7 @@ class World:
         """At rest. A name is promised to outlive any one of the workers that were there while it was asked for."""
         first = next(iter(self.workers.values())).control.directory
         promise(directory.entries == first.entries, "workers disagree on the names")
-        promise(not directory.wishes, "a request for a name was never granted")
+        promise(not directory.requests, "a request for a name was never granted")
         promise(not any(each.is_new for each in directory.entries.values()), "a dead worker's claim kept a name")
         for entry, witnesses in self.services.items():
             if entry.id not in self.closing and len(witnesses - (self.workers.keys() - self.evicted)) <= 1 < len(

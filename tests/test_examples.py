@@ -169,7 +169,8 @@ def test_impala_learns_with_one_actor_killed_and_one_stopped(start: Start, tmp_p
     killed.kill()
     stopped.suspend()
     assert program.wait() == 0
-    assert "unresponsive_timeout)). Restart 1" in program.output and "Traceback" not in program.output
+    assert "unresponsive_timeout)). Restart 1" in program.output
+    assert "Traceback" not in program.output
     check_saved(tmp_path, reached=True)
 
 
@@ -182,7 +183,8 @@ def test_shards_resume_from_their_checkpoints_unless_those_are_damaged(start: St
     program.expect_progress()
     program.process.kill()
     resumed = start(*command, backend="direct")
-    assert resumed.wait() == 0 and re.search(r"Resuming from .* at step [1-9]", resumed.output)
+    assert resumed.wait() == 0
+    assert re.search(r"Resuming from .* at step [1-9]", resumed.output)
     check_saved(tmp_path, reached=True)
 
     [checkpoint] = tmp_path.glob("*.ckpt")
@@ -190,7 +192,9 @@ def test_shards_resume_from_their_checkpoints_unless_those_are_damaged(start: St
     damaged[len(damaged) // 2] ^= 1
     checkpoint.write_bytes(damaged)
     refused = start(*command, backend="direct")
-    assert refused.wait() == 1 and f"{checkpoint} is damaged" in refused.output and "Traceback" not in refused.output
+    assert refused.wait() == 1
+    assert f"{checkpoint} is damaged" in refused.output
+    assert "Traceback" not in refused.output
     assert checkpoint.read_bytes() == damaged
 
 

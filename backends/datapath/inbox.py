@@ -7,18 +7,19 @@ lies, so that no tensor ever depends on another process.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from farcall.backends.interrupts import Deferred
+from farcall.backends import forks
 from farcall.backends.locks import critical
 from farcall.backends.net.errors import ProtocolError
 
@@ -192,14 +193,12 @@ _open_inboxes: set[ArenaInbox] = set()
 _made_private: list[weakref.ref[mmap.mmap]] = []
 
 
-def _make_all_private() -> None:
-    with Deferred():
+@contextlib.contextmanager
+def _all_private() -> Iterator[None]:
+    with ArenaInbox.lock:
         for inbox in list(_open_inboxes):
             inbox.make_private(False)
+        yield
 
 
-# The later hook runs first.
-os.register_at_fork(before=_make_all_private)
-os.register_at_fork(
-    before=ArenaInbox.lock.acquire, after_in_parent=ArenaInbox.lock.release, after_in_child=ArenaInbox.lock.release
-)
+forks.around.append(_all_private)

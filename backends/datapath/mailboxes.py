@@ -53,7 +53,7 @@ class Mailboxes(Rings):
         allowance = 0.0 if spinner is None else spinner.allowance
         is_readable, has_missed = compiled.extension.await_mail(self._open, fd, allowance, timing.DISPLACED)
         if spinner is not None:
-            spinner.note(has_missed)
+            spinner.record(has_missed)
         return is_readable
 
     def collect(self) -> bool:

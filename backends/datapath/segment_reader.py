@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from farcall.backends import timing
+from farcall.backends import forks, timing
 from farcall.backends.locks import locked
 
 from . import arena
@@ -150,6 +152,15 @@ class SegmentReader:
         self._views = []
 
 
+@contextlib.contextmanager
+def _counting_forks() -> Iterator[None]:
+    _forks_begun.append(None)
+    try:
+        yield
+    finally:
+        _forks_ended.append(None)
+
+
 def _close_in_child() -> None:
     for reader in list(_readers):
         reader.close()
@@ -157,8 +168,5 @@ def _close_in_child() -> None:
 
 
 _readers: weakref.WeakSet[SegmentReader] = weakref.WeakSet()
-os.register_at_fork(
-    before=lambda: _forks_begun.append(None),
-    after_in_parent=lambda: _forks_ended.append(None),
-    after_in_child=_close_in_child,
-)
+forks.around.append(_counting_forks)
+forks.in_child.append(_close_in_child)

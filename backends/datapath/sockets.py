@@ -9,10 +9,10 @@ from typing import Final
 from farcall.backends import interrupts, timing
 from farcall.backends.base import Frame, Identity, Receiver, Settings
 from farcall.backends.interrupts import CriticalSection
+from farcall.backends.net.connector import Offers
 from farcall.backends.net.errors import ProtocolError, unreadable
-from farcall.backends.net.greeter import Offers
 from farcall.backends.net.handshake import BULK, MAIN, SYNC
-from farcall.backends.net.mesh import Channel, Link, Mesh
+from farcall.backends.net.mesh import Channel, Mesh, PeerLink
 from farcall.backends.net.poller import Poller
 from farcall.backends.net.spinner import Spinner
 
@@ -54,7 +54,7 @@ class Sockets:
         self._receiver = receiver
         self.mesh.start(identity)
 
-    def _new_channel(self, link: Link, role: str, is_dialled: bool, on_broken: Callable[[str], None]) -> Channel:
+    def _new_channel(self, link: PeerLink, role: str, is_dialled: bool, on_broken: Callable[[str], None]) -> Channel:
         if role == BULK:
             deliver_bulk = partial(self._deliver_bulk, link.peer)
             return BulkConnection(self._settings, self._poller, self._pool, deliver_bulk, on_broken)
@@ -74,12 +74,12 @@ class Sockets:
 
     # Sending.
 
-    def write(self, link: Link, frame: bytes, more: bool) -> None:
+    def write(self, link: PeerLink, frame: bytes, more: bool) -> None:
         """Send a small frame. If it is held back, the polling thread is woken, and flushes before it polls again."""
         if self._write_or_hold_back(link, frame, more):
             self._poller.wake()
 
-    def _write_or_hold_back(self, link: Link, frame: bytes, more: bool) -> bool:
+    def _write_or_hold_back(self, link: PeerLink, frame: bytes, more: bool) -> bool:
         """Returns whether this is the first frame that is held back since the last flush."""
         box = self.mailboxes.by_peer.get(link.peer)
         if box is not None and box.post(frame):
@@ -97,13 +97,13 @@ class Sockets:
             self._held_back[connection] = None
             return True
 
-    def answer(self, link: Link, frame: bytes, more: bool) -> None:
+    def answer(self, link: PeerLink, frame: bytes, more: bool) -> None:
         """Like `write`, for a reply. A thread that holds a reply back flushes it itself."""
         box = self.mailboxes.by_peer.get(link.peer)
         if box is None or not box.answer(frame):
             self._write_or_hold_back(link, frame, more)
 
-    def turn_away(self, link: Link, head: bytes) -> None:
+    def turn_away(self, link: PeerLink, head: bytes) -> None:
         """The reply with this head takes another route, so nobody must wait for it at a reply slot."""
         box = self.mailboxes.by_peer.get(link.peer)
         if box is not None:
@@ -116,10 +116,10 @@ class Sockets:
                     self._held_back.pop(connection, None)
                     connection.flush()
 
-    def send_bulk(self, link: Link, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
+    def send_bulk(self, link: PeerLink, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
         self.mesh.connection(link, BULK).send(head, parts, deadline)
 
-    def round_trip(self, link: Link, request: bytes, deadline: float) -> Frame | None:
+    def round_trip(self, link: PeerLink, request: bytes, deadline: float) -> Frame | None:
         """Send a small request, and return its reply if this thread can read that in time."""
         try:
             reply = self._send_and_read(link, request, deadline)
@@ -128,14 +128,14 @@ class Sockets:
             self._on_unreadable(link.peer, error)
             return None
 
-    def _send_and_read(self, link: Link, request: bytes, deadline: float) -> RawFrame | None:
+    def _send_and_read(self, link: PeerLink, request: bytes, deadline: float) -> RawFrame | None:
         box = self.mailboxes.by_peer.get(link.peer)
         if box is not None:
             signals = interrupts.of_this_thread().pending
             answer = box.round_trip(request, self._spinner.allowance, timing.DISPLACED, deadline, signals)
             if answer is not None:
                 reply, has_missed = answer
-                self._spinner.note(has_missed)
+                self._spinner.record(has_missed)
                 return reply
         try:
             connection: SyncConnection = link.idle_connections.pop()
@@ -153,7 +153,7 @@ class Sockets:
         has_missed = False
         if self._spinner.allowance:
             reply, has_missed = box.poll_for_reply(wire.bare(head), self._spinner.allowance, timing.DISPLACED, is_over)
-        self._spinner.note(has_missed)
+        self._spinner.record(has_missed)
         return None if reply is None else (reply[0], ())
 
     # Receiving.

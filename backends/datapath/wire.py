@@ -58,7 +58,9 @@ def read_table(rest: bytes, limits: Settings) -> Table:
     if not 0 < parts <= limits.max_parts or blocks > parts or end > len(rest):
         raise ProtocolError(f"a table of {len(rest)} bytes claims {parts} parts in {blocks} blocks")
     numbers = struct.unpack_from(f"<{parts + blocks}Q", rest, _COUNTS.size)
-    if (total := sum(sizes := numbers[:parts])) > limits.max_message_bytes:
+    sizes = numbers[:parts]
+    total = sum(sizes)
+    if total > limits.max_message_bytes:
         raise ProtocolError(f"a frame claims {total} bytes, which is over max_message_bytes")
     return Table(sizes, numbers[parts:], memoryview(rest)[end:])
 
@@ -120,7 +122,8 @@ class BulkReader:
     """Reads nothing ahead, so that parts go straight into their own memory. Read into `targets`, and call `filled`."""
 
     def __init__(self, limits: Settings, allocate: Allocate) -> None:
-        self._limits, self._allocate = limits, allocate
+        self._limits = limits
+        self._allocate = allocate
         self._steps = _read_bulk_frame(limits, allocate)
         self._unfilled = next(self._steps)  # Last first.
 

@@ -19,7 +19,7 @@ from farcall.backends.base import OBSERVER, Contact, Identity, Settings
 from farcall.backends.interrupts import CriticalSection
 from farcall.backends.locks import critical
 
-from .greeter import Connector, Offers
+from .connector import Connector, Offers
 from .handshake import MAIN, PROBE, WATCH
 from .poller import Poller, Socket
 
@@ -38,7 +38,7 @@ class Channel(Protocol):
     def close(self) -> None: ...
 
 
-class Link:
+class PeerLink:
     """All the connections to one peer."""
 
     def __init__(self, peer: int) -> None:
@@ -56,7 +56,7 @@ class Link:
 
 
 # Is given the link, the role, whether this end dials, and what to call when the connection breaks.
-NewChannel = Callable[[Link, str, bool, Callable[[str], None]], Channel]
+NewChannel = Callable[[PeerLink, str, bool, Callable[[str], None]], Channel]
 
 
 class Mesh:
@@ -77,7 +77,7 @@ class Mesh:
         self._on_released = on_released
         self._on_denied = on_denied
         self.lock = threading.RLock()  # Guards `links`, `_dropped` and each link's connections.
-        self.links: dict[int, Link] = {}
+        self.links: dict[int, PeerLink] = {}
         self._dropped: set[int] = set()
         self._observers: set[Channel] = set()
         self._connector = Connector(settings, poller, offers, self)
@@ -98,10 +98,10 @@ class Mesh:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
 
     @critical
-    def link_of(self, peer: int) -> Link | None:
+    def link_of(self, peer: int) -> PeerLink | None:
         """None for a peer that is lost, and for an observer."""
         if peer not in self.links and peer not in self._dropped and peer != OBSERVER:
-            self.links[peer] = Link(peer)
+            self.links[peer] = PeerLink(peer)
         return self.links.get(peer)
 
     def is_dropped(self, peer: int) -> bool:
@@ -122,25 +122,25 @@ class Mesh:
         if link is not None:
             self.connection(link, WATCH)
 
-    def connection(self, link: Link, role: str) -> Any:
+    def connection(self, link: PeerLink, role: str) -> Any:
         """The link's connection for a role, dialled if there is none."""
         return link.by_role.get(role) or self._dial_if_missing(link, role)
 
     @critical
-    def _dial_if_missing(self, link: Link, role: str) -> Any:
+    def _dial_if_missing(self, link: PeerLink, role: str) -> Any:
         for needed in (WATCH, role):
             if needed not in link.by_role:
                 link.by_role[needed] = self._dial(link, needed)
         return link.by_role[role]
 
     @critical
-    def dial_another(self, link: Link, role: str, most: int) -> None:
+    def dial_another(self, link: PeerLink, role: str, most: int) -> None:
         """Does nothing while an earlier one is still connecting."""
         dialled = [each for each in link.dialled if each.role == role]
         if len(dialled) < most and all(each.sock is not None for each in dialled):
             self._dial(link, role)
 
-    def _dial(self, link: Link, role: str) -> Channel:
+    def _dial(self, link: PeerLink, role: str) -> Channel:
         failed = partial(self.broken, link)
         channel = self._new_channel(link, role, True, failed)
         link.dialled.append(channel)
@@ -152,7 +152,7 @@ class Mesh:
         return channel
 
     @staticmethod
-    def _opened(link: Link, channel: Channel, sock: Socket) -> None:
+    def _opened(link: PeerLink, channel: Channel, sock: Socket) -> None:
         if link.is_ending:
             sock.close()
         else:
@@ -177,11 +177,11 @@ class Mesh:
             self._observers.discard(channel)
             channel.close()
 
-        channel = self._new_channel(Link(OBSERVER), PROBE, False, hung_up)
+        channel = self._new_channel(PeerLink(OBSERVER), PROBE, False, hung_up)
         self._observers.add(channel)
         channel.attach(sock)
 
-    def broken(self, link: Link, reason: str) -> None:
+    def broken(self, link: PeerLink, reason: str) -> None:
         """Runs on the polling thread."""
         if link.is_ending:
             return
@@ -209,7 +209,7 @@ class Mesh:
         self._poller.soon(partial(self._release, link))
         return True
 
-    def _release(self, link: Link) -> None:
+    def _release(self, link: PeerLink) -> None:
         for channel in link.channels():
             channel.close()
         with CriticalSection(self.lock):

@@ -26,7 +26,7 @@ class Spinner:
         self._penalty = 0
         self.allowance = SPIN  # How long the next wait may spin.
 
-    def note(self, has_missed: bool) -> None:
+    def record(self, has_missed: bool) -> None:
         """A wait is over. It missed if it spun in vain, or mostly in another thread's way."""
         if self._skips > 0:
             self._skips -= 1
@@ -40,7 +40,7 @@ class Spinner:
     def spin(self, look: Callable[[int], T]) -> T | None:
         """The first true result of `look(0)`, if there is one in time."""
         if not self.allowance:
-            self.note(False)
+            self.record(False)
             return None
         began = monotonic()
         last = began
@@ -53,6 +53,6 @@ class Spinner:
                 displaced += now - last
             has_missed = displaced > (now - began) / 2 or (not found and now - began > SPIN)
             if has_missed or found:
-                self.note(has_missed)
+                self.record(has_missed)
                 return found
             last = now

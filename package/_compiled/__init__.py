@@ -73,7 +73,8 @@ def stub_name(module: str) -> str:
 
 def _installed_folder(package: str) -> Path:
     spec = importlib.util.find_spec(f"farcall.{package}")
-    assert spec is not None and spec.origin is not None
+    assert spec is not None
+    assert spec.origin is not None
     return Path(spec.origin).parent
 
 

@@ -44,7 +44,7 @@ class Sender(Protocol):
 class Incoming:
     """What the rebuilders below need to know of the message that is being unpickled."""
 
-    __slots__ = ("adopt", "bindings", "handles", "marks", "parts", "sender", "taker_is_unknown", "unloaded")
+    __slots__ = ("adopt", "bindings", "device_tensors", "handles", "is_for_any_stream", "marks", "parts", "sender")
 
     def __init__(
         self,
@@ -60,8 +60,8 @@ class Incoming:
         self.handles = handles
         self.adopt = adopt  # Joins a tensor that requires grad to the distributed graph.
         self.bindings = {} if bindings is None else bindings
-        self.unloaded: dict[int, torch.Tensor] = {}  # The tensors that came in device buffers, by number.
-        self.taker_is_unknown = False  # Whether another thread will take the value, on a CUDA stream not yet known.
+        self.device_tensors: dict[int, torch.Tensor] = {}  # The tensors that came in device buffers, by number.
+        self.is_for_any_stream = False  # Whether another thread will take the value, on a CUDA stream not yet known.
         self.marks: streams.Marks | None = None  # Set if the tensors were made on other streams than the current ones.
 
     def decode(self, data: bytes | memoryview) -> Any:
@@ -146,20 +146,20 @@ def _unpack_buffers(data: bytes) -> None:
     incoming = _this_thread.message
     manifest, is_plain = pickle.loads(data)
     buffers = incoming.parts[-len(manifest) :]
-    if not (is_plain and incoming.taker_is_unknown):
-        incoming.unloaded = device_buffers.unpack(manifest, buffers)
+    if not (is_plain and incoming.is_for_any_stream):
+        incoming.device_tensors = device_buffers.unpack(manifest, buffers)
         return
     # The stream that takes the tensors should not have to wait for the default one, so they are made on another.
     gpus = [torch.device(target) for target, _ in manifest if target != "cpu"]
-    with streams.Using([streams.for_transfers(gpu).arrivals for gpu in gpus]):
-        incoming.unloaded = device_buffers.unpack(manifest, buffers)
+    with streams.UsingStreams([streams.for_transfers(gpu).arrivals for gpu in gpus]):
+        incoming.device_tensors = device_buffers.unpack(manifest, buffers)
         incoming.marks = streams.mark()
     if incoming.marks is not None:
         incoming.marks.follow(None)
 
 
 def device_tensor(number: int) -> torch.Tensor:
-    return _this_thread.message.unloaded[number]
+    return _this_thread.message.device_tensors[number]
 
 
 class Undelivered(PickledCall):
@@ -169,12 +169,12 @@ class Undelivered(PickledCall):
         super().__init__(_raise, MemoryError, f"{worker!r} has not enough memory for its {size_text(size)}")
 
 
-class Stranded(PickledCall):
+class TransferFailed(PickledCall):
     """Like `Undelivered`, for a message whose device buffers could not be moved because of an error on this worker."""
 
     def __init__(self, error: BaseException, worker: str) -> None:
         other = (RpcError, f"its GPU tensors could not be moved on {worker!r} ({failures.describe(error)}).")
-        kind, text = device_buffers.trouble(error, worker) or other
+        kind, text = device_buffers.gpu_failure(error, worker) or other
         super().__init__(_raise, _DeviceTransferError, kind, text)
 
 
@@ -192,7 +192,7 @@ def decoding_error(error: BaseException, what: str, size: int, receiver: str) ->
     """`what` names the value, the function and the worker that runs it."""
     if type(error) is _DeviceTransferError:
         return error.kind(f"Cannot deliver {what}: {error}")
-    gpu_failure = device_buffers.trouble(error, receiver)
+    gpu_failure = device_buffers.gpu_failure(error, receiver)
     if gpu_failure is not None:
         kind, text = gpu_failure
         return kind(f"Cannot deliver {what}: {text}")

@@ -43,7 +43,7 @@ class Wanted(NamedTuple):
     objects: Collection[int] = ()  # The numbers of the objects that came with those states, and that it still has.
 
 
-class Packed(NamedTuple):
+class PackedDefinition(NamedTuple):
     data: bytes
     parts: list[bytearray | torch.Tensor]
     handles: Sequence[RRef[Any]]
@@ -170,7 +170,7 @@ class _DefinitionEncoder(Encoder):
         return False
 
 
-def pack(wanted: Wanted, terms: Terms) -> Packed:
+def pack(wanted: Wanted, terms: Terms) -> PackedDefinition:
     definition = versions.definitions.at(wanted.version)
     receivers.record(wanted.present)
     watch = definition.watched()
@@ -180,7 +180,9 @@ def pack(wanted: Wanted, terms: Terms) -> Packed:
     while True:
         encoder = _DefinitionEncoder(wanted, definition)
         encoded = _encode(encoder, definition, terms)
-        packed = Packed(encoded.data, list(map(_sendable, encoded.parts)), encoded.handles, stamps, watch.own_stamp)
+        packed = PackedDefinition(
+            encoded.data, list(map(_sendable, encoded.parts)), encoded.handles, stamps, watch.own_stamp
+        )
         if not encoder.has_read_a_changing_global():
             return packed
 
@@ -240,7 +242,9 @@ class _FetchedVersion(NamedTuple):
 class Fetched:
     """What this process has fetched from one sender."""
 
-    def __init__(self, ask: Callable[[Wanted], Packed], waiting: Callable[[str], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, ask: Callable[[Wanted], PackedDefinition], waiting: Callable[[str], AbstractContextManager[None]]
+    ) -> None:
         self._ask = ask
         self._waiting = waiting
         self.shared_globals = SharedGlobals()
@@ -268,7 +272,7 @@ class Fetched:
         packed = self._ask(Wanted(version, present_names(), stamps, set(bindings), list(objects)))
         return self._unpack(name, version, packed)
 
-    def _unpack(self, name: str, version: int, packed: Packed) -> _FetchedVersion:
+    def _unpack(self, name: str, version: int, packed: PackedDefinition) -> _FetchedVersion:
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
         incoming = decoder.Incoming(self, parts, packed.handles, None)

@@ -20,9 +20,9 @@ from .reducing import PickledCall, identity
 from .tensors import DTYPE_NAMES, DTYPES, check_storage, is_dense
 
 # A smaller tensor shares a buffer, and is copied out of it on arrival. That costs a GPU far less than a transfer does.
-OWN_LOAD_FROM = 1 << 20
+OWN_BUFFER_FROM = 1 << 20
 # Less than this fits the mailbox. Neither the carrier nor a stream for the transfer is worth the time that it takes.
-SMALL_LOAD = 32 << 10
+SMALL_BUFFER = 32 << 10
 
 # For each buffer, the device that it goes to, and the number, dtype, shape and strides of each tensor in it. Tensors
 # are numbered as the pickler meets them. This is sent with each message, and plain tuples pickle much faster.
@@ -39,7 +39,7 @@ class DeviceBuffer:
         sizes = [len(each) for each in sources]
         self.nbytes = sum(sizes)
         self.target = target
-        is_small = self.nbytes < SMALL_LOAD and len(sources) == 1 and source.type == "cuda"
+        is_small = self.nbytes < SMALL_BUFFER and len(sources) == 1 and source.type == "cuda"
         try:
             self.buffer = (
                 pinned(self.nbytes) if is_small else torch.empty(self.nbytes, dtype=torch.uint8, device=source)
@@ -100,7 +100,7 @@ class DeviceBufferBuilder:
             tensor = tensor.contiguous()
         number = self._count
         self._count += 1
-        key = number if tensor.nbytes >= OWN_LOAD_FROM else (source, target)
+        key = number if tensor.nbytes >= OWN_BUFFER_FROM else (source, target)
         if key not in self._groups:
             self._groups[key] = _TensorGroup(target, [], [])
         group = self._groups[key]
@@ -132,7 +132,7 @@ def download(buffer: Tensor) -> tuple[Tensor, cuda.Event | None]:
     if buffer.is_cpu:
         return buffer, None
     stream = streams.for_transfers(buffer.device).departures
-    with streams.Using([stream]):
+    with streams.UsingStreams([stream]):
         return pinned(len(buffer)).copy_(buffer, non_blocking=True), stream.record_event()
 
 
@@ -141,7 +141,7 @@ def allocate(size: int, target: torch.device) -> Tensor:
     if target.type == "cpu":
         return torch.empty(size, dtype=torch.uint8, device=target)
     stream = streams.for_transfers(target).arrivals
-    with streams.Using([stream]):
+    with streams.UsingStreams([stream]):
         buffer = torch.empty(size, dtype=torch.uint8, device=target)
     setattr(buffer, ARRIVING_ON, stream)
     return buffer
@@ -152,7 +152,7 @@ def upload(buffer: Tensor, start: int, piece: Tensor) -> None:
     if buffer.is_cpu:
         place.copy_(piece)
     else:
-        with streams.Using([getattr(buffer, ARRIVING_ON)]):
+        with streams.UsingStreams([getattr(buffer, ARRIVING_ON)]):
             place.copy_(pinned(len(piece)).copy_(piece), non_blocking=True)
 
 
@@ -183,7 +183,7 @@ def unpack(manifest: Manifest, parts: Sequence[Part]) -> dict[int, Tensor]:
 def _moved_to(target: torch.device, part: Part) -> Tensor:
     buffer = part if isinstance(part, Tensor) else torch.frombuffer(part, dtype=torch.uint8)
     if buffer.is_cpu and target.type == "cuda":
-        if buffer.nbytes < SMALL_LOAD:
+        if buffer.nbytes < SMALL_BUFFER:
             return buffer.pin_memory().to(target, non_blocking=True)
         on_host = buffer
         buffer = allocate(len(on_host), target)
@@ -197,7 +197,7 @@ def _moved_to(target: torch.device, part: Part) -> Tensor:
     return buffer.to(target)  # This copies only in a worker's call to itself, from one GPU to another.
 
 
-def trouble(error: BaseException, worker: str) -> tuple[type[Exception], str] | None:
+def gpu_failure(error: BaseException, worker: str) -> tuple[type[Exception], str] | None:
     """If the error comes from this worker's GPU: what to raise, and the cause in words."""
     if issubclass(type(error), torch.OutOfMemoryError):
         text = failures.text_of(error)

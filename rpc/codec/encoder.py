@@ -401,7 +401,7 @@ SPECIAL = (
 
 def encoding_error(error: BaseException, what: str, sender: str) -> Exception:
     """`what` names the value, the function and the worker that runs it."""
-    gpu_failure = device_buffers.trouble(error, sender)
+    gpu_failure = device_buffers.gpu_failure(error, sender)
     if gpu_failure is not None:
         kind, text = gpu_failure
         return kind(f"Cannot send {what}: {text}")

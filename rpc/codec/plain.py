@@ -129,7 +129,7 @@ def _give_up(*_: object) -> None:
     return None
 
 
-_dump = _give_up if compiled.absence else compiled.extension.walk
+_dump = _give_up if compiled.absence else compiled.extension.dump
 _PROLOGUE = pickle.PROTO + b"\5" + decoder.PROLOGUE
 _MEMO_SIZE = len(decoder.MEMOIZED)
 _SMALL = tensors.INLINE_BYTES

@@ -10,7 +10,7 @@ from farcall.rpc.errors import RpcError
 from . import failures
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     """One exception. The numbers are places in the chain, which begins with the one that was raised."""
 
     summary: str
@@ -54,7 +54,7 @@ def _repr(value: object) -> str:
     return object.__repr__(value)
 
 
-def pack(error: BaseException, dump: Callable[[object], Any], try_dump: Callable[[object], object]) -> list[Link]:
+def pack(error: BaseException, dump: Callable[[object], Any], try_dump: Callable[[object], object]) -> list[ChainLink]:
     """`try_dump` raises where `dump` would, and its result is dropped."""
 
     def can_pickle(value: object) -> bool:
@@ -78,11 +78,11 @@ def pack(error: BaseException, dump: Callable[[object], Any], try_dump: Callable
             with failures.whatever_it_raises():
                 pickled = dump(_Portable(each, can_pickle))
         summary = failures.summary(each)
-        links.append(Link(summary, pickled, member_of, places.get(id(cause)), places.get(id(context)), suppress))
+        links.append(ChainLink(summary, pickled, member_of, places.get(id(cause)), places.get(id(context)), suppress))
     return links
 
 
-def unpack(links: Sequence[Link], load: Callable[[Any], object], worker: str, name: str) -> BaseException:
+def unpack(links: Sequence[ChainLink], load: Callable[[Any], object], worker: str, name: str) -> BaseException:
     """`name` is that of the function which raised the exception."""
     chain: list[BaseException] = []
     for link in links:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import os
 import sys
@@ -74,6 +75,8 @@ def _is_only_here(name: str, value: Any) -> bool:
     """Whether it was typed into this process, as in a notebook, and so is in no script that other workers run."""
     if name.partition(".")[0] in given_to_all:
         return False
+    if type(value) is FunctionType:
+        value = inspect.unwrap(value)
     if type(value) is FunctionType and value.__globals__ is vars(sys.modules[MAIN]):
         return not os.path.isfile(value.__code__.co_filename)
     return not os.path.isfile(getattr(sys.modules[MAIN], "__file__", None) or "")

@@ -10,7 +10,7 @@ import torch
 
 from farcall.backends.base import Backend, DeviceMap, Identity
 from farcall.rpc import devices
-from farcall.rpc.codec.definitions import Packed, Wanted
+from farcall.rpc.codec.definitions import PackedDefinition, Wanted
 from farcall.rpc.errors import RpcError
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.protocol.control import Control
@@ -111,7 +111,7 @@ class Agent:
         self.me = self.membership.me
         self.evictions = Evictions(plane, self.membership, self.backend, self.timer, on_evicted)
         self.restarts = PendingRestarts(admission, plane, self.membership, ask_if_ended)
-        self.references = References(plane, self.membership, self.executor, self.timer, self._home)
+        self.references = References(plane, self.membership, self.executor, self.timer, self._runtime)
 
     def _build_call_path(self, stream_method: StreamMethod, startup_queue: StartupQueue | None) -> None:
         name = self.record.name
@@ -149,7 +149,7 @@ class Agent:
 
     # Some parts need one that is built after them. They are given these methods, which are all the cycles there are.
 
-    def _home(self) -> Handles:
+    def _runtime(self) -> Handles:
         return self.handles
 
     def _refuse(self, task: Task) -> bool:
@@ -161,8 +161,8 @@ class Agent:
     def _start_call(self, to: Peer, function: object, args: object, kwargs: object, timeout: float) -> Future[Any]:
         return self.caller.start(to, function, args, kwargs, timeout)
 
-    def _ask_for_definition(self, peer: Peer, wanted: Wanted) -> Packed:
-        packed: Packed = self.caller.sync(peer, serve_definition, (wanted,))
+    def _ask_for_definition(self, peer: Peer, wanted: Wanted) -> PackedDefinition:
+        packed: PackedDefinition = self.caller.sync(peer, serve_definition, (wanted,))
         return packed
 
     def _adopt_thread(self) -> None:

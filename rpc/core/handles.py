@@ -1,4 +1,4 @@
-"""What a program can do with a reference. This is the `Home` of every `RRef` that an agent makes."""
+"""What a program can do with a reference. This is the `RRefRuntime` of every `RRef` that an agent makes."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from farcall.backends import forks
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.call import Call
@@ -19,7 +20,7 @@ from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol import frames
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.exits import EndingForkedChild
-from farcall.rpc.serving.named.hosting import Host
+from farcall.rpc.serving.named.hosting import ServiceHost
 from farcall.rpc.supervision import child
 from farcall.rpc.supervision.child import Child, ChildTask
 from farcall.rpc.supervision.exiting import Interruptible
@@ -115,7 +116,7 @@ def serve(me: Child, task: ChildTask, before_joining: SetUp | None, on_start: Se
     terminations = []
     if me.assignment.world_size is None:  # Slurm and systemd signal every process, and not only the parent.
         signal.signal(signal.SIGTERM, lambda number, _: terminations.append(number))
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        forks.in_child.append(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     if on_start is not None:
         setting_up.run(on_start)
     setting_up.release()
@@ -124,5 +125,5 @@ def serve(me: Child, task: ChildTask, before_joining: SetUp | None, on_start: Se
         if me.may_shut_down(timing.SPAWN_POLL):
             break
     if not agent.status.closed:
-        hooks.state(Host).is_expected_back = True  # If it leaves alone, that is a scheduler's doing.
+        hooks.state(ServiceHost).is_expected_back = True  # If it leaves alone, that is a scheduler's doing.
     return bool(terminations)

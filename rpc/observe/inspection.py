@@ -20,7 +20,7 @@ from farcall.rpc.core.calls.callee import Callee
 from farcall.rpc.core.calls.request import Request
 from farcall.rpc.core.cluster.membership import Membership
 from farcall.rpc.protocol import frames
-from farcall.rpc.protocol.states import AWAITING, NEEDS_TURN, QUEUED, RUNNING
+from farcall.rpc.protocol.states import AWAITING, NEEDS_TICKET, QUEUED, RUNNING
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.activities import OnThread
 from farcall.rpc.runtime.executor import Executor
@@ -135,7 +135,7 @@ def _stack_of(coroutine: Any) -> list[str]:
 def _state(request: Request) -> str:
     state = request.state
     ticket = request.lock_ticket
-    holder = ticket.lock.holder if state == NEEDS_TURN and ticket is not None else None
+    holder = ticket.lock.holder if state == NEEDS_TICKET and ticket is not None else None
     return state if holder is None else f"{QUEUED} behind {holder.name}"
 
 

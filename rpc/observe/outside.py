@@ -100,7 +100,7 @@ def inspect_job(
 
     def ask(record: Record) -> dict[str, Any]:
         entry: dict[str, Any] = {"name": record.name, "rank": record.rank, "host": record.host, "port": record.port}
-        entry["restarts"] = max(incarnations[record.name] - 1, record.life)
+        entry["restarts"] = max(incarnations[record.name] - 1, record.restarts)
         if not roster.started:
             return entry | {"error": "it is waiting for the job to start", "gone": False}
         if record.incarnation in roster.former or record.incarnation in presumed_dead:

@@ -21,7 +21,7 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.errors import RpcError, RpcTimeoutError, WorkerLostError
 from farcall.rpc.protocol.control import PeerJoined
-from farcall.rpc.protocol.notes import Notify
+from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.runtime.futures import Future
 
 from . import trace_format

@@ -10,19 +10,26 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from farcall.rref.ledger import Ledger
-from farcall.rref.mailbox import ControlBatch, Mailbox
-from farcall.rref.notes import LedgerMessage
+from farcall.rref.mailbox import ControlBatch, ControlMailbox
+from farcall.rref.messages import LedgerMessage
 
-from . import notes
+from . import messages
 from .directory import Directory
 from .heartbeats import HeartbeatMonitor
 from .joining import Joining
-from .notes import DirectoryMessage, MembershipMessage, Note, Notify, TerminationMessage, Withdraw
+from .messages import (
+    ControlMessage,
+    DirectoryMessage,
+    MembershipMessage,
+    Notify,
+    TerminationMessage,
+    Withdraw,
+)
 from .records import Record
 from .termination import CLOSING, RELEASING, Termination
 
 
-class Watch(NamedTuple):
+class WatchPeer(NamedTuple):
     """Connect to this peer, so that its death is noticed."""
 
     peer: int
@@ -53,18 +60,20 @@ class PeerLost(NamedTuple):
 class NamesChanged(NamedTuple):
     """The directory has changed, or has granted a request."""
 
-    services: list[notes.Entry]  # Those that were added, replaced or removed. The table says what became of each.
+    services: list[
+        messages.ServiceEntry
+    ]  # Those that were added, replaced or removed. The table says what became of each.
 
 
 class Deliver(NamedTuple):
     """A control message that is for the agent, and not for this state machine."""
 
     peer: int
-    note: Withdraw | Notify
+    message: Withdraw | Notify
 
 
-Instruction = Watch | PeerExpected | PeerJoined | PeerLeaving | PeerLost | NamesChanged | Deliver
-UNHURRIED = LedgerMessage | Notify  # Nobody waits for these, so they are left to gather into a batch.
+Instruction = WatchPeer | PeerExpected | PeerJoined | PeerLeaving | PeerLost | NamesChanged | Deliver
+BATCHED = LedgerMessage | Notify  # Nobody waits for these, so they are left to gather into a batch.
 
 
 class Control:
@@ -77,7 +86,7 @@ class Control:
         # While a join is under way, shutdown stands still: a coordinator that died may have ended a stage without it.
         self._joiners: set[int] = set()
         self._postponed: list[tuple[int, TerminationMessage]] = []
-        self.mailbox = Mailbox()
+        self.mailbox = ControlMailbox()
         self.ledger = Ledger(me, self.live, self.lost, self._joiners, self.post)
         self.termination = Termination(me, self.live, self.post)
         self.directory = Directory(me, self.live, self.lost, self.post)
@@ -87,28 +96,30 @@ class Control:
         self.activity = 0  # Counts the events that could start new work. Shutdown waits until it stands still.
         self.awaited: set[int] = set()  # Who has yet to answer this worker's start, join or leave.
         self.rejection = ""
-        self.is_pressing = False  # Someone waits for a message in the mailbox.
+        self.is_urgent = False  # Someone waits for a message in the mailbox.
         self._gathering = False  # As the coordinator, it waits for the founders to start.
         self._leaving = False
         self._join: Joining | None = None
         self._unwelcomed_by: set[int] = set()  # The busy members that this worker's join went on without.
-        self._held: dict[int, list[Note]] = {}  # For joiners that have not greeted yet, and for the presumed dead.
+        self._held: dict[
+            int, list[ControlMessage]
+        ] = {}  # For joiners that have not greeted yet, and for the presumed dead.
         self._seen: object = None  # What `needs_attention` saw last.
         self._loss_reports: dict[int, dict[int, str]] = {}  # By sender, those that are not believed yet.
 
-    def post(self, peer: int, message: Note) -> None:
+    def post(self, peer: int, message: ControlMessage) -> None:
         if self.is_out and peer != self.me:
             return
         if peer in self.live and (self._join is None or peer not in self._join.presumed_dead):
             self.mailbox.post(peer, message)
-            if not isinstance(message, UNHURRIED):
-                self.is_pressing = True
+            if not isinstance(message, BATCHED):
+                self.is_urgent = True
         elif peer == self.me:
             self._dispatch(peer, message)
         elif peer not in self.lost:
             self._held.setdefault(peer, []).append(message)
 
-    def _post_all(self, message: Note) -> None:
+    def _post_all(self, message: ControlMessage) -> None:
         for peer in sorted(self.live):
             self.post(peer, message)
 
@@ -122,16 +133,16 @@ class Control:
         if self.coordinator == self.me:
             self.awaited = set(self.live)
             self._gathering = True
-            self.instructions += [Watch(peer) for peer in self.live]
+            self.instructions += [WatchPeer(peer) for peer in self.live]
         else:
             self.awaited = {self.coordinator}
-            self.post(self.coordinator, notes.Started())
+            self.post(self.coordinator, messages.Started())
 
     def join(self, record: Record, presumed_dead: Iterable[int] = ()) -> None:
         """Enter a job that is running, or start an elastic one."""
-        needs_live_member = bool(record.world_size) and not record.life
+        needs_live_member = bool(record.world_size) and not record.restarts
         self._join = Joining(self.live, presumed_dead, needs_live_member)
-        self._post_all(notes.Join(record, sorted(self.lost), dict(self.incarnations)))
+        self._post_all(messages.Join(record, sorted(self.lost), dict(self.incarnations)))
         self._review()
 
     def deny(self, reason: str) -> None:
@@ -162,9 +173,9 @@ class Control:
     def leave(self) -> None:
         self._leaving = True
         self.awaited = set(self.live)
-        self._post_all(notes.Leaving())
+        self._post_all(messages.Leaving())
 
-    def wish(self, kind: int, entry: notes.Entry | None = None) -> int:
+    def request_name_change(self, kind: int, entry: messages.ServiceEntry | None = None) -> int:
         number = self.directory.request(kind, entry)
         self._review()
         return number
@@ -172,7 +183,7 @@ class Control:
     def evict(self, peer: int, reason: str) -> None:
         if peer in self.live and not self.is_out:
             self._hear_of_loss(peer, reason, tell=False, evicted_by=self.me)
-            self._post_all(notes.Evict(peer, reason, self.me))
+            self._post_all(messages.Evict(peer, reason, self.me))
             self._review()
 
     def _stop_waiting_for(self, peer: int) -> None:
@@ -181,7 +192,7 @@ class Control:
             self._join.stop_waiting_for(peer)
         if self._gathering and not self.awaited:
             self._gathering = False
-            self._post_all(notes.AllStarted())
+            self._post_all(messages.AllStarted())
 
     def receive(self, sender: int, batch: ControlBatch) -> None:
         if sender in self.lost:
@@ -192,7 +203,7 @@ class Control:
             self._dispatch(sender, message)
         self._review()
 
-    def _dispatch(self, sender: int, message: Note) -> None:
+    def _dispatch(self, sender: int, message: ControlMessage) -> None:
         if isinstance(message, LedgerMessage):
             self.activity += 1
             self.ledger.handle(sender, message)
@@ -237,7 +248,7 @@ class Control:
         if join.needs_live_member and not self.live and not self.rejection:
             self.rejection = "none of its workers is left"
         if join.busy:
-            self._post_all(notes.Excused(sorted(join.busy)))
+            self._post_all(messages.Excused(sorted(join.busy)))
         self._announce_if_welcomed()
 
     def _mark_gone_before_join(self, peers: Iterable[int]) -> None:
@@ -246,7 +257,7 @@ class Control:
 
     def _announce_if_welcomed(self) -> None:
         if not (self._unwelcomed_by or self.rejection):
-            self._post_all(notes.Joined(sorted(self.lost)))
+            self._post_all(messages.Joined(sorted(self.lost)))
 
     def _stop_expecting_welcome(self, peer: int) -> None:
         if peer in self._unwelcomed_by:
@@ -255,47 +266,47 @@ class Control:
 
     def _handle_membership(self, sender: int, message: MembershipMessage) -> None:
         match message:
-            case notes.Join():
+            case messages.Join():
                 self._admit(sender, message)
-            case notes.Excused():
+            case messages.Excused():
                 for peer in self.live.intersection(message.busy):
-                    self.post(peer, notes.Expect(sender))
-            case notes.Expect() if message.joiner not in self.live and message.joiner not in self.lost:
+                    self.post(peer, messages.Expect(sender))
+            case messages.Expect() if message.joiner not in self.live and message.joiner not in self.lost:
                 self._joiners.add(message.joiner)
                 self.instructions.append(PeerExpected(message.joiner))
-            case notes.Joined():
+            case messages.Joined():
                 for peer in message.lost:
                     self._hear_of_loss(peer, "a joining worker found it gone", tell=True)
                 self._joiners.discard(sender)
                 self.ledger.answer_fences()
-            case notes.Lost():
+            case messages.Lost():
                 self._loss_reports.setdefault(sender, {}).update(message.reasons)
                 self._believe_loss_reports()
-            case notes.Evict() if message.peer != self.me:
+            case messages.Evict() if message.peer != self.me:
                 is_news = message.peer not in self.lost  # If not, a joiner may still be waiting for the job to agree.
                 self._hear_of_loss(message.peer, message.reason, tell=False, evicted_by=message.by)
                 if is_news:
                     self._tell(message)  # The evictor may die half way, or not know of a joiner.
-            case notes.Ping():
-                self.post(sender, notes.Pong())
-            case notes.Pong():
+            case messages.Ping():
+                self.post(sender, messages.Pong())
+            case messages.Pong():
                 self.heartbeats.stop_waiting_for(sender)
-            case notes.Leaving():
+            case messages.Leaving():
                 self.instructions.append(PeerLeaving(sender))
-            case notes.Welcome() if self._join is None:  # From a member that was busy.
+            case messages.Welcome() if self._join is None:  # From a member that was busy.
                 if sender == self.coordinator:
                     self._mark_gone_before_join(message.lost)
                 self._stop_expecting_welcome(sender)
-            case notes.Welcome() if self._join is not None:
+            case messages.Welcome() if self._join is not None:
                 self._join.welcome(sender, message.lost, message.live)
                 self._stop_waiting_for(sender)
-            case notes.Reject():
+            case messages.Reject():
                 self._fail_join(message.reason, has_gone_on=sender in self._unwelcomed_by)
                 self._stop_waiting_for(sender)
-            case notes.Started() | notes.AllStarted() | notes.Farewell():
+            case messages.Started() | messages.AllStarted() | messages.Farewell():
                 self._stop_waiting_for(sender)
 
-    def _admit(self, peer: int, greeting: notes.Join) -> None:
+    def _admit(self, peer: int, greeting: messages.Join) -> None:
         # Uids follow the order of the store's log. If that was changed, what the joiner says of a uid is about another.
         has_other_uids = any(
             self.incarnations.get(uid, claimed) != claimed for uid, claimed in greeting.incarnations.items()
@@ -316,15 +327,15 @@ class Control:
             reason = "the job is shutting down"
             if has_other_uids:
                 reason = "the store's records of this job have been changed"
-            self.post(peer, notes.Reject(reason))
+            self.post(peer, messages.Reject(reason))
             return
         self._joiners.add(peer)
         self.ledger.admit(peer)
         self.directory.admit(peer)
         if self._leaving:
-            self.post(peer, notes.Leaving())
+            self.post(peer, messages.Leaving())
         known_alive = self.live if self._join is None else self.live - self._join.presumed_dead
-        self.post(peer, notes.Welcome(sorted(self.lost), sorted(known_alive)))
+        self.post(peer, messages.Welcome(sorted(self.lost), sorted(known_alive)))
 
     def _believe_loss_reports(self) -> None:
         """A worker that was cut off thinks all others lost. So only reports to or from the coordinator count."""
@@ -374,11 +385,11 @@ class Control:
         self.ledger.lose(peer)
         self.directory.lose(peer)
         if (tell or was_coordinator) and (self._join is None or self.coordinator == self.me):
-            self._tell(notes.Lost(news))
+            self._tell(messages.Lost(news))
         self.termination.follow(self.coordinator)
         self._believe_loss_reports()
 
-    def _tell(self, news: notes.Lost | notes.Evict) -> None:
+    def _tell(self, news: messages.Lost | messages.Evict) -> None:
         """Posting also opens the connections by which a new coordinator watches and is watched."""
         if self.coordinator == self.me:
             self._post_all(news)

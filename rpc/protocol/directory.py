@@ -10,8 +10,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Set
 
-from . import notes
-from .notes import DirectoryMessage, Entry, NameRequest, Version
+from . import messages
+from .messages import DirectoryMessage, NameRequest, ServiceEntry, Version
 
 # Add an entry unless its name is taken; replace or remove the one with its id; change nothing, and only catch up.
 CLAIM, UPDATE, RELEASE, LOOK = range(4)
@@ -25,12 +25,12 @@ class Directory:
         self._live = live
         self._lost = lost
         self._post = post
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ServiceEntry] = {}
         self.version: Version = (0, 0)
-        self.wishes: dict[int, NameRequest] = {}  # This worker's requests, until `entries` shows their outcome.
+        self.requests: dict[int, NameRequest] = {}  # This worker's requests, until `entries` shows their outcome.
         # The caller reads and resets these two.
         self.has_news = False
-        self.changed: list[Entry] = []  # Each entry that was added, replaced or removed.
+        self.changed: list[ServiceEntry] = []  # Each entry that was added, replaced or removed.
         self._numbers = itertools.count(1)
         self._coordinator = 0
         self._has_reported = False  # Whether the coordinator has been sent this worker's table.
@@ -58,14 +58,14 @@ class Directory:
             self._report_if_asked()
             return
         self._unreported = set(self._live)
-        self._queued = [(self._me, request) for request in self.wishes.values()]
+        self._queued = [(self._me, request) for request in self.requests.values()]
         for peer in sorted(self._live):
-            self._post(peer, notes.TableQuery((0, 0), []))
+            self._post(peer, messages.TableQuery((0, 0), []))
         self._take_over_if_all_reported()
 
     def admit(self, joiner: int) -> None:
         if self._coordinator == self._me:
-            self._post(joiner, notes.TableQuery(self.version, list(self.entries.values())))
+            self._post(joiner, messages.TableQuery(self.version, list(self.entries.values())))
             if self._unreported:
                 self._unreported.add(joiner)
 
@@ -79,11 +79,11 @@ class Directory:
             self._drop_unfinished()
             self._seek_confirmation()
 
-    def request(self, kind: int, entry: Entry | None = None) -> int:
-        """Returns the request's key in `wishes`."""
+    def request(self, kind: int, entry: ServiceEntry | None = None) -> int:
+        """Returns the request's key in `requests`."""
         number = next(self._numbers)
         request = NameRequest(number, kind, entry)
-        self.wishes[number] = request
+        self.requests[number] = request
         if self._coordinator == self._me:
             self.handle(self._me, request)
         elif self._has_reported:
@@ -92,36 +92,36 @@ class Directory:
 
     def handle(self, sender: int, message: DirectoryMessage) -> None:
         match message:
-            case notes.TableQuery():
+            case messages.TableQuery():
                 if message.version > self.version and not self._has_reported:
                     self._adopt(message.version, message.entries)
                 self._queried_by.add(sender)
                 self._report_if_asked()
-            case notes.TableReport():
+            case messages.TableReport():
                 self._on_report(sender, message)
-            case notes.FullTable():
+            case messages.FullTable():
                 self._adopt(message.version, message.entries)
-            case notes.NameChange():
+            case messages.NameChange():
                 self._apply(message)
             case NameRequest():
                 self._queued.append((sender, message))
                 self._grant_queued()
-            case notes.Confirm():
-                self._post(sender, notes.Granted(message.number))
-            case notes.Granted():
+            case messages.Confirm():
+                self._post(sender, messages.Granted(message.number))
+            case messages.Granted():
                 self._unconfirmed.discard(message.number)
-                if message.number in self.wishes:
-                    del self.wishes[message.number]
+                if message.number in self.requests:
+                    del self.requests[message.number]
                     self.has_news = True
 
     def _report_if_asked(self) -> None:
         if self._coordinator in self._queried_by:
             self._queried_by.remove(self._coordinator)
             self._has_reported = True
-            report = notes.TableReport(self.version, list(self.entries.values()), list(self.wishes.values()))
+            report = messages.TableReport(self.version, list(self.entries.values()), list(self.requests.values()))
             self._post(self._coordinator, report)
 
-    def _adopt(self, version: Version, entries: list[Entry]) -> None:
+    def _adopt(self, version: Version, entries: list[ServiceEntry]) -> None:
         """The version changes last, here and in `_apply`, since other threads read it first."""
         self.changed += self.entries.values()
         self.changed += entries
@@ -129,7 +129,7 @@ class Directory:
         self.version = version
         self.has_news = True
 
-    def _apply(self, change: notes.NameChange) -> None:
+    def _apply(self, change: messages.NameChange) -> None:
         if change.entry is None:
             self.changed.append(self.entries.pop(change.name))
         else:
@@ -138,7 +138,7 @@ class Directory:
         self.version = change.version
         self.has_news = True
 
-    def _on_report(self, sender: int, report: notes.TableReport) -> None:
+    def _on_report(self, sender: int, report: messages.TableReport) -> None:
         self._followers.add(sender)
         self._queued += [(sender, request) for request in report.requests]
         if sender in self._unreported:
@@ -147,7 +147,7 @@ class Directory:
                 self._adopt(report.version, report.entries)
             self._take_over_if_all_reported()
         else:
-            self._post(sender, notes.FullTable(self.version, list(self.entries.values())))
+            self._post(sender, messages.FullTable(self.version, list(self.entries.values())))
             self._grant_queued()
             self._seek_confirmation()
 
@@ -156,7 +156,7 @@ class Directory:
             return
         entries = list(self.entries.values())
         self._adopt((self._me, 0), entries)
-        self._post_all(notes.FullTable(self.version, entries))
+        self._post_all(messages.FullTable(self.version, entries))
         self._drop_unfinished()
         self._grant_queued()
 
@@ -164,15 +164,15 @@ class Directory:
         for peer in sorted(self._followers):
             self._post(peer, message)
 
-    def _change(self, name: str, entry: Entry | None) -> None:
+    def _change(self, name: str, entry: ServiceEntry | None) -> None:
         _, count = self.version
-        change = notes.NameChange((self._me, count + 1), name, entry)
+        change = messages.NameChange((self._me, count + 1), name, entry)
         self._apply(change)
         self._post_all(change)
 
     def _drop_unfinished(self) -> None:
         """Remove the services whose workers died while they built them for the first time."""
-        for entry in [each for each in self.entries.values() if each.is_new and each.life in self._lost]:
+        for entry in [each for each in self.entries.values() if each.is_new and each.host_uid in self._lost]:
             self._change(entry.name, None)
 
     def _grant_queued(self) -> None:
@@ -184,14 +184,14 @@ class Directory:
             if entry is not None and self._is_allowed(request.kind, entry):
                 self._change(entry.name, None if request.kind == RELEASE else entry)
             if sender != self._me:
-                self._post(sender, notes.Granted(request.number))
+                self._post(sender, messages.Granted(request.number))
             elif entry is None:
-                self.handle(sender, notes.Granted(request.number))
+                self.handle(sender, messages.Granted(request.number))
             else:
                 self._unconfirmed.add(request.number)
                 self._seek_confirmation(request.number)
 
-    def _is_allowed(self, kind: int, entry: Entry) -> bool:
+    def _is_allowed(self, kind: int, entry: ServiceEntry) -> bool:
         known = self.entries.get(entry.name)
         if kind == CLAIM:
             return known is None
@@ -200,6 +200,6 @@ class Directory:
     def _seek_confirmation(self, *numbers: int) -> None:
         for number in numbers or sorted(self._unconfirmed):
             if self._live:
-                self._post_all(notes.Confirm(number))
+                self._post_all(messages.Confirm(number))
             else:
-                self.handle(self._me, notes.Granted(number))
+                self.handle(self._me, messages.Granted(number))

@@ -21,7 +21,7 @@ FETCH: Final = 3  # It asks for a copy of a value.
 RESULT: Final = 4
 FAILURE: Final = 5
 # The other kinds of frame.
-NOTES: Final = 6
+CONTROL: Final = 6
 QUESTION: Final = 7
 DISMISSAL: Final = 8
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from .notes import Ping
+from .messages import Ping
 
 
 class HeartbeatMonitor:

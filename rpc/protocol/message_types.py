@@ -7,9 +7,9 @@ from typing import get_args
 
 from farcall.backends.testing.faulty import Faults
 from farcall.rpc.options import FaultyRpcBackendOptions, to_seconds
-from farcall.rref import notes as ledger_messages
+from farcall.rref import messages as ledger_messages
 
-from . import frames, notes
+from . import frames, messages
 
 _OF_CONTROL_MESSAGE = {
     ledger_messages.Hold: "RREF_FORK_REQUEST",
@@ -19,11 +19,11 @@ _OF_CONTROL_MESSAGE = {
     ledger_messages.Abort: "RREF_ABORT",
     ledger_messages.Fence: "RREF_SWEEP",
     ledger_messages.Fenced: "RREF_SWEEP",
-    notes.Notify: "CLEANUP_AUTOGRAD_CONTEXT_REQ",
-    notes.Withdraw: "CANCEL",
-    **dict.fromkeys(get_args(notes.TerminationMessage), "SHUTDOWN"),
-    **dict.fromkeys(get_args(notes.MembershipMessage), "MEMBERSHIP"),
-    **dict.fromkeys(get_args(notes.DirectoryMessage), "SERVICE_NAMES"),
+    messages.Notify: "CLEANUP_AUTOGRAD_CONTEXT_REQ",
+    messages.Withdraw: "CANCEL",
+    **dict.fromkeys(get_args(messages.TerminationMessage), "SHUTDOWN"),
+    **dict.fromkeys(get_args(messages.MembershipMessage), "MEMBERSHIP"),
+    **dict.fromkeys(get_args(messages.DirectoryMessage), "SERVICE_NAMES"),
 }
 _ALIASES = {
     "SCRIPT_CALL": "PYTHON_CALL",
@@ -37,10 +37,10 @@ NAMES = frozenset({*_OF_CONTROL_MESSAGE.values(), *_ALIASES.values()})
 def classify(head: bytes) -> tuple[Collection[str], object]:
     """The names of the messages in a frame, and a key that is the same for each attempt to send it."""
     kind = head[0]
-    if kind == frames.NOTES:
-        batch = notes.from_frame(head)
-        return sorted({_OF_CONTROL_MESSAGE[type(message)] for message in batch.notes}), (kind, batch.first)
-    if kind > frames.NOTES:
+    if kind == frames.CONTROL:
+        batch = messages.from_frame(head)
+        return sorted({_OF_CONTROL_MESSAGE[type(message)] for message in batch.messages}), (kind, batch.first)
+    if kind > frames.CONTROL:
         return (), None
     _, flags, call_id, _ = frames.REPLY.unpack_from(head)
     if kind in (frames.RESULT, frames.FAILURE):

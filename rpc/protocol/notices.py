@@ -16,7 +16,7 @@ class Loss(NamedTuple):
     """To a launcher: the job has lost this incarnation of your worker, whose process may still be there."""
 
     name: str
-    life: int  # As in its `Record`.
+    restarts: int  # As in its `Record`.
     reason: str
     is_eviction: bool
 
@@ -27,7 +27,7 @@ def _losses_key(launcher: str) -> str:
 
 def post_loss(store: Any, secret: bytes, record: Record, reason: str, is_eviction: bool) -> None:
     key = _losses_key(record.launcher)
-    store.append(key, signing.sign(secret, key, Loss(record.name, record.life, reason, is_eviction)._asdict()))
+    store.append(key, signing.sign(secret, key, Loss(record.name, record.restarts, reason, is_eviction)._asdict()))
 
 
 def losses(store: Any, secret: bytes, launcher: str, seen: set[bytes]) -> list[Loss]:

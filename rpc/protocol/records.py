@@ -69,7 +69,7 @@ class Record:
     takes_any_rank: bool = False  # The roster gives it a free one, from `rank` up.
     unresponsive_timeout: float = 0.0
     launcher: str = ""  # A token for the part of farcall that started it, if one did.
-    life: int = 0  # How often the launcher has restarted it.
+    restarts: int = 0  # How often the launcher has restarted it.
     restarts_left: int = -1  # Negative if farcall cannot know whether it will return.
     is_launcher: bool = False  # It has started the others, and nothing would start it again.
     hostname: str = ""

@@ -112,7 +112,7 @@ class Rendezvous:
             return True
         if roster.first is None:
             return False
-        if self.record.life:  # Its launcher knows that the job goes on, even if no worker is alive just now.
+        if self.record.restarts:  # Its launcher knows that the job goes on, even if no worker is alive just now.
             return False
         if self.never_rejoins and roster.first.world_size and (roster.started or self.record.rank in roster.members):
             return self.record.incarnation not in roster.seen

@@ -14,7 +14,7 @@ ENDED: Final = "ended"
 # A request, on its callee. `farcall status` shows these words.
 ARRIVED: Final = "queued on arrival"
 NEEDS_VALUE: Final = "queued for its value"
-NEEDS_TURN: Final = "queued for its turn"
+NEEDS_TICKET: Final = "queued for its turn"
 NEEDS_TIME: Final = "queued for its caller's clock"  # It looks overdue, and the caller is being asked.
 QUEUED: Final = "queued"  # For a thread.
 RUNNING: Final = "running"
@@ -31,9 +31,9 @@ OVER: Final = "over"
 # The moves of requests and tickets. Those of a call are all in `core/calls/call_table.py`.
 ENTERED_FROM: Final[dict[str, tuple[str, ...]]] = {
     NEEDS_VALUE: (ARRIVED,),
-    NEEDS_TURN: (NEEDS_VALUE,),
+    NEEDS_TICKET: (NEEDS_VALUE,),
     NEEDS_TIME: (RUNNING,),
-    QUEUED: (NEEDS_VALUE, NEEDS_TURN, NEEDS_TIME, ARRIVED),
+    QUEUED: (NEEDS_VALUE, NEEDS_TICKET, NEEDS_TIME, ARRIVED),
     RUNNING: (QUEUED,),
     DEFERRED: (RUNNING,),
     AWAITING: (RUNNING,),

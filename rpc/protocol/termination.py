@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 
-from .notes import Done, Poll, Report, TerminationMessage
+from .messages import Done, Poll, Report, TerminationMessage
 
 # The workers call `shutdown`; calls finish; references are released or collected; carriers get ready to close.
 GATHERING, SERVING, RELEASING, CLOSING, FINISHED = range(5)

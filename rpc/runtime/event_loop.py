@@ -26,7 +26,7 @@ def run_until_interrupted(loop: asyncio.AbstractEventLoop) -> None:
         loop.run_forever()
 
 
-class Running(InTask):
+class RunningCoroutine(InTask):
     """A coroutine that was given to the loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any]) -> None:
@@ -50,7 +50,9 @@ class EventLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._modes = modes.ThreadModes()
-        self._unfinished: set[Running] = set()  # This keeps their tasks alive, which the loop holds only weakly.
+        self._unfinished: set[RunningCoroutine] = (
+            set()
+        )  # This keeps their tasks alive, which the loop holds only weakly.
         self._closed = False
         self._stopping = False
 
@@ -60,7 +62,7 @@ class EventLoop:
         coroutine: Coroutine[Any, Any, Any],
         on_result: Callable[[Any], object],
         on_error: Callable[[BaseException], object],
-    ) -> Running:
+    ) -> RunningCoroutine:
         """The coroutine gets the calling thread's context variables and CUDA streams, and torch's default modes."""
         try:
             if self._closed:
@@ -69,7 +71,7 @@ class EventLoop:
         except RuntimeError:
             coroutine.close()
             raise
-        running = Running(loop, coroutine)
+        running = RunningCoroutine(loop, coroutine)
         callers_streams = streams.current()
 
         async def supervise() -> None:
@@ -86,7 +88,7 @@ class EventLoop:
                 self._unfinished.discard(running)
 
         def start() -> None:
-            with streams.Using(callers_streams):
+            with streams.UsingStreams(callers_streams):
                 loop.create_task(supervise())
 
         self._unfinished.add(running)

@@ -440,7 +440,7 @@ class Executor:
             if self._strict is not None:
                 self.hand_off_polling()
                 self._strict.wait_for_place(me)
-            with modes.Using():
+            with modes.UsingModes():
                 task.action(task.argument)
         finally:
             if self._strict is not None:

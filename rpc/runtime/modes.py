@@ -201,7 +201,7 @@ def _apply(modes: Modes) -> None:
     _default_device.device_context = modes.default_device
 
 
-class Using:
+class UsingModes:
     """A block that runs in these modes, and leaves the thread as it found it, whatever the block has left open."""
 
     def __init__(self, modes: Modes = DEFAULT) -> None:
@@ -228,7 +228,7 @@ class Using:
         self._guard.__exit__(None, None, None)
 
 
-class ThreadModes(Using):
+class ThreadModes(UsingModes):
     """A block around all that a thread runs. It costs a call nothing, unless that leaves a mode that must be reset."""
 
     def reset(self, keep_function_modes: bool = False) -> None:
@@ -288,7 +288,7 @@ class OwnModes:
 
     def _step_in_modes(self, function: Callable[..., Any], args: Sequence[object]) -> Any:
         if self._modes is not DEFAULT or self._thread is None:
-            with Using(self._modes):
+            with UsingModes(self._modes):
                 try:
                     return function(*args)
                 finally:

@@ -5,7 +5,6 @@ The executor, the search for cycles and `farcall stacks` read that record.
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +13,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from farcall.backends import interrupts
+from farcall.backends import forks, interrupts
 from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.backends.wakeup import Wakeup
 from farcall.rpc.protocol.states import ENTERED_FROM
@@ -131,7 +130,7 @@ def _reset_in_child() -> None:
     ThreadState().attach()
 
 
-os.register_at_fork(after_in_child=_reset_in_child)
+forks.in_child.append(_reset_in_child)
 
 
 class Waiting:

@@ -175,7 +175,7 @@ class _Batcher:
                 if row.marks is not None:
                     row.marks.follow(row.arguments)
             # The last caller's thread runs the batch, but the others must not get its modes.
-            with modes.Using(modes.without_blocks()), Allowed():
+            with modes.UsingModes(modes.without_blocks()), Allowed():
                 outcome = self._whole(*batch.instance, *columns, futures=futures)
             if self._is_async:
                 batch.owner.agent.event_loop.run(outcome, lambda _: None, functools.partial(_fail, futures))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 from collections.abc import Callable
+
+from farcall.backends import forks
 
 _unfinished: set[threading.Event] = set()
 
@@ -36,4 +37,4 @@ def _wait_for_all() -> None:
             finished.wait()
 
 
-os.register_at_fork(after_in_child=_unfinished.clear)
+forks.in_child.append(_unfinished.clear)

@@ -149,7 +149,7 @@ def _rebuilt(kind: type[H], ref: RRef[Any]) -> H:
 
 def check_in_job(ref: RRef[Any]) -> None:
     agent = current.agent_or_none()
-    if agent is None or agent.handles is not ref._home:
+    if agent is None or agent.handles is not ref._runtime:
         raise ClosedError(f"This belongs to a job that this process is no longer in. {current.absence}")
 
 

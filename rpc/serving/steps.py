@@ -89,11 +89,11 @@ class Waiter(Waitable, Generic[T]):
     ) -> None:
         self._what = what
         self._on_cancel = on_cancel
-        self._stage = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self.future: Future[T] = future or Future()
         self.future._source = self
-        self._stage.waiters[self] = None
-        if self._stage.is_closed:
+        self._serving.waiters[self] = None
+        if self._serving.is_closed:
             self.fail(shut_down_error(what))
 
     def describe(self) -> str:
@@ -107,8 +107,8 @@ class Waiter(Waitable, Generic[T]):
         return self._end(None, failures.bare(error))
 
     def _end(self, result: object, error: BaseException | None) -> bool:
-        self._stage.waiters.pop(self, None)
-        return self.future._finish(result, error, self._stage.pool, streams.mark())
+        self._serving.waiters.pop(self, None)
+        return self.future._finish(result, error, self._serving.pool, streams.mark())
 
     def give_up(self, error: BaseException) -> bool:
         with hooks.Deferred():
@@ -124,7 +124,7 @@ class Waiter(Waitable, Generic[T]):
 def pause(what: str, seconds: float) -> Steps[None]:
     """A step that only lets time pass, between two attempts at `what`."""
     waiter: Waiter[None] = Waiter(what)
-    hooks.state(Backstage).later(seconds, partial(waiter.finish, None))
+    hooks.state(ServingContext).later(seconds, partial(waiter.finish, None))
     yield from outcome_of(waiter.future)
 
 
@@ -149,7 +149,7 @@ class _BackgroundSteps(Waiter[T]):
 
     def go_on_after(self, awaited: Future[Any]) -> None:
         self._awaited = awaited
-        awaited._listen(partial(self._stage.soon, self._take_step))
+        awaited._listen(partial(self._serving.soon, self._take_step))
         if self.future.done():  # It was given up before `_awaited` was set.
             awaited.cancel()
 
@@ -182,7 +182,7 @@ def run_in_background(what: str, steps: Steps[T], on_cancel: Callable[[], object
     return background.future
 
 
-class Backstage:
+class ServingContext:
     """What the features of one worker share: its threads, its encoder, and the waits that a shutdown must end."""
 
     def __init__(self) -> None:
@@ -209,7 +209,7 @@ class Backstage:
             raise encoder.encoding_error(error, what, self._me.name) from error
 
     def copy(self, encoded: Encoded) -> Any:
-        with modes.Using():
+        with modes.UsingModes():
             return parcels.copy_of(encoded, self._me.definitions)
 
     def close(self) -> None:
@@ -226,7 +226,7 @@ class Backlog:
     """
 
     def __init__(self) -> None:
-        self._serving = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._actions: deque[Callable[[], object]] = deque()
         self._working = threading.Lock()
 
@@ -234,12 +234,12 @@ class Backlog:
         self._actions.append(action)
         self._serving.soon(self._work)
 
-    def deferred(self, function: Callable[..., object], *args: object) -> Callable[[], None]:
+    def callback(self, function: Callable[..., object], *args: object) -> Callable[[], None]:
         """A callback that adds this call."""
         return partial(self.add, partial(function, *args))
 
     def later(self, seconds: float, function: Callable[..., object], *args: object) -> Scheduled:
-        return self._serving.timer.later(seconds, self.deferred(function, *args))
+        return self._serving.timer.later(seconds, self.callback(function, *args))
 
     def _work(self) -> None:
         # An action may be added just before the release, and its own task find the lock taken. So this looks again.
@@ -261,7 +261,7 @@ class DeadlineTimer:
 
     def __init__(self, method: Callable[[], object]) -> None:
         self.lock = threading.RLock()
-        self._serving = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._due = timing.NEVER
         self._scheduled: Scheduled | None = None
         self._method = weakref.WeakMethod(method, lambda _: self._cancel())

@@ -129,7 +129,7 @@ def open_session(
             takes_any_rank=takes_any_rank,
             unresponsive_timeout=to_seconds(options.unresponsive_timeout or 0, "unresponsive_timeout"),
             launcher=launch.launcher,
-            life=launch.restarts,
+            restarts=launch.restarts,
             restarts_left=launch.restarts_left,
             is_launcher=launch.is_launcher,
             hostname=socket.gethostname(),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
 import threading
 import time
 import traceback
@@ -13,9 +12,9 @@ from queue import SimpleQueue
 
 import torch.distributed as dist
 
+from farcall.backends import forks
 from farcall.backends.interrupts import Allowed
 from farcall.backends.net import network
-from farcall.backends.timing import INTERRUPT_DELAY
 from farcall.rpc import timing
 from farcall.rpc.errors import RpcError
 from farcall.rpc.keys import Key
@@ -32,7 +31,7 @@ log = logging.getLogger("farcall")
 
 _MOST_QUESTIONS = 1024  # So that they do not pile up while the store is silent.
 _past_jobs: set[str] = set()
-os.register_at_fork(after_in_child=_past_jobs.clear)
+forks.in_child.append(_past_jobs.clear)
 
 StoreRequest = Callable[[Rendezvous], object]
 
@@ -69,12 +68,10 @@ class Registry:
 
     def join(self) -> Admission:
         self._thread.start()
-        while self._outcome is None:
-            # The thread keeps the deadline itself, and can say more about the cause, unless the store has blocked it.
-            if time.monotonic() >= self._progress.deadline + timing.STORE_ANSWER:
-                raise self._progress.timeout_error(self._absent_store())
-            # A signal does not end a sleep if it comes just before it, or goes to another thread. So each is short.
-            self._changed.wait_until(lambda: self._outcome, time.monotonic() + INTERRUPT_DELAY)
+        # The thread keeps the deadline itself, and can say more about the cause, unless the store has blocked it.
+        self._changed.wait_until(lambda: self._outcome, self._progress.deadline + timing.STORE_ANSWER)
+        if self._outcome is None:
+            raise self._progress.timeout_error(self._absent_store())
         if isinstance(self._outcome, BaseException):
             raise self._outcome
         return self._outcome
@@ -181,7 +178,7 @@ class Registry:
 
     def _warn_if_job_was_missed(self, opened: OpenStore) -> None:
         """The first worker of an elastic job waits for nobody, so it may have been meant for another job."""
-        if self._record.life:
+        if self._record.restarts:
             log.warning(
                 "The store at %s knew nothing of %r, which has begun a new job.", self._location, self._record.name
             )

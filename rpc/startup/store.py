@@ -18,6 +18,7 @@ from urllib.parse import urlparse
 
 import torch.distributed as dist
 
+from farcall.backends import forks
 from farcall.backends.base import PROTOCOL_VERSION, Contact
 from farcall.backends.net import network
 from farcall.backends.net.interfaces import interfaces
@@ -312,4 +313,4 @@ def _disown_standalone() -> None:
 
 
 _standalone: weakref.WeakSet[StandaloneStore] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_standalone)
+forks.in_child.append(_disown_standalone)

@@ -88,13 +88,13 @@ class OrphanReaper:
         self.hang_up()
 
 
-def _hang_up_in_child() -> None:
+def hang_up_all() -> None:
+    """For a forked child, whose copies of the pipes would keep the reapers from seeing the launcher die."""
     while _reapers:
         _reapers.pop().hang_up()
 
 
 _reapers: weakref.WeakSet[OrphanReaper] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_hang_up_in_child)
 
 if __name__ == "__main__":
     kill_marked(sys.stdin.read().split())

@@ -93,7 +93,7 @@ def _main_globals() -> dict[str, Any]:
     return vars(sys.modules[names.MAIN])
 
 
-class _MainGlobals:
+class _LauncherGlobals:
     def __reduce__(self) -> tuple[Any, ...]:
         return _main_globals, ()
 
@@ -106,7 +106,7 @@ class _ToEmptyMain(_ToScript):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.globals_ref[id(_main_globals())] = _MainGlobals()
+        self.globals_ref[id(_main_globals())] = _LauncherGlobals()
         self.definitions: dict[str, object] = {}
 
     def reducer_override(self, value: Any) -> Any:

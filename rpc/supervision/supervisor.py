@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from time import monotonic
 from typing import Any
 
+from farcall.backends import forks
 from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rpc import timing
 from farcall.rpc.codec import failures
@@ -26,7 +27,7 @@ from . import child
 from .child import Assignment, ChildTask
 from .incarnation import Incarnation
 from .notice_exchange import NoticeExchange
-from .orphan_reaper import OrphanReaper, kill_marked, new_mark
+from .orphan_reaper import OrphanReaper, hang_up_all, kill_marked, new_mark
 from .pickling import PickledTask
 
 log = logging.getLogger("farcall")
@@ -161,7 +162,7 @@ class Supervisor:
             loss = self._notices.losses.popleft()
             for worker in self.running():
                 incarnation = worker.incarnation
-                if incarnation is None or worker.name != loss.name or worker.restarts != loss.life:
+                if incarnation is None or worker.name != loss.name or worker.restarts != loss.restarts:
                     continue
                 if loss.is_eviction:
                     incarnation.kill(loss.reason)
@@ -287,3 +288,6 @@ def _wait_for_exits(incarnations: list[Incarnation], seconds: float) -> None:
 def _clean_up(incarnation: Incarnation) -> None:
     kill_marked([incarnation.assignment.mark])
     incarnation.close()
+
+
+forks.in_child.append(hang_up_all)

@@ -18,9 +18,11 @@ def test_buffers_are_reused_and_trimmed(monkeypatch):
     assert pool.take([MIB])[0][:4] != b"warm"
     del first
     assert pool.take([MIB])[0][:4] == b"warm"
-    assert pool.trim() and pool.idle_bytes() == 2 * MIB
+    assert pool.trim()
+    assert pool.idle_bytes() == 2 * MIB
     monkeypatch.setattr(timing, "IDLE_MEMORY", 0)
-    assert not pool.trim() and pool.idle_bytes() == 0
+    assert not pool.trim()
+    assert pool.idle_bytes() == 0
 
 
 def test_more_than_the_headroom_is_refused(monkeypatch):

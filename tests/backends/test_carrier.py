@@ -152,7 +152,8 @@ def test_infiniband_takes_large_frames_between_hosts_that_both_have_it(monkeypat
     chosen = Choice.of(False, ["ibv"], None)
     others = [Contact("b", 1, "", chosen.traffic), Contact("a", 2, "", chosen.traffic), Contact("b", 1)]
     sizes = [chosen.carried_from(Contact("a", 1), each) for each in others]
-    assert chosen.is_needed(CPU_WORKER, False) and sizes == [choice.INFINIBAND_FROM, routing.NEVER, routing.NEVER]
+    assert chosen.is_needed(CPU_WORKER, False)
+    assert sizes == [choice.INFINIBAND_FROM, routing.NEVER, routing.NEVER]
 
 
 def test_a_worker_with_no_gpu_has_no_cuda_channel():

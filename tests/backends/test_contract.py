@@ -141,7 +141,8 @@ def parts_of_every_size_arrive_whole(end):
     for sizes in ([], [0], [1], [5000, 0, 3], [40_000], [300_000, 7], [2000] * 700, [32 << 20, 100, 1 << 20]):
         sent = list(map(part, sizes))
         head, parts = end.exchange(b"Qx", sent)
-        assert head == b"Rx" and digest(parts) == digest(sent)
+        assert head == b"Rx"
+        assert digest(parts) == digest(sent)
 
 
 def received_parts_are_the_receivers_own(end):
@@ -151,7 +152,8 @@ def received_parts_are_the_receivers_own(end):
         kept[0][:4] = b"mine"
         for _ in range(2):
             end.exchange(b"Qx", [part(size)])
-        assert digest(kept[1:]) == digest(sent[1:]) and kept[0][:4] == b"mine" != sent[0][:4]
+        assert digest(kept[1:]) == digest(sent[1:])
+        assert kept[0][:4] == b"mine" != sent[0][:4]
 
 
 def held_back_requests_arrive_once_and_pass_an_unanswered_one(end):
@@ -160,7 +162,8 @@ def held_back_requests_arrive_once_and_pass_an_unanswered_one(end):
         end.backend.request(end.peer, b"Q.%d" % number, (), True)
     end.backend.flush()
     assert sorted(int(end.take()[0][2:]) for _ in range(500)) == list(range(500))
-    assert end.exchange(b"Qlast", ())[0] == b"Rlast" and end.inbox.empty()
+    assert end.exchange(b"Qlast", ())[0] == b"Rlast"
+    assert end.inbox.empty()
 
 
 def large_frames_cross_without_deadlock(end):

@@ -66,7 +66,8 @@ def test_frames_arrive_whole_and_in_order_as_the_ring_wraps(ends):
             if not caller.post(wire.bare(head)):
                 break
             sent.append((head, b""))
-        assert sent and callee.take() == sent
+        assert sent
+        assert callee.take() == sent
 
 
 def test_a_ring_takes_nothing_unless_it_is_open(ends):
@@ -75,8 +76,11 @@ def test_a_ring_takes_nothing_unless_it_is_open(ends):
     caller.is_diverted = True
     assert not caller.post(frame(1))
     caller.is_diverted = False
-    assert caller.post(frame(2)) and callee.shut()
-    assert not caller.post(frame(3)) and len(callee.take()) == 1 and not callee.shut()
+    assert caller.post(frame(2))
+    assert callee.shut()
+    assert not caller.post(frame(3))
+    assert len(callee.take()) == 1
+    assert not callee.shut()
 
 
 @pytest.mark.parametrize("spin", [0.0, PATIENCE])
@@ -84,7 +88,9 @@ def test_each_reply_finds_the_thread_that_waits_for_it(ends, spin):
     callee = ends[1]
     with round_trip(*ends, 1, spin) as first, round_trip(*ends, 2, spin) as second:
         assert not callee.answer(frame(3))
-        assert callee.answer(frame(2, 5)) and callee.answer(frame(1, 9)) and not callee.answer(frame(1))
+        assert callee.answer(frame(2, 5))
+        assert callee.answer(frame(1, 9))
+        assert not callee.answer(frame(1))
     assert first == [(frame(1, 9)[8:], b"")]
     assert second == [(frame(2, 5)[8:], b"")]
 
@@ -144,7 +150,8 @@ def test_a_reply_counts_only_once_it_is_committed(ends, memory):
         memory[1][slot + 24 : slot + 24 + len(frame(1))] = frame(1)
         assert memory[1][slot + 8 : slot + 16] == frame(1)[10:]
         caller.close()
-    assert not unread and not callee.take()
+    assert not unread
+    assert not callee.take()
 
 
 @pytest.mark.parametrize("written", [3, 9, 1 << 20, (1 << 62) - 1])

@@ -64,7 +64,8 @@ def test_damaged_frames_are_refused_or_read_the_same_in_any_chunking(sent, encod
     ],
 )
 def test_a_false_length_or_place_is_refused_before_memory_is_touched(lie):
-    assert fuzz_parsers.parse_frames(lie, 100) is None and fuzz_parsers.parse_stream(lie, 100) is None
+    assert fuzz_parsers.parse_frames(lie, 100) is None
+    assert fuzz_parsers.parse_stream(lie, 100) is None
 
 
 @quick

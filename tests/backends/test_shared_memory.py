@@ -51,11 +51,15 @@ def arena():
 
 
 def test_blocks_are_reused_and_freed_when_idle(arena, monkeypatch):
-    assert all(arena.send(MIB) for _ in range(10)) and arena.resident() == 1
+    assert all(arena.send(MIB) for _ in range(10))
+    assert arena.resident() == 1
     held = [arena.send(MIB)[0] for _ in range(3)]
     monkeypatch.setattr(timing, "IDLE_MEMORY", 0)
     del held[1:]
-    assert arena.resident() == 3 and arena.outbox.trim() and arena.resident() == 1 and held[0] == b"\1" * MIB
+    assert arena.resident() == 3
+    assert arena.outbox.trim()
+    assert arena.resident() == 1
+    assert held[0] == b"\1" * MIB
     assert os.fstat(arena.outbox.fd).st_mode & 0o777 == 0o600
 
 
@@ -91,7 +95,8 @@ def test_a_sender_that_has_left_costs_only_the_kept_parts(arena):
     held = [arena.send(MIB, byte=number)[0] for number in range(3)][1]
     held[0] = 9
     arena.inbox.close()
-    assert arena.resident() == 0 and held == b"\x09" + b"\1" * (MIB - 1)
+    assert arena.resident() == 0
+    assert held == b"\x09" + b"\1" * (MIB - 1)
     assert arena.inbox.take([5], [1 << 20]) is None
 
 
@@ -121,7 +126,8 @@ def test_after_a_fork_neither_process_nor_the_sender_changes_the_others_part(are
         held[0][4:8] = b"kids"
         return is_whole
 
-    assert in_a_child(check, in_the_parent) and held[0] == b"mine" + b"\1" * (MIB - 4)
+    assert in_a_child(check, in_the_parent)
+    assert held[0] == b"mine" + b"\1" * (MIB - 4)
 
 
 def test_dropping_a_part_that_was_made_private_does_not_return_its_block_again(arena):
@@ -146,7 +152,8 @@ def test_a_fork_loses_no_write_of_another_thread(arena):
 
     thread = threading.Thread(target=count)
     thread.start()
-    assert started.wait(PATIENCE) and in_a_child(lambda: True, stop.set)
+    assert started.wait(PATIENCE)
+    assert in_a_child(lambda: True, stop.set)
     thread.join()
     assert (counters == len(rounds)).all()
 
@@ -183,7 +190,9 @@ def test_a_part_that_cannot_be_made_private_is_never_reused_or_freed(arena, monk
     (held,) = arena.send(MIB)
     monkeypatch.setattr(inbox_module.arena, "make_private", lambda *_: False)
     arena.inbox.close()
-    assert held == b"\1" * MIB and arena.lent() == 1 and "not enough memory to copy" in caplog.text
+    assert held == b"\1" * MIB
+    assert arena.lent() == 1
+    assert "not enough memory to copy" in caplog.text
 
 
 def test_the_headroom_is_checked_for_the_whole_frame(arena, monkeypatch):

@@ -78,7 +78,8 @@ def test_a_spawned_job_with_no_key_admits_only_its_own_user(tmp_path):
             rpc.spawn(main, 2)
     """
     refusal, own = run_script(tmp_path, source, FARCALL_TRUST_NETWORK="1").stdout.splitlines()
-    assert "admits only the user who started it" in refusal and own == "['worker0', 'worker1']"
+    assert "admits only the user who started it" in refusal
+    assert own == "['worker0', 'worker1']"
 
 
 def test_a_private_worker_dials_no_port():
@@ -91,7 +92,8 @@ def test_a_private_worker_dials_no_port():
         backend.link(2)
         while not losses:
             backend.poll()
-        assert "no process of this user" in losses[0][1] and not select.select([stranger], [], [], 0)[0]
+        assert "no process of this user" in losses[0][1]
+        assert not select.select([stranger], [], [], 0)[0]
 
 
 class Touch:
@@ -121,7 +123,8 @@ def test_nothing_is_unpickled_or_told_without_the_secret(farcall_job, farcall_ba
         assert expected in str(
             processes.start(visit, "guest", 5, farcall_job.init_method, ["guest"], **environment).result()
         )
-    assert rpc.rpc_sync(1, echo, (1,)) == 1 and "right" not in farcall_job.output("worker1")
+    assert rpc.rpc_sync(1, echo, (1,)) == 1
+    assert "right" not in farcall_job.output("worker1")
 
 
 def connect_as_nobody(local):

@@ -53,7 +53,8 @@ def test_a_sender_needs_no_room_on_its_gpu(farcall_job):
     leave_free(0)
     remote_send(large, "worker1")
     assert on(1, lambda: value_of(remote_recv("worker0"))) == 3
-    assert on(1, value_of, large) == 3 and on(1, lambda got: set(map(value_of, got)), many) == {4}
+    assert on(1, value_of, large) == 3
+    assert on(1, lambda got: set(map(value_of, got)), many) == {4}
 
 
 @job()
@@ -63,7 +64,8 @@ def test_a_call_that_timed_out_behind_a_kernel_leaves_nothing_behind(farcall_job
     with pytest.raises(rpc.RpcTimeoutError):
         rpc.rpc_sync(1, keep, ("never", tensor), timeout=0.1)
     assert value_of(on(1, echo, tensor)) == 1
-    assert eventually(lambda: on(1, allocated) == 0) and on(1, recall, "never") is None
+    assert eventually(lambda: on(1, allocated) == 0)
+    assert on(1, recall, "never") is None
 
 
 def break_the_gpu():

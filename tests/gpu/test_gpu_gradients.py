@@ -59,7 +59,8 @@ WAYS = (back_from_the_caller, back_past_a_skip, back_from_the_callee)
 )
 def test_gradients_are_right_on_any_stream(farcall_job, call_streams):
     for backward in WAYS:
-        assert value_of(gradient := gradient_by(backward)) == 6 and gradient.is_cuda
+        assert value_of(gradient := gradient_by(backward)) == 6
+        assert gradient.is_cuda
         assert on_a_side_stream(lambda backward: value_of(gradient_by(backward)), backward) == 6
 
 

@@ -118,7 +118,8 @@ def test_a_send_does_not_wait_for_the_stream_and_takes_the_tensor_in_its_order(f
     remote_send(messages[0][0], "worker1")
     for tensors in messages:
         tensors[0].add_(1)
-    assert on(1, echo, 1) == 1 and not busy.query()
+    assert on(1, echo, 1) == 1
+    assert not busy.query()
     assert [value_of(each[0]) for each in rpc.wait_all(futures)] == [1] * len(messages)
     assert value_of(on(1, remote_recv, "worker0")) == 1
 
@@ -130,7 +131,8 @@ def test_a_transfer_does_not_wait_for_another_stream(farcall_job):
 
     on_a_side_stream(round_trips)
     busy = keep_busy(3)
-    assert on_a_side_stream(round_trips) == [1] * len(SIZES) and not busy.query()
+    assert on_a_side_stream(round_trips) == [1] * len(SIZES)
+    assert not busy.query()
 
 
 def send_and_drop(size):
@@ -155,7 +157,8 @@ class MovesItself:
 def test_neither_a_tensor_that_is_dropped_nor_one_that_is_made_in_unpickling_is_spoilt(farcall_job):
     for size in SIZES:
         future, others = send_and_drop(size), [full(9, size) for _ in range(8)]
-        assert value_of(future.wait()) == 1 and value_of(others[0]) == 9
+        assert value_of(future.wait()) == 1
+        assert value_of(others[0]) == 9
     assert value_of(rpc.rpc_async(1, MovesItself).wait().total) == 2
     assert on_a_side_stream(lambda: value_of(rpc.rpc_async(1, MovesItself).wait().total)) == 2
 
@@ -205,4 +208,5 @@ def test_with_call_streams_a_reply_does_not_wait_for_another_calls_kernels(farca
     slow = rpc.rpc_async(1, rpc.RRef.local_value, (made,))
     for size in (4, 1 << 14) * (17 if IS_STANDIN else 2):  # A real GPU has fewer queues than there are streams.
         assert on(1, full, 2, size).cpu()[-1] == 2
-    assert not on(1, lambda: recall("busy").query()) and value_of(slow.wait()) == 1
+    assert not on(1, lambda: recall("busy").query())
+    assert value_of(slow.wait()) == 1

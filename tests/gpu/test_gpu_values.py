@@ -51,7 +51,8 @@ def test_gpu_tensors_of_every_kind(farcall_job):
 def test_what_arrives_has_memory_of_its_own_and_keeps_its_ties(farcall_job):
     grid = torch.rand(64, 64).cuda()
     first, tied, *others = on(1, echo, [grid, grid.t(), *(full(number, 4096) for number in range(50))])
-    assert first.data_ptr() == tied.data_ptr() and tied.stride() == (1, 64)
+    assert first.data_ptr() == tied.data_ptr()
+    assert tied.stride() == (1, 64)
     assert [(value_of(each), each.untyped_storage().nbytes()) for each in others] == [(n, 16384) for n in range(50)]
     with torch.inference_mode():
         assert value_of(on(1, lambda got: got.add_(1), full(1))) == 2
@@ -111,8 +112,10 @@ def test_a_gpu_map_opens_no_port_of_tensorpipes(farcall_job):
 def test_the_carrier_takes_only_frames_with_large_gpu_tensors(farcall_job):
     on(1, echo, torch.ones(1 << 20)), on(1, echo, full(1, 4))
     assert frames_carried() == on(1, frames_carried) == 0
-    assert value_of(on(1, full, 2)) == 2 and (frames_carried(), on(1, frames_carried)) == (1, 0)
-    assert value_of(on(1, echo, full(3))) == 3 and (frames_carried(), on(1, frames_carried)) == (2, 1)
+    assert value_of(on(1, full, 2)) == 2
+    assert (frames_carried(), on(1, frames_carried)) == (1, 0)
+    assert value_of(on(1, echo, full(3))) == 3
+    assert (frames_carried(), on(1, frames_carried)) == (2, 1)
 
 
 @job(backend="tensorpipe", carrier="tensorpipe")
@@ -135,10 +138,12 @@ def test_many_tensors_travel_as_one_buffer_and_large_ones_reuse_pinned_memory(fa
     on(1, echo, many)
     for worker in (0, 1):
         cost = counted(lambda: on(1, echo, many), worker)
-        assert cost["syncs"] == 0 and cost["device_copies"] <= 2
+        assert cost["syncs"] == 0
+        assert cost["device_copies"] <= 2
         assert cost["bytes_to_host"] == (0 if "FARCALL_TRUST_NETWORK" in os.environ else 200 * 16384)
     cost = counted(lambda: [on(1, echo, large) for _ in range(3)])
-    assert cost["syncs"] == 0 and cost["pinned_bytes"] < large.nbytes
+    assert cost["syncs"] == 0
+    assert cost["pinned_bytes"] < large.nbytes
 
 
 def offloadable_weight():

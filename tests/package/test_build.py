@@ -39,7 +39,8 @@ def build_wheel(folder, **environment):
 @pytest.mark.timeout(600)
 def test_the_sdist_builds_a_wheel_that_can_run_pytest(tmp_path):
     site = build_wheel(tmp_path)
-    assert [*site.rglob("_extension*.so")] and (site / "farcall/boot/sitecustomize.py").exists()
+    assert [*site.rglob("_extension*.so")]
+    assert (site / "farcall/boot/sitecustomize.py").exists()
     # pytest loads the modules of a plugin's wheel through a finder of its own.
     (tmp_path / "test_it.py").write_text(UNDER_PYTEST)
     command = [Path(sys.executable).with_name("farcall"), "run", "pytest", "-q", "test_it.py"]

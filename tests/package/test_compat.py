@@ -74,9 +74,12 @@ def test_libraries_recognise_references_and_the_job():
     from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
     from torch.distributed.rpc import api
 
-    assert PyRRef is api.PyRRef is torch.distributed.rpc.PyRRef is rpc.RRef and "PyRRef" not in rpc.__all__
+    assert PyRRef is api.PyRRef is torch.distributed.rpc.PyRRef is rpc.RRef
+    assert "PyRRef" not in rpc.__all__
     guarded = api._require_initialized(lambda: api.UNSET_RPC_TIMEOUT)
-    assert _is_current_rpc_agent_set() and guarded() == -1 and api._to_worker_info(0) == rpc.get_worker_info()
+    assert _is_current_rpc_agent_set()
+    assert guarded() == -1
+    assert api._to_worker_info(0) == rpc.get_worker_info()
     assert api._get_current_rpc_agent()._get_device_map(rpc.get_worker_info()) == {}
     with mock.patch("torch.distributed.rpc.api._ignore_rref_leak", False):
         assert rpc.api._ignore_rref_leak is False

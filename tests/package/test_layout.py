@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,26 @@ def test_timing_constants_stand_together():
 
 def test_torchs_private_rpc_bindings_stay_in_one_module():
     assert [path.name for path in source_files() if "_distributed_rpc" in path.read_text()] == ["bindings.py"]
+
+
+def test_forks_are_handled_in_one_module():
+    assert [path.name for path in source_files() if "register_at_fork" in path.read_text()] == ["forks.py"]
+
+
+def source_nodes():
+    return [(path, node) for path in source_files() for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def assigns_several_at_once(node):
+    if not isinstance(node, ast.Assign):
+        return isinstance(node, ast.NamedExpr)
+    return len(node.targets) > 1 or (isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple))
+
+
+def test_one_statement_makes_one_assignment():
+    assert [f"{path}:{node.lineno}" for path, node in source_nodes() if assigns_several_at_once(node)] == []
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name.lstrip("_") for _, node in source_nodes() if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -33,7 +33,8 @@ class Telltale:
 
 
 def test_is_sending_knows_farcalls_pickler_at_any_depth_of_calls(farcall_job):
-    assert rpc.rpc_sync(1, echo, ([Telltale()],)) == [True] and rpc.rpc_sync(1, Telltale) is True
+    assert rpc.rpc_sync(1, echo, ([Telltale()],)) == [True]
+    assert rpc.rpc_sync(1, Telltale) is True
     assert pickle.loads(pickle.dumps(Telltale())) is False
 
 

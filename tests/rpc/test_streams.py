@@ -20,7 +20,8 @@ def test_a_cycle_and_a_deep_nest_are_each_seen_once():
     cycle.append(cycle)
     for _ in range(50_000):
         nest = (nest,)
-    assert streams.protect(cycle) == 1 and 50_000 < streams.protect(nest) < 50_010
+    assert streams.protect(cycle) == 1
+    assert 50_000 < streams.protect(nest) < 50_010
 
 
 def test_no_user_code_runs_and_the_rest_of_the_process_is_left_alone():

@@ -4,7 +4,7 @@ from collections import deque
 
 import pytest
 
-from farcall.rref.ledger import Ledger, Ticket, make_id
+from farcall.rref.ledger import Ledger, RefTicket, make_id
 
 REF = make_id(2, 1)
 
@@ -31,7 +31,7 @@ class Job:
 @pytest.mark.parametrize("has_arrived", [True, False])
 def test_a_value_outlives_its_sender_exactly_if_the_reference_has_arrived(has_arrived):
     job = Job()
-    ticket = Ticket(REF, 1, 1)
+    ticket = RefTicket(REF, 1, 1)
     job.sender.send(ticket, 3)
     job.sender.drop_handle(REF)
     if has_arrived:

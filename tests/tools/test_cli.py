@@ -63,18 +63,25 @@ def test_status_shows_calls_and_references_and_changes_nothing(farcall: Run, sta
     value.to_here()
     code, text = farcall("status", stalled, "--interval", "0.01")
     workers, calls, references = text.split("\n\n")[1:]
-    assert code == 0 and "worker0" in workers and "worker1" in workers
-    assert "test_cli.outer  worker1" in calls and "test_cli.inner  worker0" in calls
-    assert "1.0 MiB  Tensor  worker1  worker0" in references and "test_cli.py:" in references
-    assert not events and len(rpc.workers()) == 2
+    assert code == 0
+    assert "worker0" in workers
+    assert "worker1" in workers
+    assert "test_cli.outer  worker1" in calls
+    assert "test_cli.inner  worker0" in calls
+    assert "1.0 MiB  Tensor  worker1  worker0" in references
+    assert "test_cli.py:" in references
+    assert not events
+    assert len(rpc.workers()) == 2
 
 
 def test_stacks_show_which_call_waits_on_which(farcall: Run, stalled: str) -> None:
     code, text = farcall("stacks", stalled)
     first, second = text.split("Open calls\n")[1].splitlines()
-    assert code == 0 and "released.wait()" in text
+    assert code == 0
+    assert "released.wait()" in text
     assert "test_cli.outer on worker1: running" in first
-    assert "waits on worker1#" in second and "test_cli.inner on worker0: running" in second
+    assert "waits on worker1#" in second
+    assert "test_cli.inner on worker0: running" in second
 
 
 class Shard:
@@ -110,7 +117,8 @@ def test_control_characters_do_not_reach_the_terminal(farcall: Run, farcall_job:
     rpc.rpc_sync("worker1", exec, args=(f"import threading; threading.main_thread().name = {hostile!r}",))
     for argv in (["status", "--interval=0.01"], ["stacks"]):
         text = farcall(*argv, farcall_job.init_method)[1]
-        assert r"a\x1b[2J\x9b\u202e\nb" in text and text.replace("\n", "").isprintable()
+        assert r"a\x1b[2J\x9b\u202e\nb" in text
+        assert text.replace("\n", "").isprintable()
     job = json.loads(farcall("status", "--interval=0.01", "--json", farcall_job.init_method)[1])
     assert job["workers"][0]["report"]["largest_references"][0]["type"] == type(value.local_value()).__name__
 
@@ -118,15 +126,18 @@ def test_control_characters_do_not_reach_the_terminal(farcall: Run, farcall_job:
 def test_a_stopped_or_dead_worker_is_a_failure(farcall: Run, farcall_job: Job) -> None:
     suspend(farcall_job.pid("worker1"))
     code, text = farcall("stacks", farcall_job.init_method, "--timeout=0.5")
-    assert code == 1 and "worker1 (rank 1): no answer in 0.5 s" in text
+    assert code == 1
+    assert "worker1 (rank 1): no answer in 0.5 s" in text
     lost = threading.Event()
     rpc.on_worker_lost(lambda _: lost.set())
     farcall_job.kill("worker1")
     assert lost.wait(10)
     code, text = farcall("status", farcall_job.init_method, "--interval=0.01")
-    assert code == 1 and "worker1: gone" in text
+    assert code == 1
+    assert "worker1: gone" in text
     checks = list(doctor.job_checks(farcall_job.init_method, 5))
-    assert [each.result for each in checks] == ["ok", "ok", "failed"] and "start it again" in checks[-1].detail
+    assert [each.result for each in checks] == ["ok", "ok", "failed"]
+    assert "start it again" in checks[-1].detail
 
 
 @pytest.mark.farcall(elastic=True)
@@ -138,7 +149,8 @@ def test_leaving_an_elastic_job_is_no_failure(farcall: Run, farcall_job: Job) ->
 @pytest.mark.farcall(backend="direct", secret="sesame")
 def test_a_job_with_a_secret_needs_it(farcall: Run, farcall_job: Job, monkeypatch: pytest.MonkeyPatch) -> None:
     code, text = farcall("stacks", farcall_job.init_method)
-    assert code == 3 and "FARCALL_SECRET" in text
+    assert code == 3
+    assert "FARCALL_SECRET" in text
     monkeypatch.setenv("FARCALL_SECRET", "sesame")
     assert farcall("stacks", farcall_job.init_method)[0] == 0
 
@@ -146,12 +158,14 @@ def test_a_job_with_a_secret_needs_it(farcall: Run, farcall_job: Job, monkeypatc
 def test_a_file_is_only_read(farcall: Run, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("TP_SOCKET_IFNAME", "lo")
     (notes := tmp_path / "notes").write_text("not a store")
-    assert farcall("stacks", notes.as_uri())[0] == 3 and notes.read_text() == "not a store"
+    assert farcall("stacks", notes.as_uri())[0] == 3
+    assert notes.read_text() == "not a store"
     store = tmp_path / "store"
     rpc.init_rpc("alone", "direct", 0, 1, init_method=store.as_uri())
     try:
         before = store.read_bytes()
-        assert farcall("stacks", store.as_uri())[0] == 0 and store.read_bytes() == before
+        assert farcall("stacks", store.as_uri())[0] == 0
+        assert store.read_bytes() == before
     finally:
         rpc.shutdown()
 
@@ -160,9 +174,11 @@ def test_wrong_addresses(farcall: Run) -> None:
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         code, text = farcall("status", f"127.0.0.1:{unused.getsockname()[1]}", "--json")
-    assert code == 3 and "No store answers" in json.loads(text.splitlines()[0])["error"]
+    assert code == 3
+    assert "No store answers" in json.loads(text.splitlines()[0])["error"]
     code, text = farcall("stacks", "no-port")
-    assert code == 2 and "ADDRESS must be" in text
+    assert code == 2
+    assert "ADDRESS must be" in text
 
 
 def test_doctor_names_the_ranks_that_a_job_waits_for(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -173,7 +189,8 @@ def test_doctor_names_the_ranks_that_a_job_waits_for(tmp_path: Path, monkeypatch
         while len(checks := list(doctor.job_checks(address, 5))) == 1:
             assert not starting.done()
         assert isinstance(starting.exception(), rpc.RpcTimeoutError)
-    assert checks[1].result == "failed" and "ranks [0, 2]" in checks[1].detail
+    assert checks[1].result == "failed"
+    assert "ranks [0, 2]" in checks[1].detail
 
 
 @pytest.mark.farcall(backend="direct", world_size=1)
@@ -193,7 +210,8 @@ def test_watch_runs_until_the_job_ends(farcall_job: Job) -> None:
 def test_doctor(farcall: Run, farcall_job: Job) -> None:
     code, text = farcall("doctor", farcall_job.init_method, "--json")
     checks = {each["name"]: each for each in json.loads(text)["checks"]}
-    assert code == 0 and "127.0.0.1" in checks["address"]["detail"]
+    assert code == 0
+    assert "127.0.0.1" in checks["address"]["detail"]
     assert {checks[name]["result"] for name in ("tensorpipe", "direct", "store", "worker worker1")} == {"ok"}
     assert checks["compiled part"]["result"] == ("warning" if os.environ.get("FARCALL_PURE_PYTHON") else "ok")
 
@@ -211,13 +229,15 @@ def test_doctor_fails_on_an_unknown_interface(farcall: Run, monkeypatch: pytest.
     monkeypatch.setenv("TP_SOCKET_IFNAME", "absent0")
     monkeypatch.setattr(rpc, "spawn", lambda *args, **keywords: [1e-4])
     code, text = farcall("doctor")
-    assert code == 1 and "failed   address: TP_SOCKET_IFNAME names the interface 'absent0'" in text
+    assert code == 1
+    assert "failed   address: TP_SOCKET_IFNAME names the interface 'absent0'" in text
 
 
 @pytest.mark.parametrize(("argv", "code"), [(["--help"], 0), ([], 2), (["status", "a:1", "--interval=nan"], 2)])
 def test_help_and_mistakes_need_no_torch(argv: list[str], code: int) -> None:
     done = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *argv], capture_output=True, text=True)
-    assert done.returncode == code and "usage: farcall" in done.stdout + done.stderr
+    assert done.returncode == code
+    assert "usage: farcall" in done.stdout + done.stderr
     assert "torch" not in done.stderr
 
 

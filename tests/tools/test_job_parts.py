@@ -71,7 +71,8 @@ def test_hosts_are_lost_and_come_back(processes, tmp_path, monkeypatch):
         processes.start(witness, a, theirs)
         assert ours.recv() != 1
         before, after, shown = processes.start(second_life, b, c).result()
-        assert made == before != after and after[1] == "c"
+        assert made == before != after
+        assert after[1] == "c"
         assert [line.split()[-1] for line in shown.splitlines() if " server " in line] == ["1", "serving"]
         assert "\n1      5 " in shown.partition("Queues")[2]
         for process in (server, store):
@@ -94,4 +95,5 @@ def test_mistakes(argv, code, phrase, capsys):
         ended_with = cli.main(argv)
     except SystemExit as error:
         ended_with = error.code
-    assert ended_with == code and phrase in capsys.readouterr().err
+    assert ended_with == code
+    assert phrase in capsys.readouterr().err

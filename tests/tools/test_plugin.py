@@ -266,4 +266,5 @@ def test_idle_markers_are_refused(tmp_path: Path) -> None:
     )
     text = run_pytest(tmp_path).stdout
     assert "2 failed, 1 passed in" in text, text
-    assert "Add `farcall_job`" in text and "a method of a unittest.TestCase" in text
+    assert "Add `farcall_job`" in text
+    assert "a method of a unittest.TestCase" in text

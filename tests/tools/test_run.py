@@ -94,7 +94,8 @@ def test_without_torch_nothing_is_loaded_and_the_users_sitecustomize_runs(run, t
     program = "import sys; print(sorted(sys.modules), sys.path, sys.modules['sitecustomize'].__file__)"
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     plain = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    assert "customised" in plain and plain in run(COMMAND, "run", "-c", program, PYTHONPATH=str(tmp_path)).stdout
+    assert "customised" in plain
+    assert plain in run(COMMAND, "run", "-c", program, PYTHONPATH=str(tmp_path)).stdout
 
 
 @pytest.mark.parametrize(
@@ -103,4 +104,5 @@ def test_without_torch_nothing_is_loaded_and_the_users_sitecustomize_runs(run, t
 def test_a_program_that_cannot_start(run, tmp_path, words, text):
     (tmp_path / "broken").touch(0o755)
     done = run(*words)
-    assert done.returncode == 2 and text in done.stderr
+    assert done.returncode == 2
+    assert text in done.stderr

@@ -393,7 +393,8 @@ def test_a_released_context_holds_no_tensors(farcall_job):
         weakref.finalize(x, freed.release)
         weakref.finalize(autograd.get_gradients(context_id)[x], freed.release)
     del x
-    assert freed.acquire(timeout=10) and freed.acquire(timeout=10)
+    assert freed.acquire(timeout=10)
+    assert freed.acquire(timeout=10)
 
 
 def test_mistakes_are_named(farcall_job):
@@ -433,9 +434,11 @@ def test_a_call_with_gradients_off_links_nothing(farcall_job, mode):
             had_gradients, product = rpc.rpc_sync(1, has_gradients_and_calls_on, (x,))
             fetched = rpc.remote(1, torch.square, (x,)).to_here()
         assert not fetched.requires_grad
-        assert had_gradients and sends() == rpc.rpc_sync(1, sends) == 0
+        assert had_gradients
+        assert sends() == rpc.rpc_sync(1, sends) == 0
         autograd.backward(context_id, [x * product * fetched])
-        assert gradient(context_id, x) == [54] and len(autograd.get_gradients(context_id)) == 1
+        assert gradient(context_id, x) == [54]
+        assert len(autograd.get_gradients(context_id)) == 1
 
 
 @rpc.functions.async_execution
@@ -458,7 +461,8 @@ def test_a_pass_that_waits_for_gradients_runs_all_nodes_on_its_own_thread(farcal
         hidden = x * 2
         hidden.register_hook(lambda _: seen.append(torch.autograd.is_multithreading_enabled()))
         autograd.backward(context_id, [on("worker1", torch.square, hidden) + hidden])
-    assert seen == [False] and torch.autograd.is_multithreading_enabled()
+    assert seen == [False]
+    assert torch.autograd.is_multithreading_enabled()
 
 
 def test_swapped_backward_arguments_are_named():

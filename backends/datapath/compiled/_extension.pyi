@@ -31,7 +31,7 @@ def recv_record(self: Any, size: int, /) -> bytes:
 def dense(*args: Any) -> Tensor:
     """Makes a contiguous tensor whose shape fits its bytes. Any other is left to `reference_dense`."""
 
-def walk(
+def dump(
     reduce: Callable[[Any, list[Any], list[Any]], Any],
     prologue: bytes,
     memo_size: int,

@@ -55,8 +55,8 @@ PyObject *view_of_elements(PyObject *value, const Plain *plain);
 PyObject *use_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *dense(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
-// walker.c
-PyObject *walk(PyObject *module, PyObject *const *args, Py_ssize_t count);
+// fast_pickler.c
+PyObject *dump(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // copies.c
 PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -3,7 +3,7 @@
 static PyMethodDef functions[] = {
     FASTCALL("use_tensors", use_tensors),
     FASTCALL("dense", dense),
-    FASTCALL("walk", walk),
+    FASTCALL("dump", dump),
     FASTCALL("scatter", scatter),
     FASTCALL("gather", gather),
     {"free_spare", free_spare, METH_NOARGS},

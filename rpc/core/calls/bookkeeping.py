@@ -41,7 +41,7 @@ def read_clock() -> float:
 
 
 @bookkeeping
-def serve_definition(wanted: definitions.Wanted) -> definitions.Packed:
+def serve_definition(wanted: definitions.Wanted) -> definitions.PackedDefinition:
     request = current_request.get()
     assert request is not None
     return definitions.pack(wanted, request.peer.reply_terms)

@@ -23,7 +23,7 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.values.references import References
 from farcall.rpc.errors import RpcCancelledError, RpcError
 from farcall.rpc.protocol import frames
-from farcall.rpc.protocol.notes import Withdraw
+from farcall.rpc.protocol.messages import Withdraw
 from farcall.rpc.protocol.states import ENDED, GIVEN_UP, REPLIED, SENT
 from farcall.rpc.protocol.window import Window
 from farcall.rpc.runtime.executor import Executor

@@ -18,8 +18,8 @@ from farcall.rpc.core.status import Status
 from farcall.rpc.core.values.references import References
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol import frames
-from farcall.rpc.protocol.notes import Withdraw
-from farcall.rpc.protocol.states import NEEDS_TIME, NEEDS_TURN, NEEDS_VALUE, QUEUED, RUNNING
+from farcall.rpc.protocol.messages import Withdraw
+from farcall.rpc.protocol.states import NEEDS_TICKET, NEEDS_TIME, NEEDS_VALUE, QUEUED, RUNNING
 from farcall.rpc.runtime import context, fifo_lock
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.pool_thread import Task
@@ -119,7 +119,7 @@ class Callee:
             return
         if slot.admitter is None or self._status.closed:
             self.enqueue(request)
-        elif request.move(NEEDS_TURN):
+        elif request.move(NEEDS_TICKET):
             self._extensions.get(slot.admitter).admit(request, slot)
 
     def enqueue(self, request: Request) -> None:
@@ -184,10 +184,10 @@ class Callee:
         try:
             own = [streams.for_call(gpu) for gpu in self._own_streams_on]
         except RuntimeError as error:
-            kind, text = device_buffers.trouble(error, self._replier.name) or (RpcError, failures.describe(error))
+            kind, text = device_buffers.gpu_failure(error, self._replier.name) or (RpcError, failures.describe(error))
             self._replier.raised(request, kind(f"{request.name} got no CUDA stream {self._replier.place}: {text}"))
             return
-        with streams.Using(own):
+        with streams.UsingStreams(own):
             self._invoke(request)
 
     def _invoke(self, request: Request) -> None:
@@ -253,7 +253,7 @@ class Callee:
 
     def close(self) -> None:
         """Calls that will never start must give up their tickets. A holder goes last, or it would begin the next."""
-        unstarted = [each.lock_ticket for each in self.unanswered() if each.state in (NEEDS_TURN, NEEDS_TIME, QUEUED)]
+        unstarted = [each.lock_ticket for each in self.unanswered() if each.state in (NEEDS_TICKET, NEEDS_TIME, QUEUED)]
         tickets = [ticket for ticket in unstarted if ticket is not None]
         for ticket in sorted(tickets, key=lambda each: each.lock.holder is each):
             ticket.end()

@@ -24,7 +24,7 @@ from farcall.backends.base import Backend, Part
 from farcall.backends.wakeup import Wakeup
 from farcall.rpc import streams, timing
 from farcall.rpc.codec import device_buffers
-from farcall.rpc.codec.decoder import Stranded
+from farcall.rpc.codec.decoder import TransferFailed
 from farcall.rpc.codec.device_buffers import DeviceBuffer
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import RpcError
@@ -47,10 +47,10 @@ _PIECES_UNANSWERED = 4
 
 
 class _RemoteError(Exception):
-    """It holds a `Stranded`, and not the exception, whose traceback would keep the buffers alive."""
+    """It holds a `TransferFailed`, and not the exception, whose traceback would keep the buffers alive."""
 
 
-class _Piece(NamedTuple):
+class _StagedPiece(NamedTuple):
     place: int  # Of its buffer among the parts.
     start: int
     on_host: torch.Tensor
@@ -139,12 +139,12 @@ class CudaSender:
             # The backend's transfer follows the current streams.
             departures = [streams.for_transfers(each.buffer.device).departures for each in carried.values()]
         except Exception as error:
-            stranded = error.args[0] if type(error) is _RemoteError else Stranded(error, self._name)
+            stranded = error.args[0] if type(error) is _RemoteError else TransferFailed(error, self._name)
             message.head = frames.with_pickle(message.head, pickle.dumps(stranded))
             parts = []
             departures = []
         message.parts = parts
-        with streams.Using(departures):
+        with streams.UsingStreams(departures):
             self._send_on(message)
         if message.is_abandoned or not message.parts:
             with contextlib.suppress(RpcError):  # This worker is closing.
@@ -162,7 +162,7 @@ class CudaSender:
         sizes: Counter[torch.device] = Counter()
         for each in chosen.values():
             sizes[each.target] += each.nbytes
-        if not self._backend.carries_devices or sizes.total() < device_buffers.SMALL_LOAD:
+        if not self._backend.carries_devices or sizes.total() < device_buffers.SMALL_BUFFER:
             return {}
         sources = {each.buffer.device: 0 for each in chosen.values()}
         if not reservations.has_room_for(sources):  # The carrier needs spare memory on this side too.
@@ -203,7 +203,7 @@ class CudaSender:
         try:
             return future.value()
         except Exception as error:
-            raise _RemoteError(Stranded(error, peer.name)) from None
+            raise _RemoteError(TransferFailed(error, peer.name)) from None
 
     def close(self) -> None:
         """The timer thread must have stopped."""
@@ -225,10 +225,10 @@ def _advance(transfer: Steps[None]) -> bool:
         return False
 
 
-def _downloads_in_pieces(buffers: Buffers) -> Iterator[_Piece]:
+def _downloads_in_pieces(buffers: Buffers) -> Iterator[_StagedPiece]:
     for place, each in buffers.items():
         for start in range(0, each.nbytes, PIECE_BYTES):
-            yield _Piece(place, start, *device_buffers.download(each.buffer[start : start + PIECE_BYTES]))
+            yield _StagedPiece(place, start, *device_buffers.download(each.buffer[start : start + PIECE_BYTES]))
 
 
 def _one_ahead(items: Iterable[T]) -> Iterator[T]:

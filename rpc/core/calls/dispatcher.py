@@ -18,7 +18,7 @@ from farcall.rpc.core.cluster.membership import Membership
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.status import Status
 from farcall.rpc.errors import RpcError
-from farcall.rpc.protocol import frames, notes
+from farcall.rpc.protocol import frames, messages
 from farcall.rpc.protocol.control import Deliver, PeerExpected, PeerJoined, PeerLeaving, PeerLost
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.timer_thread import TimerThread
@@ -95,8 +95,8 @@ class Dispatcher:
                 self._executor.submit(self._executor.urgent, partial(self.on_question, route), head)
         elif head[0] == frames.DISMISSAL:
             self._control_plane.run(self._evictions.on_dismissal, peer, head[1:].decode())
-        elif head[0] >= frames.NOTES:
-            self._control_plane.run(self._control.receive, peer, notes.from_frame(head))
+        elif head[0] >= frames.CONTROL:
+            self._control_plane.run(self._control.receive, peer, messages.from_frame(head))
         elif sender is None or not self._is_serving:
             self._control_plane.run(self._keep, _EarlyFrame(peer, head, parts, route))
         elif not (self._status.closed or sender.has_sent_before(head)):
@@ -126,7 +126,7 @@ class Dispatcher:
                 failure = RpcError(f"{fault}. That worker's log has the traceback.")
                 self._callee.fail_unread(sender, head, route, failure)
                 return
-            if sender is not None and head[0] < frames.NOTES:
+            if sender is not None and head[0] < frames.CONTROL:
                 self._call_table.fail_unread(head, error)
                 return
         except Exception:
@@ -172,10 +172,10 @@ class Dispatcher:
     def _on_control_message(self, delivered: Deliver) -> None:
         pool = self._executor
         sender = self._membership.live.get(delivered.peer)
-        if isinstance(delivered.note, notes.Notify):
-            pool.submit(pool.urgent, _call_notified, delivered.note)
+        if isinstance(delivered.message, messages.Notify):
+            pool.submit(pool.urgent, _call_notified, delivered.message)
         elif sender is not None:
-            pool.submit(pool.urgent, partial(self._callee.withdraw, sender), delivered.note)
+            pool.submit(pool.urgent, partial(self._callee.withdraw, sender), delivered.message)
 
     def _on_expected(self, expected: PeerExpected) -> None:
         stop_expecting = partial(self._control_plane.tell, self._control.stop_expecting, expected.peer)
@@ -189,10 +189,10 @@ class Dispatcher:
         if not peer.lost and any(call.peer is peer for call in self._call_table.awaited()):
             self._timer.later(timing.TICK, partial(self._say_farewell, peer))
         else:
-            self._control_plane.post(peer.uid, notes.Farewell())
+            self._control_plane.post(peer.uid, messages.Farewell())
 
 
-def _call_notified(message: notes.Notify) -> None:
+def _call_notified(message: messages.Notify) -> None:
     try:
         function, args = pickle.loads(message.pickled)
         function(*args)

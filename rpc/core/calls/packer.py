@@ -20,7 +20,7 @@ from farcall.rpc.runtime.context import Adopt, Baggage
 from farcall.rpc.timing import NEVER
 from farcall.rref.handle import RRef
 
-from .updates import GuardedEncoder, Reading, Updates
+from .updates import GuardedEncoder, GuardedRead, Updates
 
 _PICKLE_APART_FROM: Final = 36 << 10  # A head below this fits a reply slot of the mailbox.
 
@@ -48,7 +48,7 @@ class Packer:
         encoded: Encoded = self.updates.read(partial(self._encode_and_copy_guarded, value, terms, in_context), deadline)
         return encoded
 
-    def encode_in_place(self, value: object, terms: Terms, in_context: bool, reading: Reading | None) -> Encoded:
+    def encode_in_place(self, value: object, terms: Terms, in_context: bool, reading: GuardedRead | None) -> Encoded:
         """The parts may be memory that an optimizer changes, so they must be sent before the reading ends."""
         # The fast pickler does not say which tensors it copies. It never waits, so it can hold off steps in any case.
         encoded = plain.encode(value, terms) if reading is None or reading.try_begin() else None
@@ -58,7 +58,7 @@ class Packer:
             self._references.check_sendable(encoded.handles)
         return encoded if self._backend_copies else encoded.copied()
 
-    def _encode_slowly(self, value: object, terms: Terms, in_context: bool, reading: Reading | None) -> Encoded:
+    def _encode_slowly(self, value: object, terms: Terms, in_context: bool, reading: GuardedRead | None) -> Encoded:
         spare: list[Any] = self._spare if reading is None else self._spare_guarded
         try:
             pickler = spare.pop()
@@ -71,7 +71,7 @@ class Packer:
         spare.append(pickler)
         return encoded
 
-    def _encode_and_copy_guarded(self, value: object, terms: Terms, in_context: bool, reading: Reading) -> Encoded:
+    def _encode_and_copy_guarded(self, value: object, terms: Terms, in_context: bool, reading: GuardedRead) -> Encoded:
         """A call may wait for room, or for its reply, with its parts in hand. Steps must go on meanwhile."""
         encoded = self.encode_in_place(value, terms, in_context, reading)
         if not (encoded.parts and reading.has_begun and self._backend_copies):
@@ -106,7 +106,7 @@ class Packer:
         total = len(data) + sum(part.nbytes for part in parts)
         if total <= terms.max_message_bytes:
             return Encoded(data, parts, total, handles, ())
-        return only_pickle(pickle.dumps([portable.Link(links[0].summary, None, None, None, None, False)]))
+        return only_pickle(pickle.dumps([portable.ChainLink(links[0].summary, None, None, None, None, False)]))
 
 
 def decode_failure(incoming: Incoming, data: bytes | memoryview, worker: str, name: str) -> BaseException:

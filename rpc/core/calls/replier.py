@@ -34,7 +34,7 @@ from .outgoing import Outgoing
 from .packer import Packer
 from .request import CANCELLED, DISMISSED, Request
 from .transports import Transports
-from .updates import Reading, UpdateTimeoutError
+from .updates import GuardedRead, UpdateTimeoutError
 
 log = logging.getLogger("farcall")
 
@@ -91,12 +91,12 @@ class Replier:
         else:
             self._send_result(request, result, None)
 
-    def _send_result(self, request: Request, result: object, reading: Reading | None) -> None:
+    def _send_result(self, request: Request, result: object, reading: GuardedRead | None) -> None:
         try:
             if request.baggage is None or modes.are_default():
                 encoded, baggage = self._encode(request, result, reading)
             else:
-                with modes.Using():
+                with modes.UsingModes():
                     encoded, baggage = self._encode(request, result, reading)
         except UpdateTimeoutError as cause:
             text = f"RPC ran for more than set timeout: the result of {request.name} was not sent, as {cause}."
@@ -107,7 +107,7 @@ class Replier:
         else:
             self._end(request, NO_RESULT, encoded, baggage)
 
-    def _encode(self, request: Request, result: object, reading: Reading | None) -> tuple[Encoded, bytes | None]:
+    def _encode(self, request: Request, result: object, reading: GuardedRead | None) -> tuple[Encoded, bytes | None]:
         baggage = request.baggage
         encoded = self._packer.encode_in_place(result, request.peer.reply_terms, baggage is not None, reading)
         return encoded, None if baggage is None else packer.pack_baggage(baggage, request.peer, encoded)

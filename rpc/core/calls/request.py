@@ -13,10 +13,10 @@ from farcall.rpc.codec import names
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.values.slot import Slot
 from farcall.rpc.protocol import frames
-from farcall.rpc.protocol.states import ARRIVED, NEEDS_TURN, NEEDS_VALUE, QUEUED, RUNNING
+from farcall.rpc.protocol.states import ARRIVED, NEEDS_TICKET, NEEDS_VALUE, QUEUED, RUNNING
 from farcall.rpc.runtime.activities import OnThread
 from farcall.rpc.runtime.context import Baggage
-from farcall.rpc.runtime.event_loop import Running
+from farcall.rpc.runtime.event_loop import RunningCoroutine
 from farcall.rpc.runtime.fifo_lock import LockTicket
 from farcall.rpc.runtime.waits import Stateful, ThreadState, Waitable
 from farcall.rpc.timing import NEVER
@@ -77,7 +77,7 @@ class Request(Stateful):
         self.creates: Slot | None = None  # Where the result of a `remote` call goes.
         self.lock_ticket: LockTicket | None = None  # If the target is @serial.
         self.thread: ThreadState | None = None  # The one that runs it, since `began`.
-        self.running: Running | None = None  # While it is awaiting.
+        self.running: RunningCoroutine | None = None  # While it is awaiting.
         self.future: Waitable | None = None  # While it is deferred, if the future is farcall's.
         self.times: list[float] | None = None  # Only while someone observes.
         self.last_search: object = None  # The latest search for a cycle that has passed through it.
@@ -123,7 +123,7 @@ class Request(Stateful):
             blocker = OnThread(self.thread, self.began)
         elif self.state == NEEDS_VALUE:
             blocker = self.target
-        elif self.state == NEEDS_TURN:
+        elif self.state == NEEDS_TICKET:
             blocker = self.lock_ticket
         else:
             blocker = self.running or self.future

@@ -39,7 +39,7 @@ def decode(call: Call, reply: Reply) -> Outcome:
         return NO_RESULT
     if modes.make_ordinary_tensors():
         return _decode(call, reply)
-    with modes.Using():
+    with modes.UsingModes():
         return _decode(call, reply)
 
 
@@ -59,10 +59,10 @@ def _decode_result(call: Call, reply: Reply, incoming: Incoming) -> Outcome:
     if reply.baggage is not None:
         _, incoming.adopt = packer.unpack_baggage(reply.baggage, call.peer)
     is_for_future = call.mode != "rpc_sync"
-    incoming.taker_is_unknown = is_for_future
+    incoming.is_for_any_stream = is_for_future
     with Allowed():
         result = incoming.decode(reply.data)
-    marks = (incoming.marks or streams.mark()) if is_for_future and incoming.unloaded else None
+    marks = (incoming.marks or streams.mark()) if is_for_future and incoming.device_tensors else None
     return Outcome(result, None, marks)
 
 

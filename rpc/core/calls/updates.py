@@ -70,7 +70,7 @@ class Updates:
 
     def _new_guard(self) -> pickling_thread.Guard | None:
         """A notebook's globals are read apart from the message that uses them."""
-        reading = Reading(self, NEVER)
+        reading = GuardedRead(self, NEVER)
 
         def guard(message: pickling_thread.Message, value: object) -> None:
             if not reading.has_begun and issubclass(type(value), HOLDERS) and reading.is_guarded(value):
@@ -105,9 +105,9 @@ class Updates:
             finally:
                 self.leave(ticket)
 
-    def read(self, action: Callable[[Reading], T], deadline: float) -> T:
+    def read(self, action: Callable[[GuardedRead], T], deadline: float) -> T:
         """If the action begins the reading that it is given, no update runs from then until it returns."""
-        reading = Reading(self, deadline)
+        reading = GuardedRead(self, deadline)
         with Deferred():
             try:
                 return action(reading)
@@ -145,7 +145,7 @@ class Updates:
         self._moved.notify()
 
 
-class Reading:
+class GuardedRead:
     """The time in which one message copies guarded tensors."""
 
     __slots__ = ("_deadline", "_footprint", "_streams", "_ticket", "_updates", "has_begun")
@@ -191,7 +191,7 @@ class Reading:
 class GuardedEncoder(Encoder):
     """Begins a reading at the first guarded tensor. A message that has none neither waits for a step nor delays one."""
 
-    reading: Reading
+    reading: GuardedRead
 
     def reducer_override(self, value: Any) -> Any:
         reading = self.reading

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from farcall.backends.base import SendError
 from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.rpc.core.status import Status
-from farcall.rpc.protocol import notes
-from farcall.rpc.protocol.control import UNHURRIED, Control, Deliver, Instruction
+from farcall.rpc.protocol import messages
+from farcall.rpc.protocol.control import BATCHED, Control, Deliver, Instruction
 from farcall.rpc.runtime.timer_thread import TimerThread
 from farcall.rpc.runtime.waits import Notifier
 from farcall.rpc.timing import NEVER
@@ -62,10 +62,10 @@ class ControlPlane:
     def has_inbox(self) -> bool:
         return bool(self._inbox)
 
-    def post(self, uid: int, message: notes.Note) -> None:
+    def post(self, uid: int, message: messages.ControlMessage) -> None:
         """Send a control message, which arrives once and in order unless the worker is lost."""
         self.tell(self.control.post, uid, message)
-        if uid == self.control.me or not isinstance(message, UNHURRIED):
+        if uid == self.control.me or not isinstance(message, BATCHED):
             self._timer.wake()
 
     def run(self, action: Callable[..., T], *args: object) -> T:
@@ -106,8 +106,8 @@ class ControlPlane:
                 ledger_handler()
         if has_news or control.needs_attention():
             self.changed.notify()
-        if control.is_pressing:
-            control.is_pressing = False
+        if control.is_urgent:
+            control.is_urgent = False
             self._timer.wake()
         elif control.mailbox.due:
             self._timer.wake_if_asleep()
@@ -121,7 +121,7 @@ class ControlPlane:
     def send_messages(self) -> None:
         for uid, batch in self.run(self.control.mailbox.take):
             try:
-                self._send(uid, notes.to_frame(batch))
+                self._send(uid, messages.to_frame(batch))
             except SendError:
                 self.tell(self.control.mailbox.retry, uid, batch)
 

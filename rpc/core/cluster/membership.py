@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from farcall.backends.base import Backend
 from farcall.rpc import devices
-from farcall.rpc.codec.definitions import Packed, Wanted
+from farcall.rpc.codec.definitions import PackedDefinition, Wanted
 from farcall.rpc.errors import RpcError
-from farcall.rpc.protocol.control import PeerJoined, PeerLeaving, PeerLost, Watch
+from farcall.rpc.protocol.control import PeerJoined, PeerLeaving, PeerLost, WatchPeer
 from farcall.rpc.protocol.records import Record
 from farcall.rpc.protocol.rendezvous import Admission
 from farcall.rpc.protocol.termination import CLOSING
@@ -38,7 +38,7 @@ class Membership:
         backend: Backend,
         control_plane: ControlPlane,
         executor: Executor,
-        ask_for_definition: Callable[[Peer, Wanted], Packed],
+        ask_for_definition: Callable[[Peer, Wanted], PackedDefinition],
     ) -> None:
         self._admission = admission
         self._backend = backend
@@ -53,7 +53,7 @@ class Membership:
         self.on_joined: list[Callback] = []
         self._events: deque[tuple[list[Callback], WorkerInfo]] = deque()
         self.me = self._add(admission.uid, admission.record)
-        control_plane.subscribe(Watch, lambda watch: backend.link(watch.peer))
+        control_plane.subscribe(WatchPeer, lambda watch: backend.link(watch.peer))
         control_plane.subscribe(PeerJoined, self._on_joined)
         control_plane.subscribe(PeerLeaving, self._on_leaving)
         control_plane.subscribe(PeerLost, self._on_lost)

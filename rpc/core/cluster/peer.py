@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from farcall.backends.base import Part
 from farcall.rpc import devices
-from farcall.rpc.codec.definitions import Fetched, Packed, Wanted
+from farcall.rpc.codec.definitions import Fetched, PackedDefinition, Wanted
 from farcall.rpc.codec.device_buffers import Reservation
 from farcall.rpc.codec.encoder import Terms
 from farcall.rpc.errors import WorkerLostError
@@ -29,7 +29,7 @@ class Peer:
         record: Record,
         mine: Record,
         latest: Mapping[str | int, Peer],
-        ask_for_definition: Callable[[Peer, Wanted], Packed],
+        ask_for_definition: Callable[[Peer, Wanted], PackedDefinition],
     ) -> None:
         """`mine` is this worker's own record, and `latest` the latest incarnation under each name."""
         self.uid = uid

@@ -18,8 +18,8 @@ from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError
 from farcall.rpc.protocol.frames import Origin, Tickets
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.timer_thread import TimerThread
-from farcall.rref.handle import Home, RRef
-from farcall.rref.ledger import ID_BITS, Ticket, creator_of, make_id
+from farcall.rref.handle import RRef, RRefRuntime
+from farcall.rref.ledger import ID_BITS, RefTicket, creator_of, make_id
 
 from .claim import Claim
 from .slot import Slot
@@ -36,14 +36,14 @@ class References:
         membership: Membership,
         executor: Executor,
         timer: TimerThread,
-        home: Callable[[], Home],
+        runtime: Callable[[], RRefRuntime],
     ) -> None:
-        """`home` gives what the handles call. That makes calls, and so is built after this."""
+        """`runtime` gives what the handles call. That makes calls, and so is built after this."""
         self._control_plane = control_plane
         self._membership = membership
         self._executor = executor
         self._timer = timer
-        self._home = home
+        self._runtime = runtime
         self._me = control_plane.control.me
         self._ledger = control_plane.control.ledger
         self._lost = control_plane.control.lost
@@ -74,7 +74,7 @@ class References:
         return {ref: slot for ref, slot in found.items() if slot is not None}
 
     def new_handle(self, ref: int, owner: int, slot: Slot | None) -> RRef[Any]:
-        handle: RRef[Any] = RRef._unbound()._bind(self._home(), ref, owner, slot)
+        handle: RRef[Any] = RRef._unbound()._bind(self._runtime(), ref, owner, slot)
         if slot is None:
             # The collector does not track an array. So if the handle is part of a cycle, this goes only after the
             # cycle's destructors have run, and they may still use the value.
@@ -198,9 +198,9 @@ class References:
         return handle._slot is None and bool(handle._claim.is_released) and handle._owner not in self._lost
 
     def check_sendable(self, handles: Sequence[RRef[Any]]) -> None:
-        home = self._home()
+        runtime = self._runtime()
         for handle in handles:
-            if handle._home is not home:
+            if handle._runtime is not runtime:
                 raise LimitError("it holds an RRef from before the last shutdown. Make the value again.")
             if self.is_released(handle):
                 raise LimitError(RELEASED)
@@ -216,7 +216,7 @@ class References:
             if slot is not None:
                 self._shared[ref] = slot
                 self.enter_slot(ref, slot)
-            self._ledger.send(Ticket(ref, owner, pin), to)
+            self._ledger.send(RefTicket(ref, owner, pin), to)
         slots.clear()  # So that no value's destructor runs in the control plane.
 
     def unpin(self, tickets: Tickets) -> None:
@@ -236,7 +236,7 @@ class References:
             handle = self.new_handle(ref, owner, self._do_share(ref) if owner == self._me else None)
             if owner != self._me:
                 self._claims[id(handle._claim)] = handle._claim
-            self._ledger.receive(Ticket(ref, owner, pin), sender.uid)
+            self._ledger.receive(RefTicket(ref, owner, pin), sender.uid)
             handles.append(handle)
         return handles
 

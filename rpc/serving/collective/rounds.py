@@ -21,7 +21,7 @@ from farcall.rpc.errors import RpcError, RpcTimeoutError, WorkerLostError
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.serving.functions import async_execution
-from farcall.rpc.serving.steps import Backlog, Backstage
+from farcall.rpc.serving.steps import Backlog, ServingContext
 
 Uids = tuple[int, ...]  # The uids of a group's members.
 
@@ -119,7 +119,7 @@ class _Meeting:
         self._membership = agent.membership
         self._names = agent.membership.names_of
         self._lost = agent.control.lost
-        self._stage = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._backlog = Backlog()
         self._uids = uids
         self._members: dict[int, _MemberProgress] = {}
@@ -141,7 +141,7 @@ class _Meeting:
         timer = self._backlog.later(seconds, self._time_out, ticket, uid) if seconds else None
         arrival = _MemberCall(operation, value, CurrentCall(request), Future(), timer)
         self._enter(self._round_of(ticket, uid), uid, arrival)
-        request.when_unwanted(self._backlog.deferred(self.give_up, ticket, uid))
+        request.when_unwanted(self._backlog.callback(self.give_up, ticket, uid))
         return arrival.answer
 
     def _round_of(self, ticket: RoundTicket, uid: int) -> _Round:
@@ -227,7 +227,7 @@ class _Meeting:
             if arrival.timer is not None:
                 arrival.timer.cancel()
             first_round = None if self._first_common_round is None else member.start
-            arrival.answer._finish(RoundOutcome(values, failure, first_round), None, self._stage.pool)
+            arrival.answer._finish(RoundOutcome(values, failure, first_round), None, self._serving.pool)
 
     @hooks.locked
     def _time_out(self, ticket: RoundTicket, uid: int) -> None:

@@ -14,7 +14,7 @@ from farcall.rpc.codec.parcels import Parcel
 from farcall.rpc.core import current
 from farcall.rpc.errors import SerializationError
 from farcall.rpc.runtime import modes
-from farcall.rpc.serving.steps import Backstage
+from farcall.rpc.serving.steps import ServingContext
 
 log = logging.getLogger("farcall")
 
@@ -52,7 +52,7 @@ def value_of(entry: KvEntry) -> object:
     if sealed.parcel is None:
         raise SerializationError(f"{sealed.problem} It was lost with the worker that had it. Set it again.")
     sender = current.agent().membership.peer_of(sealed.sealed_by)
-    with modes.Using():
+    with modes.UsingModes():
         return sealed.parcel.open(sender.definitions)
 
 
@@ -66,7 +66,7 @@ def _seal(key: str, value: object) -> Sealed:
         return value
     me = current.agent().uid
     try:
-        encoded = hooks.state(Backstage).encode(value, f"the value of the key {key!r}")
+        encoded = hooks.state(ServingContext).encode(value, f"the value of the key {key!r}")
         return Sealed(Parcel.of(encoded), me, DeviceBuffer in map(type, encoded.parts))
     except Exception as error:  # One bad value must not hold up the other keys.
         return _without_copy(key, failures.describe(error))

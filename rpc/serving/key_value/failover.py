@@ -16,7 +16,7 @@ from farcall.rpc.core.shutdown_phases import DRAINED, GATHERED
 from farcall.rpc.errors import RpcError, RpcTimeoutError, WorkerLostError
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.functions import async_execution
-from farcall.rpc.serving.steps import Backstage, Steps, outcome_of, pause, run_here, run_in_background
+from farcall.rpc.serving.steps import ServingContext, Steps, outcome_of, pause, run_here, run_in_background
 
 from .entries import KeyChange, KvEntry, Version, pack_batch, unpack_batch, value_of
 from .primary import WHAT, Attempt, Primary, done_future, successors
@@ -64,14 +64,14 @@ class Failover:
 
     def __init__(self) -> None:
         self._agent = current.agent()
-        self._stage = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self.replica = Replica()
         self.lock = self.replica.lock
         self.primary: Primary | None = None
         self._has_taken_over = False  # Or has begun to.
         self._departing: set[int] = set()  # The workers that are about to leave the job.
         self._alerted = 0  # The latest primary that this worker has told that there is a table.
-        self._agent.control_plane.changed.listeners[partial(self._stage.soon, self.review)] = None
+        self._agent.control_plane.changed.listeners[partial(self._serving.soon, self.review)] = None
         self._agent.membership.watchers.append(self._on_loss)
         self._agent.shutdown_phases.at(GATHERED, self._hand_over)
         self._agent.shutdown_phases.at(DRAINED, self._drop_copy)
@@ -115,7 +115,7 @@ class Failover:
         self.replica.promise(me)
         control = self._agent.control
         if any(uid < me for uid in (*control.lost.copy(), *control.live.copy())):
-            self._stage.soon(partial(run_in_background, WHAT, self._take_over()))
+            self._serving.soon(partial(run_in_background, WHAT, self._take_over()))
         else:  # The job's first worker has nobody to take over from.
             self._become_primary()
 
@@ -162,7 +162,7 @@ class Failover:
         for key in list(self.replica.entries):
             if isinstance(key, int) and key in self._agent.control.lost:
                 self.primary.forget(key)
-        self._stage.soon(self.review)
+        self._serving.soon(self.review)
 
     def _hand_over(self) -> None:
         """The primary and its followers may all leave at once, so none goes before workers that stay have the table."""

@@ -18,7 +18,7 @@ from farcall.rpc.core import current
 from farcall.rpc.errors import RpcTimeoutError
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import Backstage, Steps, check_may_wait, run_here, run_in_background
+from farcall.rpc.serving.steps import ServingContext, Steps, check_may_wait, run_here, run_in_background
 
 from . import failover
 from .entries import KvEntry
@@ -126,7 +126,7 @@ def _claim(key: str, entry: KvEntry, deadline: float) -> bool:
 def _put_back(key: str, value: object, removal: Future[bool]) -> None:
     if removal._outcome is not None and removal._outcome.result:
         steps = _change(failover.write, (key, value, False), timing.NEVER)
-        hooks.state(Backstage).soon(partial(run_in_background, WHAT, steps))  # Pickling the value may take long.
+        hooks.state(ServingContext).soon(partial(run_in_background, WHAT, steps))  # Pickling the value may take long.
 
 
 def _slow_workers() -> str:

@@ -18,7 +18,15 @@ from farcall.rpc.core import current
 from farcall.rpc.core.calls.request import this_request
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import Backlog, Backstage, DeadlineTimer, Steps, outcome_of, pause, run_in_background
+from farcall.rpc.serving.steps import (
+    Backlog,
+    DeadlineTimer,
+    ServingContext,
+    Steps,
+    outcome_of,
+    pause,
+    run_in_background,
+)
 
 from .entries import Key, KeyChange, KvEntry, Version, pack_batch
 from .replica import NO_COPY, Receipt, Replica, TableTransfer
@@ -75,7 +83,7 @@ class Primary:
         self._take_batch = take_batch
         self._caller = agent.caller
         self._me = agent.uid
-        self._stage = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._backlog = Backlog()
         self._timer = DeadlineTimer(self._confirm)
         self._transfers = itertools.count(1)
@@ -93,7 +101,7 @@ class Primary:
             return done_future(self._replica.entries[key])
         answer: Future[KvEntry | None] = Future()
         self.readers.setdefault(key, {})[answer] = None
-        this_request().when_unwanted(self._backlog.deferred(self._drop_reader, key, answer))
+        this_request().when_unwanted(self._backlog.callback(self._drop_reader, key, answer))
         return answer
 
     @hooks.locked
@@ -105,7 +113,7 @@ class Primary:
         self._answer(answer, None)
 
     def _answer(self, answer: Future[Any], result: object) -> None:
-        answer._finish(result, None, self._stage.pool)
+        answer._finish(result, None, self._serving.pool)
 
     @hooks.locked
     def write(self, attempt: Attempt, key: str, value: object, replace: bool) -> Future[bool | None]:
@@ -159,7 +167,7 @@ class Primary:
         entry = None if is_removal else KvEntry(version, value)
         replaced = self._replica.apply([(key, entry)], version, is_whole=False)
         if replaced and isinstance(key, str):
-            self._stage.soon(replaced.clear)  # Its destructors must not run under the lock.
+            self._serving.soon(replaced.clear)  # Its destructors must not run under the lock.
         for follower in self.followers.values():
             if follower.changed is not None:
                 follower.changed.add(key)
@@ -173,7 +181,7 @@ class Primary:
             return done_future(None)
         answer: Future[bool | None] = Future()
         self._unconfirmed[answer] = self._replica.version
-        this_request().when_unwanted(self._backlog.deferred(self._drop_unconfirmed, answer))
+        this_request().when_unwanted(self._backlog.callback(self._drop_unconfirmed, answer))
         self._confirm()
         return answer
 
@@ -234,7 +242,7 @@ class Primary:
         if not follower.is_replicating:
             follower.is_replicating = True
             follower.silent_since = monotonic()
-            self._stage.soon(partial(run_in_background, WHAT, self._replicate(follower)))
+            self._serving.soon(partial(run_in_background, WHAT, self._replicate(follower)))
 
     def _replicate(self, follower: _Follower) -> Steps[None]:
         """One transfer at a time, each with all that has changed since the last."""

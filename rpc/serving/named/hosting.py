@@ -18,11 +18,11 @@ from farcall.rpc.errors import RpcCancelledError, RpcError
 from farcall.rpc.observe import inspection
 from farcall.rpc.protocol.control import NamesChanged, PeerJoined, PeerLost
 from farcall.rpc.protocol.directory import CLAIM, RELEASE, UPDATE
-from farcall.rpc.protocol.notes import Entry
-from farcall.rpc.protocol.states import NEEDS_TURN
+from farcall.rpc.protocol.messages import ServiceEntry
+from farcall.rpc.protocol.states import NEEDS_TICKET
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.functions import async_execution
-from farcall.rpc.serving.steps import Backstage
+from farcall.rpc.serving.steps import ServingContext
 from farcall.rref.ledger import make_id
 
 from .names import KnownService, Names
@@ -30,14 +30,14 @@ from .rebuilds import Rebuilds
 from .recipes import Recipe, Recipes, build
 
 
-def taken_error(entry: Entry) -> RpcError:
+def taken_error(entry: ServiceEntry) -> RpcError:
     return RpcError(
         f"The service name {entry.name!r} is taken, by one on {entry.worker!r}. "
         "Pass exist_ok=True to get its handle, or close it first."
     )
 
 
-class Host:
+class ServiceHost:
     """Every worker has one from its start, since it may have services to rebuild, or recipes to store."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Host:
         self._phases = agent.shutdown_phases
         self._names = hooks.state(Names)
         self._recipes = hooks.state(Recipes)
-        self._background = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._refs: dict[int, int] = {}  # Of the objects here, by the id of their service.
         self.rebuilds = Rebuilds(self._build_again, _try_to_rebuild)
         self.is_expected_back = False  # If so, its services keep their names when it leaves an elastic job.
@@ -63,17 +63,17 @@ class Host:
 
     def _on_names_changed(self, change: NamesChanged) -> None:
         if change.services:
-            self._background.soon(partial(self._review, change.services))
+            self._serving.soon(partial(self._review, change.services))
 
     def _on_members_changed(self, _: object) -> None:
-        self._background.soon(self._review_all)
+        self._serving.soon(self._review_all)
 
     def _review_all(self) -> None:
         """After a change of members, this worker may have to store more recipes."""
         self._recipes.drop_closed()
         self._review(self._names.all())
 
-    def _review(self, services: list[Entry]) -> None:
+    def _review(self, services: list[ServiceEntry]) -> None:
         """Bring this worker in line with what the table now says of these services."""
         if self._phases.phase < DRAINED:
             self.rebuilds.review(services)
@@ -85,7 +85,7 @@ class Host:
             elif self._lacks_recipe_of(entry):
                 self._recipes.obtain_soon(entry)
 
-    def _lacks_recipe_of(self, entry: Entry) -> bool:
+    def _lacks_recipe_of(self, entry: ServiceEntry) -> bool:
         if entry.is_new or self._phases.phase >= DRAINED or self._recipes.get(entry.id) is not None:
             return False
         return self._me in self._recipes.replicas(entry)
@@ -94,7 +94,7 @@ class Host:
         """A number that is greater than any that this worker has drawn before, even before a restart."""
         return make_id(self._me.uid, self._new_id())
 
-    def create(self, claim: Entry, recipe: Recipe, exist_ok: bool) -> KnownService:
+    def create(self, claim: ServiceEntry, recipe: Recipe, exist_ok: bool) -> KnownService:
         names = self._names
         name = claim.name
         while True:
@@ -122,7 +122,7 @@ class Host:
         names.propose(UPDATE, entry)
         return KnownService(entry, names.directory.version)
 
-    def _build(self, entry: Entry, recipe: Recipe, is_first_time: bool) -> Entry:
+    def _build(self, entry: ServiceEntry, recipe: Recipe, is_first_time: bool) -> ServiceEntry:
         value = build(entry.name, recipe, is_first_time)
         slot = Slot((f"service {entry.name!r}", 0))
         slot.fill(value, None, streams.mark())
@@ -130,9 +130,9 @@ class Host:
         self._refs[entry.id] = ref
         if self._names.latest(entry) is None:  # It was closed meanwhile, or its caller gave up.
             self.end(entry.id)
-        return entry._replace(life=self._me.uid, ref=ref, failure="")
+        return entry._replace(host_uid=self._me.uid, ref=ref, failure="")
 
-    def _build_again(self, entry: Entry) -> Entry:
+    def _build_again(self, entry: ServiceEntry) -> ServiceEntry:
         recipe = self._recipes.obtain(entry)
         if recipe is None:
             raise RpcError("Every worker that kept its class and arguments is lost.")
@@ -147,7 +147,7 @@ class Host:
         slot = self._references.remove_named(ref)
         assert slot.error is not None
         for request in self._callee.unanswered():  # One may be waiting behind a call that will now never reach it.
-            if request.target is slot and request.state == NEEDS_TURN and request.lock_ticket is None:
+            if request.target is slot and request.state == NEEDS_TICKET and request.lock_ticket is None:
                 self._replier.fail(request, slot.error)
         return slot
 
@@ -167,9 +167,9 @@ class Host:
     def _describe(self) -> list[dict[str, Any]]:
         return [{"name": each.name, "worker": each.worker, "state": self._state_of(each)} for each in self._names.all()]
 
-    def _state_of(self, entry: Entry) -> str:
+    def _state_of(self, entry: ServiceEntry) -> str:
         agent = current.agent()
-        if not agent.membership.peer_of(entry.life).gone:
+        if not agent.membership.peer_of(entry.host_uid).gone:
             if entry.is_new:
                 return "being built"
             return f"failed: {entry.failure}" if entry.failure else "serving"
@@ -189,20 +189,20 @@ def _check_wanted(name: str) -> None:
 @async_execution
 def wait_for_rebuilds(name: str) -> Future[None]:
     """Ends when the constructor of a new service with this name would not run beside that of an older one."""
-    return hooks.state(Host).rebuilds.queue_new_service(name)
+    return hooks.state(ServiceHost).rebuilds.queue_new_service(name)
 
 
 @unlogged
 def _try_to_rebuild(service: int) -> None:
-    hooks.state(Host).rebuilds.try_once(service)
+    hooks.state(ServiceHost).rebuilds.try_once(service)
 
 
 @unlogged
-def create_service(claim: Entry, recipe: Recipe, exist_ok: bool) -> KnownService:
-    return hooks.state(Host).create(claim, recipe, exist_ok)
+def create_service(claim: ServiceEntry, recipe: Recipe, exist_ok: bool) -> KnownService:
+    return hooks.state(ServiceHost).create(claim, recipe, exist_ok)
 
 
-def abandon_service(claim: Entry) -> None:
+def abandon_service(claim: ServiceEntry) -> None:
     """The caller of `create_service` has stopped waiting. The object goes with its name, or as soon as it is built."""
     with contextlib.suppress(RpcError):  # This worker has shut down.
         hooks.state(Names).release_soon(claim)
@@ -210,4 +210,4 @@ def abandon_service(claim: Entry) -> None:
 
 @hooks.bookkeeping
 def end_service(service: int) -> None:
-    hooks.state(Host).end(service)
+    hooks.state(ServiceHost).end(service)

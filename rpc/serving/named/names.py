@@ -11,7 +11,7 @@ from farcall.rpc.core import current
 from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.errors import ClosedError
 from farcall.rpc.protocol.directory import LOOK, RELEASE
-from farcall.rpc.protocol.notes import Entry, Version
+from farcall.rpc.protocol.messages import ServiceEntry, Version
 from farcall.rpc.protocol.termination import RELEASING
 from farcall.rpc.runtime.waits import Notifier
 from farcall.rpc.serving.steps import check_may_wait
@@ -20,7 +20,7 @@ from farcall.rpc.serving.steps import check_may_wait
 class KnownService(NamedTuple):
     """A service as some worker's table listed it. That table may be newer than this worker's."""
 
-    entry: Entry
+    entry: ServiceEntry
     version: Version
 
 
@@ -32,7 +32,7 @@ class Names:
         self.directory = agent.control.directory
         agent.shutdown_phases.at(GATHERED, agent.control_plane.changed.notify)
 
-    def get(self, name: str) -> Entry | None:
+    def get(self, name: str) -> ServiceEntry | None:
         return self.directory.entries.get(name)
 
     def find(self, name: str) -> KnownService | None:
@@ -45,12 +45,12 @@ class Names:
         entry = self.get(name)
         return entry is not None and entry.is_new
 
-    def latest(self, service: Entry) -> Entry | None:
+    def latest(self, service: ServiceEntry) -> ServiceEntry | None:
         """The table's entry for this very service, and not for another that has its name."""
         entry = self.get(service.name)
         return entry if entry is not None and entry.id == service.id else None
 
-    def all(self) -> list[Entry]:
+    def all(self) -> list[ServiceEntry]:
         return list(self.directory.entries.values())
 
     def _is_closed(self) -> bool:
@@ -68,15 +68,15 @@ class Names:
         self.check_open()
         return has_held
 
-    def propose(self, kind: int, entry: Entry | None, deadline: float = timing.NEVER) -> bool:
+    def propose(self, kind: int, entry: ServiceEntry | None, deadline: float = timing.NEVER) -> bool:
         """Ask the coordinator for a change, and wait until the table shows its decision. False on a timeout."""
         self.check_open()
-        number = self._control_plane.run(self._control_plane.control.wish, kind, entry)
-        return self.wait_until("the table of names", lambda: number not in self.directory.wishes, deadline)
+        number = self._control_plane.run(self._control_plane.control.request_name_change, kind, entry)
+        return self.wait_until("the table of names", lambda: number not in self.directory.requests, deadline)
 
-    def release_soon(self, service: Entry) -> None:
+    def release_soon(self, service: ServiceEntry) -> None:
         """Free the service's name, without waiting. Later proposals of this worker take effect after this one."""
-        self._control_plane.tell(self._control_plane.control.wish, RELEASE, service)
+        self._control_plane.tell(self._control_plane.control.request_name_change, RELEASE, service)
 
     def catch_up(self, deadline: float = timing.NEVER) -> None:
         """Wait until this worker's table has all that any other worker has seen, unless the coordinator is stuck."""

@@ -23,9 +23,9 @@ from farcall.rpc.core.calls.request import current_request
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.directory import UPDATE
-from farcall.rpc.protocol.notes import Entry
+from farcall.rpc.protocol.messages import ServiceEntry
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import Backstage
+from farcall.rpc.serving.steps import ServingContext
 
 from .names import Names
 
@@ -40,14 +40,14 @@ _rebuilding: ContextVar[Rebuilds | None] = ContextVar("farcall_rebuilding", defa
 
 @dataclass
 class _Rebuild:
-    entry: Entry
+    entry: ServiceEntry
     retries_left: int
     pause: float  # Before the next try.
     has_started: bool = False
 
 
 class Rebuilds:
-    def __init__(self, build: Callable[[Entry], Entry], remote_try_once: Callable[[int], None]) -> None:
+    def __init__(self, build: Callable[[ServiceEntry], ServiceEntry], remote_try_once: Callable[[int], None]) -> None:
         """`build` runs a constructor, and returns the new entry. A call of `remote_try_once` leads to `try_once`."""
         agent = current.agent()
         self._build = build
@@ -58,7 +58,7 @@ class Rebuilds:
         self._phases = agent.shutdown_phases
         self._place = agent.replier.place
         self._names = hooks.state(Names)
-        self._background = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._seen: set[int] = set()  # The services from earlier incarnations that were ever in `_unfinished`.
         self._unfinished: OrderedDict[int, _Rebuild] = OrderedDict()  # By the service's id, in the order of building.
         self._first: _Rebuild | None = None
@@ -68,7 +68,7 @@ class Rebuilds:
         self._new_services: dict[Future[None], str] = {}
 
     @hooks.locked
-    def review(self, services: list[Entry]) -> None:
+    def review(self, services: list[ServiceEntry]) -> None:
         """Act on what the table now says of these services."""
         for service in services:
             if self._names.latest(service) is None:
@@ -77,8 +77,8 @@ class Rebuilds:
             self._read_table()
         self._advance()
 
-    def _is_due(self, entry: Entry) -> bool:
-        was_built_earlier = entry.worker == self._me.name and entry.life < self._me.uid
+    def _is_due(self, entry: ServiceEntry) -> bool:
+        was_built_earlier = entry.worker == self._me.name and entry.host_uid < self._me.uid
         return was_built_earlier and not entry.is_new and entry.id not in self._seen
 
     def _read_table(self) -> None:
@@ -94,7 +94,7 @@ class Rebuilds:
         first = next(iter(self._unfinished.values()), None)
         if first is not None and first is not self._first:
             self._start(first)
-            self._background.later(timing.REBUILD_ALONE, partial(self._start_overlapping, first))
+            self._serving.later(timing.REBUILD_ALONE, partial(self._start_overlapping, first))
         self._first = first
         if first is None:
             self._needed.clear()
@@ -135,12 +135,12 @@ class Rebuilds:
         for may_build, name in self._new_services.copy().items():
             if not self._unfinished or name in self._needed:
                 self._new_services.pop(may_build, None)
-                may_build._finish(None, None, self._background.pool)
+                may_build._finish(None, None, self._serving.pool)
 
     def _start(self, rebuild: _Rebuild) -> None:
         if not rebuild.has_started:
             rebuild.has_started = True
-            self._background.soon(partial(self._submit, rebuild))
+            self._serving.soon(partial(self._submit, rebuild))
 
     def _submit(self, rebuild: _Rebuild) -> None:
         """Each try is a call to this worker, so that it waits for `on_start` and for a thread as any function does."""
@@ -148,13 +148,13 @@ class Rebuilds:
             return
         with contextlib.suppress(RpcError):  # This worker has shut down.
             call = self._caller.start(self._me, self._remote_try_once, (rebuild.entry.id,), None, 0)
-            call._listen(partial(self._background.soon, partial(self._after_try, rebuild)))
+            call._listen(partial(self._serving.soon, partial(self._after_try, rebuild)))
 
     @hooks.locked
     def _after_try(self, rebuild: _Rebuild) -> None:
         """A service that is still unfinished has failed, or its call was refused for lack of a thread."""
         if rebuild.entry.id in self._unfinished:
-            self._background.later(rebuild.pause, partial(self._submit, rebuild))
+            self._serving.later(rebuild.pause, partial(self._submit, rebuild))
             rebuild.pause = min(2 * rebuild.pause, timing.LONGEST_RESTART_PAUSE)
 
     def try_once(self, service: int) -> None:
@@ -170,16 +170,16 @@ class Rebuilds:
         finally:
             _rebuilding.reset(token)
         self._names.propose(UPDATE, entry)
-        if entry.life == self._me.uid:
+        if entry.host_uid == self._me.uid:
             self._finish(service)
 
-    def _record_failure(self, rebuild: _Rebuild, error: BaseException) -> Entry:
+    def _record_failure(self, rebuild: _Rebuild, error: BaseException) -> ServiceEntry:
         """Returns the service's new entry. Calls keep waiting for as long as that names an earlier incarnation."""
         entry = rebuild.entry._replace(ref=0, failure=failures.describe(error)[:_LONGEST_FAILURE])
         summary = failures.summary(failures.stored(error, self._place))
         if not rebuild.retries_left:
             log.error("Service %r could not be built again. %s", entry.name, summary)
-            return entry._replace(life=self._me.uid)
+            return entry._replace(host_uid=self._me.uid)
         rebuild.retries_left -= 1
         log.warning(
             "Service %r could not be built again. The next try is in %g s. %s", entry.name, rebuild.pause, summary

@@ -16,10 +16,10 @@ from farcall.rpc.core import current
 from farcall.rpc.core.calls.bookkeeping import serve_definition
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import RpcError
-from farcall.rpc.protocol.notes import Entry, Version
+from farcall.rpc.protocol.messages import ServiceEntry, Version
 from farcall.rpc.runtime import waits
 from farcall.rpc.serving.completion import as_completed, wait
-from farcall.rpc.serving.steps import Backstage
+from farcall.rpc.serving.steps import ServingContext
 
 from .names import Names
 
@@ -30,12 +30,12 @@ class Recipe(NamedTuple):
     parcel: Parcel  # The class, the arguments and the keywords.
     creator: int
     # The definitions from the creator's `__main__` that the first build fetched, by version. A rebuild may need them.
-    definitions: dict[int, definitions.Packed]
+    definitions: dict[int, definitions.PackedDefinition]
 
 
 class _StoredRecipe(NamedTuple):
     recipe: Recipe
-    service: Entry
+    service: ServiceEntry
     version: Version  # Of a table of names that lists the service. This worker's own table may be older.
 
 
@@ -107,13 +107,13 @@ class Recipes:
         self._caller = agent.caller
         self._membership = agent.membership
         self._names = hooks.state(Names)
-        self._background = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._by_id: dict[int, _StoredRecipe] = {}
         self.lock = threading.RLock()  # Guards `_wanted` and `_is_fetching`.
-        self._wanted: dict[int, Entry] = {}  # The services whose recipes are yet to be fetched.
+        self._wanted: dict[int, ServiceEntry] = {}  # The services whose recipes are yet to be fetched.
         self._is_fetching = False
 
-    def replicas(self, entry: Entry) -> list[Peer]:
+    def replicas(self, entry: ServiceEntry) -> list[Peer]:
         others = [each for each in list(self._membership.live.values()) if each.name != entry.worker and not each.gone]
         return sorted(others, key=lambda peer: peer.uid)[:_REPLICAS]
 
@@ -121,16 +121,16 @@ class Recipes:
         stored = self._by_id.get(service)
         return None if stored is None else stored.recipe
 
-    def store(self, service: Entry, recipe: Recipe, version: Version) -> None:
+    def store(self, service: ServiceEntry, recipe: Recipe, version: Version) -> None:
         self._by_id[service.id] = _StoredRecipe(recipe, service, version)
         self.drop_if_closed(service.id)
 
-    def replicate(self, service: Entry, recipe: Recipe, version: Version) -> None:
+    def replicate(self, service: ServiceEntry, recipe: Recipe, version: Version) -> None:
         self.store(service, recipe, version)
         calls = [self._caller.start(peer, _store, (service, recipe, version)) for peer in self.replicas(service)]
         wait(calls, len(calls), timing.SERVICE_HELPER)
 
-    def obtain(self, service: Entry) -> Recipe | None:
+    def obtain(self, service: ServiceEntry) -> Recipe | None:
         """Fetch the recipe if it is not here. All workers are asked at once, so that a stuck one does not matter."""
         recipe = self.get(service.id)
         if recipe is not None:
@@ -151,12 +151,12 @@ class Recipes:
         return recipe
 
     @hooks.locked
-    def obtain_soon(self, service: Entry) -> None:
+    def obtain_soon(self, service: ServiceEntry) -> None:
         """One thread fetches them one by one, since a thread for each could use up the pool."""
         self._wanted[service.id] = service
         if not self._is_fetching:
             self._is_fetching = True
-            self._background.soon(self._fetch_wanted)
+            self._serving.soon(self._fetch_wanted)
 
     def _fetch_wanted(self) -> None:
         for service in iter(self._next_wanted, None):
@@ -165,7 +165,7 @@ class Recipes:
                     self.obtain(service)
 
     @hooks.locked
-    def _next_wanted(self) -> Entry | None:
+    def _next_wanted(self) -> ServiceEntry | None:
         if not self._wanted:
             self._is_fetching = False
             return None
@@ -188,7 +188,7 @@ class Recipes:
 
 
 @hooks.bookkeeping
-def _store(service: Entry, recipe: Recipe, version: Version) -> None:
+def _store(service: ServiceEntry, recipe: Recipe, version: Version) -> None:
     hooks.state(Recipes).store(service, recipe, version)
 
 

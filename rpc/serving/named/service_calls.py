@@ -16,10 +16,10 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError, WorkerLostError
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.control import NamesChanged, PeerLost
-from farcall.rpc.protocol.notes import Entry
+from farcall.rpc.protocol.messages import ServiceEntry
 from farcall.rpc.runtime import context
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import Backstage, DeadlineTimer, Waiter
+from farcall.rpc.serving.steps import DeadlineTimer, ServingContext, Waiter
 from farcall.rref.handle import RRef
 from farcall.rref.proxy import Mode
 
@@ -47,7 +47,7 @@ class _Postponed(Waiter[Any]):
         if sent is not None:
             sent.cancel()
 
-    def follow(self, sent: Future[Any], background: Backstage) -> None:
+    def follow(self, sent: Future[Any], background: ServingContext) -> None:
         self._sent = sent
         self.body = None
         sent._listen(partial(background.soon, partial(self._copy_outcome, sent)))
@@ -72,7 +72,7 @@ class ServiceCalls:
         self._handles = agent.handles
         self._changed = agent.control_plane.changed
         self.names = hooks.state(Names)
-        self._background = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._timer = DeadlineTimer(self._review_all)
         # By the service's id. A call stays here until it has been sent, so that no later one overtakes it.
         self._queues: dict[int, deque[_Postponed]] = {}
@@ -84,13 +84,13 @@ class ServiceCalls:
 
     def _on_names_changed(self, change: NamesChanged) -> None:
         if self._queues and change.services:
-            self._background.soon(partial(self._review, [each.id for each in change.services]))
+            self._serving.soon(partial(self._review, [each.id for each in change.services]))
 
     def _on_loss(self, _: PeerLost) -> None:
         if self._queues:
-            self._background.soon(self._review_all)
+            self._serving.soon(self._review_all)
 
-    def entry_of(self, service: KnownService) -> Entry | None:
+    def entry_of(self, service: KnownService) -> ServiceEntry | None:
         """None once it is closed."""
         if self.names.directory.version < service.version:
             return service.entry
@@ -102,10 +102,10 @@ class ServiceCalls:
         entry = self.entry_of(service)
         if entry is None:
             raise ClosedError(f"Service {service.entry.name!r} has been closed. Make it again with rpc.service.")
-        peer = self._membership.live.get(entry.life)
+        peer = self._membership.live.get(entry.host_uid)
         if peer is not None and not peer.gone:
             if not entry.failure:
-                return Route(peer, RRef._unbound()._bind(self._handles, entry.ref, entry.life, None))
+                return Route(peer, RRef._unbound()._bind(self._handles, entry.ref, entry.host_uid, None))
             raise self._lost_error(
                 entry, f"building it again failed ({entry.failure}). Make it anew with exist_ok=True"
             )
@@ -127,9 +127,9 @@ class ServiceCalls:
             return True
         return False
 
-    def _lost_error(self, entry: Entry, why: str) -> WorkerLostError:
+    def _lost_error(self, entry: ServiceEntry, why: str) -> WorkerLostError:
         text = f"Service {entry.name!r} was lost with worker {entry.worker!r}, and {why}."
-        return WorkerLostError(text, worker=self._membership.peer_of(entry.life).info)
+        return WorkerLostError(text, worker=self._membership.peer_of(entry.host_uid).info)
 
     def _open_route_to(self, service: KnownService) -> Route | None:
         """Like `_route_to`, but also None while earlier calls to the service are postponed."""
@@ -174,13 +174,11 @@ class ServiceCalls:
             self.names.wait_until(f"service {service.entry.name!r}", lambda: self._open_route_to(service), next_check)
 
     def _postpone(self, service: KnownService, method: str, body: object, seconds: float) -> Future[Any]:
-        copy = self._background.copy(
-            self._background.encode(body, f"the call of {method} on service {service.entry.name!r}")
-        )
+        copy = self._serving.copy(self._serving.encode(body, f"the call of {method} on service {service.entry.name!r}"))
         call = _Postponed(service, method, hooks.Handover(self.body_for(service, copy)), seconds)
         with Deferred():
             self._incoming.append(call)
-            self._background.soon(self._enqueue_incoming)
+            self._serving.soon(self._enqueue_incoming)
         rebuilds.before_waiting_for(service.entry.name)
         return call.future
 
@@ -226,7 +224,7 @@ class ServiceCalls:
             if route is None:
                 return True
             sent = self.send(route, "rpc_async", call.method, call.body.take(), left_until(call.deadline))
-            call.follow(sent, self._background)
+            call.follow(sent, self._serving)
         except RpcError as error:
             call.fail(error)
         return False

@@ -19,10 +19,10 @@ from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError
 from farcall.rpc.options import Seconds
 from farcall.rpc.protocol.directory import RELEASE
-from farcall.rpc.protocol.notes import Entry
+from farcall.rpc.protocol.messages import ServiceEntry
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.compiling import never_compiled
-from farcall.rpc.serving.steps import Backstage, deadline_after
+from farcall.rpc.serving.steps import ServingContext, deadline_after
 from farcall.rpc.serving.streams import streaming
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import DEFAULT_PREFETCH
@@ -89,7 +89,7 @@ class Service(Generic[T]):
             if not self._calls.names.propose(RELEASE, entry, deadline_in(agent.caller.default_timeout)):
                 raise _no_coordinator_error(f"Service {self.name!r} is not closed yet")
             with contextlib.suppress(RpcError):  # If it is only slow, it will see that the name is gone.
-                host = agent.membership.peer_of(entry.life)
+                host = agent.membership.peer_of(entry.host_uid)
                 agent.caller.sync(host, hosting.end_service, (entry.id,), None, timing.SERVICE_HELPER)
 
     def __eq__(self, other: object) -> bool:
@@ -168,7 +168,7 @@ def service(
     if host.gone:
         raise host.lost_error(f"Service {name!r} cannot be made there.")
     mark = versions.definitions.mark
-    encoded = hooks.state(Backstage).encode(body, f"the arguments of service {name!r}", host.request_terms)
+    encoded = hooks.state(ServingContext).encode(body, f"the arguments of service {name!r}", host.request_terms)
     named = versions.definitions.named_since(mark)
     parcel = Parcel.of(encoded)
     # The proposal has the lost service's id. So if several workers replace it at once, none removes another's new one.
@@ -190,7 +190,7 @@ def _create(name: str, host: Peer, recipe: Recipe, exist_ok: bool, deadline: flo
     # A rebuild may be waiting for `on_start` or for a called function, so those must not wait for it in turn.
     if current_request.get() is None and not waits.this_thread().depth:
         agent.caller.sync(host, hosting.wait_for_rebuilds, (name,), None, left_until(deadline))
-    claim = Entry(name, make_id(agent.uid, agent.call_table.new_id()), host.name, host.uid)
+    claim = ServiceEntry(name, make_id(agent.uid, agent.call_table.new_id()), host.name, host.uid)
     args = (claim, recipe, exist_ok)
     try:
         made: KnownService = agent.caller.sync(host, hosting.create_service, args, None, left_until(deadline))

@@ -99,7 +99,7 @@ class Latest(owned_state.StateHandle, Generic[T]):
         agent = current.agent()
         owner = agent.handles.owner_peer(self._ref)
         try:
-            with modes.Using():
+            with modes.UsingModes():
                 return Incoming(owner.definitions, parts[:-1], published.handles, None).decode(parts[-1])
         except Exception as cause:
             what = f"version {published.version} from {owner.name!r}"

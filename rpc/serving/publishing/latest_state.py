@@ -21,7 +21,7 @@ from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.functions import async_execution
-from farcall.rpc.serving.steps import Backlog, Backstage, DeadlineTimer, Steps, outcome_of, run_in_background
+from farcall.rpc.serving.steps import Backlog, DeadlineTimer, ServingContext, Steps, outcome_of, run_in_background
 from farcall.rref.handle import RRef
 
 from .versions import PublishedVersion, StoredVersion, VersionMemory
@@ -51,7 +51,7 @@ class LatestState(owned_state.OwnedState):
     def __init__(self) -> None:
         super().__init__("Latest")
         self.lock = threading.RLock()
-        self._serving = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._memory = hooks.state(VersionMemory)
         self._backlog = Backlog()
         self._host = current.agent().record.host
@@ -97,7 +97,7 @@ class LatestState(owned_state.OwnedState):
         self._answer_if_due(answer)
         if not seconds:
             self._end(answer)
-        request.when_unwanted(self._backlog.deferred(self._end, answer))
+        request.when_unwanted(self._backlog.callback(self._end, answer))
         return answer
 
     @hooks.locked

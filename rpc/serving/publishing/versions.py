@@ -16,7 +16,7 @@ from farcall.backends.datapath.segment_reader import SegmentReader
 from farcall.backends.datapath.segments import SegmentLocation
 from farcall.backends.timing import IDLE_MEMORY
 from farcall.rpc import hooks
-from farcall.rpc.serving.steps import Backstage, DeadlineTimer
+from farcall.rpc.serving.steps import DeadlineTimer, ServingContext
 from farcall.rref.handle import RRef
 
 
@@ -41,7 +41,7 @@ class VersionMemory:
     """The segments that this worker writes, and its mappings of those that it reads. A timer frees what is idle."""
 
     def __init__(self) -> None:
-        self._serving = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._pool = SegmentPool()
         self._reader = SegmentReader()
         self._timer = DeadlineTimer(self._trim)

@@ -205,4 +205,4 @@ class PendingGets:
             else:
                 self._asked_at = monotonic()
                 self._call = owned_state.call(self._ref, "take")
-            self._call._listen(self._backlog.deferred(self._review))
+            self._call._listen(self._backlog.callback(self._review))

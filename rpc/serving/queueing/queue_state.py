@@ -18,7 +18,7 @@ from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.serving.functions import async_execution
 from farcall.rpc.serving.owned_state import OwnedState, leaving_error
 from farcall.rpc.serving.serial.serial_objects import called_in_order
-from farcall.rpc.serving.steps import Backlog, Backstage
+from farcall.rpc.serving.steps import Backlog, ServingContext
 
 _REMEMBERED_PUTS = 4096
 
@@ -39,7 +39,7 @@ class QueueState(OwnedState):
         super().__init__("queue")
         self.lock = threading.RLock()
         self._maxsize = maxsize
-        self._pool = hooks.state(Backstage).pool
+        self._pool = hooks.state(ServingContext).pool
         self._backlog = Backlog()
         self._items: OrderedDict[int, hooks.Handover[Any]] = OrderedDict()  # By token, as are the blocked puts.
         self._blocked: OrderedDict[int, _BlockedPut] = OrderedDict()
@@ -69,7 +69,7 @@ class QueueState(OwnedState):
         else:
             if seconds != timing.NEVER:
                 self._blocked[token] = put._replace(timer=self._backlog.later(seconds, self._refuse, token))
-            request.when_unwanted(self._backlog.deferred(self._refuse, token))
+            request.when_unwanted(self._backlog.callback(self._refuse, token))
         return admitted
 
     def _unblock(self, token: int) -> _BlockedPut:
@@ -152,7 +152,7 @@ class QueueState(OwnedState):
         elif worker in self.leaving_workers:
             self.end_waits_of(worker)
         else:
-            this_request().when_unwanted(self._backlog.deferred(self._drop_watcher, worker, watcher))
+            this_request().when_unwanted(self._backlog.callback(self._drop_watcher, worker, watcher))
         return watcher
 
     @hooks.locked

@@ -18,7 +18,7 @@ from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.steps import (
-    Backstage,
+    ServingContext,
     Steps,
     Waiter,
     check_may_wait,
@@ -143,7 +143,7 @@ class Queue(owned_state.StateHandle, Generic[T]):
         call = self._call("retract", token, current.agent().uid)
         answer_or_timeout: Waiter[None] = Waiter(_ROOM)
         call._listen(lambda: answer_or_timeout.finish(None))
-        hooks.state(Backstage).later(timing.OWNERS_GRACE / 2, lambda: answer_or_timeout.finish(None))
+        hooks.state(ServingContext).later(timing.OWNERS_GRACE / 2, lambda: answer_or_timeout.finish(None))
         yield from outcome_of(answer_or_timeout.future)
         was_taken: bool | None = call.value() if call.done() else None
         return was_taken

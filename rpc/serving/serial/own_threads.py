@@ -50,7 +50,7 @@ class _OwnThreadJob:
     def __call__(self) -> None:
         torch.init_num_threads()
         try:
-            with modes.Using(self._modes), streams.Using(self._streams), EndingForkedChild():
+            with modes.UsingModes(self._modes), streams.UsingStreams(self._streams), EndingForkedChild():
                 self.outcome = Outcome(self._context.run(self._function))
         except BaseException as error:
             self.outcome = Outcome(None, error)

@@ -21,7 +21,7 @@ from farcall.rpc.codec.cached import Cached
 from farcall.rpc.core import current
 from farcall.rpc.core.values.slot import ADMITTER
 from farcall.rpc.errors import RpcError
-from farcall.rpc.protocol.notes import Notify
+from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.protocol.states import LET_PAST
 from farcall.rpc.runtime import activities, fifo_lock
 from farcall.rpc.runtime.fifo_lock import FifoLock, LockTicket
@@ -106,8 +106,8 @@ def _has_own_thread(instance: object) -> bool:
     return getattr(type(instance), _ON_OWN_THREAD, False)
 
 
-def when_turn_comes(value: object, then: Callable[[LockTicket | None], object]) -> None:
-    """Queue for the value's lock, if it has one. `then` is quick, and must see to it that `in_turn` gets the ticket."""
+def when_granted(value: object, then: Callable[[LockTicket | None], object]) -> None:
+    """Queue for the value's lock, if it has one. `then` is quick, and must get the ticket to `run_with_ticket`."""
     if not hasattr(type(value), ADMITTER):
         then(None)
         return
@@ -116,7 +116,7 @@ def when_turn_comes(value: object, then: Callable[[LockTicket | None], object]) 
     ticket.granted._listen(partial(then, ticket))
 
 
-def in_turn(value: object, ticket: LockTicket | None, step: Callable[[], Any]) -> Any:
+def run_with_ticket(value: object, ticket: LockTicket | None, step: Callable[[], Any]) -> Any:
     """Run the step as a method of the value would run."""
     if not isinstance(ticket, _DirectTicket):
         return step()
@@ -130,7 +130,7 @@ def in_turn(value: object, ticket: LockTicket | None, step: Callable[[], Any]) -
         ticket.end()
 
 
-async def in_turn_async(value: object, step: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+async def await_with_ticket(value: object, step: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
     if not hasattr(type(value), ADMITTER):
         return await step()
     return await _await_alone(value, _STEP, step)

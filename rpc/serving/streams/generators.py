@@ -23,14 +23,14 @@ from farcall.rpc.core.calls.request import Request, this_request
 from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.errors import ClosedError, RpcError
 from farcall.rpc.runtime import activities, fifo_lock, modes
-from farcall.rpc.runtime.event_loop import Running
+from farcall.rpc.runtime.event_loop import RunningCoroutine
 from farcall.rpc.runtime.exits import EndingForkedChild, end_forked_child
 from farcall.rpc.runtime.fifo_lock import LockTicket
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.waits import Waitable
 from farcall.rpc.serving.functions import async_execution
 from farcall.rpc.serving.serial import serial_objects
-from farcall.rpc.serving.steps import Backstage
+from farcall.rpc.serving.steps import ServingContext
 from farcall.rref.handle import RRef
 
 from .item_buffers import RETURN_VALUE, deliver
@@ -57,7 +57,7 @@ class _Producer:
         self._number = call.number
         self._subject = call.subject
         self._agent = current.agent()
-        self._serving = hooks.state(Backstage)
+        self._serving = hooks.state(ServingContext)
         self._producers = hooks.state(_Producers)
         self._allowed = call.prefetch
         self._sent = 0
@@ -97,7 +97,7 @@ class _Producer:
         index = self._sent
         arguments = self._number, RETURN_VALUE if is_returned else index, item
         try:
-            with streams.Using(self._modes.streams):
+            with streams.UsingStreams(self._modes.streams):
                 delivery = self._agent.caller.start(self.request.peer, deliver, arguments, None, 0)
         except RpcError as error:
             what = "the return value" if is_returned else f"item {index}"
@@ -159,7 +159,7 @@ class _PlainProducer(_Producer):
     def _resume(self) -> None:
         if not (self._is_queued or self._is_over) and (self._is_stopped or self._sent < self._allowed):
             self._is_queued = True
-            serial_objects.when_turn_comes(self._subject, self._give_to_thread)
+            serial_objects.when_granted(self._subject, self._give_to_thread)
 
     def _give_to_thread(self, ticket: LockTicket | None) -> None:
         pool = self._serving.pool
@@ -185,7 +185,7 @@ class _PlainProducer(_Producer):
         """Returns whether there are more."""
         error = None
         try:
-            if self._context.run(serial_objects.in_turn, self._subject, ticket, self._step):
+            if self._context.run(serial_objects.run_with_ticket, self._subject, ticket, self._step):
                 return True
         except BaseException as raised:
             error = failures.stored(raised, "in a stream")
@@ -257,7 +257,7 @@ class _AsyncProducer(_Producer):
         self._iterable: AsyncIterable[Any] | None = iterable
         self._context = contextvars.copy_context()
         self._room: Future[None] = Future()
-        self._running: Running | None = None
+        self._running: RunningCoroutine | None = None
         self._may_cancel = False  # The task is cancelled only once, and only while the generator runs.
 
     def start(self) -> None:
@@ -299,13 +299,13 @@ class _AsyncProducer(_Producer):
         try:
             while await self._has_room():
                 self._may_cancel = True
-                if not await serial_objects.in_turn_async(self._subject, step):
+                if not await serial_objects.await_with_ticket(self._subject, step):
                     break
                 self._may_cancel = False
         finally:
             self._may_cancel = False
             if aclose is not None:
-                await serial_objects.in_turn_async(self._subject, close)
+                await serial_objects.await_with_ticket(self._subject, close)
 
     def _as_generator(self, awaitable: Awaitable[Any]) -> Awaitable[Any]:
         """Await it in the generator's modes and context. On an object's own thread, each step is in another task."""

@@ -12,7 +12,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
 from farcall.rpc.errors import ClosedError, RpcError
-from farcall.rpc.protocol.notes import Notify
+from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.steps import check_may_wait
@@ -190,4 +190,4 @@ def stream(
 
 def stream_method(handle: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any], prefetch: int) -> Any:
     checked_prefetch(prefetch)
-    return Stream(handle._home.call_method(handle, "remote", name, args, kwargs, 0), handle, prefetch)
+    return Stream(handle._runtime.call_method(handle, "remote", name, args, kwargs, 0), handle, prefetch)

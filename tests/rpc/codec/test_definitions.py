@@ -40,7 +40,8 @@ def test_a_local_class_that_comes_back_is_left_alone(farcall_job):
     shared, note = Probe.shared, Probe.note
     assert type(rpc.rpc_sync(1, tamper, (Probe(),))) is Probe
     Probe().note()
-    assert (seen, Probe.level, Probe.note) == ([runs], 1, note) and Probe.registry is shared
+    assert (seen, Probe.level, Probe.note) == ([runs], 1, note)
+    assert Probe.registry is shared
     assert seen[0] is runs
 
 
@@ -79,7 +80,8 @@ def test_elsewhere_a_local_class_changes_only_with_its_senders_definition(farcal
     for total, change in enumerate(changes, 13):
         change()
         assert bump() == (1, total)
-    assert bump(2) == (1, 15) and rpc.rpc_sync(2, lambda kept: kept.count, (Counter(),)) == 1
+    assert bump(2) == (1, 15)
+    assert rpc.rpc_sync(2, lambda kept: kept.count, (Counter(),)) == 1
 
 
 @pytest.mark.farcall(world_size=3)
@@ -110,8 +112,10 @@ def test_cached_functions_and_methods_go_wherever_plain_ones_do(farcall_job):
         def look_up(self, key):
             return fibonacci(key)
 
-    assert rpc.rpc_sync(1, squared, (3,)) == 9 and rpc.rpc_sync(1, echo, (squared,)) is squared
-    assert rpc.rpc_sync(1, fibonacci, (60,)) == 1548008755920 and round_trip(fibonacci).cache_info().maxsize == 7
+    assert rpc.rpc_sync(1, squared, (3,)) == 9
+    assert rpc.rpc_sync(1, echo, (squared,)) is squared
+    assert rpc.rpc_sync(1, fibonacci, (60,)) == 1548008755920
+    assert round_trip(fibonacci).cache_info().maxsize == 7
     assert rpc.rpc_sync(1, Table().look_up, (10,)) == rpc.remote(1, Table).rpc_sync().look_up(10) == 55
 
 
@@ -134,7 +138,8 @@ def test_a_cached_method_of_a_serial_object_waits_for_its_other_methods():
     (updating := threading.Thread(target=(store := Store()).update)).start()
     inside.wait()
     (timer := threading.Timer(0.05, go_on.set)).start()
-    assert store.read() == "whole" and store.read.cache_info().misses == 1
+    assert store.read() == "whole"
+    assert store.read.cache_info().misses == 1
     updating.join(), timer.join()
 
 
@@ -222,4 +227,5 @@ def test_a_local_class_that_comes_back_from_spawn_is_left_alone():
         shared = []  # noqa: RUF012
 
     shared = Probe.shared
-    assert type(rpc.spawn(lambda rank: Probe(), 1)[0]) is Probe and Probe.shared is shared
+    assert type(rpc.spawn(lambda rank: Probe(), 1)[0]) is Probe
+    assert Probe.shared is shared

@@ -66,8 +66,10 @@ def fail_in_a_group():
 
 def test_a_cause_that_cannot_be_loaded_costs_only_itself_also_in_a_group(farcall_job):
     first, second = raised_by(lambda: rpc.rpc_sync(1, fail_in_a_group)).exceptions
-    assert type(first.__cause__) is FileNotFoundError and type(second) is ValueError
-    assert type(second.__cause__) is rpc.RpcError and "DriverError: inner" in str(second.__cause__)
+    assert type(first.__cause__) is FileNotFoundError
+    assert type(second) is ValueError
+    assert type(second.__cause__) is rpc.RpcError
+    assert "DriverError: inner" in str(second.__cause__)
 
 
 def fail_in_a_circle():
@@ -79,7 +81,8 @@ def fail_in_a_circle():
 
 def test_a_chain_may_be_long_or_a_circle(farcall_job):
     error = raised_by(lambda: rpc.rpc_sync(1, fail_in_a_circle))
-    assert error.__context__.args == (1,) and error.__context__.__cause__ is error
+    assert error.__context__.args == (1,)
+    assert error.__context__.__cause__ is error
 
 
 def wrap_at_each_hop(hops):
@@ -104,7 +107,8 @@ def test_a_stored_chain_holds_no_frames():
     stored = failures.stored(raised_by(lambda argument=argument: fail(argument)), "here")
     del argument
     gc.collect()
-    assert watched() is None and type(stored.__cause__) is KeyError
+    assert watched() is None
+    assert type(stored.__cause__) is KeyError
 
 
 class Form(pydantic.BaseModel):
@@ -120,7 +124,8 @@ def validate():
 )
 def test_an_extensions_exception_keeps_its_type(farcall_job, wait):
     error = raised_by(lambda: wait(1, validate))
-    assert type(error) is pydantic.ValidationError and error.errors()[0]["loc"] == ("age",)
+    assert type(error) is pydantic.ValidationError
+    assert error.errors()[0]["loc"] == ("age",)
     assert "Raised on worker 'worker1'" in error.__notes__[0]
 
 

@@ -40,7 +40,8 @@ def test_a_fetched_class_comes_back_as_itself(farcall_job):
     scope = define("unit = 1\nclass Point:\n  def size(self): return unit")
     point = rpc.rpc_sync("worker1", scope["Point"])
     scope["unit"] = 5
-    assert type(point) is scope["Point"] and point.size() == 5
+    assert type(point) is scope["Point"]
+    assert point.size() == 5
 
 
 def make_stranger():

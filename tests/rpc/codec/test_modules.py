@@ -29,7 +29,8 @@ def test_a_resizable_buffer_stays_tied_to_its_state_dict(order):
     sent = Growing(5)
     module, state = round_trip([sent, sent.state_dict()][::order])[::order]
     module(1000)
-    assert state["seen"].data_ptr() == module.seen.data_ptr() and state["seen"].tolist() == [0, 1, 2, 3, 4]
+    assert state["seen"].data_ptr() == module.seen.data_ptr()
+    assert state["seen"].tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -55,7 +56,8 @@ def test_a_parametrized_module_gives_the_same_output(farcall_job, apply):
 def test_a_received_parametrization_is_the_receivers_own():
     sent = parametrizations.weight_norm(nn.Linear(4, 4))
     got = parametrize.remove_parametrizations(round_trip(sent), "weight")
-    assert type(got) is nn.Linear and torch.equal(got.weight, sent.weight)
+    assert type(got) is nn.Linear
+    assert torch.equal(got.weight, sent.weight)
 
 
 def test_a_compiled_module_gives_the_same_output(farcall_job):

@@ -179,7 +179,8 @@ def test_exit_gets_the_exception_and_its_traceback(farcall_job):
     with pytest.raises(ShardError) as caught:
         fail()
     text = rpc.remote(1, Transaction).rpc_sync().__exit__(caught.type, caught.value, caught.tb)
-    assert 'in fail\n    raise ShardError(3, "full")\n' in text and text.endswith("ShardError: shard 3: full\n")
+    assert 'in fail\n    raise ShardError(3, "full")\n' in text
+    assert text.endswith("ShardError: shard 3: full\n")
 
 
 def test_a_traceback_keeps_its_places(farcall_job):

@@ -177,7 +177,8 @@ def test_the_two_codecs_agree():
                 assert outline(decode(encoded, dense), {}) == wanted
 
     check()
-    assert outcomes[True] > 100 and outcomes[False] > 10
+    assert outcomes[True] > 100
+    assert outcomes[False] > 10
 
 
 def test_what_jobs_send_takes_the_quick_way():
@@ -256,14 +257,17 @@ def test_channels_stay_last(shape):
     layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     weight = torch.rand(shape).to(memory_format=layout)
     for arrived in (fast_round_trip(weight), decode(encoder.Encoder().encode(weight, TERMS))):
-        assert arrived.stride() == weight.stride() and arrived.equal(weight)
+        assert arrived.stride() == weight.stride()
+        assert arrived.equal(weight)
 
 
 def test_a_rebuilt_tensor_is_writable_and_has_a_storage_of_its_own():
     for size in (4, 1000, 2000, 100_000):
         first, second = fast_round_trip([torch.zeros(size), torch.zeros(size)])
         first += 1
-        assert not second.any() and first.untyped_storage().nbytes() == first.nbytes and not first._is_view()
+        assert not second.any()
+        assert first.untyped_storage().nbytes() == first.nbytes
+        assert not first._is_view()
         assert first.data_ptr() % first.itemsize == 0
 
 
@@ -328,7 +332,8 @@ def test_a_function_takes_its_current_globals_closure_and_defaults(monkeypatch):
 
     assert send(1)(2) == [7, [1]]
     monkeypatch.setitem(globals(), "SCALE", 10)
-    assert send(5)(2) == [25, [5]] and send(1).__module__ == __name__
+    assert send(5)(2) == [25, [5]]
+    assert send(1).__module__ == __name__
     assert fast_round_trip(functools.partial(lambda a, b: a - b, 3))(1) == 2
 
 

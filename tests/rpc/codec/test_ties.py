@@ -37,7 +37,8 @@ def square(side):
 def test_tensors_that_cover_the_same_bytes_arrive_as_one(make, side):
     for sent in itertools.permutations(make(square(side))):
         got = round_trip([sent[0].flatten()[:1], *sent])[1:]
-        assert all(shares(got[0], each) for each in got) and got[0].untyped_storage().nbytes() == got[0].nbytes
+        assert all(shares(got[0], each) for each in got)
+        assert got[0].untyped_storage().nbytes() == got[0].nbytes
         assert all(torch.equal(a, b) and type(a) is type(b) for a, b in zip(sent, got, strict=True))
 
 
@@ -66,7 +67,8 @@ def test_a_storage_stays_that_of_its_tensor(side):
     x = square(side)
     for order in (1, -1):
         tensor, storage = round_trip([x, x.untyped_storage()][::order])[::order]
-        assert tensor.data_ptr() == storage.data_ptr() and torch.equal(tensor, x)
+        assert tensor.data_ptr() == storage.data_ptr()
+        assert torch.equal(tensor, x)
 
 
 def test_a_models_ties_survive_a_call_and_a_checkpoint(farcall_job):
@@ -75,7 +77,8 @@ def test_a_models_ties_survive_a_call_and_a_checkpoint(farcall_job):
     state = rpc.rpc_sync(1, lambda model: model.state_dict(), (model,))
     torch.save(state, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()))
-    assert shares(loaded["0.weight"], loaded["1.weight"]) and torch.equal(loaded["1.weight"], model[0].weight)
+    assert shares(loaded["0.weight"], loaded["1.weight"])
+    assert torch.equal(loaded["1.weight"], model[0].weight)
 
 
 @pytest.mark.parametrize("side", [4, 200])
@@ -85,4 +88,5 @@ def test_ties_hold_in_an_autograd_context(farcall_job, side):
         with autograd.context() as context:
             is_tied, loss = rpc.rpc_sync(1, lambda a, b: (shares(a, b), a.sum() + b.sum()), sent)
             autograd.backward(context, [loss])
-            assert is_tied and (autograd.get_gradients(context)[weight] == 2).all()
+            assert is_tied
+            assert (autograd.get_gradients(context)[weight] == 2).all()

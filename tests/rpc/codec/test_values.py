@@ -62,8 +62,10 @@ def test_unusual_tensors_and_modules(farcall_job):
     linear = torch.nn.Linear(40, 40)
     tied = torch.nn.Sequential(linear, linear)
     got, meta, module = rpc.rpc_sync("worker1", echo, ((image, torch.empty(3, device="meta"), tied),))
-    assert (got.stride(), got.note, meta.device.type) == (image.stride(), "kept", "meta") and torch.equal(got, image)
-    assert module[0].weight is module[1].weight and torch.equal(module[0].weight, linear.weight)
+    assert (got.stride(), got.note, meta.device.type) == (image.stride(), "kept", "meta")
+    assert torch.equal(got, image)
+    assert module[0].weight is module[1].weight
+    assert torch.equal(module[0].weight, linear.weight)
     image.resize_(100_000)  # Sending leaves the sender's tensor as it was.
 
 

@@ -61,9 +61,11 @@ def test_an_exception_arrives_as_itself(farcall_job):
         for call in (rpc.rpc_sync, lambda *a: rpc.rpc_async(*a).wait(), lambda *a: rpc.remote(*a).to_here()):
             with pytest.raises(type(expected)) as caught:
                 call("worker1", throw, (make,))
-            assert str(caught.value) == str(expected) and vars(expected).items() <= vars(caught.value).items()
+            assert str(caught.value) == str(expected)
+            assert vars(expected).items() <= vars(caught.value).items()
             shown = "".join(traceback.format_exception(caught.value))
-            assert "on worker 'worker1'" in shown and "raise make()" in shown
+            assert "on worker 'worker1'" in shown
+            assert "raise make()" in shown
 
 
 def test_an_exception_that_cannot_travel_whole(farcall_job):
@@ -133,7 +135,8 @@ def test_a_function_that_was_quick_and_now_blocks_stalls_nothing(farcall_job):
         rpc.rpc_sync("worker1", block_if, (False,))
     futures = [rpc.rpc_async("worker1", block_if, (index == 20,)) for index in range(40)]
     slow = futures.pop(20)
-    assert sum(torch.futures.wait_all(futures)) == 39 and not slow.done()
+    assert sum(torch.futures.wait_all(futures)) == 39
+    assert not slow.done()
     rpc.rpc_sync("worker1", set_event, ("slow",))
 
 
@@ -248,7 +251,8 @@ def test_many_threads_get_their_own_answers(farcall_job):
         thread.start()
     for thread in threads:
         thread.join()
-    assert not wrong and rpc.stats()["peers"]["worker1"]["called"]["support.echo"]["calls"] == 2400
+    assert not wrong
+    assert rpc.stats()["peers"]["worker1"]["called"]["support.echo"]["calls"] == 2400
 
 
 def test_a_small_call_passes_a_large_one_that_fills_the_window(farcall_job):
@@ -304,5 +308,6 @@ def test_a_signal_handler_can_shut_down_during_a_call(graceful):
         except rpc.RpcError as error:
             assert "shut down before" in str(error)
         else:  # Another thread has read the reply meanwhile.
-            assert graceful and outcome == "answered"
+            assert graceful
+            assert outcome == "answered"
         assert not rpc.api._is_current_rpc_agent_set()

@@ -7,7 +7,7 @@ from support import PATIENCE
 
 from farcall.rpc.core.cluster.control_plane import ControlPlane
 from farcall.rpc.core.status import Status
-from farcall.rpc.protocol import notes
+from farcall.rpc.protocol import messages
 from farcall.rpc.protocol.control import Control, PeerLost
 from farcall.rpc.runtime.timer_thread import TimerThread
 
@@ -21,7 +21,7 @@ def sent():
 def control_plane(sent):
     clock = TimerThread()
     made = ControlPlane(
-        Control(1, {2}, (), {}), Status(), clock, lambda uid, head: sent.put((uid, notes.from_frame(head).notes))
+        Control(1, {2}, (), {}), Status(), clock, lambda uid, head: sent.put((uid, messages.from_frame(head).messages))
     )
     clock.start()
     yield made
@@ -46,7 +46,7 @@ def test_what_is_told_in_a_step_waits_for_its_end(control_plane):
 def test_notes_leave_and_instructions_reach_their_subscribers(control_plane, sent):
     lost = []
     control_plane.subscribe(PeerLost, lost.append)
-    control_plane.post(2, note := notes.Withdraw(1, True, 0))
+    control_plane.post(2, note := messages.Withdraw(1, True, 0))
     assert sent.get(timeout=PATIENCE) == (2, [note])
     control_plane.run(control_plane.control.lose, 2, "a test says so")
     assert lost == [PeerLost(2, "a test says so", True)]

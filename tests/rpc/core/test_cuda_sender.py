@@ -36,12 +36,21 @@ def _device_buffers_everywhere(farcall_job, monkeypatch):
 
 def test_small_tensors_share_a_buffer_and_each_arrives_in_its_own_memory():
     grid = torch.rand(30, 7)
-    sent = [grid, grid.t(), grid[::2], grid[1, 1], grid > 0.5, grid[:0], torch.rand(device_buffers.OWN_LOAD_FROM // 4)]
+    sent = [
+        grid,
+        grid.t(),
+        grid[::2],
+        grid[1, 1],
+        grid > 0.5,
+        grid[:0],
+        torch.rand(device_buffers.OWN_BUFFER_FROM // 4),
+    ]
     terms = current.agent().me.request_terms
     assert [type(part) for part in encoder.Encoder().encode(sent, terms).parts] == [device_buffers.DeviceBuffer] * 2
     for to in (0, 1):
         for tensor, got in zip(sent, rpc.rpc_sync(to, echo, (sent,)), strict=True):
-            assert torch.equal(tensor, got) and got.untyped_storage().nbytes() == tensor.nbytes
+            assert torch.equal(tensor, got)
+            assert got.untyped_storage().nbytes() == tensor.nbytes
 
 
 @pytest.mark.also_on_carrier
@@ -50,7 +59,9 @@ def test_large_buffers_go_in_pieces_and_are_taken_when_they_are_sent():
     future = rpc.rpc_async(1, echo, ((tensor, array, torch.ones(3)),))
     tensor.zero_(), array.fill(0)
     got = future.wait()
-    assert torch.equal(got[0], torch.arange(IN_PIECES // 4)) and got[1].all() and got[2].sum() == 3
+    assert torch.equal(got[0], torch.arange(IN_PIECES // 4))
+    assert got[1].all()
+    assert got[2].sum() == 3
     assert reservation_count() == 0
     assert rpc.rpc_sync(1, reservation_count) == 0
 
@@ -91,7 +102,8 @@ def test_a_refused_buffer_is_freed_without_the_collector(monkeypatch):
     try:
         with contextlib.suppress(torch.OutOfMemoryError):
             rpc.rpc_sync(1, echo, (torch.ones(IN_PIECES),))
-        assert buffers and eventually(lambda: not any(each() is not None for each in buffers))
+        assert buffers
+        assert eventually(lambda: not any(each() is not None for each in buffers))
     finally:
         gc.enable()
 

@@ -57,7 +57,8 @@ def test_the_advice_fits_the_maps_that_there_are():
         GPU1
     )
     advice = Terms("b", "a", True, False, {GPU1: GPU0}, 1, 1).advice_for_unmapped(GPU0)
-    assert "('b', {'cuda:1': 'cuda:0'})" in advice and "has {'cuda:0': 'cuda:1'} so far" in advice
+    assert "('b', {'cuda:1': 'cuda:0'})" in advice
+    assert "has {'cuda:0': 'cuda:1'} so far" in advice
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,8 @@ def both_ways(device_map):
 
 @pytest.mark.farcall(device_maps=both_ways({"cpu": "cpu"}))
 def test_a_map_without_gpus_leaves_cuda_alone(farcall_job):
-    assert rpc.rpc_sync(1, echo, (torch.ones(2).to_sparse(),)).sum() == 2 and not torch.cuda.is_initialized()
+    assert rpc.rpc_sync(1, echo, (torch.ones(2).to_sparse(),)).sum() == 2
+    assert not torch.cuda.is_initialized()
 
 
 def test_a_latecomer_cannot_map_to_a_gpu_that_a_running_worker_did_not_set_up():

@@ -56,7 +56,8 @@ def test_only_a_worker_whose_python_is_stuck_is_evicted(farcall_job):
     with pytest.raises(rpc.WorkerLostError, match="did not answer for 1 s"):
         rpc.rpc_sync(1, hold_the_gil, (60,))
     farcall_job.kill("worker1")
-    assert not slow.done() and names() == ["worker0", "worker2"]
+    assert not slow.done()
+    assert names() == ["worker0", "worker2"]
     rpc.rpc_sync(2, set_event, ("evicted",))
 
 

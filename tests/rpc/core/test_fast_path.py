@@ -125,7 +125,8 @@ def test_user_code_in_a_futures_result_runs_once_and_out_of_the_way_of_signals()
     rpc.barrier()
     if rpc.get_rank() == 0:
         assert [rpc.rpc_async(1, lambda: echo_in_a_moment(CallsAsItArrives())).wait() for _ in range(20)] == [7] * 20
-        assert len(rebuilds) == 20 and threading.current_thread() not in rebuilds
+        assert len(rebuilds) == 20
+        assert threading.current_thread() not in rebuilds
 
 
 @pytest.mark.farcall_ranks(2, backend="direct")

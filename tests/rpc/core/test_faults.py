@@ -8,7 +8,7 @@ from farcall import rpc
 from farcall.rpc.protocol import message_types
 
 runs = collections.Counter()
-NOTES = ["RREF_FORK_REQUEST", "RREF_CHILD_ACCEPT", "RREF_USER_ACCEPT", "RREF_USER_DELETE", "SHUTDOWN", "MEMBERSHIP"]
+CONTROL = ["RREF_FORK_REQUEST", "RREF_CHILD_ACCEPT", "RREF_USER_ACCEPT", "RREF_USER_DELETE", "SHUTDOWN", "MEMBERSHIP"]
 ALL = sorted(message_types.NAMES)
 
 
@@ -26,7 +26,7 @@ def all_runs():
     [
         pytest.param(marks=pytest.mark.farcall(world_size=3, faults=faults), id=name)
         for name, faults in {
-            "failed": {"messages_to_fail": [*NOTES, "PYTHON_RET"], "num_fail_sends": 2},
+            "failed": {"messages_to_fail": [*CONTROL, "PYTHON_RET"], "num_fail_sends": 2},
             "shuffled": {"messages_to_repeat": ALL, "messages_to_reorder": ALL, "seed": 1},
         }.items()
     ],
@@ -34,7 +34,8 @@ def all_runs():
 def test_calls_run_once_and_references_hold_under_faults(farcall_job):
     reads = [rpc.rpc_async(2, rpc.RRef.to_here, (rpc.remote(1, run_once, (key,)),)) for key in range(30)]
     assert rpc.wait_all(reads) == list(range(30))
-    assert is_freed(1) and rpc.rpc_sync(1, all_runs) == dict.fromkeys(range(30), 1)
+    assert is_freed(1)
+    assert rpc.rpc_sync(1, all_runs) == dict.fromkeys(range(30), 1)
 
 
 @pytest.mark.farcall(faults={"messages_to_fail": ["SCRIPT_CALL", "PYTHON_REMOTE_CALL"], "num_fail_sends": 1})

@@ -44,7 +44,8 @@ async def fork_on_an_own_thread(ending):
 def test_a_child_that_a_function_forked_ends_with_that_function(farcall_job, function):
     assert [rpc.rpc_sync(1, function, (ending,)) for ending in (int, sys.exit, lambda: sys.exit(3))] == [0, 0, 3]
     assert "Traceback" not in farcall_job.output("worker1")
-    assert rpc.rpc_sync(1, function, (lambda: 1 / 0,)) == 1 and "ZeroDivisionError" in farcall_job.output("worker1")
+    assert rpc.rpc_sync(1, function, (lambda: 1 / 0,)) == 1
+    assert "ZeroDivisionError" in farcall_job.output("worker1")
     assert rpc.rpc_sync(1, echo, (torch.ones(100_000),)).sum() == 100_000
 
 
@@ -62,7 +63,8 @@ async def fork_in_a_task(ending):
 def test_a_child_that_a_task_forked_ends_with_that_task(farcall_job, call_on_a_loop):
     assert [call_on_a_loop(fork_in_a_task, ending) for ending in (int, lambda: sys.exit(3))] == [[0], [3]]
     assert "Traceback" not in farcall_job.output("worker1")
-    assert call_on_a_loop(fork_in_a_task, lambda: 1 / 0) == [1] and "ZeroDivisionError" in farcall_job.output("worker1")
+    assert call_on_a_loop(fork_in_a_task, lambda: 1 / 0) == [1]
+    assert "ZeroDivisionError" in farcall_job.output("worker1")
 
 
 async def fork_and_await():
@@ -92,7 +94,8 @@ def test_a_child_that_a_stream_forked_ends_with_its_generator_and_cannot_yield(f
     endings = (lambda: None, lambda: sys.exit(3))
     assert [list(rpc.stream(1, function, (ending,))) for ending in endings] == [[0, 0], [0, 3]]
     assert "Traceback" not in farcall_job.output("worker1")
-    assert list(rpc.stream(1, function, (lambda: 7,))) == [0, 1] and "forked child" in farcall_job.output("worker1")
+    assert list(rpc.stream(1, function, (lambda: 7,))) == [0, 1]
+    assert "forked child" in farcall_job.output("worker1")
     assert "cannot yield" in farcall_job.output("worker1")
 
 

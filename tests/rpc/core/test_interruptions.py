@@ -112,7 +112,8 @@ def test_ctrl_c_at_any_point_of_training_strands_no_lock():
             train_once()
 
         in_own_context()
-        assert at_every_point(in_own_context, ctrl_c) > 10 and on_another_thread(train_once)
+        assert at_every_point(in_own_context, ctrl_c) > 10
+        assert on_another_thread(train_once)
         rpc.hooks.baggage.set(None)
 
 
@@ -276,7 +277,8 @@ def test_ctrl_c_in_the_wait_for_room_lets_later_calls_pass():
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         with pytest.raises(KeyboardInterrupt):
             rpc.rpc_async(1, len, (torch.ones(1 << 20),))
-        assert rpc.rpc_sync(1, len, (torch.ones(1 << 15),), timeout=5) == 1 << 15 and not first.done()
+        assert rpc.rpc_sync(1, len, (torch.ones(1 << 15),), timeout=5) == 1 << 15
+        assert not first.done()
         rpc.rpc_sync(1, set_event, ("room",))
 
 
@@ -295,7 +297,8 @@ def test_an_interrupted_fetch_that_arrives_after_its_value_is_gone_does_not_wait
             signal.setitimer(signal.ITIMER_REAL, 0.05)
             ref.to_here()
         del ref
-        assert eventually(lambda: rpc.rpc_sync(1, has_answered_a_fetch)) and rpc.rpc_sync(1, owned_count) == 0
+        assert eventually(lambda: rpc.rpc_sync(1, has_answered_a_fetch))
+        assert rpc.rpc_sync(1, owned_count) == 0
 
 
 def live_contexts():
@@ -307,7 +310,8 @@ def test_ctrl_c_at_any_point_ends_an_autograd_context_everywhere():
     kept = []
 
     def train_and_keep_the_traceback():
-        assert hooks.baggage.get() is None and not live_contexts()
+        assert hooks.baggage.get() is None
+        assert not live_contexts()
         try:
             train_once()
         except KeyboardInterrupt as error:  # As a notebook does.
@@ -315,7 +319,8 @@ def test_ctrl_c_at_any_point_ends_an_autograd_context_everywhere():
 
     if rpc.get_rank() == 0:
         train_once()
-        assert at_every_point(train_and_keep_the_traceback, ctrl_c) > 100 and len(kept) > 100
+        assert at_every_point(train_and_keep_the_traceback, ctrl_c) > 100
+        assert len(kept) > 100
         assert eventually(lambda: not rpc.rpc_sync(1, live_contexts))
 
 
@@ -327,9 +332,11 @@ def test_an_autograd_context_can_be_entered_without_a_with_statement():
     block = autograd.context()
     assert hasattr(block, "__exit__")
     block.__enter__()
-    assert hasattr(block, "__exit__") and live_contexts() == 1
+    assert hasattr(block, "__exit__")
+    assert live_contexts() == 1
     block.__exit__(None, None, None)
-    assert not live_contexts() and hooks.baggage.get() is None
+    assert not live_contexts()
+    assert hooks.baggage.get() is None
 
 
 def test_ctrl_c_while_an_own_thread_starts_leaves_exactly_one_to_serve(monkeypatch):

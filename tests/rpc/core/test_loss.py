@@ -167,7 +167,8 @@ def test_dataloader_workers_get_a_clear_error_and_do_no_harm():
     if rpc.get_rank() == 0:
         dataset = Calling()
         errors = list(torch.utils.data.DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork"))
-        assert len(errors) == 2 and all("forked child of 'worker0'" in each for each in errors)
+        assert len(errors) == 2
+        assert all("forked child of 'worker0'" in each for each in errors)
         assert dataset.ref.to_here() == 0
 
 
@@ -187,7 +188,8 @@ def test_a_forked_child_and_its_parent_do_not_change_each_others_received_tensor
     for _ in range(10):
         rpc.rpc_sync(1, torch.full, ((100_000,), 2))
     os.write(go, b"!")
-    assert os.waitpid(pid, 0)[1] == 0 and (written == 1).all()
+    assert os.waitpid(pid, 0)[1] == 0
+    assert (written == 1).all()
 
 
 @pytest.mark.farcall(world_size=3)
@@ -209,7 +211,8 @@ def test_workers_join_and_leave_an_elastic_job(farcall_job):
     waiter.start()
     farcall_job.add("extra", 7)
     waiter.join()
-    assert waited == [rpc.WorkerInfo("extra", 7)] and rpc.get_world_size() == 3
+    assert waited == [rpc.WorkerInfo("extra", 7)]
+    assert rpc.get_world_size() == 3
     assert rpc.rpc_sync(1, rpc.rpc_sync, ("extra", rpc.get_rank)) == 7
     theirs = rpc.remote("extra", int)
     rpc.rpc_sync("extra", keep, (rpc.RRef(1),))
@@ -219,7 +222,8 @@ def test_workers_join_and_leave_an_elastic_job(farcall_job):
     assert running.wait().sum() == 8 << 20
     with pytest.raises(rpc.WorkerLostError, match="left the job"):
         theirs.to_here()
-    assert eventually(lambda: owned_count() == 0) and names() == ["worker0", "worker1"]
+    assert eventually(lambda: owned_count() == 0)
+    assert names() == ["worker0", "worker1"]
 
 
 async def make_slowly():

@@ -109,8 +109,10 @@ def shared_bytes():
 def test_a_replay_buffer_keeps_no_shared_memory(farcall_job):
     before = set(os.listdir("/dev/shm"))
     rewards = [rpc.rpc_sync(1, rollout)[1] for _ in range(50)]
-    assert 4 * MIB <= rpc.rpc_sync(1, shared_bytes) < 5 * MIB and set(os.listdir("/dev/shm")) == before
-    assert eventually(lambda: rpc.rpc_sync(1, shared_bytes) == 0, patience=20) and rewards[0].all()
+    assert 4 * MIB <= rpc.rpc_sync(1, shared_bytes) < 5 * MIB
+    assert set(os.listdir("/dev/shm")) == before
+    assert eventually(lambda: rpc.rpc_sync(1, shared_bytes) == 0, patience=20)
+    assert rewards[0].all()
 
 
 def push(number, tensor):
@@ -153,7 +155,8 @@ def test_a_sender_that_died_costs_only_the_tensors_that_are_kept(farcall_job):
     rpc.rpc_sync(1, echo)
     tensor = rpc.rpc_sync(1, torch.ones, (MIB // 4,))
     farcall_job.kill("worker1")
-    assert eventually(lambda: arena_resources() == (0, MIB)) and tensor.all()
+    assert eventually(lambda: arena_resources() == (0, MIB))
+    assert tensor.all()
 
 
 def fill_container():
@@ -186,7 +189,8 @@ def test_a_message_that_does_not_fit_costs_one_call(is_shared):
             rpc.rpc_sync(0, lambda: (rpc.RRef(1), torch.empty(200 * MIB, dtype=torch.uint8)))
         with too_large:
             rpc.rpc_async(1, len, (large,)).wait()
-    assert rpc.rpc_sync(1 - rpc.get_rank(), len, (torch.ones(MIB),)) == MIB and len(kept) == 1
+    assert rpc.rpc_sync(1 - rpc.get_rank(), len, (torch.ones(MIB),)) == MIB
+    assert len(kept) == 1
 
 
 def test_a_sender_that_cannot_copy_fails_one_call(farcall_job, monkeypatch):
@@ -237,7 +241,8 @@ def test_a_shortage_of_descriptors_delays_a_first_call_and_passes(farcall_job, s
     call = rpc.rpc_async(1, call_for_the_first_time, (2,))
     rpc.rpc_sync(1, wait_event, ("delayed",))
     rpc.rpc_sync(short, set_event, ("over",))
-    assert rpc.wait_all([shortage, call]) == [None, MIB] and len(rpc.workers()) == 3
+    assert rpc.wait_all([shortage, call]) == [None, MIB]
+    assert len(rpc.workers()) == 3
 
 
 def keep(value):
@@ -408,4 +413,5 @@ def test_a_caller_that_runs_out_of_stack_loses_no_worker(farcall_job):
 
     results = []
     descend()
-    assert results == [1] * 5 and len(rpc.workers()) == 2
+    assert results == [1] * 5
+    assert len(rpc.workers()) == 2

@@ -70,7 +70,8 @@ def test_a_coroutine_keeps_its_own_modes_and_leaks_none(farcall_job):
     for name in MODES:  # They end in the order in which they began, which no stack would allow.
         assert rpc.rpc_sync(1, look_later) == DEFAULT
         rpc.rpc_sync(1, set_event, (name,))
-        assert futures[name].wait() == (look_in(name), look_in(name), DEFAULT) and look_in(name) != DEFAULT
+        assert futures[name].wait() == (look_in(name), look_in(name), DEFAULT)
+        assert look_in(name) != DEFAULT
     assert rpc.rpc_sync(1, look_later) == DEFAULT
 
 
@@ -99,7 +100,8 @@ def test_a_result_is_ordinary_whatever_the_callers_mode(farcall_job, name):
         assert look() == look_in(name)
     for layer in layers:
         layer(torch.ones(2)).sum().backward()
-        assert not layer.weight.is_inference() and layer.weight.grad is not None
+        assert not layer.weight.is_inference()
+        assert layer.weight.grad is not None
 
 
 @rpc.batched(2, PATIENCE)

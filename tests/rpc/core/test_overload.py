@@ -37,7 +37,8 @@ def test_small_calls_are_bounded_too(farcall_job):
     for _ in range(3000):
         future = rpc.rpc_async(1, echo)
         most = max(most, sum(call.state == SENT for call in calls.awaited()))
-    assert future.wait() is None and 1 < most <= 100
+    assert future.wait() is None
+    assert 1 < most <= 100
 
 
 @pytest.mark.farcall(window_bytes=MIB)

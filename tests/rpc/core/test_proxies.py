@@ -23,7 +23,9 @@ def test_calling_indexing_and_length(farcall_job, owner):
         assert result_of(getattr(table, proxy)().__len__()) == 2
     table.rpc_sync()["b"] = 2
     del table.rpc_sync()["a"]
-    assert len(table.rpc_sync()) == 2 and "b" in table.rpc_sync() and "a" not in table.rpc_sync()
+    assert len(table.rpc_sync()) == 2
+    assert "b" in table.rpc_sync()
+    assert "a" not in table.rpc_sync()
     with pytest.raises(KeyError):
         table.rpc_sync()["a"]
 
@@ -98,17 +100,23 @@ def test_truth_copying_and_showing_make_no_call(farcall_job):
     empty._get_future().wait()
     before = calls_made()
     for proxy in (empty.rpc_sync(), empty.rpc_async(), empty.remote(), empty.stream()):
-        assert proxy and copy.copy(proxy) and copy.deepcopy(proxy) and "RRef" in repr(proxy)
+        assert proxy
+        assert copy.copy(proxy)
+        assert copy.deepcopy(proxy)
+        assert "RRef" in repr(proxy)
         with pytest.raises(TypeError, match="not iterable"):
             iter(proxy)
-    assert calls_made() == before and rpc.rpc_sync(1, len, (empty.rpc_sync(),)) == 0
+    assert calls_made() == before
+    assert rpc.rpc_sync(1, len, (empty.rpc_sync(),)) == 0
 
 
 @pytest.mark.parametrize("owner", [0, 1])
 def test_references_to_one_value_are_equal(farcall_job, owner):
     ref, other = rpc.remote(owner, list), rpc.remote(owner, list)
     returned = rpc.rpc_sync(1, echo, (ref,))
-    assert returned == ref != other and hash(returned) == hash(ref) and ref != ref._id
+    assert returned == ref != other
+    assert hash(returned) == hash(ref)
+    assert ref != ref._id
     assert rpc.rpc_sync(1, echo, ({ref: "a", other: "b"},))[ref] == "a"
     queue = rpc.Queue()
     assert {rpc.rpc_sync(1, echo, (queue,))} == {queue} != {rpc.Queue()}
@@ -117,4 +125,5 @@ def test_references_to_one_value_are_equal(farcall_job, owner):
 def test_a_reference_takes_attributes_and_knows_its_type(farcall_job):
     ref = rpc.remote(1, list)
     ref.label = "mine"
-    assert ref.label == "mine" and ref._get_type() is ref._get_type(blocking=False).wait() is list
+    assert ref.label == "mine"
+    assert ref._get_type() is ref._get_type(blocking=False).wait() is list

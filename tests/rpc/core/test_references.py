@@ -44,7 +44,8 @@ def is_freed(worker):
 def test_the_handle(farcall_job):
     value = [1]
     local, remote = rpc.RRef[list](value), rpc.remote("worker1", Box, (5,))
-    assert local.to_here() is local.local_value() is value and rpc.rpc_sync(1, echo, (local,)).local_value() is value
+    assert local.to_here() is local.local_value() is value
+    assert rpc.rpc_sync(1, echo, (local,)).local_value() is value
     assert (local.is_owner(), remote.is_owner(), remote.owner().id, remote.owner_name()) == (True, False, 1, "worker1")
     assert remote.remote().put(6).rpc_async().get().wait() == remote.rpc_sync().get() == 6
     assert eventually(remote.confirmed_by_owner)
@@ -57,7 +58,8 @@ def test_the_handle(farcall_job):
 def test_calls_through_a_reference_do_not_wait_for_its_value(farcall_job):
     ref = rpc.remote(1, wait_event, ("made", Box(3)))
     future = ref.remote().get().rpc_async().bit_length()
-    assert not future.done() and not ref.confirmed_by_owner()
+    assert not future.done()
+    assert not ref.confirmed_by_owner()
     with pytest.raises(rpc.RpcTimeoutError):
         ref.to_here(0.02)
     rpc.rpc_sync(1, set_event, ("made",))
@@ -99,7 +101,8 @@ def test_references_in_messages_that_fail_are_released(farcall_job):
         rpc.rpc_sync(1, lambda: wait_event("late", rpc.RRef(1)), timeout=0.1)
     rpc.rpc_sync(1, set_event, ("late",))
     gc.collect()
-    assert is_freed(0) and is_freed(1)
+    assert is_freed(0)
+    assert is_freed(1)
 
 
 def test_a_cycle_within_one_worker_is_collected(farcall_job):
@@ -116,7 +119,8 @@ def test_the_report(farcall_job):
     ref.rpc_sync().get()
     [info] = rpc.rref_report()
     assert (info.owner, info.type, info.tensor_bytes, info.holders) == ("worker1", "Box", 4000, ("worker0",))
-    assert info.age > 0 and info.source == f"{__file__}:{test_the_report.__code__.co_firstlineno + 1}"
+    assert info.age > 0
+    assert info.source == f"{__file__}:{test_the_report.__code__.co_firstlineno + 1}"
 
 
 def table_sizes():

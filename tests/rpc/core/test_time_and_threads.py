@@ -44,7 +44,8 @@ def test_a_call_that_timed_out_in_a_socket_does_not_start(farcall_job, disturb):
         eventually(lambda: all(each.done() for each in (*late, made._get_future())))
     finally:
         os.kill(pid, signal.SIGCONT)
-    assert on_time.wait() == 2 and eventually(lambda: not rpc.api._get_current_rpc_agent().call_table.by_id)
+    assert on_time.wait() == 2
+    assert eventually(lambda: not rpc.api._get_current_rpc_agent().call_table.by_id)
     assert rpc.rpc_sync(1, count_runs) == 0
 
 

@@ -42,17 +42,21 @@ class Process:
 
 def test_a_worker_is_restarted_until_its_restarts_are_used_up(caplog):
     with rpc.start_workers(["a"], max_restarts=2, on_start=record_start, unresponsive_timeout=3) as workers:
-        assert workers == rpc.workers()[1:] and rpc.rpc_sync("a", count_starts) == 1
+        assert workers == rpc.workers()[1:]
+        assert rpc.rpc_sync("a", count_starts) == 1
         process = rpc.service("process", "a", Process)
         pid, *started = rpc.rpc_sync("a", start_subprocess)
         with pytest.raises(rpc.WorkerLostError):
             rpc.rpc_sync("a", os._exit, (7,))
         second = process.rpc_sync().pid()
-        assert second != pid and rpc.rpc_sync("a", count_starts) == 1
-        assert all(map(has_exited, started)) and "died (exit code 7). Restart 1 of 2 follows in 0.1 s" in caplog.text
+        assert second != pid
+        assert rpc.rpc_sync("a", count_starts) == 1
+        assert all(map(has_exited, started))
+        assert "died (exit code 7). Restart 1 of 2 follows in 0.1 s" in caplog.text
         suspend(second)
         rpc.evict("a")
-        assert process.rpc_sync().pid() != second and has_exited(second)
+        assert process.rpc_sync().pid() != second
+        assert has_exited(second)
         assert "('main' evicted it). Restart 2 of 2 follows in 0.2 s" in caplog.text
         with pytest.raises(rpc.WorkerLostError, match="unresponsive_timeout"):
             rpc.rpc_sync("a", hold_the_gil, (100,))
@@ -80,7 +84,8 @@ def test_on_start_may_wait_for_the_block_whose_exception_ends_the_workers(caplog
         pid = rpc.service("inbox", "learner", rpc.Queue).rpc_sync().get()
         rpc.rpc_async("a", hold_the_gil, (100,))
         raise KeyError
-    assert has_exited(pid) and not caplog.text
+    assert has_exited(pid)
+    assert not caplog.text
 
 
 def test_an_error_in_the_first_on_start_is_raised():
@@ -148,7 +153,8 @@ def test_the_parents_death_ends_the_workers_and_their_subprocesses():
             pids = list(map(int, parent.stdout.readline().split()))
         finally:
             parent.kill()
-    assert len(pids) == 2 and eventually(lambda: all(map(has_exited, pids)))
+    assert len(pids) == 2
+    assert eventually(lambda: all(map(has_exited, pids)))
 
 
 CELL = """
@@ -172,4 +178,5 @@ with rpc.start_workers(["a"], max_restarts=1):
 def test_in_a_notebook(tmp_path):
     pytest.importorskip("ipykernel")
     reply, printed = asyncio.run(run_cell(CELL, tmp_path))
-    assert reply["status"] == "ok" and "[5, 6]" in printed, reply
+    assert reply["status"] == "ok", reply
+    assert "[5, 6]" in printed, reply

@@ -77,7 +77,8 @@ def outlive_the_others(rank: int) -> str:
         raise KeyError("gone")
     if rank == 2:
         signal.raise_signal(signal.SIGKILL)
-    assert lost.acquire(timeout=30) and lost.acquire(timeout=30)
+    assert lost.acquire(timeout=30)
+    assert lost.acquire(timeout=30)
     return "survived"
 
 
@@ -151,14 +152,16 @@ def test_a_scripts_functions_share_the_callees_globals(tmp_path: Path) -> None:
     (tmp_path / "script.py").write_text(SERVER)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.count("hello from a rank") == 2 and done.stdout.endswith("all shared\n")
+    assert done.stdout.count("hello from a rank") == 2
+    assert done.stdout.endswith("all shared\n")
 
 
 def test_a_notebooks_functions_share_the_callees_globals(tmp_path: Path) -> None:
     pytest.importorskip("ipykernel")
     reply, printed = asyncio.run(run_cell(SERVER, tmp_path))
     assert reply["status"] == "ok", reply
-    assert printed.count("hello from a rank") == 2 and "all shared" in printed
+    assert printed.count("hello from a rank") == 2
+    assert "all shared" in printed
 
 
 def test_a_script_without_the_guard_is_told_so(tmp_path: Path) -> None:

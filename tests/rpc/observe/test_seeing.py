@@ -29,7 +29,8 @@ def test_stats_stay_bounded():
     stats = call_stats.StatsByFunction()
     for number in range(10_000):
         stats.of(b":f%d" % number).count(0.001, 0, 0, False)
-    assert len(stats._by_label) < 1100 and len(stats.summary()) == call_stats.MAX_FUNCTIONS + 1
+    assert len(stats._by_label) < 1100
+    assert len(stats.summary()) == call_stats.MAX_FUNCTIONS + 1
     assert sum(each["calls"] for each in stats.summary().values()) == 10_000
 
 

@@ -24,7 +24,8 @@ def read_trace(path):
         ends, end = enclosing[each["pid"], each["tid"]], each["ts"] + each["dur"]
         while ends and ends[-1] <= each["ts"] and ends[-1] < end:
             ends.pop()
-        assert each["dur"] >= 0 and all(end <= outer for outer in ends)
+        assert each["dur"] >= 0
+        assert all(end <= outer for outer in ends)
         ends.append(end)
     assert len({tuple(sorted(each["id"] for each in events if each["ph"] == phase)) for phase in "sf"}) == 1
     return events
@@ -63,7 +64,8 @@ def test_a_trace_has_aligned_slices_phases_and_arrows(farcall_job, tmp_path):
         f"worker{n}" for n in range(3)
     }
     starts, ends = ({each["id"]: each for each in events if each["ph"] == phase} for phase in "sf")
-    assert len(starts) == 4 and starts.keys() == ends.keys()
+    assert len(starts) == 4
+    assert starts.keys() == ends.keys()
     assert all(ends[key]["pid"] == start["pid"] + 1 for key, start in starts.items())
     assert all(abs(ends[key]["ts"] - start["ts"]) < 5e6 for key, start in starts.items())
     phases = [each for each in events if each["pid"] == 3 and each["ph"] == "X"]
@@ -142,7 +144,8 @@ def test_a_stuck_worker_spoils_neither_this_trace_nor_the_next(farcall_job, path
     with rpc.trace(path):
         rpc.rpc_sync(1, echo)
     os.kill(farcall_job.pid("worker2"), signal.SIGCONT)
-    assert ("worker1", "support.echo", "") in calls(path) and "does not answer" in marks(path)
+    assert ("worker1", "support.echo", "") in calls(path)
+    assert "does not answer" in marks(path)
     with rpc.trace(path):
         rpc.rpc_sync(2, echo)
     assert calls(path) == [(f"worker{n}", "support.echo", "") for n in (0, 2)]

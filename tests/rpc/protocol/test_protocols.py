@@ -6,23 +6,26 @@ from collections import Counter
 import pytest
 import simulation
 
-from farcall.rpc.protocol import message_types, notes
+from farcall.rpc.protocol import message_types, messages
 from farcall.rpc.protocol.control import Control
 from farcall.rpc.protocol.directory import Directory
 from farcall.rpc.protocol.termination import Termination
-from farcall.rref.ledger import Ledger, Ticket, make_id
+from farcall.rref.ledger import Ledger, RefTicket, make_id
 from farcall.rref.mailbox import ControlBatch
 
 
 def test_references_survive_reordered_delayed_and_repeated_messages():
     events = sum((simulation.run(seed, crashes=False) for seed in range(200)), Counter())
-    assert events["create"] > 200 and not events["crash"]
+    assert events["create"] > 200
+    assert not events["crash"]
 
 
 def test_promises_hold_through_crashes_and_rejoins():
     events = sum(map(simulation.run, range(800)), Counter())
-    assert events["crash"] > 400 and events["rejoin"] > 100
-    assert events["eviction"] > 100 and events["service"] > 400
+    assert events["crash"] > 400
+    assert events["rejoin"] > 100
+    assert events["eviction"] > 100
+    assert events["service"] > 400
 
 
 def broken_promise(seed):
@@ -70,7 +73,7 @@ def _trust_one_wave(monkeypatch):
 
 def _grant_unconfirmed(monkeypatch):
     monkeypatch.setattr(
-        Directory, "_seek_confirmation", lambda self, *numbers: [self.wishes.pop(each) for each in numbers]
+        Directory, "_seek_confirmation", lambda self, *numbers: [self.requests.pop(each) for each in numbers]
     )
 
 
@@ -115,7 +118,8 @@ def test_a_joiner_that_cannot_reach_a_member_waits_and_evicts_nobody():
     world, joiner = joined_world(lambda world: None)
     joiner.control.lose(3, "no route")
     world.settle()
-    assert joiner.control.awaited == {3} and 3 in world.workers[1].control.live
+    assert joiner.control.awaited == {3}
+    assert 3 in world.workers[1].control.live
 
 
 @pytest.mark.parametrize("cut_off", [1, 3])
@@ -129,7 +133,8 @@ def test_a_member_that_was_cut_off_does_not_capture_a_joiner(cut_off):
         world, joiner = joined_world(partition)
         world.rng.seed(seed)
         world.settle()
-        assert joiner.serving and joiner.control.live == {1, 2, 3} - {cut_off}
+        assert joiner.serving
+        assert joiner.control.live == {1, 2, 3} - {cut_off}
 
 
 def test_a_joiner_takes_an_eviction_as_word_of_the_member_that_it_cannot_reach():
@@ -146,15 +151,17 @@ def test_a_joiner_takes_an_eviction_as_word_of_the_member_that_it_cannot_reach()
 
 def test_a_greeting_that_reveals_its_senders_own_loss_admits_nobody():
     member = Control(3, others=[1, 2], lost=[], incarnations={})
-    member.receive(2, ControlBatch(0, [notes.Lost({4: "it died"})], 0))  # Not yet believed, since 1 is the coordinator.
-    member.receive(4, ControlBatch(0, [notes.Join(simulation.record_of(4, 3), [1], {})], 0))
+    member.receive(
+        2, ControlBatch(0, [messages.Lost({4: "it died"})], 0)
+    )  # Not yet believed, since 1 is the coordinator.
+    member.receive(4, ControlBatch(0, [messages.Join(simulation.record_of(4, 3), [1], {})], 0))
     assert (member.live, member.lost) == ({2}, {1, 4})
 
 
 def test_a_reference_may_arrive_before_its_owners_greeting():
     world, joiner = joined_world(lambda world: None)
     holder = world.workers[2]
-    holder.ledger.receive(Ticket(ref := make_id(1, 1), owner=4, pin=1), sender=1)
+    holder.ledger.receive(RefTicket(ref := make_id(1, 1), owner=4, pin=1), sender=1)
     assert not holder.control.mailbox.due  # The sender is not released yet.
     world.settle()
     assert joiner.ledger.owned[ref].holders == {2}
@@ -169,11 +176,13 @@ def test_a_join_goes_on_without_a_busy_member_which_meets_the_joiner_when_it_wak
     joiner.control.excuse([3])
     joiner.follow()
     world.settle()
-    assert joiner.serving and not world.workers[1].control.settled()  # Shutdown still waits for the join to end.
+    assert joiner.serving
+    assert not world.workers[1].control.settled()
     del busy.receive
     world.network += [(sender, 3, *rest) for sender, *rest in unread]
     world.settle()
-    assert 4 in busy.control.live and all(each.control.settled() for each in world.workers.values())
+    assert 4 in busy.control.live
+    assert all(each.control.settled() for each in world.workers.values())
 
 
 @pytest.mark.parametrize("is_dead", [True, False])
@@ -186,14 +195,16 @@ def test_a_worker_that_is_recorded_as_dead_is_greeted_only_if_a_member_vouches_f
     joiner = world.workers[4] = simulation.Worker(world, 4, {1, 2, 3}, ())
     joiner.control.join(simulation.record_of(4, 3), presumed_dead={3})
     world.settle()
-    assert joiner.serving and ((4, 3) in world.links) == (3 in joiner.control.live) == (not is_dead)
+    assert joiner.serving
+    assert ((4, 3) in world.links) == (3 in joiner.control.live) == (not is_dead)
 
 
 def test_every_kind_of_control_message_survives_the_wire_and_has_a_name_for_fault_injection():
-    kinds = typing.get_args(notes.Note)
+    kinds = typing.get_args(messages.ControlMessage)
     batch = ControlBatch(3, [kind(*range(len(kind._fields))) for kind in kinds], 5)
-    arrived = notes.from_frame(frame := notes.to_frame(batch))
-    assert arrived == batch and tuple(map(type, arrived.notes)) == kinds
+    arrived = messages.from_frame(frame := messages.to_frame(batch))
+    assert arrived == batch
+    assert tuple(map(type, arrived.messages)) == kinds
     assert set(message_types.classify(frame)[0]) == {name for name in message_types.NAMES if "PYTHON" not in name}
 
 
@@ -209,18 +220,19 @@ def test_a_busy_owner_keeps_a_value_that_a_dead_member_passed_to_a_joiner():
     world.settle()
     joiner.control.excuse([1])
     world.settle()
-    joiner.ledger.receive(Ticket(ref, owner=1, pin=1), passer.uid)
+    joiner.ledger.receive(RefTicket(ref, owner=1, pin=1), passer.uid)
     world.end(passer.uid)
     world.settle()
     world.network.append(greeting)
     world.settle()
-    assert owner.ledger.owned[ref].holders == {3} and not owner.values
+    assert owner.ledger.owned[ref].holders == {3}
+    assert not owner.values
 
 
 def test_a_joiner_that_a_busy_member_denies_later_reports_nobody():
     joiner = Control(3, others=[1, 2], lost=[], incarnations={})
     joiner.join(simulation.record_of(3, 0))
-    joiner.receive(1, ControlBatch(0, [notes.Welcome([], [2, 3])], 0))
+    joiner.receive(1, ControlBatch(0, [messages.Welcome([], [2, 3])], 0))
     joiner.excuse([2])
     joiner.deny("the store's records have been changed")
     joiner.lose(2, "it refused the connection")

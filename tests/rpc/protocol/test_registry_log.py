@@ -95,7 +95,9 @@ def test_a_returning_worker_probes_no_port_that_is_recorded_as_dead():
     for lost in ("inc1", "inc2"):
         first.write(Death(lost, "inc0"))
     [back] = enter(store, [member(1, 3, "b")], lambda record: probed.append(record.name) or True)
-    assert set(probed) == {"w0"} and back.admission.presumed_dead == {3} and list(back.admission.former) == [2]
+    assert set(probed) == {"w0"}
+    assert back.admission.presumed_dead == {3}
+    assert list(back.admission.former) == [2]
 
 
 def test_a_restart_begins_a_new_job_whatever_each_node_has_counted(monkeypatch):
@@ -117,7 +119,8 @@ def test_what_torchrun_starts_probes_no_port_of_the_last_attempt():
     everyone = enter(
         store, [member(rank, 2, "b") for rank in range(2)], lambda each: not probed.append(each), never_rejoins=True
     )
-    assert [each.admission.job for each in everyone] == ["inc0b"] * 2 and probed == [member(0, 2, "b")]
+    assert [each.admission.job for each in everyone] == ["inc0b"] * 2
+    assert probed == [member(0, 2, "b")]
 
 
 def test_a_job_that_never_started_does_not_hide_the_one_that_runs():
@@ -199,4 +202,6 @@ def test_maps_between_512_workers_are_parsed_once_and_seldom_read(monkeypatch):
         for _ in range(polls):
             next(steps, None)
     assert rendezvous.admission.members[10].device_map_to("w3") == {torch.device("cuda:1"): torch.device("cuda:3")}
-    assert len(parsed) == 512 and len(read[-1]) < 1.2e6 and sum(map(len, read)) < 3.5 * len(read[-1])
+    assert len(parsed) == 512
+    assert len(read[-1]) < 1.2e6
+    assert sum(map(len, read)) < 3.5 * len(read[-1])

@@ -16,15 +16,18 @@ def test_room_is_bounded_and_giving_it_back_twice_frees_it_once():
 
 def test_a_call_larger_than_the_window_passes_alone_and_small_calls_pass_it():
     window = Window(LIMIT)
-    assert window.take("huge", 10 * LIMIT) and not window.take("large", LARGE)
+    assert window.take("huge", 10 * LIMIT)
+    assert not window.take("large", LARGE)
     assert [window.take(number, LARGE - 1) for number in range(3)] == [True, True, False]
 
 
 def test_later_calls_do_not_pass_one_that_waits():
     window = Window(LIMIT)
-    assert window.take("first", LARGE) and not window.take("huge", LIMIT)
+    assert window.take("first", LARGE)
+    assert not window.take("huge", LIMIT)
     window.line_up("huge", LIMIT)
-    assert not window.take("later", LARGE) and window.take("small", 10)
+    assert not window.take("later", LARGE)
+    assert window.take("small", 10)
     window.give_back("first")
     assert window.first_in_line() == ["huge"]
     assert window.take("huge", LIMIT)
@@ -36,7 +39,8 @@ def test_one_that_leaves_the_line_lets_the_next_try():
     window.line_up("huge", LIMIT)
     window.line_up("next", LARGE)
     window.leave_line("huge", LIMIT)
-    assert window.first_in_line() == ["next"] and window.take("next", LARGE)
+    assert window.first_in_line() == ["next"]
+    assert window.take("next", LARGE)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)

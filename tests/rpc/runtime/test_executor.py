@@ -108,7 +108,8 @@ def test_the_soft_limit_holds_up_plain_tasks_and_not_urgent_ones(start, release,
     pool = start(2)
     blocked = [pool.run(release.wait) for _ in range(3)]
     eventually(lambda: len(pool.plain) == 1)
-    assert pool.run(int, pool.urgent).wait() == 0 and len(pool.plain) == 1
+    assert pool.run(int, pool.urgent).wait() == 0
+    assert len(pool.plain) == 1
     release.set()
     assert [each.wait() for each in blocked] == [True] * 3
 
@@ -129,8 +130,10 @@ def test_threads_that_wait_for_an_import_keep_their_places(start, release, no_st
             return release.wait()
 
     waiting = [pool.run(wait_for_import) for _ in range(6)]
-    assert arrived.acquire(timeout=PATIENCE) and arrived.acquire(timeout=PATIENCE)
-    assert pool.run(lambda: len(pool._counted), pool.urgent).wait() == 2 and len(pool.plain) == 4
+    assert arrived.acquire(timeout=PATIENCE)
+    assert arrived.acquire(timeout=PATIENCE)
+    assert pool.run(lambda: len(pool._counted), pool.urgent).wait() == 2
+    assert len(pool.plain) == 4
     release.set()
     assert [each.wait() for each in waiting] == [True] * 6
 
@@ -154,7 +157,8 @@ def test_a_thread_with_a_child_process_stays(start, monkeypatch):
 
     parents = [pair for each in [pool.run(maybe_start_child) for _ in range(6)] if (pair := each.wait())]
     try:
-        assert eventually(lambda: len(pool.threads) <= 4) and [thread.is_alive() for thread, _ in parents] == [True] * 3
+        assert eventually(lambda: len(pool.threads) <= 4)
+        assert [thread.is_alive() for thread, _ in parents] == [True] * 3
     finally:
         for _, child in parents:
             child.communicate(b"\n")

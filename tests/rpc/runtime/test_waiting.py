@@ -24,16 +24,19 @@ def test_a_wait_shows_what_it_is_on_and_leaves_no_trace():
         lambda: next((each.waiting_on for each in waits.thread_states() if each.ident == waiter.ident), None)
     )
     reached = list(waits.reach([subject]))
-    assert first._notifier in reached and unrelated._notifier not in reached
+    assert first._notifier in reached
+    assert unrelated._notifier not in reached
     first.set_result(1)
     waiter.join()
-    assert not subject.listeners and not subject.causes
+    assert not subject.listeners
+    assert not subject.causes
 
 
 def test_a_wait_ends_at_its_deadline():
     notifier = waits.Notifier("nothing")
     assert not notifier.wait_until(lambda: False, time.monotonic() + 0.01)
-    assert not notifier.listeners and waits.this_thread().waiting_on is None
+    assert not notifier.listeners
+    assert waits.this_thread().waiting_on is None
 
 
 def test_tickets_are_granted_in_order_and_may_be_ended_twice():
@@ -41,10 +44,12 @@ def test_tickets_are_granted_in_order_and_may_be_ended_twice():
     tickets = [LockTicket(lock, name, False, lambda name=name: begun.append(name), print) for name in "abcd"]
     assert list(map(lock.enter, tickets)) == [True, False, False, False]
     assert list(waits.reach(tickets[3:])) == [tickets[3], tickets[0]]
-    assert tickets[1].leave_queue() and not tickets[0].leave_queue()
+    assert tickets[1].leave_queue()
+    assert not tickets[0].leave_queue()
     for _ in range(2):
         tickets[0].end()
-    assert begun == ["a", "c"] and lock.holder is tickets[2]
+    assert begun == ["a", "c"]
+    assert lock.holder is tickets[2]
 
 
 def test_of_many_threads_one_finishes_a_future_and_each_callback_runs_once():
@@ -60,7 +65,8 @@ def test_of_many_threads_one_finishes_a_future_and_each_callback_runs_once():
             thread.start()
         for thread in threads:
             thread.join()
-        assert sorted(called) == [0, 1, 2, 3] and sum(won) == 1
+        assert sorted(called) == [0, 1, 2, 3]
+        assert sum(won) == 1
 
 
 def test_ctrl_c_in_one_callback_ends_the_futures_of_all():

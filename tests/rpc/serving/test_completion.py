@@ -29,7 +29,8 @@ def test_wait_returns_all_that_have_ended_in_their_order():
         assert rpc.wait(futures, *arguments) == ([failed, done], [open_one, torchs])
     threading.Thread(target=torchs.set_result, args=(1,)).start()
     assert rpc.wait(iter(futures), count=3) == ([failed, torchs, done], [open_one])
-    assert rpc.wait([]) == ([], []) and rpc.wait([done], count=5) == ([done], [])
+    assert rpc.wait([]) == ([], [])
+    assert rpc.wait([done], count=5) == ([done], [])
 
 
 def test_waits_leave_nothing_on_what_is_still_pending():
@@ -87,7 +88,8 @@ def test_a_reference_ends_when_its_value_is_made_on_its_creator_its_owner_and_ot
     others = [rpc.rpc_async(worker, count_made, (references, None)) for worker in (1, 2)]
     rpc.rpc_sync(1, set_event, ("go",))
     assert set(rpc.as_completed([*others, *references])) == {*others, *references}
-    assert rpc.wait_all(others) == [2, 2] and rpc.rpc_sync(2, rpc.stats)["pending_calls"] == 0
+    assert rpc.wait_all(others) == [2, 2]
+    assert rpc.rpc_sync(2, rpc.stats)["pending_calls"] == 0
 
 
 @pytest.mark.farcall(world_size=3, may_die=["worker1"])
@@ -97,4 +99,5 @@ def test_a_lost_worker_ends_its_futures_and_references(farcall_job):
     late = rpc.rpc_sync(2, echo, (waited[1],))
     assert not rpc.wait(waited, timeout=0)[0]
     farcall_job.kill("worker1")
-    assert rpc.wait(waited, 3) == (waited, []) and rpc.wait([late]) == ([late], [])
+    assert rpc.wait(waited, 3) == (waited, [])
+    assert rpc.wait([late]) == ([late], [])

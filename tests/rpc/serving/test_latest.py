@@ -56,7 +56,8 @@ def test_each_reader_gets_the_newest_as_its_own(farcall_job):
     assert waiting.wait() == read_and_spoil(latest) == rpc.rpc_sync(1, read_and_spoil, (latest,)) == (1, {1})
     kept = latest.get()[1]
     assert [latest.publish(weights(float(each))) for each in range(2, 8)] == [2, 3, 4, 5, 6, 7]
-    assert rpc.rpc_sync(1, read_and_spoil, (latest, 1)) == (7, {7}) and extremes(kept) == {1}
+    assert rpc.rpc_sync(1, read_and_spoil, (latest, 1)) == (7, {7})
+    assert extremes(kept) == {1}
     assert rpc.rpc_sync(1, latest.publish, ([rpc.RRef("referred to"), b"x" * LARGE],)) == 8
     assert latest.get_async(7).wait()[1][0].to_here() == "referred to"
     small = [None]

@@ -40,7 +40,8 @@ def test_items_are_copies_and_keep_their_order(farcall_job):
         futures = [items.put_async(sent.fill_(number) if number % 3 else number) for number in range(30)]
         items.put(None)
         sent.fill_(-1)
-        assert rpc.wait_all(futures) == [None] * 30 and items.qsize() == 31
+        assert rpc.wait_all(futures) == [None] * 30
+        assert items.qsize() == 31
         got = [items.get(), *rpc.wait_all([items.get_async() for _ in range(29)])]
         assert [int(torch.as_tensor(each).max()) for each in got] == list(range(30))
         assert items.get(timeout=0) is None
@@ -56,7 +57,8 @@ def test_timeouts_add_and_take_nothing(farcall_job):
             items.put("second", timeout)
         with pytest.raises(queue.Full):
             items.put_async("third", timeout).wait()
-        assert items.get(timeout) == "first" and items.qsize() == 0
+        assert items.get(timeout) == "first"
+        assert items.qsize() == 0
     waiting = items.get_async()
     with pytest.raises(queue.Empty):
         items.get_async(0).wait()
@@ -77,7 +79,8 @@ def test_gets_that_time_out_at_any_moment_lose_nothing(farcall_job):
             got.append(future.wait())
         except queue.Empty:
             pass
-    assert producer.wait() and got == list(range(300))
+    assert producer.wait()
+    assert got == list(range(300))
 
 
 def test_awaits_that_time_out_at_any_moment_lose_nothing(farcall_job):
@@ -177,7 +180,9 @@ def test_a_stopped_owner_neither_hangs_a_timed_wait_nor_carries_it_out(farcall_j
             empty.put("late", 0.01)
     finally:
         os.kill(pid, signal.SIGCONT)
-    assert eventually(loaded.qsize) == 1 and loaded.get() == "item" and empty.qsize() == 0
+    assert eventually(loaded.qsize) == 1
+    assert loaded.get() == "item"
+    assert empty.qsize() == 0
 
 
 def answer_puts_never(items, remembered):
@@ -286,7 +291,8 @@ def test_ctrl_c_ends_a_wait_and_costs_no_item(farcall_job):
         helper.join()
         if condition is is_watched:
             items.put("kept")
-    assert items.get() == "kept" and items.qsize() == 0
+    assert items.get() == "kept"
+    assert items.qsize() == 0
 
 
 def test_a_put_that_any_signals_handler_interrupts_takes_its_item_back(farcall_job):
@@ -371,7 +377,8 @@ def test_a_worker_that_leaves_ends_its_own_waits_and_keeps_its_items(farcall_job
         blocked = [pool.submit(full.put, "too many"), pool.submit(latest.get)]
         eventually(lambda: there(blocked_puts, full))
         rpc.shutdown()
-    assert rpc.wait_all(puts) == [None] * 100 and {type(each.exception()) for each in blocked} == {rpc.ClosedError}
+    assert rpc.wait_all(puts) == [None] * 100
+    assert {type(each.exception()) for each in blocked} == {rpc.ClosedError}
     assert own.get() == "left"
     for ended in (waiting.wait, own.get, theirs.get, lambda: own.put(1)):
         with pytest.raises(rpc.ClosedError):

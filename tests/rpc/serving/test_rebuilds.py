@@ -10,7 +10,7 @@ from support import PATIENCE, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
 from farcall.rpc.codec import versions
-from farcall.rpc.serving.named.hosting import Host
+from farcall.rpc.serving.named.hosting import ServiceHost
 
 built = []
 
@@ -84,7 +84,7 @@ def block_if_exists(path):
 
 
 def count_waiting_new_services():
-    return len(rpc.hooks.state(Host).rebuilds._new_services)
+    return len(rpc.hooks.state(ServiceHost).rebuilds._new_services)
 
 
 def test_a_new_service_that_times_out_behind_a_rebuild_is_forgotten(farcall_job, tmp_path):
@@ -128,7 +128,8 @@ def test_exist_ok_replaces_a_service_whose_worker_is_lost_for_good():
         crash("a")
         rpc.rpc_sync("b", eventually, (lambda: len(rpc.workers()) == 2,))
         first, second = rpc.wait_all([rpc.rpc_async(each, replace_table, (each,)) for each in ("main", "b")])
-        assert first == second and first.rpc_sync().copy() == {}
+        assert first == second
+        assert first.rpc_sync().copy() == {}
 
 
 def test_exist_ok_keeps_a_service_whose_worker_may_return(farcall_job):

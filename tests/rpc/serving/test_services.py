@@ -92,7 +92,8 @@ def claim(exist_ok):
 @pytest.mark.farcall(world_size=4)
 def test_of_many_claims_one_wins(farcall_job, exist_ok):
     owners = rpc.wait_all([rpc.rpc_async(rank, claim, (exist_ok,)) for rank in range(4)])
-    assert len(set(owners) - {None}) == 1 and owners.count(None) == (0 if exist_ok else 3)
+    assert len(set(owners) - {None}) == 1
+    assert owners.count(None) == (0 if exist_ok else 3)
 
 
 def test_handles_follow_the_object_into_its_next_incarnation(farcall_job):
@@ -277,7 +278,8 @@ def test_an_object_keeps_to_its_own_thread(farcall_job):
     hanging = numbers.rpc_async().hang()
     rpc.rpc_sync(1, wait_event, ("hanging",))
     hanging.cancel()
-    assert numbers.rpc_sync().total() == 10 and numbers.rpc_sync().modes() == (True, "worker0")
+    assert numbers.rpc_sync().total() == 10
+    assert numbers.rpc_sync().modes() == (True, "worker0")
     assert list(numbers.stream().rows()) == numbers.to_here().copied == [(number,) for number in range(5)]
     with pytest.raises(rpc.RpcError, match="cycle of calls"):
         numbers.rpc_sync().call_back(numbers)
@@ -372,6 +374,7 @@ def test_direct_calls_go_to_that_thread_too():
     with pytest.raises(sqlite3.ProgrammingError, match="not supported"):
         numbers.add(object())
     numbers.add(3)
-    assert asyncio.run(numbers.total()) == 3 and len(numbers) == 1
+    assert asyncio.run(numbers.total()) == 3
+    assert len(numbers) == 1
     copy.deepcopy(numbers).add(1)
     numbers.itself = numbers

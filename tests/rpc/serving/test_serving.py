@@ -58,7 +58,8 @@ async def sleep_until_cancelled():
 
 def poll_until_cancelled():
     call = rpc.current_call()
-    assert 0 < call.deadline - time.monotonic() <= 50 and not call.cancelled
+    assert 0 < call.deadline - time.monotonic() <= 50
+    assert not call.cancelled
     set_event("poll started")
     eventually(lambda: call.cancelled)
     set_event("cancelled")
@@ -68,7 +69,9 @@ def poll_until_cancelled():
 def test_cancelling_a_running_call(farcall_job, function, name):
     future = rpc.rpc_async(1, function, timeout=50)
     until_started(1, name)
-    assert future.cancel() and not future.cancel() and rpc.current_call() is None
+    assert future.cancel()
+    assert not future.cancel()
+    assert rpc.current_call() is None
     with pytest.raises(rpc.RpcCancelledError):
         future.wait()
     rpc.rpc_sync(1, wait_event, ("cancelled",))
@@ -302,7 +305,8 @@ def test_stacks_show_a_waiting_coroutine_and_who_has_the_lock(farcall_job):
         until_started(1, name)
     rpc.rpc_async(1, echo).wait()
     report = rpc.hooks.inspect_job(farcall_job.init_method, "stacks")["workers"][1]["report"]
-    assert "asyncio.sleep(PATIENCE)" in str(report["threads"]) and "queued behind block" in str(report["serving"])
+    assert "asyncio.sleep(PATIENCE)" in str(report["threads"])
+    assert "queued behind block" in str(report["serving"])
     sleeping.cancel()
     rpc.rpc_sync(1, set_event, ("turn",))
     rpc.wait_all(queued)

@@ -41,7 +41,8 @@ def test_calls_outlive_the_store_but_a_join_needs_it(processes, farcall_backend)
     try:
         rpc.wait_for_worker("w0", PATIENCE)
         rpc.rpc_sync("w0", set_event, ("leave",))
-        assert host.result() is None and eventually(lambda: rpc.get_world_size() == 1)
+        assert host.result() is None
+        assert eventually(lambda: rpc.get_world_size() == 1)
         assert "rank 0, has not started or is gone" in str(processes.run(visit, ("w2", 2, url, None))[0])
         assert rpc.rpc_sync("w1", rpc.get_rank) == 1
     finally:

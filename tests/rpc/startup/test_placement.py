@@ -75,7 +75,8 @@ def test_a_job_with_ranks_on_torch_names_them(processes, tmp_path, on_torch, in_
     url = f"file://{tmp_path}/store" if in_file else f"tcp://127.0.0.1:{free_port()}"
     started = [processes.start(join, rank in on_torch, rank, 4, url) for rank in range(4)]
     for error in (each.result() for rank, each in enumerate(started) if rank not in on_torch):
-        assert isinstance(error, rpc.RpcError) and f"{text} torch.distributed.rpc" in str(error)
+        assert isinstance(error, rpc.RpcError)
+        assert f"{text} torch.distributed.rpc" in str(error)
 
 
 def test_an_elastic_job_warns_of_them(tmp_path, caplog):

@@ -170,7 +170,8 @@ def test_waiting_is_logged_and_a_timeout_names_the_missing(url, caplog, monkeypa
 def test_a_port_in_use(processes):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         [error] = processes.run(ring, (0, 2, f"tcp://127.0.0.1:{taken.getsockname()[1]}"))
-    assert "already in use" in str(error) and "MASTER_PORT" in str(error)
+    assert "already in use" in str(error)
+    assert "MASTER_PORT" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The control messages, beside the ledger's in `farcall.rref.notes`, and how a batch of them travels."""
+"""The control messages, beside the ledger's in `farcall.rref.messages`, and how a batch of them travels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import pickle
 from typing import Any, NamedTuple, get_args
 
 from farcall.rref.mailbox import ControlBatch
-from farcall.rref.notes import LedgerMessage
+from farcall.rref.messages import LedgerMessage
 
 from . import frames
 from .records import Record
@@ -124,15 +124,15 @@ class Notify(NamedTuple):
     pickled: bytes
 
 
-class Entry(NamedTuple):
+class ServiceEntry(NamedTuple):
     """A named service."""
 
     name: str
     id: int  # Tells it from others that have had the name.
     worker: str
-    life: int  # The uid of that worker's latest incarnation to build the object.
+    host_uid: int  # The uid of that worker's latest incarnation to build the object.
     ref: int = 0  # The object there, once it is built.
-    # Why it could not be built again. While its worker is going to try once more, `life` is still an earlier uid.
+    # Why it could not be built again. While its worker is going to try once more, `host_uid` is still an earlier uid.
     failure: str = ""
     # When its first constructor began and ended. These order the services of one worker, through all its restarts.
     began: int = 0
@@ -152,7 +152,7 @@ class NameRequest(NamedTuple):
 
     number: int
     kind: int
-    entry: Entry | None
+    entry: ServiceEntry | None
 
 
 class NameChange(NamedTuple):
@@ -160,7 +160,7 @@ class NameChange(NamedTuple):
 
     version: Version
     name: str
-    entry: Entry | None
+    entry: ServiceEntry | None
 
 
 class Granted(NamedTuple):
@@ -179,14 +179,14 @@ class TableQuery(NamedTuple):
     """New coordinator to all, or coordinator to joiner: report your table. It gives a joiner one before its welcome."""
 
     version: Version
-    entries: list[Entry]
+    entries: list[ServiceEntry]
 
 
 class TableReport(NamedTuple):
     """The answer to a `TableQuery`, with the sender's requests that are still open."""
 
     version: Version
-    entries: list[Entry]
+    entries: list[ServiceEntry]
     requests: list[NameRequest]
 
 
@@ -194,23 +194,23 @@ class FullTable(NamedTuple):
     """The coordinator's answer to a `TableReport`."""
 
     version: Version
-    entries: list[Entry]
+    entries: list[ServiceEntry]
 
 
 _JoiningMessage = Started | AllStarted | Join | Welcome | Reject | Excused | Expect | Joined
 MembershipMessage = _JoiningMessage | Lost | Evict | Ping | Pong | Leaving | Farewell
 DirectoryMessage = NameRequest | NameChange | Granted | Confirm | TableQuery | TableReport | FullTable
 TerminationMessage = Poll | Report | Done
-Note = LedgerMessage | MembershipMessage | TerminationMessage | DirectoryMessage | Withdraw | Notify
+ControlMessage = LedgerMessage | MembershipMessage | TerminationMessage | DirectoryMessage | Withdraw | Notify
 
 # On the wire a message is a plain tuple, which pickles ten times faster than a class. Its kind's index comes first.
-_KINDS: tuple[Any, ...] = get_args(Note)
+_KINDS: tuple[Any, ...] = get_args(ControlMessage)
 _INDEX = {kind: index for index, kind in enumerate(_KINDS)}
-_HEAD = frames.BATCH.pack(frames.NOTES)
+_HEAD = frames.BATCH.pack(frames.CONTROL)
 
 
 def to_frame(batch: ControlBatch) -> bytes:
-    messages = [(_INDEX[type(message)], *message) for message in batch.notes]
+    messages = [(_INDEX[type(message)], *message) for message in batch.messages]
     return _HEAD + pickle.dumps((batch.first, messages, batch.received))
 
 
