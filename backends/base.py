@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 9  # Workers refuse each other unless it is equal. Raise it with any change to what they send.
 OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
 
 # Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.
@@ -87,8 +87,8 @@ class Backend(ABC):
     lets the backend hold a frame back to merge it with the next, until `flush`. That is called soon after, and before
     each `poll`. No signal's handler runs inside a backend's method.
 
-    Bytes 2 to 9 of a request's head are its *tag*. No two of a worker's unanswered requests share one, and the reply's
-    head repeats it.
+    Bytes 2 to 9 of a request's head are its *tag*, which is the call's id. No two of a worker's unanswered requests
+    share one, and the reply's head repeats it.
     """
 
     contact: Contact

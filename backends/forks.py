@@ -19,6 +19,7 @@ in_child: list[Callable[[], object]] = []  # Called after that, in this order.
 
 class _ForkingThread(threading.local):
     def __init__(self) -> None:
+        self.deferring = ExitStack()
         self.entered = ExitStack()
 
 
@@ -26,19 +27,20 @@ _this_thread = _ForkingThread()
 
 
 def _before() -> None:
-    _this_thread.entered.enter_context(Deferred())
+    _this_thread.deferring.enter_context(Deferred())
     for block in around:
         _this_thread.entered.enter_context(block())
 
 
 def _after_in_parent() -> None:
-    _this_thread.entered.close()
+    with _this_thread.deferring:
+        _this_thread.entered.close()
 
 
 def _after_in_child() -> None:
-    of_this_thread().pending.clear()  # Those signals were the parent's.
-    _this_thread.entered.close()
-    with Deferred():
+    with _this_thread.deferring:
+        of_this_thread().pending.clear()  # Those signals were the parent's.
+        _this_thread.entered.close()
         for reset in in_child:
             reset()
 

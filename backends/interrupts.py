@@ -18,6 +18,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, Final
 
 from . import timing
@@ -42,6 +43,7 @@ class Interrupts:
         self.is_deferring = False
         self.is_critical = False  # See `CriticalSection`.
         self.is_waiting = False  # See `wait_unless_signalled`.
+        self.signalled_at = 0.0
         self.pending: list[int | BaseException] = []  # Signals whose handlers are yet to run, and errors to raise.
 
 
@@ -105,8 +107,12 @@ class CriticalSection:
 
     def __enter__(self) -> None:
         self._state.is_deferring = True
+        try:
+            self._lock.acquire()
+        except BaseException:  # As at the limit of recursion.
+            _set_deferring(self._state, self._was_deferring)
+            raise
         self._state.is_critical = True
-        self._lock.acquire()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._lock.release()
@@ -190,6 +196,11 @@ def _on_signal(number: int, frame: object) -> None:
         return
     if number not in state.pending:
         state.pending.append(number)
+        state.signalled_at = monotonic()
+    elif number == signal.SIGINT and monotonic() - state.signalled_at > timing.SECOND_CTRL_C:
+        state.pending.remove(number)  # The step is stuck, as in a user's destructor, and the user insists.
+        _run_handler(number, frame)
+        return
     if state.is_waiting:
         state.is_waiting = False
         raise _SignalledError

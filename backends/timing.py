@@ -25,6 +25,8 @@ IDLE_MEMORY = 2.0
 
 # A wait that Ctrl-C has not ended at once notices it within this time.
 INTERRUPT_DELAY = 0.25
+# Once Ctrl-C has been held back for this long, a second one is not.
+SECOND_CTRL_C = 2.0
 
 # Closing must be prompt. It gives the last small frames, and the carrier's responses, this long.
 LAST_WRITES = 0.25

@@ -1,4 +1,4 @@
-"""The functions that stand in for `torch.distributed.rpc`'s: a thin layer over the current agent."""
+"""Starting, ending and asking about a job, as `torch.distributed.rpc` does. Calls are made in `calling.py`."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from farcall.backends.interrupts import Allowed, Deferred
+from farcall.backends.interrupts import Allowed, Deferred, is_interruption
 from farcall.backends.locks import locked
 
 from . import streams
@@ -48,6 +48,7 @@ __all__ = [
     "guard_tensors",
     "incarnation",
     "inspect_job",
+    "is_interruption",
     "is_sending",
     "locked",
     "notify",

@@ -7,6 +7,7 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -29,7 +30,7 @@ def to_seconds(value: Seconds, name: str) -> float:
         raise TypeError(f"`{name}` is seconds or a timedelta, not {value!r}.")
     if not seconds >= 0:
         raise ValueError(f"`{name}` must be non-negative (0 means no limit), not {value!r}.")
-    return 0.0 if seconds > 1e9 else float(seconds)
+    return 0.0 if float(seconds) > 1e9 else float(seconds)
 
 
 class RpcBackendOptions:
@@ -147,8 +148,9 @@ class RpcBackendOptions:
         sizes = ("window_bytes", "max_message_bytes", "max_unreceived_bytes")
         for name in ("num_worker_threads", "max_tensors", "max_threads", *sizes):
             value = getattr(self, name)
-            if not isinstance(value, int) or value < 1:
+            if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"`{name}` must be a positive integer, not {value!r}.")
+            setattr(self, name, int(value))
         if not isinstance(self.call_streams, bool):
             raise TypeError(f"`call_streams` is True or False, not {self.call_streams!r}.")
         if not isinstance(self.trust_network, bool | None):

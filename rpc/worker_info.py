@@ -15,7 +15,7 @@ def check_name(name: str) -> None:
         raise RpcError(f"Worker name must match ^[A-Za-z0-9-_:]*$, but got {name!r}. Use letters, digits, - _ and :.")
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, repr=False)
 class WorkerInfo:
     """A worker's name, and its rank as `id`."""
 

@@ -97,7 +97,7 @@ class Ledger:
         self.held[ref] = Share(owner, creating=True, handles=1)
 
     def end_creation(self, ref: int) -> None:
-        """The owner answered the creation, or was sent an `Abort` in its place."""
+        """The owner's reply to the creation has come, or never will."""
         share = self.held.get(ref)
         if share is not None:
             share.creating = False

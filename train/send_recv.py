@@ -92,11 +92,15 @@ def _give_room_back(sender: Incarnation, ticket: int) -> None:
 def _on_answer(outbox: _TensorOutbox, label: Label, future: torch.futures.Future[int]) -> None:
     try:
         outbox.ceiling = max(outbox.ceiling, future.wait())
-    except Exception as error:  # Later tensors must not wait for one that failed, nor take its place.
-        if is_alive(outbox.receiver):
-            kind = torch.OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else rpc.RpcError
-            gap = Gap(str(error), kind)
-            hooks.notify(name_of(outbox.receiver), _put, outbox.sender, outbox.receiver, tuple(label), gap)
+    except Exception as error:
+        kind = torch.OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else rpc.RpcError
+        _send_gap(outbox, label, Gap(str(error), kind))
+
+
+def _send_gap(outbox: _TensorOutbox, label: Label, gap: Gap) -> None:
+    """Later tensors must not wait for one that failed, nor take its place."""
+    if is_alive(outbox.receiver):
+        hooks.notify(name_of(outbox.receiver), _put, outbox.sender, outbox.receiver, tuple(label), gap)
 
 
 def _context_for(tensor: Tensor) -> hooks.Baggage | None:
@@ -206,8 +210,11 @@ def _send_next(outbox: _TensorOutbox, tag: Hashable, tensor: Tensor, size: int, 
     try:
         future = rpc.rpc_async(name_of(outbox.receiver), _put, arguments, timeout=0)
     except BaseException:  # With signals deferred, a call that raises has sent nothing.
-        outbox.sent -= 1
-        outbox.sent_unasked -= unasked
+        if outbox.sent == label.number + 1:
+            outbox.sent -= 1
+            outbox.sent_unasked -= unasked
+        else:  # A signal's handler has sent a later tensor meanwhile.
+            _send_gap(outbox, label, Gap("its send was interrupted", rpc.RpcError))
         raise
     future.add_done_callback(partial(_on_answer, outbox, label))
 

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from farcall.backends import interrupts
+from farcall.backends import interrupts, timing
 from farcall.backends.base import SendError, Settings
 from farcall.backends.interrupts import CriticalSection
 from farcall.backends.net.errors import ProtocolError, unreadable
@@ -122,7 +122,7 @@ class BulkConnection(ByteStream):
         while not (transfer.is_taken() or interrupts.of_this_thread().pending):
             left = deadline - time.monotonic()
             if left > 0:
-                interrupts.wait_unless_signalled(transfer.taken.sleep, left)
+                interrupts.wait_unless_signalled(transfer.taken.sleep, min(left, timing.INTERRUPT_DELAY))
             elif self._void_unless_taken(transfer):
                 raise SendError("the worker did not take its data in time")
 

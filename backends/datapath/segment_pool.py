@@ -21,6 +21,7 @@ from .segments import STAMP_BYTES, Layout, PageLocks, Pages, SegmentLocation
 # Each file costs a descriptor, so further segments share these. One file for all would do, but once its writer is dead
 # nobody frees a part of a file, and a reader that kept one tensor would keep every value.
 MAX_FILES = 16
+_KEPT_BYTES = 64 << 20  # In retired segments, when one of another size is needed.
 _MAX_TRIED = 32  # Asking whether a retired segment is free costs a system call.
 
 
@@ -98,12 +99,24 @@ class SegmentPool:
             if segment.withdraw():
                 del self._retired[segment]
                 return segment
+        self._free_oldest(max(_KEPT_BYTES, 2 * size))
         if not has_room_for(size):
             self.trim(monotonic())
         with contextlib.suppress(OSError):
             if _is_supported() and has_room_for(size):
                 return SharedSegment(self._choose_file(), size)
         return None
+
+    def _free_oldest(self, kept_bytes: int) -> None:
+        """Values that keep changing in size would otherwise leave a segment of each size behind."""
+        retired = list(self._retired.copy())
+        excess = sum(each.size for each in retired) - kept_bytes
+        for segment in retired:
+            if excess <= 0:
+                return
+            excess -= segment.size
+            if segment.free_unused():
+                del self._retired[segment]
 
     def _choose_file(self) -> _SegmentFile:
         files = list(self._files)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import monotonic
 from typing import Final
 
 from farcall.backends import interrupts, timing
@@ -121,6 +122,8 @@ class Sockets:
 
     def round_trip(self, link: PeerLink, request: bytes, deadline: float) -> Frame | None:
         """Send a small request, and return its reply if this thread can read that in time."""
+        # Not every signal ends this wait, so a slow reply is left to the polling thread.
+        deadline = min(deadline, monotonic() + timing.INTERRUPT_DELAY)
         try:
             reply = self._send_and_read(link, request, deadline)
             return None if reply is None else self._opened(link.peer, reply[0], reply[1], None)
@@ -148,10 +151,10 @@ class Sockets:
 
     def poll_for_reply(self, peer: int, head: bytes, is_over: bytearray) -> Frame | None:
         """Spin at a reply slot, for a reply with no parts to the request with this head."""
-        box = self.mailboxes.by_peer[peer]
+        box = self.mailboxes.by_peer.get(peer)
         reply = None
         has_missed = False
-        if self._spinner.allowance:
+        if box is not None and self._spinner.allowance:
             reply, has_missed = box.poll_for_reply(wire.bare(head), self._spinner.allowance, timing.DISPLACED, is_over)
         self._spinner.record(has_missed)
         return None if reply is None else (reply[0], ())

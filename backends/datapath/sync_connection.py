@@ -5,7 +5,6 @@ from __future__ import annotations
 import select
 import time
 from collections.abc import Callable
-from typing import Final
 
 from farcall.backends import interrupts
 from farcall.backends.interrupts import CriticalSection
@@ -16,8 +15,6 @@ from farcall.backends.net.spinner import Spinner
 from .connection import READ_BYTES, Connection
 from .encryption import Socket
 from .wire import RawFrame, Splitter
-
-_LONGEST_POLL_MS: Final = 3_600_000.0
 
 
 class SyncConnection(Connection):
@@ -80,7 +77,7 @@ class SyncConnection(Connection):
         return None
 
     def _wait(self, deadline: float) -> bool:
-        left = min((deadline - time.monotonic()) * 1000, _LONGEST_POLL_MS)
+        left = (deadline - time.monotonic()) * 1000
         return left > 0 and interrupts.wait_unless_signalled(self._readable.poll, left)
 
     def read_the_rest(self) -> None:

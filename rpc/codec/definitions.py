@@ -20,7 +20,6 @@ import cloudpickle
 import torch
 
 from farcall.backends.datapath.buffers import size_text
-from farcall.backends.interrupts import Allowed
 from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
@@ -276,8 +275,8 @@ class Fetched:
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
         incoming = decoder.Incoming(self, parts, packed.handles, None)
-        with Allowed():  # Unpickling runs the user's code.
-            value, sent, objects = incoming.decode(packed.data)
+        # Signals stay deferred, since the globals are bound one by one, and some before they are whole.
+        value, sent, objects = incoming.decode(packed.data)
         lookup.fetched.update(sent)
         is_latest = _has_only_latest(incoming.bindings)
         for number, each in objects.items():

@@ -107,10 +107,7 @@ class Handles:
     def fetch(self, handle: RRef[Any], timeout: float) -> Any:
         slot = handle._slot
         if slot is None:
-            # The value may have been made just too late, and the program has already been told that it was not.
-            creation = handle._creation
-            if creation is not None and creation.is_given_up and isinstance(creation.error, RpcTimeoutError):
-                raise self._references.creation_error(handle._id, failures.describe(creation.error))
+            self._check_made_in_time(handle)
             return self.call(handle, "rpc_sync", frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, timeout)
         if not slot.is_filled:
             self._wait_for(slot, self._caller.seconds(timeout))
@@ -119,6 +116,12 @@ class Handles:
         if slot.marks is not None:
             slot.marks.follow(slot.value)
         return slot.value
+
+    def _check_made_in_time(self, handle: RRef[Any]) -> None:
+        """The value may have been made just too late, when the program has already been told that it was not."""
+        creation = handle._creation
+        if creation is not None and creation.has_failed_on_caller and isinstance(creation.error, RpcTimeoutError):
+            raise self._references.creation_error(handle._id, failures.describe(creation.error))
 
     def _wait_for(self, slot: Slot, timeout: float) -> None:
         self._status.check_open()
@@ -131,6 +134,7 @@ class Handles:
     def fetch_async(self, handle: RRef[Any]) -> Any:
         slot = handle._slot
         if slot is None:
+            self._check_made_in_time(handle)
             return self.call(handle, "rpc_async", frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, UNSET_TIMEOUT)
         future: Future[Any] = Future()
         future._notifier.causes = (slot,)

@@ -49,7 +49,11 @@ class _SupervisorThread:
         self._failure: BaseException | None = None  # Why the job cannot start.
         self._changed = Notifier("the workers")
         self._thread = threading.Thread(target=self._run, name="farcall-supervisor", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._supervisor.close()
+            raise
 
     def _is_wanted_back(self, worker: SupervisedWorker) -> bool:
         """An exception in the first start is the program's mistake, and would only come again."""
@@ -131,7 +135,7 @@ class _SupervisorThread:
         self._give(_FINISHING)
 
     def wait_for_exits(self) -> None:
-        if self._order == _FINISHING:
+        if self._order == _FINISHING and os.getpid() == self._pid:
             self._changed.wait_until(lambda: self._has_ended, monotonic() + timing.SPAWN_EXIT)
             self._stop(_OVERDUE)
 

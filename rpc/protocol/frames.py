@@ -2,7 +2,7 @@
 
 A request is `REQUEST | label | extras | pickle`, a reply `REPLY | extras | pickle`, and a batch of control messages
 `BATCH | pickle`. Extras are plain data, which can be read without running user code. A dismissal, `BATCH | reason`,
-tells a worker that it has been evicted.
+tells a worker that it has been evicted. Any change here needs a new `PROTOCOL_VERSION` in `backends/base.py`.
 """
 
 from __future__ import annotations
@@ -51,6 +51,8 @@ Tickets = Sequence[tuple[int, int, int]]  # The fields of a ledger's `Ticket`, f
 
 
 class Extras:
+    """What only some calls have, beside the pickle. Baggage is state that nested calls inherit, and the rest is not."""
+
     def __init__(self, tickets: Tickets, baggage: bytes | None, origin: Origin | None) -> None:
         self.tickets = tickets
         self.baggage = baggage

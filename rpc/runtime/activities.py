@@ -31,16 +31,15 @@ class Watched:
 class _Collected(torch.futures.Future[Any]):
     """What torch's `collect_all` returns, and its `wait_all` waits on, if some of the futures are farcall's."""
 
-    def __init__(self, parts: list[Watched]) -> None:
+    def __init__(self, torchs: Any, parts: list[Watched]) -> None:
         super().__init__()
         self.parts = parts
+        # Whoever reads the result goes through torch's own future, which raises errors and orders CUDA streams.
+        self._set_unwrap_func(lambda _: torchs.wait())
 
-    def finish_like(self, torchs: Any) -> None:
+    def finish(self, futures: list[Any], _: object) -> None:
         self.parts = []
-        try:
-            self.set_result(torchs.value())
-        except Exception as error:
-            self.set_exception(error.with_traceback(None))
+        self.set_result(futures)
 
 
 def _collect_all(futures: list[Any]) -> Any:
@@ -48,8 +47,8 @@ def _collect_all(futures: list[Any]) -> Any:
     parts = [each for each in futures if isinstance(each, Watched)]
     if not parts:
         return torchs
-    collected = _Collected(parts)
-    torchs.add_done_callback(collected.finish_like)
+    collected = _Collected(torchs, parts)
+    torchs.add_done_callback(functools.partial(collected.finish, list(futures)))
     return collected
 
 

@@ -16,6 +16,7 @@ from mypy_extensions import mypyc_attr
 from farcall.backends import forks, interrupts
 from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.backends.wakeup import Wakeup
+from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.states import ENTERED_FROM
 from farcall.rpc.timing import NEVER
 
@@ -191,15 +192,25 @@ class Notifier(Waitable):
         """
         if condition():
             return True
+        subject = self if on is None else on
+        if not this_thread().may_wait() and deadline > monotonic():
+            raise cannot_wait_error(subject.describe())
         wakeup = Wakeup()
         wake = wakeup.wake
         with Deferred():
             self.listeners[wake] = None
             try:
-                with Waiting(self if on is None else on):
+                with Waiting(subject):
                     return _sleep_until(condition, deadline, wakeup)
             finally:
                 self.listeners.pop(wake, None)
+
+
+def cannot_wait_error(what: str) -> RpcError:
+    return RpcError(
+        f"Cannot wait for {what} here: a __del__ method has interrupted farcall's own work. "
+        "Use rpc_async there, and do not wait for it."
+    )
 
 
 def _sleep_until(condition: Callable[[], object], deadline: float, wakeup: Wakeup) -> bool:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Set
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from farcall.backends import interrupts
@@ -209,7 +210,7 @@ def batched(max_size: int, max_wait: Seconds) -> Callable[[Callable[..., Any]], 
     an exception among them is raised in that caller alone. A batch runs when it has `max_size` calls, or `max_wait`
     seconds after its first; with `math.inf` it waits until it is full. A direct call returns a future.
     """
-    if not isinstance(max_size, int) or max_size < 1:
+    if not isinstance(max_size, Integral) or max_size < 1:
         raise ValueError(f"Write @rpc.batched(max_size, max_wait) with a positive max_size, not {max_size!r}.")
     if isinstance(max_wait, int | float) and not max_wait >= 0:
         raise ValueError(f"`max_wait` is seconds, or math.inf to wait for a full batch, not {max_wait!r}.")

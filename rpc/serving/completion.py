@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from numbers import Integral
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -61,9 +62,8 @@ def _future_of(item: object) -> Future[Any]:
         raise TypeError(
             f"Only futures and RRefs can be waited for, not {item!r}. Pass what rpc_async or remote returns."
         )
-    if item in _stand_ins:
-        return _stand_ins[item]
-    return _stand_ins.setdefault(item, _new_stand_in(item))
+    known = _stand_ins.get(item)
+    return _stand_ins.setdefault(item, _new_stand_in(item)) if known is None else known
 
 
 def _listed(items: Iterable[Awaited]) -> list[Awaited]:
@@ -103,7 +103,7 @@ def wait(
 
     A failure ends a future too, and a reference ends when its value is made. A `timeout` of 0 does not wait.
     """
-    if not isinstance(count, int) or count < 0:
+    if not isinstance(count, Integral) or count < 0:
         raise ValueError(f"`count` is how many futures to wait for, not {count!r}. Pass seconds as `timeout=`.")
     items = _listed(futures)
     deadline = deadline_after(timeout)

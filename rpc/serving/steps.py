@@ -21,12 +21,12 @@ from farcall.rpc import hooks, streams, timing
 from farcall.rpc.codec import encoder, failures, parcels
 from farcall.rpc.codec.message import Encoded
 from farcall.rpc.core import current
-from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError
+from farcall.rpc.errors import ClosedError, RpcCancelledError
 from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
-from farcall.rpc.runtime.waits import Waitable, this_thread
+from farcall.rpc.runtime.waits import Waitable, cannot_wait_error, this_thread
 
 log = logging.getLogger("farcall")
 
@@ -50,9 +50,7 @@ def deadline_after(timeout: Seconds | None) -> float:
 
 def check_may_wait(what: str) -> None:
     if not this_thread().may_wait():
-        raise RpcError(
-            f"Cannot wait for {what} here: a __del__ method or a signal handler has interrupted farcall's work."
-        )
+        raise cannot_wait_error(what)
 
 
 def outcome_of(future: Future[T]) -> Steps[T]:
@@ -62,23 +60,20 @@ def outcome_of(future: Future[T]) -> Steps[T]:
 
 def run_here(steps: Steps[T]) -> T:
     """If a signal's handler ends this, the call that it was waiting for is cancelled."""
-    future = None
-    try:
-        while True:
+    while True:
+        try:
             future = next(steps)
-            try:
-                future.wait()
-            except Exception as error:  # The generator gets the future's own error from its `value`.
-                if is_interruption(error):
-                    raise
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    except BaseException:
-        if future is not None:
-            future.cancel()
-        steps.close()
-        raise
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        try:
+            future.wait()
+        except BaseException as error:
+            # The generator gets the future's own error from its `value`.
+            if is_interruption(error) or not future.done():
+                future.cancel()
+                steps.close()
+                raise
 
 
 class Waiter(Waitable, Generic[T]):
@@ -206,6 +201,8 @@ class ServingContext:
         try:
             return self._packer.encode(value, terms or self._me.request_terms)
         except Exception as error:
+            if hooks.is_interruption(error):
+                raise
             raise encoder.encoding_error(error, what, self._me.name) from error
 
     def copy(self, encoded: Encoded) -> Any:

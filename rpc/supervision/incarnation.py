@@ -13,6 +13,7 @@ from multiprocessing import resource_tracker
 from time import monotonic
 from typing import Any
 
+from farcall.backends.interrupts import Allowed, is_interruption
 from farcall.rpc import timing
 from farcall.rpc.codec import failures, portable
 from farcall.rpc.codec.decoder import decoding_error
@@ -34,8 +35,11 @@ class _TaskPickler:
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            self.data = self._task.for_process()
+            with Allowed():  # It may take long, and no process exists yet.
+                self.data = self._task.for_process()
         except Exception as error:
+            if is_interruption(error):
+                raise
             raise SerializationError(
                 f"Cannot pickle the workers' function, its arguments or a global that it uses "
                 f"({failures.describe(error)}). Make that object inside the function."

@@ -9,7 +9,7 @@ import time
 import pytest
 from support import at_every_point, ctrl_c
 
-from farcall.backends import interrupts
+from farcall.backends import interrupts, timing
 from farcall.backends.interrupts import Allowed, CriticalSection, Deferred
 
 
@@ -148,3 +148,13 @@ def test_ctrl_c_at_any_point_leaves_no_block_open_and_no_step_half_done():
     assert steps.count("began") == steps.count("ended")
     assert not lock._is_owned()
     assert not interrupts.of_this_thread().is_deferring
+
+
+def test_a_second_ctrl_c_ends_a_step_that_is_stuck(monkeypatch):
+    monkeypatch.setattr(timing, "SECOND_CTRL_C", -1)
+    reached = []
+    with pytest.raises(KeyboardInterrupt), interrupts.Deferred():
+        for press in ("first", "second"):
+            signal.raise_signal(signal.SIGINT)
+            reached.append(press)
+    assert reached == ["first"]

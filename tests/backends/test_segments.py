@@ -114,3 +114,10 @@ def test_a_mapping_that_was_written_shows_the_next_value_all_the_same(pool, read
 def test_a_segment_that_is_not_there_is_not_read(pool, reader, change):
     _segment, location = write(pool, 1)
     assert reader.read(location._replace(**change)) is None
+
+
+def test_values_of_ever_new_sizes_leave_a_bounded_amount_behind(pool, monkeypatch):
+    monkeypatch.setattr(segment_pool, "_KEPT_BYTES", 0)
+    for count in range(8, 33):
+        pool.retire(pool.take([count * LARGE_PART]))
+    assert sum(segment.size for segment in pool._retired) <= 3 * 40 * LARGE_PART

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import PATIENCE, at_every_point, ctrl_c
 
-from farcall.backends import timing
+from farcall.backends import forks, timing
 from farcall.backends.base import Settings
 from farcall.backends.datapath import headroom, wire
 from farcall.backends.datapath import inbox as inbox_module
@@ -130,9 +130,17 @@ def test_after_a_fork_neither_process_nor_the_sender_changes_the_others_part(are
     assert held[0] == b"mine" + b"\1" * (MIB - 4)
 
 
+def run_fork_hooks():
+    try:
+        forks._before()
+    finally:
+        sys.setprofile(None)
+        forks._after_in_parent()
+
+
 def test_dropping_a_part_that_was_made_private_does_not_return_its_block_again(arena):
     private = arena.send(MIB)
-    inbox_module._make_all_private()
+    run_fork_hooks()
     in_the_same_block = arena.send(MIB, byte=2)
     del private
     arena.send(MIB, byte=3)
@@ -174,10 +182,10 @@ def test_ctrl_c_never_leaves_the_fork_hook_half_done(arena):
         held = arena.send(MIB, MIB)
         sys.setprofile(hook)
         with contextlib.suppress(KeyboardInterrupt):
-            inbox_module._make_all_private()
+            run_fork_hooks()
         sys.setprofile(None)
         lent.append(arena.lent())
-        inbox_module._make_all_private()
+        run_fork_hooks()
         arena.send(MIB, MIB, byte=2)
         assert [each[0] for each in held] == [1, 1]
 

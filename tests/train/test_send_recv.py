@@ -1,5 +1,6 @@
 """`remote_send` and `remote_recv`."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -209,3 +210,23 @@ def test_sparse_and_expanded_tensors_are_sent(farcall_job):
     for tensor in (torch.eye(3).to_sparse(), torch.ones(1).expand(3)):
         remote_send(tensor, "worker0")
         assert torch.equal(remote_recv("worker0").mul_(2).to_dense(), 2 * tensor.to_dense())
+
+
+class InterruptedTensor(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_handler_that_sends_and_raises_costs_no_later_tensor(farcall_job):
+    def send_and_raise(*_):
+        remote_send(torch.tensor(1), "worker1")
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, send_and_raise)
+    try:
+        with pytest.raises(TimeoutError):
+            remote_send(torch.ones(1).as_subclass(InterruptedTensor), "worker1", tag="other")
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    remote_send(torch.tensor(2), "worker1")
+    assert [rpc.rpc_sync("worker1", remote_recv, ("worker0",), {"timeout": 10}).item() for _ in range(2)] == [1, 2]

@@ -107,6 +107,8 @@ class TwoPhaseChange:
         try:
             self._results[owner] = outcome()
         except Exception as error:
+            if hooks.is_interruption(error):
+                raise
             self._errors[owner] = error
 
     def _tell_again(self, owners: list[str]) -> list[rpc.Future[Any]]:

@@ -58,7 +58,7 @@ class Creation:
         self.call: Call | None = call  # Until it has ended.
         self.ref = ref
         self.error: BaseException | None = None
-        self.is_given_up = False  # The error is the caller's own, and the owner may have made the value all the same.
+        self.has_failed_on_caller = False  # As by a timeout. The owner may have made the value all the same.
         self._future: Future[None] | None = None
 
     def finish(self, error: BaseException | None, pool: Executor) -> None:

@@ -1,10 +1,15 @@
 """The calls that this worker has made and that are not over. `add` enters a call, and `end` is the one way out.
 
-A reply, a timeout, a cancellation and a worker's loss may race to end a call, on different threads. Each goes through
-`end`, which moves the call's state under `state_lock`. The first decides the outcome, and the others change nothing.
+A reply, a timeout, a cancellation and a worker's loss may race to end a call, on different threads. Each moves the
+call's state under `state_lock`, and the first decides the outcome.
 
-After a timeout or a cancellation the call is *given up*. The program has its error, but the callee still owes a reply.
-So the call stays here, with its room in the window and its target, until that reply comes and is dropped.
+    From        A reply              A timeout    `cancel`     The callee's loss
+    SENT        REPLIED or ENDED     GIVEN_UP     GIVEN_UP     ENDED
+    REPLIED     ENDED once decoded   nothing      ENDED        nothing
+    GIVEN_UP    ENDED                nothing      nothing      ENDED
+
+A call that is *given up* has told the program its error, but the callee still owes a reply. So it stays here, with its
+room in the window and its target, until that reply comes and is dropped.
 """
 
 from __future__ import annotations
@@ -24,7 +29,7 @@ from farcall.rpc.core.values.references import References
 from farcall.rpc.errors import RpcCancelledError, RpcError
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.messages import Withdraw
-from farcall.rpc.protocol.states import ENDED, GIVEN_UP, REPLIED, SENT
+from farcall.rpc.protocol.states import ENDED, GIVEN_UP, PREPARING, REPLIED, SENT
 from farcall.rpc.protocol.window import Window
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.outcome import NO_RESULT, Outcome
@@ -93,7 +98,7 @@ class CallTable:
         for waiting in window.first_in_line():
             waiting.wake()
 
-    # A call's life.
+    # From sending to the reply.
 
     def add(self, call: Call) -> None:
         """Give the call its id. From here on other threads can end it."""
@@ -105,7 +110,7 @@ class CallTable:
             if call.target is not None:
                 call.previous_id = self._last_call_to.get(call.target._id, 0)
                 self._last_call_to[call.target._id] = call.id
-            # The thread that waits for a synchronous call keeps its time.
+            # A synchronous call is timed by its own thread, in `Caller._sleep_until_ended`.
             is_next_due = call.mode != "rpc_sync" and call.deadline < self._next_deadline
             if is_next_due:
                 self._next_deadline = call.deadline
@@ -143,7 +148,7 @@ class CallTable:
                 call.state = REPLIED
                 call.reply = reply
         if not is_awaited:
-            self.end(call, NO_RESULT)
+            self.end(call, NO_RESULT)  # The reply is late, and only frees what the call still holds.
             return
         self._release(call)
         if call.mode == "rpc_sync":
@@ -169,10 +174,11 @@ class CallTable:
             if was != GIVEN_UP:
                 stats = call.peer.called.of(call.label)
                 stats.count(monotonic() - call.started, call.reply_size, call.size, outcome.error is not None)
+        # A failure that the owner reports passes through REPLIED, so the owner does not know of this one.
         if was == SENT and call.creation is not None and outcome.error is not None:
-            call.creation.is_given_up = True
+            call.creation.has_failed_on_caller = True
             self._references.abort_creation(call.creation.ref, failures.describe(outcome.error))
-        if was != REPLIED and not is_given_up:
+        if was != REPLIED and not is_given_up:  # `_keep_for_decoding` has released a call that is REPLIED.
             self._release(call)
         if was == GIVEN_UP:
             return False
@@ -238,6 +244,13 @@ class CallTable:
         # A later call may name this one as the one before it.
         self._control_plane.post(call.peer.uid, Withdraw(call.id, False, call.previous_id))
 
+    def abandon(self, call: Call) -> None:
+        """Its thread has raised an error in the middle of making it."""
+        if call.state == PREPARING:
+            self._release(call)
+        else:
+            self.fail_unsent(call, RpcError(f"The call of {call.describe()} failed as it was being sent."))
+
     def fail_unread(self, head: bytes, cause: Exception) -> None:
         """`on_reply` has raised."""
         call = self.by_id.get(-frames.number_of(head))
@@ -267,9 +280,10 @@ class CallTable:
         """One scan of all calls is cheaper than a heap, as long as it is done rarely."""
         if now >= self._next_deadline and now >= self._next_scan:
             with CriticalSection(state_lock):
+                self._next_deadline = timing.NEVER  # First, since a destructor may make a call during the scan.
                 calls = [call for call in self.by_id.copy().values() if call.state == SENT and call.mode != "rpc_sync"]
-                later = [call.deadline for call in calls if call.deadline > now]
-                self._next_deadline = min(later, default=timing.NEVER)
+                soonest = min([call.deadline for call in calls if call.deadline > now], default=timing.NEVER)
+                self._next_deadline = min(self._next_deadline, soonest)
             overdue = [call for call in calls if call.deadline <= now]
             if overdue:
                 self._executor.submit(self._executor.urgent, self._time_out, overdue)

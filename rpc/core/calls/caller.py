@@ -1,8 +1,8 @@
 """Makes calls, on the program's own thread.
 
 `rpc_sync`, `rpc_async` and `remote` all go through `Caller.make`: encode, take room in the window, enter the call in
-the table, send. They differ only in who gets the outcome. Signals are deferred throughout, except in users' code and in
-waits, so Ctrl-C can come out of `_encode`, `_wait_for_room` and `_wait_for_outcome` and nowhere else.
+the table, send. Then `rpc_sync` waits here, and the others return a future or a reference. Signals are deferred, except
+in users' code and in waits, so Ctrl-C can come out of `_encode`, `_wait_for_room` and `_wait_for_outcome` only.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ from farcall.rpc.runtime import context
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.pool_thread import PoolThread
 from farcall.rpc.runtime.timer_thread import TimerThread
-from farcall.rpc.runtime.waits import Notifier, Waiting, state_lock, this_thread
+from farcall.rpc.runtime.waits import Notifier, Waiting, cannot_wait_error, state_lock, this_thread
 from farcall.rref.handle import RRef
 from farcall.rref.ledger import make_id
 from farcall.rref.proxy import Mode
@@ -146,10 +146,7 @@ class Caller:
     def make(self, call: Call, body: object, function: object) -> Any:
         self._status.check_open()
         if call.mode == "rpc_sync" and not call.thread.may_wait():
-            raise RpcError(
-                f"Cannot wait for {call.name} on {call.peer.name!r} here: a __del__ method has interrupted farcall's "
-                "own work. Use rpc_async there, and do not wait for it."
-            )
+            raise cannot_wait_error(f"{call.name} on {call.peer.name!r}")
         with Deferred():
             if not profiler._is_profiler_enabled:
                 return self._make(call, body, function)
@@ -160,8 +157,17 @@ class Caller:
         outer_call = call.thread.making  # If a signal's handler or a destructor is making this one.
         call.thread.making = call
         try:
-            encoded, baggage = self._encode(call, body)
-            has_room = self._take_room(call, encoded.size, may_wait=outer_call is None)
+            returned = self._start(call, body, may_wait=outer_call is None)
+            if call.definitions and isinstance(returned, RRef):
+                returned._methods = versions.methods_in(call.definitions, function)
+            return self._wait_for_outcome(call) if call.mode == "rpc_sync" else returned
+        finally:
+            call.thread.making = outer_call
+
+    def _start(self, call: Call, body: object, may_wait: bool) -> Future[Any] | RRef[Any] | None:
+        encoded, baggage = self._encode(call, body)
+        try:
+            has_room = self._take_room(call, encoded.size, may_wait)
             origin = program_line() if call.mode == "remote" else None
             returned = self._add_to_table(call) if origin is None else self._add_creation_to_table(call, origin)
             # This is checked after the call is in the table, since a loss or a shutdown first sets its flag and then
@@ -170,12 +176,11 @@ class Caller:
                 self._table.fail_unsent(call, self._why_unsent(call))
             else:
                 self._send(call, self._frame(call, encoded, baggage, origin))
-            if call.definitions and isinstance(returned, RRef):
-                returned._methods = versions.methods_in(call.definitions, function)
-            encoded = NOTHING  # Its parts may be large copies, which are not needed during the wait.
-            return self._wait_for_outcome(call) if call.mode == "rpc_sync" else returned
-        finally:
-            call.thread.making = outer_call
+            return returned
+        except BaseException:
+            # The stack or the memory may have run out, so another thread cleans up.
+            self._timer.soon(partial(self._table.abandon, call))
+            raise
 
     def _encode(self, call: Call, body: object) -> tuple[Encoded, bytes | None]:
         """The arguments and the baggage. If this raises, there is nothing to undo."""
@@ -368,5 +373,5 @@ def program_line() -> Origin:
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
     if isinstance(args, str | bytes | dict | torch.Tensor) or not hasattr(args, "__iter__"):
-        raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}. For one argument write args=(x,).")
+        raise TypeError(f"`args` must be a tuple, not {type(args).__name__!r}. For one argument write args=(x,).")
     return tuple(args)

@@ -76,6 +76,7 @@ class Replier:
         self._timer = timer
         self.on_answered: Callable[[Request, BaseException | None], None] | None = None  # For a trace.
         # Replies that only say that a value was made. Programs seldom wait for one, so they go out on the next tick.
+        # A value that is made within a tick of its deadline can therefore still time out on the caller.
         self._acknowledgements: deque[Outgoing] = deque()
         timer.tickers.append(self._tick)
 

@@ -67,7 +67,9 @@ def _begin(key: str, timeout: Seconds) -> tuple[float, float]:
 def _read(key: str, seconds: float, deadline: float) -> KvEntry:
     try:
         entry: KvEntry = run_here(ask_primary(failover.read, (key,), deadline))
-    except RpcTimeoutError:
+    except RpcTimeoutError as error:
+        if hooks.is_interruption(error):
+            raise
         raise RpcTimeoutError(
             f"The key {key!r} got no value from {primary_peer().name!r} in {seconds:g} s. "
             "Set it, or pass a larger `timeout`."

@@ -102,6 +102,8 @@ class Latest(owned_state.StateHandle, Generic[T]):
             with modes.UsingModes():
                 return Incoming(owner.definitions, parts[:-1], published.handles, None).decode(parts[-1])
         except Exception as cause:
+            if hooks.is_interruption(cause):
+                raise
             what = f"version {published.version} from {owner.name!r}"
             size = sum(map(len, parts))
             raise failures.caused(decoding_error(cause, what, size, agent.me.name), cause) from cause

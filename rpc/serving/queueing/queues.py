@@ -6,6 +6,7 @@ import contextlib
 import queue
 import threading
 import weakref
+from numbers import Integral
 from typing import Any, Generic, TypeVar
 
 from farcall.backends.interrupts import is_interruption
@@ -61,7 +62,7 @@ class Queue(owned_state.StateHandle, Generic[T]):
     """
 
     def __init__(self, maxsize: int = 0) -> None:
-        if not isinstance(maxsize, int):
+        if not isinstance(maxsize, Integral):
             raise TypeError(f"`maxsize` is a number of items, or 0 for no limit, not {maxsize!r}.")
         super().__init__(QueueState(max(maxsize, 0)))
 

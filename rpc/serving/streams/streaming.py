@@ -7,6 +7,7 @@ import pickle
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable
 from functools import partial
+from numbers import Integral
 from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from farcall.rpc import hooks, timing
@@ -47,9 +48,10 @@ class Stream(Generic[T]):
 
     def _take(self, end: type[Exception]) -> Any:
         """The next item, or `_NOT_YET`. If it is interrupted, it takes nothing."""
+        # This is read first, since the call ends after all items have arrived, and after `close` has set its flag.
+        has_ended = self._buffer.call.done()
         if self._is_over:
             raise end
-        has_ended = self._buffer.call.done()  # This is read first, since the call ends after all items have arrived.
         item = None
         try:
             with hooks.Deferred():
@@ -162,7 +164,7 @@ class Stream(Generic[T]):
 
 
 def checked_prefetch(prefetch: int) -> int:
-    if not isinstance(prefetch, int) or prefetch < 1:
+    if not isinstance(prefetch, Integral) or prefetch < 1:
         raise ValueError(f"`prefetch` is how many items the generator may run ahead, at least 1, not {prefetch!r}.")
     return prefetch
 

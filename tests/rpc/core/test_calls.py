@@ -10,6 +10,7 @@ import time
 import traceback
 import weakref
 
+import numpy
 import pytest
 import torch
 from support import echo, eventually, set_event, until_started, wait_event
@@ -268,7 +269,7 @@ def test_a_small_call_passes_a_large_one_that_fills_the_window(farcall_job):
 def test_an_idle_worker_sleeps(farcall_job):
     rpc.remote(1, echo, (torch.ones(10),)).to_here()
     agent = rpc.api._get_current_rpc_agent()
-    assert eventually(lambda: agent.timer.is_asleep and not agent.executor.running())
+    assert eventually(lambda: agent.timer._is_asleep and not agent.executor.running())
 
 
 def test_a_callback_that_raises_anything_leaves_the_worker_serving(farcall_job):
@@ -311,3 +312,23 @@ def test_a_signal_handler_can_shut_down_during_a_call(graceful):
             assert graceful
             assert outcome == "answered"
         assert not rpc.api._is_current_rpc_agent_set()
+
+
+def test_collect_all_ends_when_a_part_fails_with_no_ordinary_exception():
+    def cancel(_):
+        raise asyncio.CancelledError
+
+    future = rpc.Future()
+    collected = torch.futures.collect_all([future.then(cancel)])
+    future.set_result(1)
+    assert collected.done()
+
+
+def test_numpy_integers_are_counts(farcall_job):
+    two = numpy.int64(2)
+    assert type(rpc.TensorPipeRpcBackendOptions(num_worker_threads=two).num_worker_threads) is int
+    assert len(rpc.wait([rpc.rpc_async(1, echo) for _ in range(2)], two)[0]) == 2
+    assert list(rpc.stream(1, range, (3,), prefetch=two)) == [0, 1, 2]
+    queue = rpc.Queue(two)
+    queue.put(1)
+    assert queue.get() == 1

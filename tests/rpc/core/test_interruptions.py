@@ -1,5 +1,6 @@
 """Ctrl-C, signal handlers and destructors."""
 
+import _thread
 import contextlib
 import gc
 import signal
@@ -355,3 +356,64 @@ def test_ctrl_c_while_an_own_thread_starts_leaves_exactly_one_to_serve(monkeypat
     assert eventually(lambda: sum(each.is_alive() for each in made) == 1)
     del own
     assert eventually(lambda: not any(each.is_alive() for each in made))
+
+
+def test_a_destructor_that_waits_under_the_state_lock_raises(farcall_job):
+    with CriticalSection(state_lock), pytest.raises(rpc.RpcError, match="__del__"):
+        rpc.rpc_async(1, echo).wait()
+
+
+def test_running_out_of_stack_in_a_call_does_not_hold_up_the_next(farcall_job):
+    counter = rpc.remote(1, Counter)
+
+    def call_with_ever_less_stack():
+        try:
+            call_with_ever_less_stack()
+        except RecursionError:
+            counter.rpc_sync().add()
+
+    call_with_ever_less_stack()
+    assert counter.rpc_sync(timeout=10).add() >= 2
+
+
+def test_rpc_sync_notices_a_signal_that_does_not_end_its_sleep(farcall_job):
+    def interrupt():
+        until_started(1, "never")
+        _thread.interrupt_main()
+
+    thread = threading.Thread(target=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        thread.start()
+        rpc.rpc_sync(1, wait_event, ("never",), timeout=0)
+    thread.join()
+    rpc.rpc_sync(1, set_event, ("never",))
+
+
+class Signalling:
+    def __reduce__(self):
+        signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_handlers_error_comes_out_of_publish_as_it_is(farcall_job):
+    def time_out(*_):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            rpc.Latest().publish(Signalling())
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_handlers_stop_iteration_is_not_taken_for_a_result(farcall_job):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: next(iter(())))
+    signalling = threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    latest = rpc.Latest()
+    try:
+        with pytest.raises((StopIteration, RuntimeError), match="^$|StopIteration"):
+            signalling.start()
+            latest.get()
+    finally:
+        signalling.join()
+        signal.signal(signal.SIGUSR1, previous)

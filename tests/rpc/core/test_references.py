@@ -1,10 +1,11 @@
+import asyncio
 import gc
 import threading
 import weakref
 
 import pytest
 import torch
-from support import echo, eventually, owned_count, set_event, wait_event
+from support import echo, eventually, hold_the_gil, owned_count, set_event, wait_event
 
 from farcall import rpc
 
@@ -133,7 +134,7 @@ def table_sizes():
         references._slots,
         references._claims,
         calls.by_id,
-        calls._last_to,
+        calls._last_call_to,
     )
     return sum(map(len, tables))
 
@@ -192,3 +193,14 @@ def test_a_value_made_with_no_line_of_the_program_names_its_call(farcall_job):
     ref = rpc.rpc_sync(1, rpc.RRef, (1,))
     assert [each.source for each in rpc.rref_report()] == ["a call of farcall.rref.handle.RRef from worker0"]
     assert ref.to_here() == 1
+
+
+def test_await_agrees_with_to_here_about_a_value_that_was_made_too_late(farcall_job):
+    async def fetch(ref):
+        return await ref
+
+    ref = rpc.remote(1, hold_the_gil, (0.5,), timeout=0.1)
+    with pytest.raises(rpc.RpcTimeoutError):
+        ref._get_future().wait()
+    with pytest.raises(rpc.RpcTimeoutError):
+        asyncio.run(fetch(ref))
