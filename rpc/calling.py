@@ -18,7 +18,7 @@ from farcall.rref.handle import RRef
 from .constants import UNSET_RPC_TIMEOUT as UNSET
 from .core import current
 from .options import Seconds
-from .runtime.compiling import never_compiled
+from .runtime.compiling import hidden_from_dynamo
 from .runtime.futures import Future, wait_all
 from .worker_info import WorkerInfo
 
@@ -50,7 +50,7 @@ def rpc_sync(
 ) -> T: ...
 @overload
 def rpc_sync(to: Worker, func: str, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> Any: ...
-@never_compiled
+@hidden_from_dynamo
 def rpc_sync(to: Worker, func: Any, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> Any:
     """Run `func(*args, **kwargs)` on a worker and return its result. A `timeout` of 0 means none."""
     return (current.installed or current.agent()).caller.call("rpc_sync", to, func, args, kwargs, timeout)
@@ -74,7 +74,7 @@ def rpc_async(
 ) -> Future[T]: ...
 @overload
 def rpc_async(to: Worker, func: str, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> Future[Any]: ...
-@never_compiled
+@hidden_from_dynamo
 def rpc_async(to: Worker, func: Any, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> Any:
     """Like `rpc_sync`, but returns a future. Tensors are sent as they are now, or as the current stream leaves them."""
     future = (current.installed or current.agent()).caller.call("rpc_async", to, func, args, kwargs, timeout)
@@ -101,7 +101,7 @@ def remote(
 ) -> RRef[T]: ...
 @overload
 def remote(to: Worker, func: str, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> RRef[Any]: ...
-@never_compiled
+@hidden_from_dynamo
 def remote(to: Worker, func: Any, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> Any:
     """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned at once."""
     return (current.installed or current.agent()).caller.call("remote", to, func, args, kwargs, timeout)

@@ -12,7 +12,7 @@ from farcall.rpc import streams
 from farcall.rpc.codec import encoder, failures
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.protocol import frames
-from farcall.rpc.runtime.compiling import never_compiled
+from farcall.rpc.runtime.compiling import hidden_from_dynamo
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.timing import deadline_in
@@ -20,7 +20,7 @@ from farcall.rref.handle import UNSET_TIMEOUT, RRef
 from farcall.rref.ledger import make_id
 from farcall.rref.proxy import Mode, Proxy
 
-from .calls.bookkeeping import unlogged
+from .calls.bookkeeping import internal
 from .calls.caller import Caller, program_line
 from .cluster.control_plane import ControlPlane
 from .cluster.membership import Membership
@@ -31,7 +31,7 @@ from .values.slot import Slot
 
 Backward = Callable[[RRef[Any], int, bool], None]
 StreamMethod = Callable[[RRef[Any], str, tuple[Any, ...], dict[str, Any], int], Any]
-never_compiled(Proxy.__getattribute__)
+hidden_from_dynamo(Proxy.__getattribute__)
 
 
 @dataclass(eq=False, repr=False)
@@ -47,7 +47,7 @@ class Handles:
     _executor: Executor
     _stream_method: StreamMethod
 
-    @never_compiled
+    @hidden_from_dynamo
     def adopt(self, handle: RRef[Any], value: object) -> None:
         me = self._membership.me.uid
         ref = make_id(me, self._new_id())
@@ -77,7 +77,7 @@ class Handles:
         future: Future[None] = handle._creation.future()
         return future
 
-    @never_compiled
+    @hidden_from_dynamo
     def call(
         self, handle: RRef[Any], mode: Mode, kind: int, flags: int, label: bytes, body: object, timeout: float
     ) -> Any:
@@ -88,7 +88,7 @@ class Handles:
             raise RpcError(f"Cannot call {label[1:].decode()} on {owner.name!r}: {RELEASED}")
         return self._caller.call_value(mode, owner, handle, kind, flags, label, body, timeout)
 
-    @never_compiled
+    @hidden_from_dynamo
     def call_method(
         self, handle: RRef[Any], mode: Mode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float
     ) -> Any:
@@ -97,13 +97,13 @@ class Handles:
             body = encoder.WithMethods((args, kwargs), handle._methods)
         return self.call(handle, mode, frames.METHOD, 0, b":" + name.encode(), body, timeout)
 
-    @never_compiled
+    @hidden_from_dynamo
     def start_stream(
         self, handle: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any], prefetch: int
     ) -> Any:
         return self._stream_method(handle, name, args, kwargs, prefetch)
 
-    @never_compiled
+    @hidden_from_dynamo
     def fetch(self, handle: RRef[Any], timeout: float) -> Any:
         slot = handle._slot
         if slot is None:
@@ -158,6 +158,6 @@ class Handles:
         torch.autograd.backward(value, retain_graph=retain_graph)
 
 
-@unlogged
+@internal
 def _type_of_value(handle: RRef[Any]) -> type:
     return type(handle.local_value())

@@ -33,9 +33,10 @@ BATCH: Final = struct.Struct("<B")
 REQUEST_BYTES: Final[int] = REQUEST.size
 REPLY_BYTES: Final[int] = REPLY.size
 
+# The flags, which are the bits of one byte.
 CREATES: Final = 1  # The result stays on the callee, under an id made of the caller's uid and the call id.
 PROMPT: Final = 2  # Waits for neither the window nor a user thread.
-INTERNAL: Final = 4  # Carries no baggage, and a failure is not logged.
+INTERNAL: Final = 4  # No baggage, CUDA stream or logged failure, and it holds up no leaving worker.
 BOOKKEEPING: Final = PROMPT | INTERNAL
 PICKLE_APART: Final = 8  # The pickle is the last part, since it is too large for a head.
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .compiling import never_compiled
+from .compiling import hidden_from_dynamo
 from .waits import Notifier, ThreadState, Waitable, this_thread, thread_states
 
 
@@ -63,7 +63,7 @@ _outside_waits: dict[ThreadState, _OutsideWait] = {}
 def _record_waits_in(cls: type, name: str) -> None:
     wait = getattr(cls, name)
 
-    @never_compiled
+    @hidden_from_dynamo
     @functools.wraps(wait)
     def recorded_wait(subject: object, *args: Any, **kwargs: Any) -> Any:
         thread = this_thread()

@@ -11,7 +11,7 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def never_compiled(function: F) -> F:
+def hidden_from_dynamo(function: F) -> F:
     """Keep `torch.compile` out of the function, and out of all that it calls.
 
     `torch.compiler.disable` would cost seconds to import, and a wrapper on each call.

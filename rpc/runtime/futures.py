@@ -20,7 +20,7 @@ from farcall.rpc.errors import RpcError
 from farcall.rpc.streams import Marks
 
 from . import activities, context
-from .compiling import never_compiled
+from .compiling import hidden_from_dynamo
 from .executor import Executor
 from .outcome import Outcome
 from .waits import Notifier, Waitable, state_lock, this_thread
@@ -123,7 +123,7 @@ class Future(torch.futures.Future[T], activities.Watched):
                 sleep(0)
         return self._outcome is not None
 
-    @never_compiled
+    @hidden_from_dynamo
     def wait(self) -> T:
         source = self._source
         if source is not None:
@@ -132,7 +132,7 @@ class Future(torch.futures.Future[T], activities.Watched):
             self._notifier.wait_until(self.done)
         return self.value()
 
-    @never_compiled
+    @hidden_from_dynamo
     def value(self) -> T:
         outcome = self._outcome
         if outcome is None:
@@ -153,7 +153,7 @@ class Future(torch.futures.Future[T], activities.Watched):
             source = self._source
             return source is not None and source.cancel()
 
-    @never_compiled
+    @hidden_from_dynamo
     def then(self, callback: Callable[[torch.futures.Future[T]], S]) -> Future[S]:
         child: Future[S] = Future()
         child._notifier.causes = (self._notifier,)
@@ -190,11 +190,11 @@ class Future(torch.futures.Future[T], activities.Watched):
 
     def _listen(self, listener: Callable[[], object]) -> None:
         """For farcall's own quick listeners, which run on whichever thread finishes the future."""
+        with CriticalSection(state_lock):
+            if self._outcome is None:
+                self._notifier.listeners[listener] = None
+                return
         with Deferred():
-            with CriticalSection(state_lock):
-                if self._outcome is None:
-                    self._notifier.listeners[listener] = None
-                    return
             listener()
 
     def _stop_listening(self, listener: Callable[[], object]) -> None:
@@ -300,7 +300,7 @@ def _finish_soon(loop: asyncio.AbstractEventLoop, stand_in: asyncio.Future[None]
 def wait_all(futures: Iterable[torch.futures.Future[T]]) -> list[T]: ...
 @overload
 def wait_all(futures: Iterable[object]) -> list[Any]: ...  # mypy finds no better type for a list of unlike futures.
-@never_compiled
+@hidden_from_dynamo
 def wait_all(futures: Iterable[Any]) -> list[Any]:
     """The futures' results, in order. Raises as soon as one fails."""
     futures = list(futures)

@@ -29,7 +29,7 @@ def prompt(function: F) -> F:
     return function
 
 
-def unlogged(function: F) -> F:
+def internal(function: F) -> F:
     """Like `bookkeeping`, for a function that runs the program's code, and so waits for a thread like any other."""
     vars(function)[names.FLAGS] = frames.INTERNAL
     return function

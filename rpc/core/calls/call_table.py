@@ -163,7 +163,10 @@ class CallTable:
             self.end(call, results.decode(call, reply))
 
     def end(self, call: Call, outcome: Outcome, is_given_up: bool = False) -> bool:
-        """Give the call its outcome, unless it has one. Returns whether this was it."""
+        """Give the call its outcome, unless it has one. Returns whether this was it.
+
+        It runs twice for a call that is given up: first to tell the program, and at the reply to release the call.
+        """
         with CriticalSection(state_lock):
             was = call.state
             if was == ENDED or (is_given_up and was != SENT):

@@ -128,9 +128,10 @@ class Replier:
             replacement.__cause__ = error
             error = replacement
         stored = failures.stored(error, self.place)
-        is_unwanted = request.interest >= CANCELLED or bool(self._status.closed) or request.state == ANSWERED
+        # A call that has only timed out is still logged, since nobody else sees its error.
+        is_dropped = request.interest >= CANCELLED or bool(self._status.closed) or request.state == ANSWERED
         is_routine = bool(request.flags & frames.INTERNAL) or type(error) is ClosedError  # That is how loops end.
-        if not (is_unwanted or is_routine):
+        if not (is_dropped or is_routine):
             with failures.whatever_it_raises():  # Logging's filters and handlers are user code too.
                 log.error("%r, called by %r, failed. %s", request.name, request.peer.name, failures.last_note(stored))
         self.fail(request, stored)

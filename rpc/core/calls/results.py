@@ -20,7 +20,7 @@ from .call import Call, Reply
 
 def decode_if_simple(reply: Reply) -> Outcome | None:
     """For a small result that needs no user code and no change of modes, so that any thread may decode it."""
-    if reply.parts or reply.baggage is not None:
+    if reply.is_failure or reply.parts or reply.baggage is not None:
         return None
     data = reply.data
     if not data:

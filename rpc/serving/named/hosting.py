@@ -10,7 +10,7 @@ from typing import Any
 
 from farcall.rpc import hooks, streams, timing
 from farcall.rpc.core import current
-from farcall.rpc.core.calls.bookkeeping import unlogged
+from farcall.rpc.core.calls.bookkeeping import internal
 from farcall.rpc.core.calls.request import WANTED, current_request
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.core.values.slot import Slot
@@ -192,12 +192,12 @@ def wait_for_rebuilds(name: str) -> Future[None]:
     return hooks.state(ServiceHost).rebuilds.queue_new_service(name)
 
 
-@unlogged
+@internal
 def _try_to_rebuild(service: int) -> None:
     hooks.state(ServiceHost).rebuilds.try_once(service)
 
 
-@unlogged
+@internal
 def create_service(claim: ServiceEntry, recipe: Recipe, exist_ok: bool) -> KnownService:
     return hooks.state(ServiceHost).create(claim, recipe, exist_ok)
 

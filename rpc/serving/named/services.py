@@ -21,7 +21,7 @@ from farcall.rpc.options import Seconds
 from farcall.rpc.protocol.directory import RELEASE
 from farcall.rpc.protocol.messages import ServiceEntry
 from farcall.rpc.runtime import waits
-from farcall.rpc.runtime.compiling import never_compiled
+from farcall.rpc.runtime.compiling import hidden_from_dynamo
 from farcall.rpc.serving.steps import ServingContext, deadline_after
 from farcall.rpc.serving.streams import streaming
 from farcall.rpc.worker_info import WorkerInfo
@@ -53,7 +53,7 @@ class Service(Generic[T]):
     def owner_name(self) -> str:
         return self._known.entry.worker
 
-    @never_compiled
+    @hidden_from_dynamo
     def _call_method(self, how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any) -> Any:
         if how != "stream":
             return self._calls.call(self._known, how, name, (args, kwargs), option)

@@ -18,7 +18,7 @@ import torch
 from farcall.rpc import hooks, streams
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.core import current
-from farcall.rpc.core.calls.bookkeeping import unlogged
+from farcall.rpc.core.calls.bookkeeping import internal
 from farcall.rpc.core.calls.request import Request, this_request
 from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.errors import ClosedError, RpcError
@@ -350,7 +350,7 @@ class _Producers:
                 producer.stop(ClosedError("This stream has ended, since the worker that runs it is shutting down."))
 
 
-@unlogged
+@internal
 @async_execution
 def produce(made: RRef[Any], subject: RRef[Any] | int, number: int, prefetch: int) -> Future[None]:
     """`subject` is the value whose method makes the generator: its handle, a service's id for it, or 0."""
