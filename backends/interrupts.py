@@ -120,6 +120,20 @@ class CriticalSection:
         _set_deferring(self._state, self._was_deferring)
 
 
+def call_locked(lock: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Signals are deferred under the lock. They can end the wait for it, unless they were deferred already."""
+    may_be_interrupted = not of_this_thread().is_deferring
+    with Deferred():
+        while not lock.acquire(True, timing.INTERRUPT_DELAY):
+            if may_be_interrupted:
+                with Allowed():
+                    _notice_signals()
+        try:
+            return function(*args, **kwargs) if kwargs else function(*args)
+        finally:
+            lock.release()
+
+
 def _set_deferring(state: Interrupts, is_deferring: bool) -> None:
     state.is_deferring = is_deferring
     if state.pending and not is_deferring:

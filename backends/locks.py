@@ -7,8 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from . import timing
-from .interrupts import Allowed, CriticalSection, Deferred, of_this_thread
+from .interrupts import CriticalSection, call_locked
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,18 +21,8 @@ def locked(function: F) -> F:
         raise TypeError(f"{function.__qualname__} is an `async def`, whose body would run unlocked. Use asyncio.Lock.")
 
     @functools.wraps(function)
-    def holding_lock(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        lock = owner.lock
-        may_be_interrupted = not of_this_thread().is_deferring
-        with Deferred():
-            while not lock.acquire(timeout=timing.INTERRUPT_DELAY):
-                if may_be_interrupted:
-                    with Allowed():
-                        pass
-            try:
-                return function(owner, *args, **kwargs)
-            finally:
-                lock.release()
+    def holding_lock(*args: Any, **kwargs: Any) -> Any:
+        return call_locked(args[0].lock, function, args, kwargs)
 
     return cast(F, holding_lock)
 
