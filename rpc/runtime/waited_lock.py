@@ -14,11 +14,11 @@ class WaitedLock:
         self._what = what
         self._lock = threading.RLock()
 
-    def acquire(self, timeout: float = -1) -> bool:
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         if self._lock.acquire(blocking=False):
             return True
         with blocked_on(self._what):
-            return self._lock.acquire(timeout=timeout)
+            return self._lock.acquire(blocking, timeout)
 
     def release(self) -> None:
         self._lock.release()
