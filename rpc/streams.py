@@ -39,6 +39,8 @@ def current() -> list[cuda.Stream]:
 
 def switch_to(streams: Iterable[cuda.Stream]) -> None:
     """Make these current, and on the other GPUs the default ones."""
+    if not streams and not cuda._initialized:
+        return
     wanted = {each.device_index: cuda.default_stream(each.device_index) for each in current()}
     for gpu, stream in (wanted | {each.device_index: each for each in streams}).items():
         with cuda.device(gpu):  # Setting a stream also sets the device.

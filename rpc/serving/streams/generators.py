@@ -105,14 +105,24 @@ class _Producer:
             raise
         self._undelivered[index] = delivery
         self._sent += 1
-        delivery._listen(partial(self._serving.soon, partial(self._on_delivery, index)))
+        delivery._listen(partial(self._on_delivery, index))
+
+    def _on_delivery(self, index: int) -> None:
+        """This runs wherever the reply was read, so whatever needs the lock goes to the pool."""
+        outcome = self._undelivered[index]._outcome
+        if outcome is not None and outcome.error is not None:
+            self._serving.soon(partial(self._on_failed_delivery, index, outcome.error))
+            return
+        # `_finish` sets its flag and then looks for deliveries, so one of the two sees the other's change.
+        del self._undelivered[index]
+        if self._is_over:
+            self._serving.soon(self._end_if_delivered)
 
     @hooks.locked
-    def _on_delivery(self, index: int) -> None:
-        outcome = self._undelivered.pop(index)._outcome
-        if outcome is not None and outcome.error is not None:
-            self._errors.setdefault(index, outcome.error)
-            self.stop()
+    def _on_failed_delivery(self, index: int, error: BaseException) -> None:
+        self._errors.setdefault(index, error)
+        del self._undelivered[index]
+        self.stop()
         self._end_if_delivered()
 
     @hooks.locked
@@ -123,6 +133,7 @@ class _Producer:
         self._subject = None
         self._end_if_delivered()
 
+    @hooks.locked
     def _end_if_delivered(self) -> None:
         if self._is_over and not self._undelivered:
             self._producers.by_key.pop(self.key, None)
