@@ -150,7 +150,8 @@ class RpcBackendOptions:
             value = getattr(self, name)
             if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"`{name}` must be a positive integer, not {value!r}.")
-            setattr(self, name, int(value))
+            if type(value) is not int:  # Setting an option marks it as given by the program.
+                setattr(self, name, int(value))
         if not isinstance(self.call_streams, bool):
             raise TypeError(f"`call_streams` is True or False, not {self.call_streams!r}.")
         if not isinstance(self.trust_network, bool | None):

@@ -326,7 +326,9 @@ def test_collect_all_ends_when_a_part_fails_with_no_ordinary_exception():
 
 def test_numpy_integers_are_counts(farcall_job):
     two = numpy.int64(2)
-    assert type(rpc.TensorPipeRpcBackendOptions(num_worker_threads=two).num_worker_threads) is int
+    options = rpc.TensorPipeRpcBackendOptions(num_worker_threads=two)
+    options._check()
+    assert type(options.num_worker_threads) is int
     assert len(rpc.wait([rpc.rpc_async(1, echo) for _ in range(2)], two)[0]) == 2
     assert list(rpc.stream(1, range, (3,), prefetch=two)) == [0, 1, 2]
     queue = rpc.Queue(two)

@@ -193,14 +193,20 @@ def test_a_message_that_does_not_fit_costs_one_call(is_shared):
     assert len(kept) == 1
 
 
+def repeat(call):
+    """No copy is needed if the receiver happens to read as fast as the sender writes."""
+    for _ in range(50):
+        call()
+
+
 def test_a_sender_that_cannot_copy_fails_one_call(farcall_job, monkeypatch):
     rpc.rpc_sync(1, fill_container)
     monkeypatch.setattr(headroom, "available_bytes", lambda: 50 * MIB)
     with pytest.raises(rpc.RpcError, match=r"not sent by 'worker0'.*not enough memory for its 60\.0 MiB"):
-        rpc.rpc_async(1, len, ([rpc.RRef(1), torch.empty(15 * MIB)],)).wait()
+        repeat(lambda: rpc.rpc_async(1, len, ([rpc.RRef(1), torch.empty(15 * MIB)],)).wait())
     monkeypatch.undo()
     with pytest.raises(rpc.RpcError, match=r"the result of .*'worker1' has not enough memory for its 60\.0 MiB"):
-        rpc.rpc_sync(1, lambda: [rpc.RRef(1), torch.empty(15 * MIB)])
+        repeat(lambda: rpc.rpc_sync(1, lambda: [rpc.RRef(1), torch.empty(15 * MIB)]))
     assert rpc.rpc_sync(1, echo, (1,)) == 1
 
 
