@@ -7,9 +7,9 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from numbers import Integral
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from farcall.backends.base import DeviceMap
@@ -148,9 +148,9 @@ class RpcBackendOptions:
         sizes = ("window_bytes", "max_message_bytes", "max_unreceived_bytes")
         for name in ("num_worker_threads", "max_tensors", "max_threads", *sizes):
             value = getattr(self, name)
-            if not isinstance(value, Integral) or value < 1:
+            if not isinstance(value, int | np.integer) or value < 1:
                 raise ValueError(f"`{name}` must be a positive integer, not {value!r}.")
-            if type(value) is not int:  # Setting an option marks it as given by the program.
+            if isinstance(value, np.integer):  # Only then, since setting an option marks it as given by the program.
                 setattr(self, name, int(value))
         if not isinstance(self.call_streams, bool):
             raise TypeError(f"`call_streams` is True or False, not {self.call_streams!r}.")
