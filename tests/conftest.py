@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -47,6 +48,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         backends = _GPU_ROUTES if metafunc.definition.get_closest_marker("cuda") else BACKENDS
         extra = metafunc.definition.get_closest_marker("also_on_carrier") and not _ALL_ON_CARRIER
         metafunc.parametrize("farcall_backend", [*backends, "carrier"] if extra else backends, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def no_events_of_earlier_tests() -> None:
+    """This process is a worker in many tests, and they name their events alike."""
+    if "support" in sys.modules:
+        sys.modules["support"]._events.clear()
 
 
 @pytest.fixture

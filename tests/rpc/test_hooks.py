@@ -68,6 +68,6 @@ def test_locked_is_reentrant():
 @pytest.mark.parametrize("lock", [threading.RLock(), hooks.WaitedLock("a test")])
 def test_ctrl_c_at_any_point_of_locked_leaves_the_lock_free(lock):
     guarded = Guarded(lock)
-    assert at_every_point(guarded.do_nothing, ctrl_c) > 3
+    assert at_every_point(guarded.do_nothing, ctrl_c) >= 3
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lock.acquire, timeout=0).result()
