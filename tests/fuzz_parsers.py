@@ -113,9 +113,6 @@ def check_handshake(data):
 class Wire:
     """A socket that moves `chunk` bytes at a time, and has nothing at every second read."""
 
-    fileno = None
-    close = None
-
     def __init__(self, data=b"", chunk=1 << 30):
         self.data = bytearray(data)
         self._chunk = chunk

@@ -23,7 +23,7 @@ from farcall.backends.wakeup import Wakeup
 from . import wire
 from .buffers import BufferPool, NoMemoryError, copy_into
 from .byte_stream import ByteStream
-from .encryption import EncryptedSocket, Socket
+from .encryption import Bytes, EncryptedSocket, Socket
 from .wire import MAX_VECTORS, VOID, WHOLE, BulkFrame
 
 _ZEROS: Final = memoryview(bytes(1 << 18))
@@ -55,7 +55,7 @@ class _Transfer:
         if not self.is_taken():
             first = self.buffers[self.index][self.offset :]
             if not self.is_void:
-                vectors = [first, *self.buffers[self.index + 1 : self.index + MAX_VECTORS]]
+                vectors: list[Bytes] = [first, *self.buffers[self.index + 1 : self.index + MAX_VECTORS]]
             else:
                 vectors = [_ZEROS[: len(first)] if self.index else first]
             self._advance(sock.sendmsg(vectors))

@@ -14,7 +14,7 @@ import socket
 import struct
 import time
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -22,16 +22,15 @@ from cryptography.exceptions import InvalidTag
 from farcall.backends import timing
 from farcall.backends.net.noise import TAG_BYTES, Ciphers, nonce_of
 
-from . import compiled
-
 # Noise itself stops at 64 KiB, but each record costs system calls and a release of the GIL.
-MAX_RECORD_BYTES = 1 << 20
+MAX_RECORD_BYTES: Final = 1 << 20
 # The receiver can decrypt one record while the sender encrypts the next, so longer data is cut into several.
-_RECORDS_IN_FLIGHT = 4
-_UNCUT_BYTES = 192 << 10
-_HEADER = struct.Struct("<ii")
-_HEADER_BYTES = _HEADER.size
-_OVERHEAD_BYTES = _HEADER_BYTES + TAG_BYTES
+_RECORDS_IN_FLIGHT: Final = 4
+_UNCUT_BYTES: Final = 192 << 10
+_SHORT_BELOW: Final = 16 << 10  # Copying less than this is quicker than making a buffer to encrypt into.
+_HEADER: Final = struct.Struct("<ii")
+_HEADER_BYTES: Final = _HEADER.size
+_OVERHEAD_BYTES: Final = _HEADER_BYTES + TAG_BYTES
 
 Bytes: TypeAlias = bytes | memoryview
 
@@ -40,8 +39,10 @@ def _uninitialized(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
 
 
-def _next_plaintext(buffers: Sequence[Bytes]) -> Bytes:
+def _next_plaintext(buffers: list[Bytes]) -> Bytes:
     """As much from the start of the buffers as fits in a record."""
+    if len(buffers) == 1 and len(buffers[0]) <= _UNCUT_BYTES:
+        return buffers[0]
     pieces = []
     room = min(max(sum(map(len, buffers)) // _RECORDS_IN_FLIGHT, _UNCUT_BYTES), MAX_RECORD_BYTES)
     for buffer in buffers:
@@ -62,9 +63,6 @@ class EncryptedSocket:
     def __init__(self, sock: socket.socket, ciphers: Ciphers) -> None:
         self._sock = sock
         self._sending, self._receiving = ciphers
-        self.fileno = sock.fileno
-        self.shutdown = sock.shutdown
-        self.close = sock.close
         # The handshake has used number 0 in each direction.
         self._send_number = 1
         self._receive_number = 1
@@ -72,82 +70,86 @@ class EncryptedSocket:
         self._record: Bytes = b""
         self._sent = 0
         # For `recv`: what it has read and not yet decrypted.
-        self._chunks: list[bytes] = []
+        self._ciphertext = b""
         # For `recvmsg_into`: the record that is being read, and plaintext that did not fit the targets.
         self._header = memoryview(bytearray(_HEADER_BYTES))
         self._buffers: tuple[memoryview, memoryview] | None = None
         self._unfilled = self._header
         self._decrypted = memoryview(b"")
 
-    def _send_any(self, data: Bytes | Sequence[Bytes]) -> int:
-        """Write the record that was begun, or else one from the start of `data`. Returns the size of its plaintext."""
-        if self._record:
-            unsent: Bytes = memoryview(self._record)[self._sent :]
-        else:
+    def fileno(self) -> int:
+        return self._sock.fileno()
+
+    def shutdown(self, how: int) -> None:
+        self._sock.shutdown(how)
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def send(self, data: Bytes) -> int:
+        return self.sendmsg([data])
+
+    def sendmsg(self, buffers: list[Bytes]) -> int:
+        """Write the record that was begun, or else one from the start of `buffers`. Returns its plaintext's size."""
+        if not self._record:
             try:
-                unsent = self._encrypt([data] if isinstance(data, bytes | memoryview) else data)
+                self._record = self._encrypt(_next_plaintext(buffers))
             except MemoryError:  # Nothing has changed, and the program may yet free some.
                 raise BlockingIOError from None
             self._sent = 0
-            self._record = unsent
+        unsent = memoryview(self._record)[self._sent :] if self._sent else self._record
         self._sent += self._sock.send(unsent)
         if self._sent < len(self._record):
             raise BlockingIOError
-        count = len(self._record) - _OVERHEAD_BYTES
         self._send_number += 1
         self._record = b""
-        return count
+        return self._sent - _OVERHEAD_BYTES
 
-    def _encrypt(self, buffers: Sequence[Bytes]) -> memoryview:
-        plaintext = _next_plaintext(buffers)
+    def _encrypt(self, plaintext: Bytes) -> Bytes:
         size = len(plaintext)
+        header = _HEADER.pack(size, -size)
+        nonce = nonce_of(self._send_number)
+        if size < _SHORT_BELOW:
+            return header + self._sending.encrypt(nonce, plaintext, None)
         record = _uninitialized(size + _OVERHEAD_BYTES)
-        _HEADER.pack_into(record, 0, size, -size)
-        self._sending.encrypt_into(nonce_of(self._send_number), plaintext, None, record[_HEADER_BYTES:])
+        record[:_HEADER_BYTES] = header
+        self._sending.encrypt_into(nonce, plaintext, None, record[_HEADER_BYTES:])
         return record
 
-    def _recv_any(self, size: int) -> bytes:
+    def recv(self, size: int) -> bytes:
         """The plaintext of at least one record, which may be longer than `size`, or nothing if the peer has closed."""
-        if not self._chunks:
-            self._chunks.append(self._sock.recv(size))
-        self._read_first_record()
-        try:
-            plaintext, count, rest = self._decrypt_whole_records(b"".join(self._chunks))
-        except InvalidTag:
-            raise self._tampered() from None
-        except MemoryError:  # The socket has been read, so no event would bring the reader back.
-            raise self._failed(errno.ENOMEM, "there was no memory to decrypt its data") from None
-        self._receive_number += count
-        self._chunks = rest
+        plaintext = b""
+        while not plaintext:
+            data = self._sock.recv(max(size, self._end_of_record(0) - len(self._ciphertext)))
+            if not data:
+                break
+            try:
+                self._ciphertext += data
+                plaintext = self._decrypt_whole_records()
+            except InvalidTag:
+                raise self._tampered() from None
+            except MemoryError:  # The socket has been read, so no event would bring the reader back.
+                raise self._failed(errno.ENOMEM, "there was no memory to decrypt its data") from None
         return plaintext
 
-    send = _send_any if compiled.absence else compiled.extension.send_record
-    recv = _recv_any if compiled.absence else compiled.extension.recv_record
-    sendmsg = _send_any
+    def _end_of_record(self, start: int) -> int:
+        """In the ciphertext. Until its header is there, the least that it can be."""
+        if len(self._ciphertext) < start + _HEADER_BYTES:
+            return start + _OVERHEAD_BYTES
+        return start + _OVERHEAD_BYTES + self._size_in(self._ciphertext, start)
 
-    def _read_first_record(self) -> None:
-        """Returns once it is whole, or the peer has closed."""
-        chunks = self._chunks
-        while chunks[-1]:
-            header = b"".join([chunk[:_HEADER_BYTES] for chunk in chunks[:_HEADER_BYTES]])
-            needed = _OVERHEAD_BYTES + (self._size_in(header) if len(header) >= _HEADER_BYTES else 0)
-            missing = needed - sum(map(len, chunks))
-            if missing <= 0:
-                return
-            chunks.append(self._sock.recv(missing))
-
-    def _decrypt_whole_records(self, data: bytes) -> tuple[bytes, int, list[bytes]]:
-        """Their plaintext, their number, and the chunks that are left."""
-        plaintexts: list[bytes] = []
-        rest = memoryview(data)
-        while len(rest) >= _HEADER_BYTES:
-            end = self._size_in(rest) + _OVERHEAD_BYTES
-            if end > len(rest):
-                break
-            nonce = nonce_of(self._receive_number + len(plaintexts))
-            plaintexts.append(self._receiving.decrypt(nonce, rest[_HEADER_BYTES:end], None))
-            rest = rest[end:]
-        return b"".join(plaintexts), len(plaintexts), [bytes(rest)] if rest else []
+    def _decrypt_whole_records(self) -> bytes:
+        plaintexts = []
+        start = 0
+        end = self._end_of_record(start)
+        while end <= len(self._ciphertext):
+            nonce = nonce_of(self._receive_number)
+            plaintexts.append(self._receiving.decrypt(nonce, self._ciphertext[start + _HEADER_BYTES : end], None))
+            self._receive_number += 1
+            start = end
+            end = self._end_of_record(start)
+        self._ciphertext = self._ciphertext[start:]
+        return b"".join(plaintexts)
 
     def recvmsg_into(self, targets: Sequence[memoryview]) -> tuple[int]:
         """Decrypts in place where it can. If that fails, the first target holds bytes that must not be used."""
@@ -185,7 +187,7 @@ class EncryptedSocket:
         if self._buffers is None:
             if not self._fill():
                 return None
-            size = self._size_in(self._header)
+            size = self._size_in(self._header, 0)
             try:  # If this fails, the unread record keeps the socket readable, so the reader tries again.
                 both = _uninitialized(2 * size + TAG_BYTES)
             except MemoryError:
@@ -208,8 +210,8 @@ class EncryptedSocket:
             self._unfilled = self._unfilled[count:]
         return True
 
-    def _size_in(self, header: Bytes) -> int:
-        size, negated = _HEADER.unpack_from(header)
+    def _size_in(self, data: Bytes, start: int) -> int:
+        size, negated = _HEADER.unpack_from(data, start)
         if size != -negated or not 0 < size <= MAX_RECORD_BYTES:
             raise self._tampered()
         return int(size)

@@ -9,7 +9,6 @@ The names are those of the specification, and the primitives are `cryptography`'
 from __future__ import annotations
 
 import hashlib
-import struct
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
@@ -24,10 +23,12 @@ TAG_BYTES = 16
 _KEY_BYTES = 32
 _PROTOCOL_NAME = b"Noise_NNpsk0_25519_AESGCM_SHA256"
 
-nonce_of = struct.Struct(">4xQ").pack
-
 # The first use imports more modules. In a handshake that could fail, for lack of descriptors or memory.
 X25519PrivateKey.generate()
+
+
+def nonce_of(number: int) -> bytes:
+    return number.to_bytes(12, "big")
 
 
 class Ciphers(NamedTuple):

@@ -71,19 +71,17 @@ def pair():
         yield [encrypted(end) for end in ends]
 
 
-@pytest.mark.parametrize("chunk", [1, 30, 1000])
-def test_the_compiled_methods_write_what_the_python_ones_do(chunk):
-    written = []
-    for method in ("send", "_send_any"):
-        wire = Wire(chunk=chunk)
-        send = getattr(encrypted(wire), method)
-        unsent = [bytes([number]) * (1 + number % 20) for number in range(256)] + [b"a number above 255"]
-        while unsent:
-            with contextlib.suppress(BlockingIOError):
-                assert send(unsent[0]) == len(unsent[0])
-                del unsent[0]
-        written.append(wire.data)
-    assert written[0] == written[1]
+@pytest.mark.parametrize("chunk", [1, 30])
+def test_short_records_survive_a_socket_that_takes_them_in_pieces(chunk):
+    messages = [bytes([number]) * (1 + number % 20) for number in range(256)]
+    wire = Wire(chunk=chunk)
+    sender = encrypted(wire)
+    unsent = list(messages)
+    while unsent:
+        with contextlib.suppress(BlockingIOError):
+            assert sender.send(unsent[0]) == len(unsent[0])
+            del unsent[0]
+    assert wire.data == b"".join(records_of(messages))
 
 
 def test_a_read_gives_up_only_when_the_socket_is_empty(pair):
@@ -98,7 +96,7 @@ def test_a_record_waits_while_there_is_no_memory_for_it(pair, monkeypatch):
     target = memoryview(bytearray(4))
     sender.send(b"data")
     with monkeypatch.context() as patch, pytest.raises(BlockingIOError):
-        patch.setattr(encryption, "_uninitialized", lambda _: bytes(1 << 62))
+        patch.setattr(encryption.np, "empty", lambda *_: bytes(1 << 62))
         receiver.recvmsg_into([target])
     receiver.recvmsg_into([target])
     assert target == b"data"

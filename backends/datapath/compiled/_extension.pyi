@@ -22,12 +22,6 @@ def store_release(memory: Buffer, index: int, value: int, /) -> None:
     """Store a byte. Whoever reads it with `load_acquire` also sees all that this thread did before."""
 
 def load_acquire(memory: Buffer, index: int, /) -> int: ...
-def send_record(self: Any, data: Any, /) -> int:
-    """A method for `EncryptedSocket`, like `_send_any`, to which it leaves all but short `bytes`."""
-
-def recv_record(self: Any, size: int, /) -> bytes:
-    """Likewise for `_recv_any`."""
-
 def dense(*args: Any) -> Tensor:
     """Makes a contiguous tensor whose shape fits its bytes. Any other is left to `reference_dense`."""
 

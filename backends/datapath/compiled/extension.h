@@ -66,9 +66,6 @@ PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *store_release(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *load_acquire(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
-// records.c
-int add_record_methods(PyObject *module);
-
 // mailbox.c
 extern PyTypeObject MailboxType;
 extern const Py_ssize_t mailbox_bytes;

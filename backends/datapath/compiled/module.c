@@ -22,7 +22,7 @@ PyMODINIT_FUNC PyInit__extension(void)
     Py_XDECREF(errors);
     PyObject *module = malformed_error ? PyModule_Create(&definition) : NULL;
     if (module && (PyType_Ready(&SpanType) || PyModule_AddType(module, &MailboxType) ||
-                   PyModule_AddIntConstant(module, "MAILBOX_BYTES", mailbox_bytes) || add_record_methods(module)))
+                   PyModule_AddIntConstant(module, "MAILBOX_BYTES", mailbox_bytes)))
         Py_CLEAR(module);
     return module;
 }
