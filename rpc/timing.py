@@ -121,6 +121,8 @@ SERVICE_HELPER = 5.0
 FIRST_REBUILD_PAUSE = 1.0
 # A constructor that is run again has this long to itself, before those start that first ran beside it.
 REBUILD_ALONE = 1.0
+# A service that has been built again takes no calls for this long, if other constructors have yet to finish.
+REBUILD_UNDISTURBED = 10.0
 # For the store to say whether a launcher has given up a worker that is away.
 LAUNCHERS_ANSWER = 2 * ASK_LAUNCHER
 

@@ -205,7 +205,7 @@ def create_service(claim: ServiceEntry, recipe: Recipe, exist_ok: bool) -> Known
 def abandon_service(claim: ServiceEntry) -> None:
     """The caller of `create_service` has stopped waiting. The object goes with its name, or as soon as it is built."""
     with contextlib.suppress(RpcError):  # This worker has shut down.
-        hooks.state(Names).release_soon(claim)
+        hooks.state(Names).propose_soon(RELEASE, claim)
 
 
 @hooks.bookkeeping

@@ -10,7 +10,7 @@ from farcall.rpc import timing
 from farcall.rpc.core import current
 from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.errors import ClosedError
-from farcall.rpc.protocol.directory import LOOK, RELEASE
+from farcall.rpc.protocol.directory import LOOK
 from farcall.rpc.protocol.messages import ServiceEntry, Version
 from farcall.rpc.protocol.termination import RELEASING
 from farcall.rpc.runtime.waits import Notifier
@@ -74,9 +74,9 @@ class Names:
         number = self._control_plane.run(self._control_plane.control.request_name_change, kind, entry)
         return self.wait_until("the table of names", lambda: number not in self.directory.requests, deadline)
 
-    def release_soon(self, service: ServiceEntry) -> None:
-        """Free the service's name, without waiting. Later proposals of this worker take effect after this one."""
-        self._control_plane.tell(self._control_plane.control.request_name_change, RELEASE, service)
+    def propose_soon(self, kind: int, entry: ServiceEntry) -> None:
+        """Like `propose`, without waiting. Later proposals of this worker take effect after this one."""
+        self._control_plane.tell(self._control_plane.control.request_name_change, kind, entry)
 
     def catch_up(self, deadline: float = timing.NEVER) -> None:
         """Wait until this worker's table has all that any other worker has seen, unless the coordinator is stuck."""

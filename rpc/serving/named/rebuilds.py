@@ -3,6 +3,8 @@
 A constructor may depend on what an earlier one did to the process, such as seeding torch. So each waits until those
 before it have succeeded or failed for good. There are two exceptions, without which it could wait for ever: a service
 that a running constructor asks for goes first, and constructors that first ran side by side may do so again.
+
+A service that is ready is not announced at once, since its calls could draw the next constructor's random numbers.
 """
 
 from __future__ import annotations
@@ -63,6 +65,7 @@ class Rebuilds:
         self._unfinished: OrderedDict[int, _Rebuild] = OrderedDict()  # By the service's id, in the order of building.
         self._first: _Rebuild | None = None
         self._has_read_table = False
+        self._unannounced: dict[str, ServiceEntry] = {}  # The services that are ready, by name.
         self._needed: set[str] = set()  # The names that constructors have asked for.
         # The names of the new services that wait for the rebuilds. An entry may be removed without the lock.
         self._new_services: dict[Future[None], str] = {}
@@ -98,6 +101,7 @@ class Rebuilds:
         self._first = first
         if first is None:
             self._needed.clear()
+            self._announce_all()
             self._release_new_services()
 
     @hooks.locked
@@ -112,6 +116,7 @@ class Rebuilds:
     def prioritize(self, name: str) -> None:
         """A constructor is about to wait for this service."""
         self._needed.add(name)
+        self._announce(name)
         self._release_new_services()
         entry = self._names.get(name)
         if entry is not None and entry.id in self._unfinished:
@@ -169,9 +174,29 @@ class Rebuilds:
             entry = self._record_failure(rebuild, error)
         finally:
             _rebuilding.reset(token)
-        self._names.propose(UPDATE, entry)
+        self._record_try(entry)
+
+    @hooks.locked
+    def _record_try(self, entry: ServiceEntry) -> None:
+        self._unannounced[entry.name] = entry
+        if entry.failure:  # The next try may be long in coming.
+            self._announce_all()
+        elif entry.name in self._needed:
+            self._announce(entry.name)
+        elif len(self._unannounced) == 1:
+            self._serving.later(timing.REBUILD_UNDISTURBED, self._announce_all)
         if entry.host_uid == self._me.uid:
-            self._finish(service)
+            self._unfinished.pop(entry.id, None)
+            self._advance()
+
+    @hooks.locked
+    def _announce_all(self) -> None:
+        for name in list(self._unannounced):
+            self._announce(name)
+
+    def _announce(self, name: str) -> None:
+        if name in self._unannounced:
+            self._names.propose_soon(UPDATE, self._unannounced.pop(name))
 
     def _record_failure(self, rebuild: _Rebuild, error: BaseException) -> ServiceEntry:
         """Returns the service's new entry. Calls keep waiting for as long as that names an earlier incarnation."""
@@ -185,11 +210,6 @@ class Rebuilds:
             "Service %r could not be built again. The next try is in %g s. %s", entry.name, rebuild.pause, summary
         )
         return entry
-
-    @hooks.locked
-    def _finish(self, service: int) -> None:
-        self._unfinished.pop(service, None)
-        self._advance()
 
 
 def before_waiting_for(name: str) -> None:

@@ -199,7 +199,7 @@ def _create(name: str, host: Peer, recipe: Recipe, exist_ok: bool, deadline: flo
         # This worker releases one that is made already, so that the name is free for a second try at once.
         with Deferred(), contextlib.suppress(RpcError):
             hooks.notify(host.info, hosting.abandon_service, claim)
-            hooks.state(Names).release_soon(claim)
+            hooks.state(Names).propose_soon(RELEASE, claim)
         raise
     return made
 

@@ -63,6 +63,36 @@ def test_services_are_rebuilt_in_their_order_after_every_restart(farcall_job):
     assert readings[1:] == [readings[0]] * 2
 
 
+has_seeded = threading.Event()
+has_sampled = threading.Event()
+
+
+class Sampler:
+    def sample(self):
+        has_seeded.wait()
+        torch.rand(1)
+        has_sampled.set()
+
+
+class SlowSeeded(Seeded):
+    def __init__(self):
+        torch.manual_seed(0)
+        has_seeded.set()
+        has_sampled.wait(0.5)  # It should run out.
+        self.drawn = torch.rand(1).item()
+
+
+def test_a_waiting_call_does_not_draw_a_later_constructors_numbers(farcall_job):
+    sampler = rpc.service("sampler", "worker1", Sampler)
+    seeded = rpc.service("seeded", "worker1", SlowSeeded)
+    first = seeded.rpc_sync().read()
+    lose(farcall_job, "worker1")
+    sampling = sampler.rpc_async().sample()
+    farcall_job.restart("worker1")
+    sampling.wait()
+    assert seeded.rpc_sync().read() == first
+
+
 def test_a_failed_rebuild_is_tried_again_before_later_ones(farcall_job, tmp_path):
     services = [rpc.service("first", "worker1", Seeded, (tmp_path,)), rpc.service("second", "worker1", Seeded)]
     before = read_all(services)
