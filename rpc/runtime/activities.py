@@ -33,13 +33,23 @@ class _Collected(torch.futures.Future[Any]):
 
     def __init__(self, torchs: Any, parts: list[Watched]) -> None:
         super().__init__()
-        self.parts = parts
+        self._finished = Notifier("a list of futures", [each._notifier for each in parts])
+        self.add_done_callback(functools.partial(_notify, self._finished))
         # Whoever reads the result goes through torch's own future, which raises errors and orders CUDA streams.
         self._set_unwrap_func(lambda _: torchs.wait())
 
     def finish(self, futures: list[Any], _: object) -> None:
-        self.parts = []
         self.set_result(futures)
+
+    @hidden_from_dynamo
+    def wait(self) -> Any:
+        """This is one of farcall's waits, so it obeys Ctrl-C and the limit on threads."""
+        self._finished.wait_until(self.done)
+        return super().wait()
+
+
+def _notify(notifier: Notifier, _: object) -> None:
+    notifier.notify_for_good()
 
 
 def _collect_all(futures: list[Any]) -> Any:
@@ -99,12 +109,7 @@ class OnThread(Waitable):
         subject = thread.waiting_on
         if subject is not None:
             return (subject,)
-        wait = _outside_waits.get(thread)
-        if wait is None:
-            return ()
-        if isinstance(wait.subject, _Collected):
-            return [each._notifier for each in wait.subject.parts]
-        if not guess:
+        if not guess or thread not in _outside_waits:
             return ()
         # The callback of one of the function's calls, or a thread that waits for one, may be meant to end this wait.
         pending = self.thread.pending | thread.pending

@@ -1,11 +1,14 @@
 """farcall's own work goes on while functions fill a `num_worker_threads` that the program gave."""
 
+import threading
+
 import pytest
 import torch
 from support import echo, eventually, set_event, wait_event
 
 from farcall import rpc
 from farcall.rpc import hooks
+from farcall.rpc.core import current
 from farcall.rpc.runtime import thread_limit
 from farcall.rpc.serving.collective.rounds import Meetings
 from farcall.train import remote_recv, remote_send
@@ -40,7 +43,11 @@ def call_back():
 
 
 def wait_outside_farcall():
-    return torch.futures.wait_all([rpc.rpc_async(0, call_back)])
+    has_ended = threading.Event()
+    call = rpc.rpc_async(0, call_back)
+    call.add_done_callback(lambda _: has_ended.set())
+    has_ended.wait()
+    return call.value()
 
 
 def wait_outside_farcall_and_then_in_it():
@@ -56,6 +63,31 @@ def test_a_function_that_waits_twice_has_no_place_the_second_time(farcall_job):
     assert waiting.wait() == "gone"
 
 
+order = []
+
+
+def wait_for_all():
+    rpc.rpc_sync(0, set_event, ("is waiting",))
+    torch.futures.wait_all([rpc.rpc_async(0, rpc.kv.get, ("answer",))])
+    order.append("went on")
+    return order
+
+
+def compute_until_it_queues_for_a_place():
+    limit = current.agent().executor._strict
+    rpc.rpc_async(0, rpc.kv.set, ("answer", 1))
+    while not (limit._resuming or order):
+        pass
+    order.append("computed")
+
+
+def test_a_function_goes_on_from_torchs_wait_all_only_with_a_place(farcall_job):
+    waiting = rpc.rpc_async(1, wait_for_all)
+    wait_event("is waiting")
+    rpc.rpc_async(1, compute_until_it_queues_for_a_place)
+    assert waiting.wait() == ["computed", "went on"]
+
+
 class SilentKernelPath(type(thread_limit.Path())):
     def read_text(self):
         return "0" if self.name == "wchan" else super().read_text()
@@ -67,7 +99,7 @@ def silence_the_kernel():
 
 def test_a_wait_is_seen_where_the_kernel_does_not_name_it(farcall_job):
     rpc.rpc_sync(1, silence_the_kernel)
-    assert rpc.rpc_sync(1, wait_outside_farcall) == ["back"]
+    assert rpc.rpc_sync(1, wait_outside_farcall) == "back"
 
 
 class Guarded:
