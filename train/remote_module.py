@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import traceback
@@ -211,6 +212,26 @@ for _name in (
     setattr(RemoteModule, _name, _refusal(_name))
 
 
+def _cover_remote_modules(requires_grad_: Callable[[nn.Module, bool], nn.Module]) -> Callable[..., nn.Module]:
+    """torch's method goes through `parameters()` and asks no child, so a frozen model would go on training remotely."""
+
+    @functools.wraps(requires_grad_)
+    def covering(module: nn.Module, requires_grad: bool = True) -> nn.Module:
+        for remote in _remote_modules_in(module):
+            rpc.rpc_sync(remote.on, _set_requires_grad, (remote.module_rref, requires_grad))
+        return requires_grad_(module, requires_grad)
+
+    return covering
+
+
+nn.Module.requires_grad_ = _cover_remote_modules(nn.Module.requires_grad_)  # type: ignore[assignment,method-assign]
+
+
+def _remote_modules_in(module: nn.Module) -> list[RemoteModule]:
+    children = [child for each in module.modules() for child in each._modules.values()]
+    return [child for child in children if isinstance(child, RemoteModule)]
+
+
 def _parse(remote_device: str) -> tuple[str | int, str]:
     if not isinstance(remote_device, str):
         example = f"rank:{remote_device}/cpu" if isinstance(remote_device, int) else "worker1/cpu"
@@ -290,6 +311,10 @@ def _load(
     except RuntimeError as error:
         return [], [], [str(error)]
     return keys.missing_keys, keys.unexpected_keys, []
+
+
+def _set_requires_grad(module_rref: rpc.RRef[nn.Module], requires_grad: bool) -> None:
+    module_rref.local_value().requires_grad_(requires_grad)
 
 
 def _train(module_rref: rpc.RRef[nn.Module], mode: bool) -> None:

@@ -124,6 +124,14 @@ def whole_parent(seed):
     return nn.Sequential(linear(seed), nn.Sequential(block(seed + 1)))
 
 
+def test_a_parent_freezes_and_thaws_its_remote_modules(farcall_job):
+    parent = split_parent(0)
+    for wanted in (False, True):
+        parent.requires_grad_(wanted)
+        remote = [each.to_here() for each in parent[1][0].remote_parameters()]
+        assert {each.requires_grad for each in (*remote, *parent.parameters())} == {wanted}
+
+
 def test_a_parent_s_state_dict_is_that_of_the_same_model_in_one_process(farcall_job):
     torch.testing.assert_close(split_parent(0).state_dict(), whole_parent(0).state_dict(), rtol=0, atol=0)
 
