@@ -24,12 +24,13 @@ from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
 
-from . import decoder, failures, lookup, names, pickling_thread, versions
+from . import decoder, failures, lookup, names, namespaces, pickling_thread, thread_globals, versions
+from .contents import Contents
 from .device_buffers import DeviceBuffer
 from .encoder import Encoder, Terms
 from .message import Encoded
 from .reducing import PickledCall, Reduced, identity
-from .shared_globals import Bindings, SharedGlobals
+from .shared_globals import Bindings, Deleted, SharedGlobals
 from .snapshots import number_of
 from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, GlobalState, Methods, main_globals, receivers
 
@@ -79,6 +80,9 @@ class _DefinitionEncoder(Encoder):
         self._copies: list[object] = []  # They are held so that no other object gets one of those ids.
         self.sent: list[object] = []  # The functions and classes that are sent.
         self.objects: dict[int, object] = {}  # The other objects that are sent, by number.
+        self._read_by_string = set(self._watch.named_in_strings)
+        if self._watch.looks_up_by_string:
+            self._read_by_string |= self._watch.states.keys() & wanted.stamps.keys()
         held = self._held_globals()
         self._held_objects = {number for state in held.values() for number in state.numbers} & set(wanted.objects)
         self._held_sentinels = {id(self._scope[name]): name for name in held if type(self._scope.get(name)) is object}
@@ -116,6 +120,9 @@ class _DefinitionEncoder(Encoder):
         if name is not None and name.partition(".")[0] in self._present and value is not self._definition.value:
             return super()._reduce_main(value)
         self.sent.append(value)
+        if namespaces.is_namespace(value):
+            key = (value.__name__, Contents(value).digest)
+            return namespaces.find_or_make, key, namespaces.attributes_of(value), None, None, namespaces.fill
         if not isinstance(value, FunctionType) or value.__globals__ is not self._scope:
             return None
         make, args, function_state, _, _, set_state = cloudpickle.Pickler.reducer_override(self, value)
@@ -123,7 +130,7 @@ class _DefinitionEncoder(Encoder):
         slots["__globals__"] = {}  # They go in `used`, each with its stamp.
         used = {}
         reached = []
-        for each in lookup.globals_in(value.__code__):
+        for each in (*lookup.globals_in(value.__code__), *self._read_by_string):
             if type(self._definition.value) is Methods and each not in self._watch.states:
                 continue  # Only a constructor uses it.
             state = self._state_of(each)
@@ -134,12 +141,14 @@ class _DefinitionEncoder(Encoder):
         return make, args, (set_state, function_state, used, reached), None, None, _set_function_state
 
     def _is_wanted(self, name: str, state: GlobalState) -> bool:
-        if not state.is_defined or state.stamp in self._wanted.held_stamps:
+        if state.stamp in self._wanted.held_stamps or not (state.is_defined or name in self._wanted.stamps):
             return False
         is_outdated = state.stamp < self._wanted.stamps.get(name, 0)
         return not (is_outdated and name in self._watch.assigned)  # All calls share the latest of such a global.
 
     def _value_of(self, name: str, state: GlobalState) -> Any:
+        if not state.is_defined:
+            return Deleted
         if name not in self._values:
             value, present_state = self._look_at(name)
             # An unreadable value always counts as changed. The attempt to send it says what is wrong with it.
@@ -147,6 +156,12 @@ class _DefinitionEncoder(Encoder):
                 value = self._restore(name, state)
             self._values[name] = value
         return self._values[name]
+
+    def definition_at_call(self) -> object:
+        name = self._definition.name
+        if self._watch.own_stamp and namespaces.is_namespace(self._definition.value):
+            return self._value_of(name, self._watch.states[name])
+        return self._definition.value
 
     def _restore(self, name: str, state: GlobalState) -> Any:
         snapshot = main_globals.snapshot_at(state.stamp)
@@ -189,7 +204,7 @@ def pack(wanted: Wanted, terms: Terms) -> PackedDefinition:
 def _encode(encoder: _DefinitionEncoder, definition: versions.Definition, terms: Terms) -> Encoded:
     try:
         # The last two fill while the value is pickled, and are pickled after it.
-        return encoder.encode((definition.value, encoder.sent, encoder.objects), terms)
+        return encoder.encode((encoder.definition_at_call(), encoder.sent, encoder.objects), terms)
     except _ChangedSinceCallError as error:
         raise SerializationError(
             f"The global {error.args[0]!r} of {terms.sender!r} changed after the call of {definition.title} was made, "
@@ -272,6 +287,7 @@ class Fetched:
         return self._unpack(name, version, packed)
 
     def _unpack(self, name: str, version: int, packed: PackedDefinition) -> _FetchedVersion:
+        thread_globals.install()
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
         incoming = decoder.Incoming(self, parts, packed.handles, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Iterable
@@ -60,6 +61,20 @@ def globals_in(code: CodeType, operations: tuple[str, ...] = _USE_A_GLOBAL) -> t
         if isinstance(constant, CodeType):
             found += globals_in(constant, operations)
     return tuple(dict.fromkeys(found))
+
+
+def names_in_strings(code: CodeType) -> set[str]:
+    """The words in a function's strings, with those of the functions inside it."""
+    found: set[str] = set()
+    constants = list(code.co_consts)
+    for constant in constants:
+        if isinstance(constant, str):
+            found.update(re.findall(r"\w+", constant))
+        elif isinstance(constant, tuple | frozenset):
+            constants += constant
+        elif isinstance(constant, CodeType):
+            constants += constant.co_consts
+    return found
 
 
 def main_name(value: object) -> str | None:

@@ -18,6 +18,10 @@ from farcall.backends.locks import locked
 from .lookup import MAIN, MISSING
 
 
+class Deleted:
+    """The value of a global that the notebook has deleted."""
+
+
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Binding:
     """One state of one global. A later state has a higher stamp."""
@@ -55,8 +59,11 @@ class SharedGlobals(dict[str, Any]):
             self._keep_replaced(binding, value)
             return binding
         if latest is not None:
-            self._keep_replaced(latest, self.get(name, MISSING))
-        self[name] = value
+            self._keep_replaced(latest, self.get(name, Deleted))
+        if value is Deleted:
+            self.pop(name, None)
+        else:
+            self[name] = value
         self.latest[name] = binding
         return binding
 
@@ -78,9 +85,11 @@ class _GlobalsByCall(SharedGlobals):
 
     def __getitem__(self, name: str) -> Any:
         # `_add` keeps the old value before it stores the new one, so reading in the opposite order misses no change.
-        latest_value = dict.__getitem__(self, name)
+        value = dict.get(self, name, Deleted)
         bindings = of_call.get()
         binding = bindings.get(name) if bindings else None
-        if binding is None or binding.scope is not self or binding.replaced_value is MISSING:
-            return latest_value
-        return binding.replaced_value
+        if binding is not None and binding.scope is self and binding.replaced_value is not MISSING:
+            value = binding.replaced_value
+        if value is Deleted:
+            raise KeyError(name)
+        return value

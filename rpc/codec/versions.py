@@ -18,7 +18,7 @@ from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 
 from .lookup import MAIN
-from .watching import DefinitionWatch, Methods
+from .watching import DefinitionWatch, Methods, receivers
 
 _MAIN_LABEL = f"{MAIN}:".encode()
 _METHODS = "/methods/"
@@ -72,9 +72,11 @@ def methods_in(named: Sequence[Definition], called: object) -> Definition | None
 
 
 def _is_only_here(name: str, value: Any) -> bool:
-    """Whether it was typed into this process, as in a notebook, and so is in no script that other workers run."""
+    """Whether some receiver lacks it, or it was typed into this process and so is in no script that others run."""
     if name.partition(".")[0] in given_to_all:
         return False
+    if receivers.all_have is not None and name.partition(".")[0] not in receivers.all_have:
+        return True
     if type(value) is FunctionType:
         value = inspect.unwrap(value)
     if type(value) is FunctionType and value.__globals__ is vars(sys.modules[MAIN]):

@@ -21,6 +21,7 @@ SNAPSHOT_BYTES = 64 << 20
 LARGEST_SNAPSHOT = SNAPSHOT_BYTES // 2
 _SNAPSHOT_OVERHEAD = 1024  # So that the number of tiny ones has a limit too.
 _SMALL_VALUE = 64 << 10
+_LOOK_UP_BY_STRING = frozenset({"globals", "eval", "exec"})
 _UNCHANGING = frozenset({type(None), bool, int, float, complex, str, bytes, ModuleType})
 
 
@@ -88,6 +89,10 @@ class _MainGlobals:
             self._snapshot_bytes -= oldest.size + _SNAPSHOT_OVERHEAD
         return state
 
+    def known_names(self) -> set[str]:
+        """The globals that have ever been looked at, which include all that a receiver may have."""
+        return set(self._states)
+
     def last_numbers(self, name: str) -> frozenset[int]:
         """The numbers of the objects that a global held when it was last looked at."""
         state = self._states.get(name)
@@ -137,6 +142,8 @@ class DefinitionWatch:
     def __init__(self, name: str, definition: object) -> None:
         self.states: dict[str, GlobalState] = {}
         self.assigned: set[str] = set()  # The globals that its code assigns or deletes.
+        self.looks_up_by_string = False  # Whether its code calls `globals`, `eval` or `exec`.
+        self.named_in_strings: set[str] = set()  # The globals that such code seems to ask for.
         self.reached: dict[int, Any] = {}  # The functions and classes, by their ids.
         self.own_stamp = 0  # It stays 0 unless the definition is itself a global.
         self._definition = definition
@@ -157,9 +164,11 @@ class DefinitionWatch:
             each = pending.pop()
             if id(each) not in self.reached:
                 pending += self._add_definition(each, scope)
+        if self.looks_up_by_string:  # It may read any global that a receiver has, so none must be outdated.
+            self.states = {name: main_globals.look_at(name).state for name in main_globals.known_names()} | self.states
 
     def _add_definition(self, definition: Any, scope: dict[str, Any]) -> list[Any]:
-        """Like the other `_add` methods, it returns the functions and classes that this leads to."""
+        """Returns the functions and classes that this leads to, as `_add_global` and `_add_class` do."""
         self.reached[id(definition)] = definition
         top_name = (lookup.main_name(definition) or "").partition(".")[0]
         if definition is not self._definition and top_name in (receivers.all_have or ()):
@@ -172,7 +181,13 @@ class DefinitionWatch:
         if type(self._definition) is Methods and definition.__name__ == "__init__":
             return []  # A constructor often reads large data, which each call of a method would have to hash.
         self.assigned.update(lookup.globals_in(definition.__code__, lookup.ASSIGN_A_GLOBAL))
-        return [each for name in lookup.globals_in(definition.__code__) for each in self._add_global(name)]
+        names = lookup.globals_in(definition.__code__)
+        if not _LOOK_UP_BY_STRING.isdisjoint(names):
+            self.looks_up_by_string = True
+            named = lookup.names_in_strings(definition.__code__) & scope.keys()
+            self.named_in_strings |= {name for name in named if main_globals.look_at(name).state.is_readable}
+            names += tuple(self.named_in_strings)
+        return [each for name in names for each in self._add_global(name)]
 
     def _add_global(self, name: str) -> list[Any]:
         if name in self.states:
@@ -191,6 +206,8 @@ class DefinitionWatch:
 
     def is_current(self) -> bool:
         if not self._skipped.issubset(receivers.all_have or ()):
+            return False
+        if self.looks_up_by_string and self.states.keys() != main_globals.known_names():
             return False
         if self._own_digest is not None and Contents(self._definition).digest != self._own_digest:
             return False

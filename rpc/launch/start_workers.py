@@ -12,9 +12,11 @@ from time import monotonic
 from typing import Any
 
 from farcall.backends.interrupts import CriticalSection, Deferred
-from farcall.rpc import api, timing
+from farcall.rpc import api, calling, timing
 from farcall.rpc.codec import failures
+from farcall.rpc.codec.watching import receivers
 from farcall.rpc.core import current
+from farcall.rpc.core.calls.bookkeeping import names_in_main
 from farcall.rpc.core.shutdown_phases import CALLED
 from farcall.rpc.core.status import Status
 from farcall.rpc.errors import RpcError, RpcTimeoutError
@@ -161,6 +163,12 @@ def _abort_unless_shut_down(status: Status, supervising: _SupervisorThread) -> N
                 api.shutdown(graceful=False)
 
 
+def _learn_workers_names(worker: str) -> None:
+    """The workers lack what a script defines under `if __name__ == "__main__"`, so that is watched from the start."""
+    with contextlib.suppress(RpcError):  # It has just died. The first fetch from this process tells the same.
+        receivers.record(calling.rpc_sync(worker, names_in_main))
+
+
 @contextlib.contextmanager
 def start_workers(
     names: Iterable[str],
@@ -201,6 +209,8 @@ def start_workers(
                 agent.shutdown_phases.at(CALLED, supervising.finish)
                 cleanup.callback(_abort_unless_shut_down, agent.status, supervising)
             supervising.wait_until_ready(deadline)
+            if chosen:
+                _learn_workers_names(chosen[0])
             yield [WorkerInfo(*each) for each in ranks.items()]
             if current.installed is agent:
                 api.shutdown()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import resource
 import threading
 
@@ -30,4 +31,4 @@ def start_thread(thread: threading.Thread, is_vital: bool = False) -> None:
         raise NoRoomForThreadError(
             "There is not enough memory for another thread. Free some, or raise `ulimit -v` or `-d`."
         )
-    thread.start()
+    contextvars.Context().run(thread.start)  # It must inherit nothing from the call that happens to start it.

@@ -41,6 +41,11 @@ def read_clock() -> float:
 
 
 @bookkeeping
+def names_in_main() -> list[str]:
+    return definitions.present_names()
+
+
+@bookkeeping
 def serve_definition(wanted: definitions.Wanted) -> definitions.PackedDefinition:
     request = current_request.get()
     assert request is not None

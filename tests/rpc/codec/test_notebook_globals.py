@@ -461,3 +461,117 @@ def test_a_snapshot_that_was_pushed_out_is_taken_again(farcall_job, monkeypatch)
     for scope["step"] in range(20):
         call("other")
     assert late_call(scope["read"], "seed[0] = 2") == 1
+
+
+def sweep(function, change):
+    """The results of three overlapping calls, each made after `change` has run with another `number`."""
+    futures = []
+    for number in range(3):
+        run(f"number = {number}\n{change}")
+        futures.append(rpc.rpc_async(1, function, (f"call {number}",)))
+    for number in range(3):
+        until_started(1, f"call {number}")
+    for number in range(3):
+        rpc.rpc_sync(1, set_event, (f"call {number}",))
+    return rpc.wait_all(futures)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return pool().submit(lambda: rate).result()",
+        "seen = []; thread = Thread(target=lambda: seen.append(rate)); thread.start(); thread.join(); return seen[0]",
+    ],
+)
+def test_a_thread_sees_the_globals_of_the_call_that_it_works_for(farcall_job, body):
+    scope = run(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import Thread
+        from support import wait_event
+        @functools.cache
+        def pool(): return ThreadPoolExecutor(1)
+        def read(event): wait_event(event); {body}
+        def close(): pool().shutdown()
+    """)
+    assert sweep(scope["read"], "rate = number") == [0, 1, 2]
+    call("close")
+
+
+def test_a_thread_that_outlives_its_call_sees_the_latest_globals(farcall_job):
+    run("""
+        from multiprocessing.pool import ThreadPool
+        rate = 1
+        @functools.cache
+        def pool(): return ThreadPool(1)
+        def read(): return pool().apply(lambda: rate)
+        def close(): pool().close(); pool().join()
+    """)
+    call("read")
+    run("rate = 2")
+    assert eventually(lambda: call("read") == 2)
+    call("close")
+
+
+@pytest.mark.parametrize("reading", ["Config.rates[0]", "vars(Config)['rates'][0]", "config.rates[0]"])
+def test_overlapping_calls_each_see_their_own_class_of_settings(farcall_job, reading):
+    scope = run(f"""
+        from support import wait_event
+        class Config: rates = [None]
+        config = Config()
+        def read(event): wait_event(event); return {reading}, type(config) is Config
+    """)
+    assert sweep(scope["read"], "Config.rates[0] = number") == [(0, True), (1, True), (2, True)]
+
+
+def attribute_of(_, cls, name):
+    return getattr(cls, name), cls
+
+
+def test_a_class_of_settings_arrives_as_it_was_at_the_call_and_returns_as_itself(farcall_job):
+    config = run("class Config: rate = 1")["Config"]
+    future = rpc.rpc_async(1, attribute_of, (Delay(), config, "rate"))
+    until_started(1, "go on")
+    config.rate = 2
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert future.wait() == (1, config)
+
+
+def test_a_class_of_settings_keeps_what_the_worker_does_to_it(farcall_job):
+    scope = run("""
+        class Totals: calls = 0
+        def count(given): Totals.calls += step; return Totals.calls, isinstance(given, Totals)
+    """)
+    for scope["step"] in (1, 10):
+        result = call("count", scope["Totals"]())
+    assert result == (11, True)
+
+
+def test_a_deleted_global_is_gone_except_for_earlier_calls(farcall_job):
+    scope = run("config = {'lr': 1}\nlen = None\ndef read(): return config\ndef measure(): return len and len('ab')")
+    call("measure")
+    future = rpc.rpc_async(1, read_after_pause(scope), ("go on",))
+    until_started(1, "go on")
+    run("del config, len")
+    with pytest.raises(NameError, match="config"):
+        call("read")
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert future.wait() == 1
+    assert call("measure") == 2
+    run("config = 3")
+    assert call("read") == 3
+
+
+@pytest.mark.parametrize("expression", ["globals().get('rate')", "eval('rate + 0')"])
+def test_a_global_that_is_named_in_a_string_is_seen(farcall_job, expression):
+    scope = run(f"def read(): return {expression}, 'lock'")
+    scope["lock"] = threading.Lock()
+    for scope["rate"] in (1, 2):
+        assert call("read") == (scope["rate"], "lock")
+
+
+def test_a_global_that_is_looked_up_by_an_argument_is_never_outdated(farcall_job):
+    run("late_rate = 1\ndef read(): return late_rate\ndef look_up(name): return globals().get(name)")
+    call("look_up", "nothing")
+    call("read")
+    run("late_rate = 2")
+    assert call("look_up", "late_rate") == 2

@@ -164,6 +164,27 @@ def test_a_notebooks_functions_share_the_callees_globals(tmp_path: Path) -> None
     assert "all shared" in printed
 
 
+SWEEP = """
+from farcall import rpc
+
+if __name__ == "__main__":
+    def read():
+        return rate
+
+    with rpc.start_workers(["worker"]):
+        futures = []
+        for rate in range(20):
+            futures.append(rpc.rpc_async("worker", read))
+        assert rpc.wait_all(futures) == list(range(20))
+"""
+
+
+def test_a_function_under_a_scripts_guard_sees_the_globals_of_its_first_call(tmp_path: Path) -> None:
+    (tmp_path / "script.py").write_text(SWEEP)
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_script_without_the_guard_is_told_so(tmp_path: Path) -> None:
     (tmp_path / "script.py").write_text("from farcall import rpc\nrpc.spawn(print, 1)\n")
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
