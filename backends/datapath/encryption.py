@@ -66,6 +66,7 @@ class EncryptedSocket:
         # The handshake has used number 0 in each direction.
         self._send_number = 1
         self._receive_number = 1
+        self._failure: tuple[int, str] | None = None  # The code and the reason with which every further read fails.
         # The record that is being sent, and how much of it has left.
         self._record: Bytes = b""
         self._sent = 0
@@ -118,6 +119,7 @@ class EncryptedSocket:
 
     def recv(self, size: int) -> bytes:
         """The plaintext of at least one record, which may be longer than `size`, or nothing if the peer has closed."""
+        self._check_intact()
         plaintext = b""
         while not plaintext:
             data = self._sock.recv(max(size, self._end_of_record(0) - len(self._ciphertext)))
@@ -153,6 +155,7 @@ class EncryptedSocket:
 
     def recvmsg_into(self, targets: Sequence[memoryview]) -> tuple[int]:
         """Decrypts in place where it can. If that fails, the first target holds bytes that must not be used."""
+        self._check_intact()
         if not self._decrypted:
             buffers = self._read_record()
             if buffers is None:
@@ -216,11 +219,16 @@ class EncryptedSocket:
             raise self._tampered()
         return int(size)
 
+    def _check_intact(self) -> None:
+        if self._failure is not None:
+            raise OSError(*self._failure)
+
     def _tampered(self) -> OSError:
         return self._failed(errno.EBADMSG, "data was changed, lost or repeated on the way")
 
     def _failed(self, code: int, reason: str) -> OSError:
         """The shutdown also wakes the polling thread, if another thread was reading the socket."""
+        self._failure = (code, reason)
         with contextlib.suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)
         return OSError(code, reason)

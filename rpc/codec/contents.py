@@ -19,7 +19,7 @@ from farcall.backends.datapath.buffers import all_memory
 from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rref.handle import RRef
 
-from . import library, lookup, modules, namespaces, pickling_thread, script, snapshots, tensors, wrappers
+from . import library, lookup, modules, pickling_thread, script, snapshots, tensors, wrappers
 from .cached import Cached
 from .pickling_thread import this_thread
 from .reducing import Reduced
@@ -27,7 +27,7 @@ from .snapshots import Snapshot, set_aside
 
 
 class Contents(cloudpickle.Pickler):  # type: ignore[misc]
-    """What one value holds now. References, modules and most classes count by identity, and all else by content."""
+    """What one value holds now. Classes, modules and references count by identity, and all else by content."""
 
     def __init__(self, value: object, copy_up_to: int = 0, unless_digest: bytes | None = None) -> None:
         """It also takes a snapshot of a value of at most `copy_up_to` bytes, unless that has the given digest."""
@@ -78,8 +78,6 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         if value is set_aside:
             return NotImplemented
         kind = type(value)
-        if namespaces.is_namespace(value):
-            return namespaces.make, (value.__name__,), namespaces.attributes_of(value), None, None, namespaces.fill
         if kind is FunctionType or kind is Cached or issubclass(kind, type):
             return self._reduce_definition(value)
         self.objects.append(value)

@@ -84,6 +84,18 @@ def test_short_records_survive_a_socket_that_takes_them_in_pieces(chunk):
     assert wire.data == b"".join(records_of(messages))
 
 
+@pytest.mark.parametrize("reader", READERS)
+def test_every_read_after_a_damaged_record_fails(reader):
+    first, second = records_of([b"a", b"b"])
+    sock = encrypted(Wire(second + first))
+    argument = 100 if reader == "recv" else [memoryview(bytearray(1))]
+    failures = 0
+    while failures < 3:
+        with pytest.raises(OSError, match=r"^$|changed, lost or repeated") as raised:
+            getattr(sock, reader)(argument)
+        failures += raised.type is not BlockingIOError
+
+
 def test_a_read_gives_up_only_when_the_socket_is_empty(pair):
     """A connection whose peer is gone stops reading at the first BlockingIOError."""
     sender, receiver = pair
