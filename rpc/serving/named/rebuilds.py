@@ -202,6 +202,8 @@ class Rebuilds:
         """Returns the service's new entry. Calls keep waiting for as long as that names an earlier incarnation."""
         entry = rebuild.entry._replace(ref=0, failure=failures.describe(error)[:_LONGEST_FAILURE])
         summary = failures.summary(failures.stored(error, self._place))
+        if self._unannounced:  # It may have needed one of those through another worker, so this try does not count.
+            rebuild.retries_left += 1
         if not rebuild.retries_left:
             log.error("Service %r could not be built again. %s", entry.name, summary)
             return entry._replace(host_uid=self._me.uid)

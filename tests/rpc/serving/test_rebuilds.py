@@ -93,6 +93,23 @@ def test_a_waiting_call_does_not_draw_a_later_constructors_numbers(farcall_job):
     assert seeded.rpc_sync().read() == first
 
 
+def read_service(name):
+    return rpc.lookup(name).rpc_sync(timeout=0.5).read()
+
+
+class Indirect(Seeded):
+    def __init__(self):
+        self.drawn = rpc.rpc_sync(0, read_service, ("first",))
+
+
+def test_a_constructor_may_call_an_earlier_service_through_another_worker():
+    with rpc.start_workers(["server"], max_restarts=1):
+        first = rpc.service("first", "server", Seeded)
+        second = rpc.service("second", "server", Indirect)
+        crash("server")
+        assert second.rpc_sync().read() == first.rpc_sync().read()
+
+
 def test_a_failed_rebuild_is_tried_again_before_later_ones(farcall_job, tmp_path):
     services = [rpc.service("first", "worker1", Seeded, (tmp_path,)), rpc.service("second", "worker1", Seeded)]
     before = read_all(services)
