@@ -7,6 +7,7 @@ sender's `pack` answers with the definition and those of its globals that the re
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import sys
 import threading
@@ -24,13 +25,12 @@ from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 from farcall.rref.handle import RRef
 
-from . import decoder, failures, lookup, names, namespaces, pickling_thread, thread_globals, versions
-from .contents import Contents
+from . import decoder, failures, lookup, names, pickling_thread, thread_globals, versions
 from .device_buffers import DeviceBuffer
 from .encoder import Encoder, Terms
 from .message import Encoded
 from .reducing import PickledCall, Reduced, identity
-from .shared_globals import Bindings, Deleted, SharedGlobals
+from .shared_globals import Bindings, Deleted, SharedGlobals, run_with
 from .snapshots import number_of
 from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, GlobalState, Methods, main_globals, receivers
 
@@ -80,9 +80,6 @@ class _DefinitionEncoder(Encoder):
         self._copies: list[object] = []  # They are held so that no other object gets one of those ids.
         self.sent: list[object] = []  # The functions and classes that are sent.
         self.objects: dict[int, object] = {}  # The other objects that are sent, by number.
-        self._read_by_string = set(self._watch.named_in_strings)
-        if self._watch.looks_up_by_string:
-            self._read_by_string |= self._watch.states.keys() & wanted.stamps.keys()
         held = self._held_globals()
         self._held_objects = {number for state in held.values() for number in state.numbers} & set(wanted.objects)
         self._held_sentinels = {id(self._scope[name]): name for name in held if type(self._scope.get(name)) is object}
@@ -120,9 +117,6 @@ class _DefinitionEncoder(Encoder):
         if name is not None and name.partition(".")[0] in self._present and value is not self._definition.value:
             return super()._reduce_main(value)
         self.sent.append(value)
-        if namespaces.is_namespace(value):
-            key = (value.__name__, Contents(value).digest)
-            return namespaces.find_or_make, key, namespaces.attributes_of(value), None, None, namespaces.fill
         if not isinstance(value, FunctionType) or value.__globals__ is not self._scope:
             return None
         make, args, function_state, _, _, set_state = cloudpickle.Pickler.reducer_override(self, value)
@@ -130,7 +124,7 @@ class _DefinitionEncoder(Encoder):
         slots["__globals__"] = {}  # They go in `used`, each with its stamp.
         used = {}
         reached = []
-        for each in (*lookup.globals_in(value.__code__), *self._read_by_string):
+        for each in (*lookup.globals_in(value.__code__), *self._watch.named_in_strings):
             if type(self._definition.value) is Methods and each not in self._watch.states:
                 continue  # Only a constructor uses it.
             state = self._state_of(each)
@@ -156,12 +150,6 @@ class _DefinitionEncoder(Encoder):
                 value = self._restore(name, state)
             self._values[name] = value
         return self._values[name]
-
-    def definition_at_call(self) -> object:
-        name = self._definition.name
-        if self._watch.own_stamp and namespaces.is_namespace(self._definition.value):
-            return self._value_of(name, self._watch.states[name])
-        return self._definition.value
 
     def _restore(self, name: str, state: GlobalState) -> Any:
         snapshot = main_globals.snapshot_at(state.stamp)
@@ -193,18 +181,36 @@ def pack(wanted: Wanted, terms: Terms) -> PackedDefinition:
     # A global that changes during one attempt comes from its snapshot in the next, so the loop ends.
     while True:
         encoder = _DefinitionEncoder(wanted, definition)
-        encoded = _encode(encoder, definition, terms)
+        encoded = run_with(definition.bindings, _encode, encoder, definition, terms)
         packed = PackedDefinition(
             encoded.data, list(map(_sendable, encoded.parts)), encoded.handles, stamps, watch.own_stamp
         )
         if not encoder.has_read_a_changing_global():
+            _check_unchanged(encoder.sent, definition)
             return packed
+
+
+def _check_unchanged(sent: list[object], definition: versions.Definition) -> None:
+    """Functions and classes have no snapshots, so a sweep over what they hold would run with its last values."""
+    watch = definition.watched()
+    changed: list[Any] = [*watch.changed_functions(), *filter(_may_hold_settings, watch.changed_classes())]
+    for each in changed:
+        if each in sent:
+            raise SerializationError(
+                f"An attribute or a default of {each.__qualname__} changed after the call of {definition.title} was "
+                "made. Pass what differs between calls as an argument or in a global dict, or wait for the call."
+            )
+
+
+def _may_hold_settings(cls: type) -> bool:
+    """A class with a constructor of its own may count or list its instances, and so change with every argument."""
+    return "__init__" not in vars(cls) or dataclasses.is_dataclass(cls)
 
 
 def _encode(encoder: _DefinitionEncoder, definition: versions.Definition, terms: Terms) -> Encoded:
     try:
         # The last two fill while the value is pickled, and are pickled after it.
-        return encoder.encode((encoder.definition_at_call(), encoder.sent, encoder.objects), terms)
+        return encoder.encode((definition.value, encoder.sent, encoder.objects), terms)
     except _ChangedSinceCallError as error:
         raise SerializationError(
             f"The global {error.args[0]!r} of {terms.sender!r} changed after the call of {definition.title} was made, "
@@ -301,7 +307,7 @@ class Fetched:
                     self.objects[number] = each
         if packed.own_stamp:  # If it was here already, it keeps its cache, closure and attributes.
             own = scope.bind(name, packed.own_stamp, value)
-            value = scope.get(name, value) if own.replaced_value is names.MISSING else own.replaced_value
+            value = dict.get(scope, name, value) if own.replaced_value is names.MISSING else own.replaced_value
         found = {each: scope.by_stamp.get(stamp) for each, stamp in packed.stamps.items()}
         fetched = _FetchedVersion(
             version, value, {each: binding for each, binding in found.items() if binding is not None}

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from farcall.backends.interrupts import Deferred
 from farcall.backends.locks import locked
 
 from .lookup import MAIN, MISSING
+
+T = TypeVar("T")
 
 
 class Deleted:
@@ -33,6 +36,19 @@ class Binding:
 
 Bindings = dict[str, Binding]
 of_call: ContextVar[Bindings | None] = ContextVar("farcall_bindings", default=None)
+
+
+def weakly(bindings: Bindings | None) -> Bindings | None:
+    """A copy that keeps no replaced value alive. Once no call holds such a value, the copy reads the latest."""
+    return cast(Bindings, weakref.WeakValueDictionary(bindings)) if bindings else None
+
+
+def run_with(bindings: Bindings | None, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    token = of_call.set(bindings)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        of_call.reset(token)
 
 
 class SharedGlobals(dict[str, Any]):
@@ -59,7 +75,7 @@ class SharedGlobals(dict[str, Any]):
             self._keep_replaced(binding, value)
             return binding
         if latest is not None:
-            self._keep_replaced(latest, self.get(name, Deleted))
+            self._keep_replaced(latest, dict.get(self, name, Deleted))
         if value is Deleted:
             self.pop(name, None)
         else:
@@ -93,3 +109,9 @@ class _GlobalsByCall(SharedGlobals):
         if value is Deleted:
             raise KeyError(name)
         return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default

@@ -8,20 +8,16 @@ from __future__ import annotations
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .shared_globals import Bindings, of_call
+from .shared_globals import Bindings, of_call, run_with, weakly
 
 
-def _run_with(bindings: Bindings | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = of_call.set(bindings)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        of_call.reset(token)
+def _run_thread(bindings: Bindings | None, thread: threading.Thread, run: Callable[[], object]) -> None:
+    del thread.run  # It refers to the thread, which would otherwise be left to the garbage collector.
+    run_with(bindings, run)
 
 
 @functools.cache
@@ -34,13 +30,12 @@ def install() -> None:
         bindings = of_call.get()
         if bindings:
             # The thread may outlive its call and work for later ones, so it must not keep a replaced value alive.
-            weak_bindings: Any = weakref.WeakValueDictionary(bindings)
-            thread.run = functools.partial(_run_with, weak_bindings, thread.run)
+            thread.run = functools.partial(_run_thread, weakly(bindings), thread, thread.run)
         start(thread)
 
     @functools.wraps(submit)
     def submit_for_call(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return submit(pool, _run_with, of_call.get(), function, *args, **kwargs)
+        return submit(pool, run_with, of_call.get(), function, *args, **kwargs)
 
     threading.Thread.start = start_for_call  # type: ignore[assignment,method-assign]
     ThreadPoolExecutor.submit = submit_for_call  # type: ignore[assignment,method-assign]

@@ -18,6 +18,7 @@ from farcall.backends.locks import locked
 from farcall.rpc.errors import SerializationError
 
 from .lookup import MAIN
+from .shared_globals import Bindings, of_call, weakly
 from .watching import DefinitionWatch, Methods, receivers
 
 _MAIN_LABEL = f"{MAIN}:".encode()
@@ -35,6 +36,7 @@ class Definition:
     name: str
     value: object
     version: int
+    bindings: Bindings | None  # For one that this process has fetched: the globals of the call that passes it on.
     # None while the receivers are taken to have their own. Watching it would only slow their calls.
     watch: DefinitionWatch | None = None
 
@@ -102,7 +104,7 @@ class Definitions:
         definition = self._latest.get(name)
         was_watched = definition is not None and definition.watch is not None
         if definition is None or not definition.is_current(value):
-            definition = Definition(name, value, next(_versions))
+            definition = Definition(name, value, next(_versions), weakly(of_call.get()))
             if was_watched or type(value) is Methods or _is_only_here(name, value):
                 definition.watched()
             self._add(definition)

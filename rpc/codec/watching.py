@@ -89,10 +89,6 @@ class _MainGlobals:
             self._snapshot_bytes -= oldest.size + _SNAPSHOT_OVERHEAD
         return state
 
-    def known_names(self) -> set[str]:
-        """The globals that have ever been looked at, which include all that a receiver may have."""
-        return set(self._states)
-
     def last_numbers(self, name: str) -> frozenset[int]:
         """The numbers of the objects that a global held when it was last looked at."""
         state = self._states.get(name)
@@ -142,13 +138,13 @@ class DefinitionWatch:
     def __init__(self, name: str, definition: object) -> None:
         self.states: dict[str, GlobalState] = {}
         self.assigned: set[str] = set()  # The globals that its code assigns or deletes.
-        self.looks_up_by_string = False  # Whether its code calls `globals`, `eval` or `exec`.
-        self.named_in_strings: set[str] = set()  # The globals that such code seems to ask for.
+        self.named_in_strings: set[str] = set()  # The globals that its code seems to ask `globals` or `eval` for.
         self.reached: dict[int, Any] = {}  # The functions and classes, by their ids.
         self.own_stamp = 0  # It stays 0 unless the definition is itself a global.
         self._definition = definition
         self._own_digest: bytes | None = None
         self._versions: dict[type, local_classes.Version] = {}
+        self._digests: dict[FunctionType, bytes] = {}
         self._skipped: set[str] = set()  # The names that were not followed, since all receivers had their own.
         scope = vars(sys.modules[lookup.MAIN])
         if scope.get(name) is definition:
@@ -164,8 +160,6 @@ class DefinitionWatch:
             each = pending.pop()
             if id(each) not in self.reached:
                 pending += self._add_definition(each, scope)
-        if self.looks_up_by_string:  # It may read any global that a receiver has, so none must be outdated.
-            self.states = {name: main_globals.look_at(name).state for name in main_globals.known_names()} | self.states
 
     def _add_definition(self, definition: Any, scope: dict[str, Any]) -> list[Any]:
         """Returns the functions and classes that this leads to, as `_add_global` and `_add_class` do."""
@@ -178,13 +172,13 @@ class DefinitionWatch:
             return self._add_class(definition)
         if type(definition) is not FunctionType or definition.__globals__ is not scope:
             return []
+        self._digests[definition] = Contents(definition).digest
         if type(self._definition) is Methods and definition.__name__ == "__init__":
             return []  # A constructor often reads large data, which each call of a method would have to hash.
         self.assigned.update(lookup.globals_in(definition.__code__, lookup.ASSIGN_A_GLOBAL))
         names = lookup.globals_in(definition.__code__)
         if not _LOOK_UP_BY_STRING.isdisjoint(names):
-            self.looks_up_by_string = True
-            named = lookup.names_in_strings(definition.__code__) & scope.keys()
+            named = lookup.names_in_strings(definition.__code__)
             self.named_in_strings |= {name for name in named if main_globals.look_at(name).state.is_readable}
             names += tuple(self.named_in_strings)
         return [each for name in names for each in self._add_global(name)]
@@ -201,16 +195,17 @@ class DefinitionWatch:
         held = (type(cls), *cls.__bases__, *vars(cls).copy().values())
         return [each for value in held for each in Contents(value).definitions]
 
-    def are_classes_current(self) -> bool:
-        return all(local_classes.version_of(cls) == known for cls, known in self._versions.items())
+    def changed_functions(self) -> list[FunctionType]:
+        return [function for function, digest in self._digests.items() if Contents(function).digest != digest]
+
+    def changed_classes(self) -> list[type]:
+        return [cls for cls, known in self._versions.items() if local_classes.version_of(cls) != known]
 
     def is_current(self) -> bool:
         if not self._skipped.issubset(receivers.all_have or ()):
-            return False
-        if self.looks_up_by_string and self.states.keys() != main_globals.known_names():
             return False
         if self._own_digest is not None and Contents(self._definition).digest != self._own_digest:
             return False
         if any(main_globals.look_at(name).state.stamp != state.stamp for name, state in self.states.items()):
             return False
-        return self.are_classes_current()
+        return not self.changed_classes()

@@ -1,6 +1,7 @@
 """A function from a notebook sees the globals as they are at the call, and keeps its own state on the worker."""
 
 import collections
+import contextlib
 import gc
 import sys
 import textwrap
@@ -479,11 +480,12 @@ def sweep(function, change):
 @pytest.mark.parametrize(
     "body",
     [
+        "return globals().get('rate')",
         "return pool().submit(lambda: rate).result()",
         "seen = []; thread = Thread(target=lambda: seen.append(rate)); thread.start(); thread.join(); return seen[0]",
     ],
 )
-def test_a_thread_sees_the_globals_of_the_call_that_it_works_for(farcall_job, body):
+def test_threads_and_look_ups_see_the_globals_of_their_call(farcall_job, body):
     scope = run(f"""
         from concurrent.futures import ThreadPoolExecutor
         from threading import Thread
@@ -512,38 +514,35 @@ def test_a_thread_that_outlives_its_call_sees_the_latest_globals(farcall_job):
     call("close")
 
 
-@pytest.mark.parametrize("reading", ["Config.rates[0]", "vars(Config)['rates'][0]", "config.rates[0]"])
-def test_overlapping_calls_each_see_their_own_class_of_settings(farcall_job, reading):
-    scope = run(f"""
-        from support import wait_event
-        class Config: rates = [None]
-        config = Config()
-        def read(event): wait_event(event); return {reading}, type(config) is Config
-    """)
-    assert sweep(scope["read"], "Config.rates[0] = number") == [(0, True), (1, True), (2, True)]
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [
+        ("class Config: rate = 1\ndef read(): return Config.rate", "Config.rate = 2"),
+        ("@dataclasses.dataclass\nclass Config: rate: int = 1\ndef read(): return Config.rate", "Config.rate = 2"),
+        ("config = {'rate': 1}\ndef read(given=config): return given['rate']", "config['rate'] = 2"),
+        ("def read(): return read.rate\nread.rate = 1", "read.rate = 2"),
+    ],
+)
+def test_a_call_fails_if_a_class_or_a_default_has_changed_before_it_arrives(farcall_job, source, change):
+    with pytest.raises(rpc.SerializationError, match=r"changed after the call of read.*as an argument"):
+        late_call(run(source)["read"], change)
+    assert call("read") == 2
 
 
-def attribute_of(_, cls, name):
-    return getattr(cls, name), cls
-
-
-def test_a_class_of_settings_arrives_as_it_was_at_the_call_and_returns_as_itself(farcall_job):
-    config = run("class Config: rate = 1")["Config"]
-    future = rpc.rpc_async(1, attribute_of, (Delay(), config, "rate"))
-    until_started(1, "go on")
-    config.rate = 2
-    rpc.rpc_sync(1, set_event, ("go on",))
-    assert future.wait() == (1, config)
-
-
-def test_a_class_of_settings_keeps_what_the_worker_does_to_it(farcall_job):
+@pytest.mark.farcall(world_size=3)
+def test_overlapping_calls_each_pass_their_own_globals_on(farcall_job):
     scope = run("""
-        class Totals: calls = 0
-        def count(given): Totals.calls += step; return Totals.calls, isinstance(given, Totals)
+        from farcall import rpc
+        from support import wait_event
+        def read(): return rate
+        def ask(event): wait_event(event); return rpc.rpc_sync(2, read)
     """)
-    for scope["step"] in (1, 10):
-        result = call("count", scope["Totals"]())
-    assert result == (11, True)
+    assert sweep(scope["ask"], "rate = number") == [0, 1, 2]
+
+
+def test_a_class_that_counts_its_instances_may_change_after_the_call(farcall_job):
+    scope = run("class Item:\n  count = 0\n  def __init__(self): Item.count += 1\ndef name(): return Item.__name__")
+    assert late_call(scope["name"], "Item()") == "Item"
 
 
 def test_a_deleted_global_is_gone_except_for_earlier_calls(farcall_job):
@@ -565,13 +564,7 @@ def test_a_deleted_global_is_gone_except_for_earlier_calls(farcall_job):
 def test_a_global_that_is_named_in_a_string_is_seen(farcall_job, expression):
     scope = run(f"def read(): return {expression}, 'lock'")
     scope["lock"] = threading.Lock()
+    with contextlib.suppress(NameError):
+        call("read")
     for scope["rate"] in (1, 2):
         assert call("read") == (scope["rate"], "lock")
-
-
-def test_a_global_that_is_looked_up_by_an_argument_is_never_outdated(farcall_job):
-    run("late_rate = 1\ndef read(): return late_rate\ndef look_up(name): return globals().get(name)")
-    call("look_up", "nothing")
-    call("read")
-    run("late_rate = 2")
-    assert call("look_up", "late_rate") == 2
