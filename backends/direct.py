@@ -12,15 +12,13 @@ from .base import OBSERVER, Backend, Contact, DeviceMap, Frame, Identity, Part, 
 from .datapath import encryption, wire
 from .datapath.buffers import BufferPool
 from .datapath.outbox import NoRoomError
-from .datapath.shared import SharedMemory
 from .datapath.sockets import Sockets
-from .net.handshake import SYNC
+from .net.handshake import BULK, SYNC
 from .net.mesh import PeerLink
 from .net.noise import Ciphers
 from .net.poller import Poller
 from .net.spinner import Spinner
 from .routing import CARRIED, INLINE, NEVER, SHARED, gpu_of, pick
-from .tensorpipe import carrier
 from .tensorpipe.bindings import Response
 from .tensorpipe.carrier import BATCHED, Carrier
 from .tensorpipe.choice import Choice, carried_devices
@@ -34,20 +32,18 @@ class DirectBackend(Backend):
         self._settings = settings
         self._choice = choice
         self.carrier: Carrier | None = None
-        self.spare_descriptors = 0
+        self.carrier_address = ""
         self._carried_from: dict[int, float] = {}  # By peer, the size from which frames go by the carrier.
         self._is_trim_due = False  # Only the polling thread changes it.
         self._pool = BufferPool(self._trim_later)
-        self.shared = SharedMemory(self._pool)
         self._poller = Poller()
         self._spinner = Spinner()
         try:
-            self._sockets = Sockets(
-                settings, self._poller, self._pool, self.shared, self, self._release, self._trim_later
-            )
+            self._sockets = Sockets(settings, self._poller, self._pool, self, self._release)
         except OSError:
             self._poller.close()
             raise
+        self.shared = self._sockets.shared
         self._mesh = self._sockets.mesh
         self._links = self._mesh.links
         self.contact = dataclasses.replace(self._mesh.contact, carrier=choice.traffic if choice else "")
@@ -58,7 +54,7 @@ class DirectBackend(Backend):
             me = dataclasses.replace(identity, devices=carried_devices(identity))
             self.carrier = Carrier(self._settings, self._choice, me, receiver, self._mesh, self._poller, self._pool)
             self.carries_devices = bool(me.devices)
-            self.spare_descriptors = carrier.DESCRIPTORS_A_PAIR
+            self.carrier_address = self.carrier.endpoint.address
         self._sockets.start(identity, receiver)
 
     def add_peer(self, peer: int, name: str, contact: Contact, reverse_map: DeviceMap) -> None:
@@ -78,36 +74,23 @@ class DirectBackend(Backend):
 
     def _release(self, peer: int) -> None:
         self._carried_from.pop(peer, None)
-        self._sockets.mailboxes.release(peer)
         self.shared.release(peer)
         if self.carrier is not None:
             self.carrier.release(peer)
 
     # What the handshake offers.
 
-    def carrier_address(self) -> str:
-        return "" if self.carrier is None else self.carrier.address
-
     def memory_for(self, peer: int) -> list[int]:
-        fds = self.shared.offer(peer) if self._mesh.link_of(peer) else []
-        self._connect_mailbox(peer)
-        return fds
+        return self.shared.offer(peer) if self._mesh.link_of(peer) else []
 
     def met(self, peer: int, carrier_address: str, fds: list[int]) -> None:
         if fds and self._mesh.link_of(peer):
             self.shared.accept(peer, fds[0])
-            self._connect_mailbox(peer)
         if carrier_address and self.carrier is not None:
             self.carrier.met(peer, carrier_address)
 
     def protect(self, sock: socket.socket, ciphers: Ciphers) -> encryption.Socket:
         return encryption.protect(sock, ciphers, self._settings.trusts_network)
-
-    def _connect_mailbox(self, peer: int) -> None:
-        outbox = self.shared.outboxes.get(peer)
-        inbox = self.shared.inboxes.get(peer)
-        if outbox is not None and inbox is not None:
-            self._sockets.mailboxes.connect(peer, outbox.mailbox, inbox.mailbox)
 
     # Sending.
 
@@ -121,9 +104,9 @@ class DirectBackend(Backend):
         if link is None:
             return
         carried_from = self._carried_from.get(peer, NEVER)
-        if carried_from == 0 and not parts and self.carrier is not None:
-            if self.carrier.add_to_batch(peer, head, more):
-                return
+        if carried_from == 0 and self.carrier is not None:
+            self.carrier.send(peer, head, parts, more=more)
+            return
         frame = self._route(link, head, parts, carried_from)
         if frame is not None:
             self._sockets.write(link, frame, more and not parts)
@@ -145,8 +128,7 @@ class DirectBackend(Backend):
         if self.carrier is not None and type(route) is Response:
             self.carrier.respond(peer, route, head, parts)
         elif self.carrier is not None and route is BATCHED:
-            if parts or not self.carrier.add_to_batch(peer, head, more):
-                self.carrier.send(peer, head, parts, is_reply=True)
+            self.carrier.send(peer, head, parts, is_reply=True, more=more)
         elif peer == OBSERVER:
             route.write(wire.bare(head))
         else:
@@ -191,14 +173,14 @@ class DirectBackend(Backend):
         if route is CARRIED and self.carrier is not None:
             self.carrier.send(link.peer, head, parts, is_reply)
         else:
-            self._sockets.send_bulk(link, head, parts, deadline)
+            self._mesh.connection(link, BULK).send(head, parts, deadline)
         return None
 
     def flush(self) -> None:
         self._sockets.flush()
 
     def poll(self, expect_more: bool = False) -> None:
-        self._poller.poll(expect_more)
+        self._sockets.poll(expect_more)
 
     def wake(self) -> None:
         self._poller.wake()
@@ -233,7 +215,6 @@ class DirectBackend(Backend):
     def disown(self) -> None:
         self._mesh.disown()
         self._poller.close()
-        self._sockets.mailboxes.disown()
         self.shared.disown()
         if self.carrier is not None:
-            self.carrier.disown()
+            self.carrier.endpoint.disown()

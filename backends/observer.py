@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import socket
 
-from .base import OBSERVER, Contact
+from .base import OBSERVER, Contact, Settings
 from .datapath import wire
+from .datapath.connection import READ_BYTES
 from .datapath.encryption import Socket, protect
-from .datapath.wire import PREFIX
 from .net import handshake, network
-from .net.errors import ProtocolError
 from .net.handshake import Dialling, Hello
-
-_READ_BYTES = 1 << 16
 
 
 def _receive(sock: Socket, size: int) -> bytes:
@@ -33,23 +30,17 @@ def _round_trip(sock: socket.socket, message: bytes) -> bytes:
     return handshake.unpack(data)
 
 
-def _send_frame(sock: Socket, head: bytes) -> None:
+def _request(sock: Socket, head: bytes) -> bytes:
     unsent = wire.bare(head)
     while unsent:
         with contextlib.suppress(BlockingIOError):
             unsent = unsent[sock.send(unsent) :]
-
-
-def _receive_frame(sock: Socket) -> bytes:
-    data = bytearray()
-    while len(data) < PREFIX.size:
-        data += _receive(sock, _READ_BYTES)
-    size, rest = PREFIX.unpack_from(data)
-    if rest or size > wire.MAX_HEAD_BYTES:
-        raise ProtocolError("the worker's answer is malformed")
-    while len(data) < PREFIX.size + size:
-        data += _receive(sock, _READ_BYTES)
-    return bytes(data[PREFIX.size : PREFIX.size + size])
+    splitter = wire.Splitter(Settings())
+    frames: list[wire.RawFrame] = []
+    while not frames:
+        frames = splitter.feed(_receive(sock, READ_BYTES))
+    reply, _ = frames[0]
+    return reply
 
 
 def ask(
@@ -61,7 +52,4 @@ def ask(
         state = Dialling(secret, Hello(job, OBSERVER, "", peer, contact.incarnation, handshake.PROBE, trusts_network))
         confirmation = state.confirm(_round_trip(sock, state.greet()))
         state.conclude(_round_trip(sock, confirmation))
-        assert state.ciphers is not None
-        protected = protect(sock, state.ciphers, trusts_network)
-        _send_frame(protected, head)
-        return _receive_frame(protected)
+        return _request(protect(sock, state.ciphers, trusts_network), head)

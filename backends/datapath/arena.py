@@ -17,7 +17,7 @@ import mmap
 import operator
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from . import compiled
@@ -35,10 +35,6 @@ _MAP_NORESERVE = 0x4000
 _MAP_POPULATE = 0x8000
 _MADV_POPULATE_WRITE = 23
 _MFD_CLOEXEC = 1
-_MFD_ALLOW_SEALING = 2
-_F_ADD_SEALS = 1033
-_F_GET_SEALS = 1034
-_F_SEAL_SHRINK = 2
 _COPY_ON_WRITE = mmap.MAP_PRIVATE | _MAP_NORESERVE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -70,29 +66,37 @@ def _checked(result: int) -> int:
 
 
 def new_memfd(name: str) -> int:
-    fd = _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    fd = _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
     os.fchmod(fd, 0o600)
     return fd
 
 
-def create() -> int:
-    import fcntl
-
+@contextlib.contextmanager
+def create() -> Iterator[int]:
+    """The descriptor of a new arena, for the length of the block."""
     fd = new_memfd("farcall")
     try:
         os.ftruncate(fd, ARENA_BYTES)
-        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
         os.posix_fallocate(fd, 0, FIRST_BLOCK)
-    except OSError:
+        yield fd
+    finally:
         os.close(fd)
-        raise
-    return fd
 
 
-def is_arena(fd: int) -> bool:
-    import fcntl
+class ArenaEnd:
+    """A mapping of a whole arena, with a descriptor of its own."""
 
-    return os.fstat(fd).st_size == ARENA_BYTES and bool(fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK)
+    def __init__(self, fd: int) -> None:
+        self._mapping = map_shared(fd)
+        self._memory = memoryview(self._mapping)
+        self.mailbox = self._memory[MAILBOX]
+        self.fd = os.dup(fd)
+
+    def disown(self) -> None:
+        fd = self.fd
+        self.fd = -1  # First, or a child that is forked just now could close the descriptor again.
+        if fd >= 0:
+            os.close(fd)
 
 
 def block_sizes(sizes: Sequence[int]) -> list[int]:
@@ -147,9 +151,9 @@ def make_private(mapping: mmap.mmap, fd: int, offset: int) -> bool:
 @functools.cache
 def can_make_private() -> bool:
     """A sandbox that imitates Linux may not copy the pages, so this tries it once."""
-    with open(create(), "r+b", buffering=0) as file, map_shared(file.fileno(), 0, GRANULE) as mapping:
-        is_private = make_private(mapping, file.fileno(), 0)
-        file.write(b"\1")
+    with create() as fd, map_shared(fd, 0, GRANULE) as mapping:
+        is_private = make_private(mapping, fd, 0)
+        os.write(fd, b"\1")
         return is_private and not mapping[0]
 
 

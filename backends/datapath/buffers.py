@@ -9,7 +9,7 @@ import mmap
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -148,7 +148,7 @@ class BufferPool:
     """It has no lock, since destructors use it too. A buffer belongs to the thread that pops it from a deque."""
 
     def __init__(self, on_use: Callable[[], None] = lambda: None) -> None:
-        self._on_use = on_use
+        self.on_use = on_use  # Says that there will be memory to trim.
         self._has_gathered = False
         self._lent: dict[int, _Lease] = {}
         self._returned: deque[_Lease] = deque()
@@ -161,12 +161,23 @@ class BufferPool:
     def copies(self, parts: Sequence[memoryview]) -> list[memoryview]:
         return self._for_each(parts, sum(map(len, parts)), self._copy)
 
-    def gather(self, memory: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
-        """Copies of these stretches of the memory."""
+    def gather(
+        self, memory: memoryview, starts: Sequence[int], sizes: Sequence[int], kept: Mapping[int, Any]
+    ) -> list[Any]:
+        """A frame's parts. Those that need no copy are in `kept`, by rising index, and the rest are copied out."""
+        if kept:
+            starts = [start for index, start in enumerate(starts) if index not in kept]
+            sizes = [size for index, size in enumerate(sizes) if index not in kept]
+        parts = self._copy_out(memory, starts, sizes) if sizes else []
+        for index, part in kept.items():
+            parts.insert(index, part)
+        return parts
+
+    def _copy_out(self, memory: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
         if max(sizes) < LARGE_PART and sum(sizes) < _HEADROOM_CHECKED_FROM:
             if not self._has_gathered:
                 self._has_gathered = True
-                self._on_use()
+                self.on_use()
             try:
                 return _gather_small(memory, starts, sizes)
             except MemoryError:
@@ -211,7 +222,7 @@ class BufferPool:
             lease = _Lease(array, self._returned.append)
             lease.mapping = mapping
             self._lent[id(lease)] = lease
-            self._on_use()
+            self.on_use()
         return array.data
 
     def _collect(self) -> None:

@@ -15,7 +15,6 @@ from typing import Final
 from farcall.backends import interrupts, timing
 from farcall.backends.base import SendError, Settings
 from farcall.backends.interrupts import CriticalSection
-from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.handshake import BULK
 from farcall.backends.net.poller import Poller
 from farcall.backends.wakeup import Wakeup
@@ -82,7 +81,7 @@ class BulkConnection(ByteStream):
         limits: Settings,
         poller: Poller,
         pool: BufferPool,
-        deliver: Callable[[BulkConnection, BulkFrame], None],
+        deliver: Callable[[BulkFrame], None],
         on_broken: Callable[[str], None],
     ) -> None:
         super().__init__(BULK, poller, on_broken)
@@ -129,18 +128,16 @@ class BulkConnection(ByteStream):
     def _copy_aside(self, transfer: _Transfer) -> None:
         """The writing goes on meanwhile. A copy has the length of its part, so that the offset holds for both."""
         with CriticalSection(self.lock):
-            first = max(transfer.index, 1)
+            first = transfer.index
+            start = transfer.offset
             parts = transfer.buffers[first:]
         copies = self._pool.take([len(part) for part in parts])
-        for index in range(first, first + len(parts)):
-            with CriticalSection(self.lock):
-                is_needed = index >= transfer.index and not transfer.is_taken()
-                start = transfer.offset if index == transfer.index else 0
-            if is_needed:
-                copy_into(copies[index - first], start, parts[index - first][start:])
-            with CriticalSection(self.lock):  # This also waits for a write that still reads the sender's memory.
-                if transfer.index <= index < len(transfer.buffers):
-                    transfer.buffers[index] = copies[index - first]
+        for copy, part in zip(copies, parts, strict=True):
+            copy_into(copy, start, part[start:])
+            start = 0
+        with CriticalSection(self.lock):  # This also waits for a write that still reads the sender's memory.
+            if not transfer.is_taken():
+                transfer.buffers[transfer.index :] = copies[transfer.index - first :]
 
     def _void_unless_taken(self, transfer: _Transfer) -> bool:
         with CriticalSection(self.lock):
@@ -156,31 +153,19 @@ class BulkConnection(ByteStream):
         while self._queue:
             self._queue.popleft().drop()
 
-    def _read_from(self, sock: Socket) -> bool:
+    def _read_from(self, sock: Socket) -> None:
+        reader = self._reader
+        assert reader is not None
         reads = 0
         # No event announces the bytes that an encrypted socket has decrypted and still holds.
         while reads < _READS_AT_ONCE or (isinstance(sock, EncryptedSocket) and sock.pending()):
             reads += 1
-            reader = self._reader
-            if reader is None:
-                return False
-            try:
-                count = sock.recvmsg_into(reader.targets())[0]
-                frame = reader.filled(count) if count else None
-            except BlockingIOError:
-                return False
-            except OSError as error:
-                self._give_up(f"its connection failed ({error.strerror})")
-                return False
-            except (ProtocolError, MemoryError) as error:
-                self._give_up(unreadable(error))
-                return False
+            count = sock.recvmsg_into(reader.targets())[0]
             if not count:
-                self._give_up("its connection closed")
-                return False
+                raise EOFError
+            frame = reader.filled(count)
             if frame is not None:
-                self._deliver(self, frame)
-        return True
+                self._deliver(frame)
 
     def close(self) -> None:
         super().close()

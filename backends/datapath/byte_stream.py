@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Final
 
 from farcall.backends.interrupts import CriticalSection
+from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.poller import READ, WRITE, Poller
 
 from .encryption import Socket
@@ -40,8 +41,8 @@ class ByteStream:
     def _drop_queued(self) -> None:
         raise NotImplementedError
 
-    def _read_from(self, sock: Socket) -> bool:
-        """Read, and deliver the frames that this completes. Returns whether there may be more."""
+    def _read_from(self, sock: Socket) -> None:
+        """Read, and deliver the frames that this completes. Raises EOFError if the peer has closed."""
         raise NotImplementedError
 
     def attach(self, sock: Socket) -> None:
@@ -82,12 +83,24 @@ class ByteStream:
             self._read()
 
     def _read(self) -> bool:
+        """Returns whether there may be more."""
         sock = self.sock
-        return sock is not None and self._is_readable and not self.is_closed and self._read_from(sock)
-
-    def _give_up(self, reason: str) -> None:
+        if sock is None or self.is_closed or not self._is_readable:
+            return False
+        try:
+            self._read_from(sock)
+            return True
+        except BlockingIOError:
+            return False
+        except EOFError:
+            reason = "its connection closed"
+        except OSError as error:
+            reason = f"its connection failed ({error.strerror})"
+        except (ProtocolError, MemoryError) as error:
+            reason = unreadable(error)
         self._is_readable = False
         self._on_broken(reason)
+        return False
 
     def read_the_rest(self) -> None:
         for _ in range(_LAST_READS):

@@ -10,7 +10,6 @@ from typing import Final
 
 from farcall.backends import timing
 from farcall.backends.interrupts import CriticalSection
-from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.poller import Poller
 
 from .byte_stream import ByteStream
@@ -75,25 +74,17 @@ class Connection(ByteStream):
     def _drop_queued(self) -> None:
         self._queue.clear()
 
-    def _read_from(self, sock: Socket) -> bool:
+    def _read_from(self, sock: Socket) -> None:
+        frames = self._receive(sock)
+        if frames:
+            self._deliver(self, frames)
+
+    def _receive(self, sock: Socket) -> list[RawFrame]:
         try:
             data = sock.recv(READ_BYTES)
-        except BlockingIOError:
-            return False
         except MemoryError:  # Nothing was read, and the program may yet free some.
             time.sleep(timing.READ_AFTER_SHORTAGE)
-            return False
-        except OSError as error:
-            self._give_up(f"its connection failed ({error.strerror})")
-            return False
+            raise BlockingIOError from None
         if not data:
-            self._give_up("its connection closed")
-            return False
-        try:
-            frames = self._splitter.feed(data)
-            if frames:
-                self._deliver(self, frames)
-        except (ProtocolError, MemoryError) as error:
-            self._give_up(unreadable(error))
-            return False
-        return True
+            raise EOFError
+        return self._splitter.feed(data)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import mmap
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -38,18 +37,13 @@ class _KeptBlock(NamedTuple):
     mapping: weakref.ref[mmap.mmap]
 
 
-class ArenaInbox:
+class ArenaInbox(arena.ArenaEnd):
     lock = threading.RLock()  # Guards the kept blocks of all inboxes, and is held across a fork.
 
     def __init__(self, fd: int, pool: BufferPool) -> None:
-        if not arena.is_arena(fd):
-            raise OSError("not a farcall arena")
         self._pool = pool
         self._can_keep = arena.can_make_private()
-        self._mapping = arena.map_shared(fd)
-        self._memory = memoryview(self._mapping)
-        self.mailbox = self._memory[arena.MAILBOX]
-        self._fd = os.dup(fd)
+        super().__init__(fd)
         self._kept: dict[int, _KeptBlock] = {}  # By offset.
         self._warm: dict[int, mmap.mmap] = {}  # By offset. These are reused, since filling page tables is slow.
         self._warm_bytes = 0
@@ -62,39 +56,31 @@ class ArenaInbox:
         """A frame's parts, or None if the sender is gone. Whatever is raised, each block goes back once."""
         starts = locate(sizes, blocks)
         unkept = set(blocks)
-        kept: dict[int, memoryview] = {}
         try:
-            if max(sizes) >= LARGE_PART:
-                kept = self._keep_large_parts(sizes, blocks, unkept)
-                starts = [start for index, start in enumerate(starts) if index not in kept]
-                sizes = [size for index, size in enumerate(sizes) if index not in kept]
-            parts = self._pool.gather(self._memory, starts, sizes) if sizes else []
+            kept = self._keep_large_parts(sizes, blocks, unkept) if max(sizes) >= LARGE_PART else {}
+            parts = self._pool.gather(self._memory, starts, sizes, kept)
         finally:
             for block in unkept:
                 arena.store_release(self._memory, block // GRANULE, 0)
-        for index, view in kept.items():
-            parts.insert(index, view)
-        return None if self._fd < 0 else parts  # `close` may have emptied the arena during the copy.
+        return None if self.fd < 0 else parts  # `close` may have emptied the arena during the copy.
 
     @critical
     def _keep_large_parts(self, sizes: Sequence[int], blocks: Sequence[int], unkept: set[int]) -> dict[int, memoryview]:
         """The parts that need no copy, by index. Their blocks are removed from `unkept`."""
         kept: dict[int, memoryview] = {}
-        if self._fd < 0 or not self._can_keep or len(_made_private) >= _MOST_PRIVATE_BLOCKS:
+        if self.fd < 0 or not self._can_keep or len(_made_private) >= _MOST_PRIVATE_BLOCKS:
             return kept
         large = [index for index, size in enumerate(sizes) if size >= LARGE_PART]
         for index, block in zip(large, blocks, strict=False):
             if block & MAY_KEEP:
-                try:
-                    view = self._keep(block - MAY_KEEP, sizes[index])
-                except OSError:
-                    continue
-                unkept.remove(block)
-                kept[index] = view
+                with contextlib.suppress(OSError):
+                    kept[index] = self._keep(block - MAY_KEEP, sizes[index])
+                    unkept.remove(block)
         return kept
 
     def _keep(self, offset: int, size: int) -> memoryview:
         self._was_used = True
+        self._pool.on_use()
         mapping = self._warm.get(offset)
         if mapping is None or len(mapping) != size_class(size):
             mapping = self._map_afresh(offset, size_class(size))
@@ -106,7 +92,7 @@ class ArenaInbox:
     def _map_afresh(self, offset: int, size: int) -> mmap.mmap:
         if self._warm_bytes + size > ARENA_BYTES:
             self._drop_warm_mappings()
-        mapping = arena.map_shared(self._fd, offset, size)
+        mapping = arena.map_shared(self.fd, offset, size)
         self._warm[offset] = mapping
         self._warm_bytes += size
         return mapping
@@ -126,7 +112,7 @@ class ArenaInbox:
             if array is None or mapping is None:
                 continue
             self._warm.pop(offset, None)
-            if not arena.make_private(mapping, self._fd, offset):
+            if not arena.make_private(mapping, self.fd, offset):
                 self._leak(len(mapping))
                 continue
             arena.store_release(self._memory, offset // GRANULE, 0)
@@ -163,10 +149,7 @@ class ArenaInbox:
     def disown(self) -> None:
         _open_inboxes.discard(self)
         self._drop_warm_mappings()
-        fd = self._fd
-        self._fd = -1  # First, or a child that is forked just now could close the descriptor again.
-        if fd >= 0:
-            os.close(fd)
+        super().disown()
 
 
 def _mark_clearer(memory: memoryview, mark: int) -> Callable[[object], object]:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from farcall.backends import timing
 from farcall.backends.net.errors import ProtocolError
-from farcall.backends.net.poller import Rings
 from farcall.backends.net.spinner import Spinner
 
 from . import compiled
@@ -23,16 +22,16 @@ if TYPE_CHECKING:
     from .compiled._extension import Mailbox
 
 
-class Mailboxes(Rings):
+class Mailboxes:
     """Only the polling thread changes the tables, and reads the rings."""
 
     def __init__(
-        self, deliver: Callable[[int, list[RawFrame]], None], on_unreadable: Callable[[int, Exception], None]
+        self, deliver: Callable[[int, None, list[RawFrame]], None], on_unreadable: Callable[[int, Exception], None]
     ) -> None:
         self._deliver = deliver
         self._on_unreadable = on_unreadable
         self.by_peer: dict[int, Mailbox] = {}
-        self._open: dict[Mailbox, int] = {}  # Those whose rings are open, and their peers.
+        self.open_rings: dict[Mailbox, int] = {}  # With their peers.
 
     def connect(self, peer: int, outgoing: memoryview, incoming: memoryview) -> None:
         if peer not in self.by_peer and not compiled.absence:
@@ -42,31 +41,30 @@ class Mailboxes(Rings):
 
     def heard_from(self, peer: int) -> None:
         box = self.by_peer.get(peer)
-        if box is not None and box not in self._open:
-            self._open[box] = peer
+        if box is not None and box not in self.open_rings:
+            self.open_rings[box] = peer
             box.open()
 
-    def is_any_open(self) -> bool:
-        return bool(self._open)
-
     def wait(self, fd: int, spinner: Spinner | None) -> bool:
+        """Spin until a ring has a frame or the descriptor is readable. Returns whether it is readable."""
         allowance = 0.0 if spinner is None else spinner.allowance
-        is_readable, has_missed = compiled.extension.await_mail(self._open, fd, allowance, timing.DISPLACED)
+        is_readable, has_missed = compiled.extension.await_mail(self.open_rings, fd, allowance, timing.DISPLACED)
         if spinner is not None:
             spinner.record(has_missed)
         return is_readable
 
     def collect(self) -> bool:
+        """Deliver what is in the rings. Returns whether there was anything."""
         has_found = False
-        for box, peer in self._open.copy().items():
+        for box, peer in self.open_rings.copy().items():
             try:
                 frames = self._take(box)
                 if frames:
                     has_found = True
-                    self._deliver(peer, frames)
+                    self._deliver(peer, None, frames)
             except (ProtocolError, MemoryError) as error:
                 box.close()
-                self._open.pop(box, None)
+                self.open_rings.pop(box, None)
                 self._on_unreadable(peer, error)
         return has_found
 
@@ -78,21 +76,22 @@ class Mailboxes(Rings):
             return []
 
     def shut(self) -> bool:
-        for box in list(self._open):
+        """Returns True if a frame came first, and the polling thread must not sleep."""
+        for box in list(self.open_rings):
             if box.shut():
                 box.open()
                 return True
-            del self._open[box]
+            del self.open_rings[box]
         return False
 
     def release(self, peer: int) -> None:
         box = self.by_peer.pop(peer, None)
         if box is not None:
             box.close()
-            self._open.pop(box, None)
+            self.open_rings.pop(box, None)
 
     def disown(self) -> None:
         for box in self.by_peer.values():
             box.disown()
         self.by_peer.clear()
-        self._open.clear()
+        self.open_rings.clear()

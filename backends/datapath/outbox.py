@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -44,26 +43,16 @@ class Budget:
     def used(self) -> int:
         return sum([each.used for each in self.outboxes])
 
-    @property
-    def keepable(self) -> int:
-        return sum([each.keepable for each in self.outboxes])
 
-
-class ArenaOutbox:
+class ArenaOutbox(arena.ArenaEnd):
     def __init__(self, budget: Budget) -> None:
+        with arena.create() as fd:
+            super().__init__(fd)
         self._budget = budget
         self.lock = budget.lock
         self._by_size: dict[int, list[_ArenaBlock]] = {}
         self.used = 0
         self.keepable = 0  # The bytes of the blocks that the receiver may keep.
-        self.fd = arena.create()
-        try:
-            self._mapping = arena.map_shared(self.fd)
-        except OSError:
-            os.close(self.fd)
-            raise
-        self._memory = memoryview(self._mapping)
-        self.mailbox = self._memory[arena.MAILBOX]
         budget.outboxes.append(self)
 
     def is_accepted(self) -> bool:
@@ -109,10 +98,8 @@ class ArenaOutbox:
             memory[block.mark] = 1
 
     def _has_room_to_keep(self, size: int) -> bool:
-        return (
-            self.keepable + size <= ARENA_BYTES * _KEPT_SHARE
-            and self._budget.keepable + size <= PROCESS_BYTES * _KEPT_SHARE
-        )
+        of_process = sum([each.keepable for each in self._budget.outboxes])
+        return self.keepable + size <= ARENA_BYTES * _KEPT_SHARE and of_process + size <= PROCESS_BYTES * _KEPT_SHARE
 
     def _blocks(self) -> list[_ArenaBlock]:
         return [block for blocks in self._by_size.values() for block in blocks]
@@ -167,9 +154,3 @@ class ArenaOutbox:
         self._free_blocks(float("inf"))
         self._budget.outboxes.remove(self)
         self.disown()
-
-    def disown(self) -> None:
-        fd = self.fd
-        self.fd = -1  # First, or a child that is forked just now could close the descriptor again.
-        if fd >= 0:
-            os.close(fd)

@@ -14,7 +14,7 @@ from time import monotonic
 from farcall.backends.locks import locked
 
 from . import arena
-from .buffers import LARGE_PART, has_room_for, scatter, size_class
+from .buffers import LARGE_PART, has_room_for, scatter
 from .segment_reader import SegmentReader
 from .segments import STAMP_BYTES, Layout, PageLocks, Pages, SegmentLocation
 
@@ -54,7 +54,7 @@ class SharedSegment:
     def write(self, parts: Sequence[memoryview]) -> SegmentLocation:
         sizes = [len(part) for part in parts]
         layout = Layout(sizes)
-        self._filled = [*layout.large.values(), Pages(layout.small_from, self.size - layout.small_from)]
+        self._filled = [*layout.large.values(), layout.rest]
         scatter(memoryview(self._memory), layout.starts, parts)
         stamp = os.urandom(STAMP_BYTES)
         self._memory[:STAMP_BYTES] = stamp
@@ -93,7 +93,7 @@ class SegmentPool:
     @locked
     def take(self, part_sizes: Sequence[int]) -> SharedSegment | None:
         """One that was used before if possible, since fresh memory is slow. None if there can be none."""
-        size = size_class(Layout(part_sizes).end)
+        size = Layout(part_sizes).size
         candidates = [each for each in self._retired.copy() if each.size == size and not each.has_holes]
         for segment in reversed(candidates[-_MAX_TRIED:]):  # Newest first, so that a surplus grows old and is freed.
             if segment.withdraw():
@@ -150,6 +150,6 @@ def _is_supported() -> bool:
     """Sandboxes that imitate Linux need not keep a lock for a mapping."""
     if sys.platform != "linux" or not arena.available():
         return False
-    segment = SharedSegment(_SegmentFile(), 2 * LARGE_PART)
+    segment = SharedSegment(_SegmentFile(), Layout([LARGE_PART]).size)
     parts = SegmentReader().read(segment.write([memoryview(bytearray(LARGE_PART))]))
     return parts is not None and not segment.withdraw()

@@ -66,18 +66,15 @@ class _SegmentView:
             return None
         sizes = location.part_sizes
         layout = Layout(sizes)
-        parts = {}
+        kept = {}
         for index, pages in layout.large.items():
             array = np.frombuffer(self._mapping, np.uint8, sizes[index], pages.start)
             self.lent[pages] = weakref.ref(array)
-            parts[index] = array.data
-        if layout.small:
-            starts = [layout.starts[index] for index in layout.small]
-            copies = BufferPool().gather(memoryview(self._mapping), starts, [sizes[index] for index in layout.small])
-            parts.update(zip(layout.small, copies, strict=True))
-        self._locks.unlock(Pages(layout.small_from, location.size - layout.small_from))
+            kept[index] = array.data
+        parts = BufferPool().gather(memoryview(self._mapping), layout.starts, sizes, kept)
+        self._locks.unlock(layout.rest)
         self._locks.unlock(Pages(0, mmap.PAGESIZE))
-        return [parts[index] for index in range(len(sizes))]
+        return parts
 
     def _may_be_written(self) -> bool:
         """A page that was written is this process's own, and would hide the segment's."""

@@ -17,9 +17,11 @@ import mmap
 import os
 import struct
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-from .buffers import LARGE_PART
+from . import arena
+from .buffers import LARGE_PART, size_class
 
 STAMP_BYTES = 16
 # These are Linux's values, which a Python that was built against an old libc lacks.
@@ -48,22 +50,16 @@ class SegmentLocation(NamedTuple):
 
 
 class Layout:
-    """After the stamp come the large parts, on pages of their own, and then the small ones."""
+    """After the stamp come the same blocks as in an arena, each on pages of its own."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.starts = [0] * len(sizes)
-        self.large: dict[int, Pages] = {}  # By the part's index.
-        self.end = mmap.PAGESIZE
-        for index, size in enumerate(sizes):
-            if size >= LARGE_PART:
-                self.starts[index] = self.end
-                self.large[index] = Pages(self.end, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
-                self.end += self.large[index].size
-        self.small_from = self.end
-        self.small = [index for index in range(len(sizes)) if index not in self.large]
-        for index in self.small:
-            self.starts[index] = self.end
-            self.end += sizes[index]
+        lengths = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in arena.block_sizes(sizes)]
+        bounds = list(accumulate(lengths, initial=mmap.PAGESIZE))
+        large = [index for index, size in enumerate(sizes) if size >= LARGE_PART]
+        self.size = size_class(bounds[-1])
+        self.starts = arena.starts_of(sizes, bounds[:-1])
+        self.large = dict(zip(large, map(Pages, bounds, lengths), strict=False))  # By the part's index.
+        self.rest = Pages(bounds[len(large)], self.size - bounds[len(large)])  # The small parts, and unused pages.
 
 
 class PageLocks:

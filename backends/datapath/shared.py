@@ -1,4 +1,4 @@
-"""A worker's shared memory: an outbox and an inbox for each peer on its host."""
+"""A worker's shared memory: an outbox and an inbox for each peer on its host, with the mailbox in them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 from . import arena
 from .buffers import BufferPool
 from .inbox import ArenaInbox
+from .mailboxes import Mailboxes
 from .outbox import ArenaOutbox, Budget
 
 
@@ -15,8 +16,9 @@ class SharedMemory:
     another connection, and meanwhile its frames take the sockets.
     """
 
-    def __init__(self, pool: BufferPool) -> None:
+    def __init__(self, pool: BufferPool, mailboxes: Mailboxes) -> None:
         self._pool = pool
+        self._mailboxes = mailboxes
         self.budget = Budget()
         self.outboxes: dict[int, ArenaOutbox] = {}
         self.inboxes: dict[int, ArenaInbox] = {}
@@ -25,6 +27,7 @@ class SharedMemory:
         if peer not in self.outboxes and arena.available():
             with contextlib.suppress(OSError):
                 self.outboxes[peer] = ArenaOutbox(self.budget)
+        self._connect_mailbox(peer)
         outbox = self.outboxes.get(peer)
         return [] if outbox is None or outbox.is_accepted() else [outbox.fd]
 
@@ -32,6 +35,11 @@ class SharedMemory:
         if peer not in self.inboxes and arena.available():
             with contextlib.suppress(OSError):
                 self.inboxes[peer] = ArenaInbox(fd, self._pool)
+        self._connect_mailbox(peer)
+
+    def _connect_mailbox(self, peer: int) -> None:
+        if peer in self.outboxes and peer in self.inboxes:
+            self._mailboxes.connect(peer, self.outboxes[peer].mailbox, self.inboxes[peer].mailbox)
 
     def trim(self) -> bool:
         """Returns whether there may be more to do later."""
@@ -40,12 +48,14 @@ class SharedMemory:
         return any(has_more)
 
     def release(self, peer: int) -> None:
+        self._mailboxes.release(peer)
         for end in (self.outboxes.pop(peer, None), self.inboxes.pop(peer, None)):
             if end is not None:
                 end.close()
 
     def disown(self) -> None:
         """A child that kept the mappings would keep the memory after both workers had gone."""
+        self._mailboxes.disown()
         for ends in (self.outboxes, self.inboxes):
             for end in ends.values():
                 end.disown()

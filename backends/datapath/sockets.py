@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Final
 
 from farcall.backends import interrupts, timing
 from farcall.backends.base import Frame, Identity, Receiver, Settings
@@ -14,7 +13,7 @@ from farcall.backends.net.connector import Offers
 from farcall.backends.net.errors import ProtocolError, unreadable
 from farcall.backends.net.handshake import BULK, MAIN, SYNC
 from farcall.backends.net.mesh import Channel, Mesh, PeerLink
-from farcall.backends.net.poller import Poller
+from farcall.backends.net.poller import Poller, Ready
 from farcall.backends.net.spinner import Spinner
 
 from . import wire
@@ -26,34 +25,25 @@ from .shared import SharedMemory
 from .sync_connection import SyncConnection
 from .wire import BulkFrame, RawFrame, Splitter
 
-SYNC_CONNECTIONS_A_PEER: Final = 4
-
 
 class Sockets:
     def __init__(
-        self,
-        settings: Settings,
-        poller: Poller,
-        pool: BufferPool,
-        shared: SharedMemory,
-        offers: Offers,
-        on_released: Callable[[int], None],
-        on_shared_read: Callable[[], None],
+        self, settings: Settings, poller: Poller, pool: BufferPool, offers: Offers, on_released: Callable[[int], None]
     ) -> None:
         self._settings = settings
         self._poller = poller
         self._pool = pool
-        self._shared = shared
-        self._on_shared_read = on_shared_read
         self._held_back: dict[Connection, None] = {}
         self._spinner = Spinner()  # For the threads that wait at reply slots.
-        self.mailboxes = Mailboxes(self._deliver_from_ring, self._on_unreadable)
-        poller.watch_rings(self.mailboxes)
-        self.mesh = Mesh(settings, poller, offers, self._new_channel, self._on_lost, on_released, self._on_denied)
+        self._polling_spinner = Spinner()
+        self._is_expecting = False
+        self.mailboxes = Mailboxes(self._deliver, self._on_unreadable)
+        self.shared = SharedMemory(pool, self.mailboxes)
+        self.mesh = Mesh(settings, poller, offers, self._new_channel, self.mailboxes.collect, on_released)
 
     def start(self, identity: Identity, receiver: Receiver) -> None:
         self._receiver = receiver
-        self.mesh.start(identity)
+        self.mesh.start(identity, receiver)
 
     def _new_channel(self, link: PeerLink, role: str, is_dialled: bool, on_broken: Callable[[str], None]) -> Channel:
         if role == BULK:
@@ -63,12 +53,6 @@ class Sockets:
         if role == SYNC and is_dialled:
             return SyncConnection(link.idle_connections, self._poller, Splitter(self._settings), deliver, on_broken)
         return Connection(role, self._poller, Splitter(self._settings), deliver, on_broken)
-
-    def _on_lost(self, peer: int, reason: str) -> None:
-        self._receiver.on_lost(peer, reason)
-
-    def _on_denied(self, reason: str) -> None:
-        self._receiver.on_denied(reason)
 
     def _on_unreadable(self, peer: int, error: Exception) -> None:
         self.mesh.report(peer, unreadable(error))
@@ -117,9 +101,6 @@ class Sockets:
                     self._held_back.pop(connection, None)
                     connection.flush()
 
-    def send_bulk(self, link: PeerLink, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
-        self.mesh.connection(link, BULK).send(head, parts, deadline)
-
     def round_trip(self, link: PeerLink, request: bytes, deadline: float) -> Frame | None:
         """Send a small request, and return its reply if this thread can read that in time."""
         # Not every signal ends this wait, so a slow reply is left to the polling thread.
@@ -144,7 +125,7 @@ class Sockets:
             connection: SyncConnection = link.idle_connections.pop()
         except IndexError:
             self.mesh.connection(link, MAIN)
-            self.mesh.dial_another(link, SYNC, SYNC_CONNECTIONS_A_PEER)
+            self.mesh.dial_sync_connection(link)
             self.write(link, request, False)
             return None
         return connection.round_trip(request, deadline)
@@ -161,8 +142,21 @@ class Sockets:
 
     # Receiving.
 
-    def _deliver_from_ring(self, peer: int, frames: list[RawFrame]) -> None:
-        self._deliver(peer, None, frames)
+    def poll(self, expect_more: bool) -> None:
+        may_spin = expect_more or self._is_expecting
+        selector = self._poller.selector
+        ready: Ready = []
+        has_mail = False
+        if self.mailboxes.open_rings:
+            if self.mailboxes.wait(selector.fileno(), self._polling_spinner if may_spin else None):
+                ready = selector.poll(0)
+            # Before the sockets are read, since what lies in a ring was sent earlier.
+            has_mail = self.mailboxes.collect() or (not ready and self.mailboxes.shut())
+        elif may_spin:
+            ready = self._polling_spinner.spin(selector.poll) or []
+        has_found = has_mail or bool(ready)
+        self._is_expecting = expect_more and has_found  # Once more, since this may only be bookkeeping.
+        self._poller.handle(ready if has_found else self._poller.wait())
 
     def _deliver_from_socket(self, peer: int, connection: Connection, frames: list[RawFrame]) -> None:
         self.mailboxes.heard_from(peer)
@@ -184,19 +178,18 @@ class Sockets:
         try:
             if not table.blocks:
                 return head, self._pool.copies(wire.split(table.inline, table.sizes))
-            inbox = self._shared.inboxes.get(peer)
+            inbox = self.shared.inboxes.get(peer)
             if inbox is None:
                 raise ProtocolError("a frame points to shared memory that was never offered")
-            self._on_shared_read()
             parts = inbox.take(table.sizes, table.blocks)
         except NoMemoryError:
             self._poller.soon(partial(self._receiver.on_no_memory, peer, head, sum(table.sizes), route))
             return None
         return None if parts is None else (head, parts)
 
-    def _deliver_bulk(self, peer: int, connection: BulkConnection, frame: BulkFrame) -> None:
+    def _deliver_bulk(self, peer: int, frame: BulkFrame) -> None:
         head, parts = frame
         if isinstance(parts, NoMemoryError):
-            self._receiver.on_no_memory(peer, head, parts.size, connection)
+            self._receiver.on_no_memory(peer, head, parts.size, None)
         else:
-            self._receiver.on_frame(peer, head, parts, connection)
+            self._receiver.on_frame(peer, head, parts, None)

@@ -12,7 +12,7 @@ from farcall.backends.net.handshake import SYNC
 from farcall.backends.net.poller import READ, Poller
 from farcall.backends.net.spinner import Spinner
 
-from .connection import READ_BYTES, Connection
+from .connection import Connection
 from .encryption import Socket
 from .wire import RawFrame, Splitter
 
@@ -64,14 +64,11 @@ class SyncConnection(Connection):
         while is_readable or self._wait(deadline):
             is_readable = False
             try:
-                data = sock.recv(READ_BYTES)
+                frames = self._receive(sock)
             except BlockingIOError:  # An encrypted socket has nothing to give until a record is whole.
                 continue
-            except (OSError, MemoryError):
+            except (OSError, EOFError):
                 return None
-            if not data:
-                return None
-            frames = self._splitter.feed(data)
             if frames:
                 return frames[0]
         return None

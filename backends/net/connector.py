@@ -7,12 +7,12 @@ import errno
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, Protocol
 
 from farcall.backends import timing
-from farcall.backends.base import Contact, Identity, Settings
+from farcall.backends.base import Contact, Identity, Receiver, Settings
 
 from . import handshake, network
 from .errors import DeniedError, ProtocolError, RefusedError
@@ -29,14 +29,14 @@ _DIAL_ATTEMPTS = 8
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
 # These may be a shortage of ports or a slow name server, or else a network that is gone. So the wait is limited.
 _POSSIBLE_SHORTAGES = (errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
+# TensorPipe cannot wait for descriptors. So a pair's pipes open right after a handshake for which both had this many.
+_CARRIER_DESCRIPTORS = 16
 
 
 class Offers(Protocol):
     """What the two ends give each other in a handshake."""
 
-    spare_descriptors: int  # How many must be free for a handshake to begin, since what follows it needs them.
-
-    def carrier_address(self) -> str: ...
+    carrier_address: str  # Empty without a carrier.
 
     def memory_for(self, peer: int) -> list[int]:
         """The descriptors to offer a peer on this host."""
@@ -57,7 +57,6 @@ class Peers(Protocol):
         """Tie the uid to this incarnation. Returns False if it is another's."""
 
     def accepted(self, peer: int, role: str, sock: Socket) -> None: ...
-    def denied(self, reason: str) -> None: ...
 
 
 class _NewSocket:
@@ -66,7 +65,6 @@ class _NewSocket:
     def __init__(self, sock: socket.socket, on_failure: Callable[[Exception], None]) -> None:
         self.sock = sock
         self.on_failure = on_failure
-        self.data = b""
         self.fds: list[int] = []
 
     def send(self, message: bytes, fds: list[int]) -> None:
@@ -74,19 +72,19 @@ class _NewSocket:
         if (socket.send_fds(self.sock, [data], fds) if fds else self.sock.send(data)) != len(data):
             raise ProtocolError("the other end does not read")
 
-    def receive(self) -> bytes | None:
-        while handshake.missing(self.data):
+    def receive(self) -> Generator[int, None, bytes]:
+        data = b""
+        while handshake.missing(data):
             try:
-                chunk, fds, _, _ = socket.recv_fds(self.sock, handshake.missing(self.data), 0 if self.fds else 1)
+                chunk, fds, _, _ = socket.recv_fds(self.sock, handshake.missing(data), 0 if self.fds else 1)
             except BlockingIOError:
-                return None
+                yield READ
+                continue
             self.fds += fds
             if not chunk:
                 raise ConnectionResetError(errno.ECONNRESET, "closed during the handshake")
-            self.data += chunk
-        message = handshake.unpack(self.data)
-        self.data = b""
-        return message
+            data += chunk
+        return handshake.unpack(data)
 
     def close_fds(self) -> None:
         while self.fds:
@@ -94,6 +92,8 @@ class _NewSocket:
 
 
 class Connector:
+    """Each side of the handshake is a generator, which yields the event that its socket must wait for."""
+
     def __init__(self, settings: Settings, poller: Poller, offers: Offers, peers: Peers) -> None:
         self._settings = settings
         self._poller = poller
@@ -110,8 +110,9 @@ class Connector:
                 local = name
         self.contact = Contact(settings.advertised_host, self._listeners[0].getsockname()[1], local)
 
-    def start(self, identity: Identity) -> None:
+    def start(self, identity: Identity, receiver: Receiver) -> None:
         self._identity = identity
+        self._receiver = receiver
         for listener in self._listeners:
             listener.setblocking(False)
             self._listen(listener)
@@ -119,9 +120,15 @@ class Connector:
     def _listen(self, listener: socket.socket) -> None:
         self._poller.watch(listener, READ, partial(self._accept, listener))
 
+    def _check_descriptors(self) -> None:
+        """Raises OSError unless the carrier could open its pipes."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(_CARRIER_DESCRIPTORS if self._offers.carrier_address else 0):
+                stack.callback(os.close, os.dup(self._listeners[0].fileno()))
+
     def _accept(self, listener: socket.socket, events: int) -> None:
         try:
-            network.check_descriptors(listener, self._offers.spare_descriptors)
+            self._check_descriptors()
             sock, _ = listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return
@@ -140,27 +147,26 @@ class Connector:
         if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
             self._fail(next(iter(self._unauthenticated)), TimeoutError())
         self._poller.later(timing.HANDSHAKE, partial(self._fail, new, TimeoutError()))
-        self._on_message(new, partial(self._respond, new))
+        self._advance(new, self._as_listener(new))
 
-    def _respond(self, new: _NewSocket, message: bytes) -> None:
+    def _as_listener(self, new: _NewSocket) -> Iterator[int]:
         state = Listening(self._settings.secret)
+        greeting = yield from new.receive()
         try:
-            response = state.respond(message)
+            response = state.respond(greeting)
         except ProtocolError:
             new.send(handshake.KEYS_DIFFER, [])
             raise
         new.send(response, [])
-        self._on_message(new, partial(self._admit, new, state))
-
-    def _admit(self, new: _NewSocket, state: Listening, message: bytes) -> None:
-        hello = state.check(message)
+        confirmation = yield from new.receive()
+        hello = state.check(confirmation)
         refusal = self._refusal(new, hello)
         if refusal is not None:
             new.send(state.answer(refusal), [])
             raise RefusedError(refusal.refusal)
         network.tune(new.sock, self._settings.silence_timeout if hello.role == WATCH else None)
         self._offers.met(hello.dialler, hello.carrier_address, new.fds)
-        new.send(state.answer(Answer(self._offers.carrier_address())), self._offer(new, hello.dialler))
+        new.send(state.answer(Answer(self._offers.carrier_address)), self._offer(new, hello.dialler))
         self._peers.accepted(hello.dialler, hello.role, self._establish(new, state.ciphers))
 
     def _refusal(self, new: _NewSocket, hello: Hello) -> Answer | None:
@@ -206,14 +212,14 @@ class Connector:
                 self.dial(peer, contact, role, on_open, on_failure, attempt, address_index + 1)
             else:
                 if isinstance(error, DeniedError):
-                    self._peers.denied(f"the worker at {contact.host}:{contact.port} is alive, but {reason}")
+                    self._receiver.on_denied(f"the worker at {contact.host}:{contact.port} is alive, but {reason}")
                 on_failure(f"it cannot be reached at {contact.host}:{contact.port} ({reason})")
 
         if self._peers.is_dropped(peer):
             return
         sock = None
         try:
-            network.check_descriptors(self._listeners[0], self._offers.spare_descriptors)
+            self._check_descriptors()
             sock = network.connect_local(contact)
             if sock is None:
                 if self._settings.is_private:  # Anyone may have written a record, and its replies would be unpickled.
@@ -232,6 +238,15 @@ class Connector:
             return
         new = _NewSocket(sock, failed)
         self._in_handshake.add(new)
+        self._advance(new, self._as_dialler(new, peer, contact, role, on_open))
+
+    def _as_dialler(
+        self, new: _NewSocket, peer: int, contact: Contact, role: str, on_open: Callable[[Socket], None]
+    ) -> Iterator[int]:
+        yield WRITE
+        code = new.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
         hello = Hello(
             job=self._identity.job,
             dialler=self._identity.uid,
@@ -240,50 +255,30 @@ class Connector:
             listener_incarnation=contact.incarnation,
             role=role,
             trusts_network=self._settings.trusts_network,
-            carrier_address=self._offers.carrier_address(),
+            carrier_address=self._offers.carrier_address,
         )
-        self._on_ready(new, WRITE, partial(self._greet, new, Dialling(self._settings.secret, hello), on_open))
-
-    def _greet(self, new: _NewSocket, state: Dialling, on_open: Callable[[Socket], None]) -> None:
-        code = new.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, os.strerror(code))
+        state = Dialling(self._settings.secret, hello)
         new.send(state.greet(), [])
-        self._on_message(new, partial(self._confirm, new, state, on_open))
-
-    def _confirm(self, new: _NewSocket, state: Dialling, on_open: Callable[[Socket], None], message: bytes) -> None:
-        new.send(state.confirm(message), self._offer(new, state.hello.listener))
-        self._on_message(new, partial(self._conclude, new, state, on_open))
-
-    def _conclude(self, new: _NewSocket, state: Dialling, on_open: Callable[[Socket], None], message: bytes) -> None:
-        welcome = state.conclude(message)
-        self._offers.met(state.hello.listener, welcome.carrier_address, new.fds)
+        response = yield from new.receive()
+        new.send(state.confirm(response), self._offer(new, peer))
+        answer = yield from new.receive()
+        self._offers.met(peer, state.conclude(answer).carrier_address, new.fds)
         on_open(self._establish(new, state.ciphers))
 
-    def _establish(self, new: _NewSocket, ciphers: Ciphers | None) -> Socket:
-        assert ciphers is not None
+    def _establish(self, new: _NewSocket, ciphers: Ciphers) -> Socket:
         self._finish(new)
         return self._offers.protect(new.sock, ciphers)
 
     def _offer(self, new: _NewSocket, peer: int) -> list[int]:
         return self._offers.memory_for(peer) if new.sock.family == socket.AF_UNIX else []
 
-    def _on_message(self, new: _NewSocket, step: Callable[[bytes], None]) -> None:
-        def read() -> None:
-            message = new.receive()
-            if message is not None:
-                step(message)
-
-        self._on_ready(new, READ, read)
-
-    def _on_ready(self, new: _NewSocket, events: int, step: Callable[[], None]) -> None:
-        def guarded(_: int) -> None:
-            try:
-                step()
-            except (OSError, ProtocolError, RefusedError) as error:
-                self._fail(new, error)
-
-        self._poller.watch(new.sock, events, guarded)
+    def _advance(self, new: _NewSocket, steps: Iterator[int]) -> None:
+        try:
+            awaited = next(steps, None)
+            if awaited is not None:
+                self._poller.watch(new.sock, awaited, lambda _: self._advance(new, steps))
+        except (OSError, ProtocolError, RefusedError) as error:
+            self._fail(new, error)
 
     def _finish(self, new: _NewSocket) -> None:
         self._in_handshake.discard(new)

@@ -15,7 +15,6 @@ import json
 import struct
 from typing import Any, NamedTuple
 
-from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from farcall.backends.base import PROTOCOL_VERSION
@@ -81,13 +80,6 @@ def _begin(is_initiator: bool, secret: bytes) -> noise.Handshake:
     return noise.Handshake(is_initiator, psk, _PROLOGUE, X25519PrivateKey.generate())
 
 
-def _decrypt(ciphers: noise.Ciphers, message: bytes) -> bytes:
-    try:
-        return ciphers.receiving.decrypt(noise.nonce_of(0), message, None)
-    except InvalidTag as error:
-        raise ProtocolError("a handshake message failed authentication") from error
-
-
 def _fields(payload: bytes, types: list[type]) -> list[Any]:
     """In a job with no key, anyone may have written the payload."""
     try:
@@ -100,15 +92,14 @@ def _fields(payload: bytes, types: list[type]) -> list[Any]:
 
 
 class Dialling:
-    """Send `greet()`, answer the next message with `confirm`, and give the last to `conclude`."""
+    """Send `greet()`, answer the next message with `confirm`, and give the last to `conclude`. Then use `ciphers`."""
 
     def __init__(self, secret: bytes, hello: Hello) -> None:
-        self.hello = hello
-        self.ciphers: noise.Ciphers | None = None
+        self._hello = hello
         self._noise = _begin(True, secret)
 
     def greet(self) -> bytes:
-        return self._noise.write_message(json.dumps(self.hello).encode())
+        return self._noise.write_message(json.dumps(self._hello).encode())
 
     def confirm(self, message: bytes) -> bytes:
         if message == KEYS_DIFFER:
@@ -118,8 +109,7 @@ class Dialling:
         return self.ciphers.sending.encrypt(noise.nonce_of(0), b"", None)
 
     def conclude(self, message: bytes) -> Answer:
-        assert self.ciphers is not None
-        answer = Answer(*_fields(_decrypt(self.ciphers, message), [str, str, bool]))
+        answer = Answer(*_fields(noise.decrypt_first(self.ciphers.receiving, message), [str, str, bool]))
         if answer.refusal:
             kind = DeniedError if answer.is_addressee else RefusedError
             raise kind(f"it refused the connection: {answer.refusal!r}")
@@ -130,9 +120,7 @@ class Listening:
     """Answer the first message with `respond`, give the next to `check`, and then send one `answer`."""
 
     def __init__(self, secret: bytes) -> None:
-        self.ciphers: noise.Ciphers | None = None
         self._noise = _begin(False, secret)
-        self._payload = b""
 
     def respond(self, message: bytes) -> bytes:
         self._payload = self._noise.read_message(message)
@@ -142,13 +130,11 @@ class Listening:
 
     def check(self, confirmation: bytes) -> Hello:
         """Returns only if the dialler has the key."""
-        assert self.ciphers is not None
-        _decrypt(self.ciphers, confirmation)
+        noise.decrypt_first(self.ciphers.receiving, confirmation)
         hello = Hello(*_fields(self._payload, [str, int, str, int, str, str, bool, str]))
         if hello.role not in ROLES or (hello.dialler > 0) == (hello.role == PROBE):
             raise ProtocolError("a hello is malformed")
         return hello
 
     def answer(self, answer: Answer) -> bytes:
-        assert self.ciphers is not None
         return self.ciphers.sending.encrypt(noise.nonce_of(0), json.dumps(answer).encode(), None)

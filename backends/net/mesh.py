@@ -15,21 +15,20 @@ from functools import partial
 from typing import Any, Protocol
 
 from farcall.backends import timing
-from farcall.backends.base import OBSERVER, Contact, Identity, Settings
+from farcall.backends.base import OBSERVER, Contact, Identity, Receiver, Settings
 from farcall.backends.interrupts import CriticalSection
 from farcall.backends.locks import critical
 
 from .connector import Connector, Offers
-from .handshake import MAIN, PROBE, WATCH
+from .handshake import MAIN, PROBE, SYNC, WATCH
 from .poller import Poller, Socket
 
 _DESCRIPTORS_A_PEER = 24
+_SYNC_CONNECTIONS_A_PEER = 4
 
 
 class Channel(Protocol):
     """What the mesh knows of a connection. It takes frames before it has a socket."""
-
-    role: str
 
     @property
     def sock(self) -> Socket | None: ...
@@ -46,13 +45,10 @@ class PeerLink:
         self.contact: Contact | None = None  # A joiner can connect before its record is known.
         self.incarnation: str | None = None  # From its record or its first handshake.
         self.by_role: dict[str, Any] = {}  # For each role, the connection that this end writes to.
-        self.dialled: list[Channel] = []
-        self.accepted: list[Channel] = []
+        self.channels: list[Channel] = []
+        self.sync_connections: list[Channel] = []  # Those that this end has dialled, and so may borrow.
         self.idle_connections: list[Any] = []
         self.is_ending = False
-
-    def channels(self) -> list[Channel]:
-        return self.dialled + self.accepted
 
 
 # Is given the link, the role, whether this end dials, and what to call when the connection breaks.
@@ -66,16 +62,14 @@ class Mesh:
         poller: Poller,
         offers: Offers,
         new_channel: NewChannel,
-        on_lost: Callable[[int, str], None],
+        collect_mail: Callable[[], object],
         on_released: Callable[[int], None],
-        on_denied: Callable[[str], None],
     ) -> None:
         """`on_released` runs on the polling thread, or in `close`, once a peer's connections are closed."""
         self._poller = poller
         self._new_channel = new_channel
-        self._on_lost = on_lost
+        self._collect_mail = collect_mail
         self._on_released = on_released
-        self._on_denied = on_denied
         self.lock = threading.RLock()  # Guards `links`, `_dropped` and each link's connections.
         self.links: dict[int, PeerLink] = {}
         self._dropped: set[int] = set()
@@ -83,8 +77,9 @@ class Mesh:
         self._connector = Connector(settings, poller, offers, self)
         self.contact = self._connector.contact
 
-    def start(self, identity: Identity) -> None:
-        self._connector.start(identity)
+    def start(self, identity: Identity, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._connector.start(identity, receiver)
 
     @critical
     def add(self, peer: int, contact: Contact) -> None:
@@ -114,9 +109,6 @@ class Mesh:
             link.incarnation = incarnation
         return link is None or link.incarnation == incarnation
 
-    def denied(self, reason: str) -> None:
-        self._on_denied(reason)
-
     def watch(self, peer: int) -> None:
         link = self.links.get(peer)
         if link is not None:
@@ -134,16 +126,16 @@ class Mesh:
         return link.by_role[role]
 
     @critical
-    def dial_another(self, link: PeerLink, role: str, most: int) -> None:
+    def dial_sync_connection(self, link: PeerLink) -> None:
         """Does nothing while an earlier one is still connecting."""
-        dialled = [each for each in link.dialled if each.role == role]
-        if len(dialled) < most and all(each.sock is not None for each in dialled):
-            self._dial(link, role)
+        dialled = link.sync_connections
+        if len(dialled) < _SYNC_CONNECTIONS_A_PEER and all(each.sock is not None for each in dialled):
+            dialled.append(self._dial(link, SYNC))
 
     def _dial(self, link: PeerLink, role: str) -> Channel:
         failed = partial(self.broken, link)
         channel = self._new_channel(link, role, True, failed)
-        link.dialled.append(channel)
+        link.channels.append(channel)
         if link.is_ending:  # `_release` may have run already, and a sender must not wait for this connection.
             channel.close()
         elif link.contact is not None:
@@ -168,7 +160,7 @@ class Mesh:
             return
         with CriticalSection(self.lock):
             channel = self._new_channel(link, role, False, partial(self.broken, link))
-            link.accepted.append(channel)
+            link.channels.append(channel)
             link.by_role.setdefault(role, channel)
         self._opened(link, channel, sock)
 
@@ -187,11 +179,11 @@ class Mesh:
             return
         link.is_ending = True
         # What the peer sent before it went may still lie in its mailbox, or in its other connections.
-        self._poller.rings.collect()
-        for channel in link.channels():
+        self._collect_mail()
+        for channel in link.channels:
             channel.read_the_rest()
         if self.drop(link.peer):
-            self._on_lost(link.peer, reason)
+            self._receiver.on_lost(link.peer, reason)
 
     def report(self, peer: int, reason: str) -> None:
         """Like `broken`, for any thread."""
@@ -210,10 +202,10 @@ class Mesh:
         return True
 
     def _release(self, link: PeerLink) -> None:
-        for channel in link.channels():
+        for channel in link.channels:
             channel.close()
         with CriticalSection(self.lock):
-            for table in (link.dialled, link.accepted, link.by_role, link.idle_connections):
+            for table in (link.channels, link.by_role, link.sync_connections, link.idle_connections):
                 table.clear()
         self._on_released(link.peer)
 
@@ -232,7 +224,7 @@ class Mesh:
     def disown(self) -> None:
         # Locks may be held by threads that the child lacks, and `shutdown` on a socket would reach the parent.
         self._connector.close()
-        channels = [channel for link in self.links.values() for channel in link.channels()]
+        channels = [channel for link in self.links.values() for channel in link.channels]
         for channel in (*self._observers, *channels):
             if channel.sock is not None:
                 channel.sock.close()

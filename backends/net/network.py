@@ -81,14 +81,7 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 
 def listen_local(name: str) -> socket.socket:
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        sock.bind("\0" + name)
-        sock.listen(BACKLOG)
-    except OSError:
-        sock.close()
-        raise
-    return sock
+    return socket.create_server("\0" + name, family=socket.AF_UNIX, backlog=BACKLOG)
 
 
 def connect_local(contact: Contact) -> socket.socket | None:
@@ -101,13 +94,6 @@ def connect_local(contact: Contact) -> socket.socket | None:
         return sock
     sock.close()
     return None
-
-
-def check_descriptors(any_open: socket.socket, count: int) -> None:
-    """Raises OSError unless that many more can be opened."""
-    with contextlib.ExitStack() as stack:
-        for _ in range(count):
-            stack.callback(os.close, os.dup(any_open.fileno()))
 
 
 def is_listening(contact: Contact, timeout: float) -> bool:

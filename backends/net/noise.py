@@ -31,6 +31,14 @@ def nonce_of(number: int) -> bytes:
     return number.to_bytes(12, "big")
 
 
+def decrypt_first(cipher: AESGCM, ciphertext: bytes, associated_data: bytes = b"") -> bytes:
+    """Each of the handshake's messages is number 0 under its key."""
+    try:
+        return cipher.decrypt(nonce_of(0), ciphertext, associated_data)
+    except InvalidTag as error:
+        raise ProtocolError("a handshake message failed authentication") from error
+
+
 class Ciphers(NamedTuple):
     """One connection's keys. In each direction, messages are numbered from 0, and the number is the nonce."""
 
@@ -67,10 +75,7 @@ class Handshake:
         self._mix_ephemeral(self._remote_ephemeral)
         if self._is_initiator:
             self._mix_shared_secret()
-        try:
-            payload = AESGCM(self._key).decrypt(nonce_of(0), ciphertext, self._hash)
-        except InvalidTag as error:
-            raise ProtocolError("a handshake message failed authentication") from error
+        payload = decrypt_first(AESGCM(self._key), ciphertext, self._hash)
         self._mix_hash(ciphertext)
         return payload
 

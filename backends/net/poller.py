@@ -12,10 +12,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Final, Protocol
 
-from .spinner import Spinner
+from farcall.backends.timing import LONGEST_SLEEP
 
 READ: Final = select.POLLIN
 WRITE: Final = select.POLLOUT
+Ready = list[tuple[int, int]]  # Descriptors, and their events.
 
 
 class Socket(Protocol):
@@ -25,40 +26,15 @@ class Socket(Protocol):
     def close(self) -> None: ...
 
 
-class Rings:
-    """Where frames can arrive with no descriptor becoming readable, and so only while the polling thread is awake.
-
-    This base class stands for having none.
-    """
-
-    def is_any_open(self) -> bool:
-        return False
-
-    def wait(self, fd: int, spinner: Spinner | None) -> bool:
-        """Spin until a ring has a frame or the descriptor is readable. Returns whether it is readable."""
-        return False
-
-    def collect(self) -> bool:
-        """Deliver what is in the rings. Returns whether there was anything."""
-        return False
-
-    def shut(self) -> bool:
-        """Returns True if a frame came first, and the polling thread must not sleep."""
-        return False
-
-
 class Poller:
     def __init__(self) -> None:
-        self.rings = Rings()
         has_epoll = hasattr(select, "epoll")
-        self._selector: Any = select.epoll() if has_epoll else select.poll()
+        self.selector: Any = select.epoll() if has_epoll else select.poll()
         self._units_a_second = 1 if has_epoll else 1000
         self._handlers: dict[int, Callable[[int], None]] = {}
         self._soon: deque[Callable[[], None]] = deque()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._spinner = Spinner()
-        self._expecting = False
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_reader.setblocking(False)
         self._wake_writer.setblocking(False)
@@ -67,17 +43,14 @@ class Poller:
     def watch(self, sock: Socket, events: int, handler: Callable[[int], None]) -> None:
         fd = sock.fileno()
         if fd in self._handlers:
-            self._selector.modify(fd, events)
+            self.selector.modify(fd, events)
         else:
-            self._selector.register(fd, events)
+            self.selector.register(fd, events)
         self._handlers[fd] = handler
-
-    def watch_rings(self, rings: Rings) -> None:
-        self.rings = rings
 
     def forget(self, sock: Socket) -> None:
         if self._handlers.pop(sock.fileno(), None) is not None:
-            self._selector.unregister(sock.fileno())
+            self.selector.unregister(sock.fileno())
 
     def soon(self, action: Callable[[], None]) -> None:
         self._soon.append(action)
@@ -94,34 +67,25 @@ class Poller:
         with contextlib.suppress(BlockingIOError):
             self._wake_reader.recv(4096)
 
-    def poll(self, expect_more: bool) -> None:
-        may_spin = expect_more or self._expecting
-        ready: list[tuple[int, int]] | None = None
-        has_mail = False
-        if self.rings.is_any_open():
-            if self.rings.wait(self._selector.fileno(), self._spinner if may_spin else None):
-                ready = self._selector.poll(0)
-            # Before the sockets are read, since what lies in a ring was sent earlier.
-            has_mail = self.rings.collect() or (not ready and self.rings.shut())
-        elif may_spin:
-            ready = self._spinner.spin(self._selector.poll)
-        self._expecting = expect_more and (has_mail or bool(ready))  # Once more, since this may only be bookkeeping.
-        if not (ready or has_mail):
-            ready = self._selector.poll(self._longest_sleep())
-        for fd, events in ready or []:
+    def wait(self) -> Ready:
+        """Sleep until a socket is ready, or an action is due."""
+        timeout = -1.0
+        if self._soon:
+            timeout = 0.0
+        elif self._timers:
+            timeout = min(max(self._timers[0][0] - time.monotonic(), 0.0), LONGEST_SLEEP) * self._units_a_second
+        ready: Ready = self.selector.poll(timeout)
+        return ready
+
+    def handle(self, ready: Ready) -> None:
+        """Run the handlers of these sockets, and then the actions that are due."""
+        for fd, events in ready:
             handler = self._handlers.get(fd)
             if handler is not None:
                 handler(events)
-        if self._soon:
-            self.run_actions()
+        self.run_actions()
         while self._timers and self._timers[0][0] <= time.monotonic():
             heapq.heappop(self._timers)[2]()
-
-    def _longest_sleep(self) -> float:
-        """In the selector's unit, where -1 is no limit."""
-        if self._soon:
-            return 0.0
-        return max(self._timers[0][0] - time.monotonic(), 0.0) * self._units_a_second if self._timers else -1.0
 
     def run_actions(self) -> None:
         while self._soon:
@@ -134,5 +98,5 @@ class Poller:
         self._timers.clear()
         self._wake_reader.close()
         self._wake_writer.close()
-        if hasattr(self._selector, "close"):
-            self._selector.close()
+        if hasattr(self.selector, "close"):
+            self.selector.close()

@@ -43,15 +43,15 @@ from .packing import CarriedFrame
 
 log = logging.getLogger("farcall")
 
-# TensorPipe cannot wait for descriptors. So a pair's pipes open right after a handshake for which both had this many.
-DESCRIPTORS_A_PAIR = 16
 _CREDIT_BYTES = 8 << 20
 _SPARE_BYTES = 16 << 20  # For heads, which come unannounced, and for the copies of small parts.
-_REQUEST, _REPLY, _ASK_FOR_ROOM, _BATCH, _OFFER, _COLLECT = range(6)  # The kinds of message.
+# The kinds of message. A one-way message is a reply or a batch, and its response is empty.
+_REQUEST, _ONE_WAY, _ASK_FOR_ROOM, _OFFER, _COLLECT = range(5)
 _MOST_IN_A_BATCH = 256
 _BATCHED_BELOW = 8 << 10
 BATCHED = object()  # The route of a request that came in a batch.
 
+Packed = CarriedFrame | list[bytes]  # One frame with parts, or the heads of frames with none.
 OnResponse = Callable[[Any], object]
 
 
@@ -71,7 +71,7 @@ class _Pipe:
         self.unanswered: dict[Response, bool] = {}  # Whichever thread pops one answers it.
         self.batch: deque[bytes] = deque()  # Any thread adds heads, and the polling thread sends them.
         self.is_batch_due = False
-        self.offered: deque[CarriedFrame | bytes] = deque()
+        self.offered: deque[Packed] = deque()
 
     def needs_reverse_map(self, gpu: torch.device | None, is_reply: bool) -> bool:
         """A frame takes the map of its own direction, unless only the other has its GPU."""
@@ -135,14 +135,14 @@ class Carrier:
         self.bytes_received = 0
         host = settings.bind_host or network.outward_address()
         self.endpoint = Endpoint(me, _interface_of(host), choice.transports(), choice.channels(me), self._on_message)
-        self.address = self.endpoint.address
-        if host and not network.is_loopback(host) and network.is_loopback(urlparse(self.address).hostname or ""):
+        address = self.endpoint.address
+        if host and not network.is_loopback(host) and network.is_loopback(urlparse(address).hostname or ""):
             self.endpoint.close()
             raise RuntimeError(
                 f"TensorPipe listens on loopback, where other hosts cannot reach it, and not on {host}. It picks "
                 'its interface once a process, and only one that is up. Set TP_SOCKET_IFNAME or pass backend="direct".'
             )
-        log.warning("%s", choice.exposure(me.name, self.address))
+        log.warning("%s", choice.exposure(me.name, address))
 
     def _pipe_of(self, peer: int) -> _Pipe | None:
         """None if the peer is lost."""
@@ -159,7 +159,7 @@ class Carrier:
                 pipe.reverse_map = reverse_map
                 pipe.name = name
                 if is_used:  # TensorPipe connects at the first message, and this one has no other effect.
-                    pipe.unsent.append(partial(self._post, pipe, _ASK_FOR_ROOM, 0))
+                    pipe.unsent.append(partial(self._post, pipe, _ONE_WAY, None))
                 self._open_if_ready(pipe)
 
     def met(self, peer: int, address: str) -> None:
@@ -184,39 +184,31 @@ class Carrier:
     def _fail(self, pipe: _Pipe, error: Exception) -> None:
         self._mesh.report(pipe.peer, f"its TensorPipe connection failed ({str(error).splitlines()[0]})")
 
-    def send(self, peer: int, head: bytes, parts: Sequence[Part], is_reply: bool) -> None:
-        """A reply is sent this way if its request came by another route."""
+    def send(self, peer: int, head: bytes, parts: Sequence[Part], is_reply: bool = False, more: bool = False) -> None:
+        """A reply is sent this way if its request came by another route, or in a batch."""
         pipe = self._pipes.get(peer)
         if pipe is None:
             return
-        if parts and pipe.needs_reverse_map(gpu_of(parts), is_reply):
+        if not parts and (more or pipe.batch) and len(head) < _BATCHED_BELOW:
+            pipe.batch.append(head)
+            if not pipe.is_batch_due:
+                pipe.is_batch_due = True
+                self._poller.soon(partial(self._send_batches, pipe))
+        elif parts and pipe.needs_reverse_map(gpu_of(parts), is_reply):
             self._with_room(pipe, head, parts, partial(self._offer, pipe))
         else:
-            kind = _REPLY if is_reply else _REQUEST
-            on_response = partial(self._deliver, pipe, None)
-            self._with_room(pipe, head, parts, lambda packed: self._post(pipe, kind, packed, on_response))
+            self._with_room(pipe, head, parts, partial(self._post, pipe, _ONE_WAY if is_reply else _REQUEST))
 
-    def _offer(self, pipe: _Pipe, packed: CarriedFrame | bytes) -> None:
+    def _offer(self, pipe: _Pipe, packed: Packed) -> None:
         pipe.offered.append(packed)
         self._post(pipe, _OFFER, None)
-
-    def add_to_batch(self, peer: int, head: bytes, more: bool) -> bool:
-        """For a frame with no parts. Returns False if it should go by itself."""
-        pipe = self._pipes.get(peer)
-        if pipe is None or not (more or pipe.batch) or len(head) >= _BATCHED_BELOW:
-            return False
-        pipe.batch.append(head)
-        if not pipe.is_batch_due:
-            pipe.is_batch_due = True
-            self._poller.soon(partial(self._send_batches, pipe))
-        return True
 
     def _send_batches(self, pipe: _Pipe) -> None:
         pipe.is_batch_due = False  # First, so that a head that is added from here on schedules another run.
         try:
             while pipe.batch:
                 count = min(len(pipe.batch), _MOST_IN_A_BATCH)
-                self._post(pipe, _BATCH, [pipe.batch.popleft() for _ in range(count)])
+                self._post(pipe, _ONE_WAY, [pipe.batch.popleft() for _ in range(count)])
         except MemoryError:  # The batch may have left, so it cannot be sent again.
             self._mesh.report(pipe.peer, "there was no memory to send it a batch of small calls")
 
@@ -231,16 +223,14 @@ class Carrier:
         else:
             self._with_room(pipe, head, parts, partial(pipe.answer, response))
 
-    def _with_room(
-        self, pipe: _Pipe, head: bytes, parts: Sequence[Part], send: Callable[[CarriedFrame | bytes], None]
-    ) -> None:
+    def _with_room(self, pipe: _Pipe, head: bytes, parts: Sequence[Part], send: Callable[[Packed], None]) -> None:
         def on_answer(granted: int | None) -> None:
             if granted:
                 pipe.add_credit(granted - packed.size)
             send(packed if granted else CarriedFrame(head, size=packed.size, is_refused=True))
 
         if not parts:
-            send(head)
+            send([head])
             return
         packed = packing.pack(head, parts, self._pool)
         if pipe.take_credit(packed.size):
@@ -248,14 +238,15 @@ class Carrier:
         else:
             self._post(pipe, _ASK_FOR_ROOM, packed.size, on_answer)
 
-    def _post(self, pipe: _Pipe, kind: int, payload: object, on_response: OnResponse = lambda _: None) -> None:
+    def _post(self, pipe: _Pipe, kind: int, payload: object, on_response: OnResponse | None = None) -> None:
+        """Unless there is an `on_response`, a frame that comes as the response is delivered."""
         if self._pipes.get(pipe.peer) is not pipe:
             return
         self._mesh.watch(pipe.peer)
         if pipe.member is None and pipe.postpone_unless_open(partial(self._post, pipe, kind, payload, on_response)):
             return
         token = object()
-        on_done = partial(self._finish, pipe, token, on_response)
+        on_done = partial(self._finish, pipe, token, on_response or partial(self._deliver, pipe, None))
         self._outstanding.add(token)
         try:
             self.endpoint.send(pipe.member, (self._uid, kind, payload), type(payload) is CarriedFrame, on_done)
@@ -283,21 +274,18 @@ class Carrier:
         if pipe is None:
             response.send(None)
         elif kind == _ASK_FOR_ROOM:
-            response.send(self._promise(pipe, payload) if payload else 0)
+            response.send(self._promise(pipe, payload))
         elif kind == _REQUEST:
             pipe.unanswered[response] = True
             self._deliver(pipe, response, payload)
-        elif kind == _REPLY:
+        elif kind == _ONE_WAY:
             response.send(None)
-            self._deliver(pipe, None, payload)
+            self._deliver(pipe, BATCHED, payload)
         elif kind == _OFFER:
-            self._post(pipe, _COLLECT, None, partial(self._deliver, pipe, None))
+            self._post(pipe, _COLLECT, None)
             response.send(None)
-        elif kind == _COLLECT:
-            response.send(pipe.offered.popleft())
         else:
-            self._deliver_heads(pipe, BATCHED, payload)
-            response.send(None)
+            response.send(pipe.offered.popleft())
 
     @critical
     def _promise(self, pipe: _Pipe, size: int) -> int:
@@ -313,12 +301,16 @@ class Carrier:
         pipe.promised += granted
         return granted
 
-    def _deliver(self, pipe: _Pipe, route: Response | None, packed: CarriedFrame | bytes | None) -> None:
-        if packed is None:
-            return
-        if isinstance(packed, bytes):
-            self._deliver_heads(pipe, route, [packed])
-            return
+    def _deliver(self, pipe: _Pipe, route: object, packed: Packed | None) -> None:
+        if isinstance(packed, list):
+            with CriticalSection(self.lock):
+                self.frames_received += len(packed)
+            for head in packed:
+                self._receiver.on_frame(pipe.peer, head, (), route)
+        elif packed is not None:
+            self._deliver_with_parts(pipe, route, packed)
+
+    def _deliver_with_parts(self, pipe: _Pipe, route: object, packed: CarriedFrame) -> None:
         parts = None
         if not packed.is_refused:
             with CriticalSection(self.lock):
@@ -331,12 +323,6 @@ class Carrier:
             self._receiver.on_no_memory(pipe.peer, packed.head, packed.size, route)
         else:
             self._receiver.on_frame(pipe.peer, packed.head, parts, route)
-
-    def _deliver_heads(self, pipe: _Pipe, route: object, heads: list[bytes]) -> None:
-        with CriticalSection(self.lock):
-            self.frames_received += len(heads)
-        for head in heads:
-            self._receiver.on_frame(pipe.peer, head, (), route)
 
     def release(self, peer: int) -> None:
         pipe = self._pipes.pop(peer, None)
@@ -358,6 +344,3 @@ class Carrier:
             _, pipe = self._pipes.popitem()
             pipe.answer_all()
         self.endpoint.close()
-
-    def disown(self) -> None:
-        self.endpoint.disown()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ from farcall.backends.datapath.buffers import LARGE_PART, BufferPool, copy_into,
 
 class CarriedFrame(NamedTuple):
     head: bytes
-    sizes: Sequence[int] = ()  # With -1 for a part that has a tensor of its own.
+    sizes: Sequence[int] = ()  # With 0 for a part that has a tensor of its own.
     joined: torch.Tensor | None = None  # The other parts.
-    tensors: Sequence[torch.Tensor] = ()
+    tensors: Mapping[int, torch.Tensor] = {}  # By the part's index.
     size: int = 0  # Of all the parts in host memory.
     is_refused: bool = False  # The receiver has no room for the parts, which are left out.
 
@@ -29,17 +29,15 @@ def pack(head: bytes, parts: Sequence[Part], pool: BufferPool) -> CarriedFrame:
     scatter(joined, starts, small)
     unused = iter(copies)
     sizes = []
-    tensors = []
-    for part in parts:
-        if isinstance(part, memoryview) and len(part) < LARGE_PART:
-            sizes.append(len(part))
-            continue
-        if isinstance(part, memoryview):
+    tensors = {}
+    for index, part in enumerate(parts):
+        if not isinstance(part, memoryview):
+            tensors[index] = part
+        elif len(part) >= LARGE_PART:
             copy = next(unused)
             copy_into(copy, 0, part)
-            part = torch.frombuffer(copy, dtype=torch.uint8)
-        sizes.append(-1)
-        tensors.append(part)
+            tensors[index] = torch.frombuffer(copy, dtype=torch.uint8)
+        sizes.append(0 if index in tensors else len(part))
     as_tensor = torch.frombuffer(joined, dtype=torch.uint8) if together else None
     return CarriedFrame(head, sizes, as_tensor, tensors, together + sum(large))
 
@@ -47,11 +45,9 @@ def pack(head: bytes, parts: Sequence[Part], pool: BufferPool) -> CarriedFrame:
 def unpack(packed: CarriedFrame, pool: BufferPool) -> list[Part]:
     """The small parts are copied out, so that keeping one does not keep all that travelled with it."""
     joined = memoryview(b"") if packed.joined is None else packed.joined.numpy().data
-    sizes = [size for size in packed.sizes if size >= 0]
-    starts = list(accumulate(sizes[:-1], initial=0))
-    small = iter(pool.gather(joined, starts, sizes) if sizes else ())
-    own = map(_as_part, packed.tensors)
-    return [next(small) if size >= 0 else next(own) for size in packed.sizes]
+    starts = list(accumulate(packed.sizes[:-1], initial=0))
+    kept = {index: _as_part(tensor) for index, tensor in packed.tensors.items()}
+    return pool.gather(joined, starts, packed.sizes, kept)
 
 
 def _as_part(tensor: torch.Tensor) -> Part:

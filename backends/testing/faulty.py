@@ -5,22 +5,20 @@ A frame that is on time takes the route that it would take without the wrapper.
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import random
 import threading
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 from farcall.backends import timing
-from farcall.backends.base import Backend, Contact, DeviceMap, Frame, Identity, Part, Receiver, SendError
+from farcall.backends.base import Backend, Frame, Part, SendError
 from farcall.backends.datapath.buffers import private_copies
 from farcall.backends.locks import critical
-from farcall.backends.wakeup import Wakeup
+from farcall.backends.net.poller import Poller
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,22 @@ Classifier = Callable[[bytes], tuple[Collection[str], object]]
 Send = Callable[[Sequence[Part]], None]
 
 
-class _Delayed(NamedTuple):
-    due: float
-    order: int
-    send: Callable[[], None]
+def _of_inner(name: str) -> Any:
+    return property(attrgetter(f"_inner.{name}"))
 
 
 class FaultyBackend(Backend):
+    carries_devices = _of_inner("carries_devices")
+    start = _of_inner("start")
+    add_peer = _of_inner("add_peer")
+    link = _of_inner("link")
+    drop_peer = _of_inner("drop_peer")
+    poll_for_reply = _of_inner("poll_for_reply")
+    flush = _of_inner("flush")
+    poll = _of_inner("poll")
+    wake = _of_inner("wake")
+    quiesce = _of_inner("quiesce")
+
     def __init__(self, inner: Backend, faults: Faults, classify: Classifier) -> None:
         self._inner = inner
         self._faults = faults
@@ -58,9 +65,8 @@ class FaultyBackend(Backend):
         self._random = random.Random(faults.seed)
         self._failures: Counter[object] = Counter()
         self.lock = threading.RLock()  # Guards `_random` and `_failures`.
-        self._delayed: deque[_Delayed | None] = deque()  # None stops the thread.
-        self._wakeup = Wakeup()
-        self._order = itertools.count()
+        self._is_closed = False
+        self._timers = Poller()
         self._sender = threading.Thread(target=self._send_when_due, name="farcall-faults", daemon=True)
         self._sender.start()
 
@@ -71,8 +77,7 @@ class FaultyBackend(Backend):
             del delays[1:]  # A GPU tensor cannot be sent twice.
         for delay, each in zip(delays, (send, repeat), strict=False):
             if delay:
-                send_copy = partial(each, private_copies(parts))
-                self._enqueue(_Delayed(time.monotonic() + delay, next(self._order), send_copy))
+                self._timers.soon(partial(self._timers.later, delay, partial(each, private_copies(parts))))
         return delays
 
     @critical
@@ -92,21 +97,9 @@ class FaultyBackend(Backend):
             delays.append(delays[0] + self._random.uniform(0, timing.REORDER))
         return delays
 
-    def _enqueue(self, delayed: _Delayed | None) -> None:
-        self._delayed.append(delayed)
-        self._wakeup.wake()
-
     def _send_when_due(self) -> None:
-        held: list[_Delayed] = []
-        while True:
-            self._wakeup.sleep(held[0].due - time.monotonic() if held else timing.LONGEST_SLEEP)
-            while self._delayed:
-                added = self._delayed.popleft()
-                if added is None:
-                    return
-                heapq.heappush(held, added)
-            while held and held[0].due <= time.monotonic():
-                heapq.heappop(held).send()
+        while not self._is_closed:
+            self._timers.handle(self._timers.wait())
 
     def post(self, peer: int, head: bytes) -> None:
         def send(_: object) -> None:
@@ -132,9 +125,6 @@ class FaultyBackend(Backend):
             later(parts)
         return None
 
-    def poll_for_reply(self, peer: int, head: bytes, is_over: bytearray) -> Frame | None:
-        return self._inner.poll_for_reply(peer, head, is_over)
-
     def reply(self, peer: int, route: Any, head: bytes, parts: Sequence[Part], more: bool) -> None:
         def send(through: Any, kept: Sequence[Part]) -> None:
             self._inner.reply(peer, through, head, kept, False)
@@ -143,35 +133,13 @@ class FaultyBackend(Backend):
         if not self._inject(peer, head, parts, partial(send, route), partial(send, None))[0]:
             self._inner.reply(peer, route, head, parts, more)
 
-    def start(self, identity: Identity, receiver: Receiver) -> None:
-        self._inner.start(identity, receiver)
-        self.carries_devices = self._inner.carries_devices
-
-    def add_peer(self, peer: int, name: str, contact: Contact, reverse_map: DeviceMap) -> None:
-        self._inner.add_peer(peer, name, contact, reverse_map)
-
-    def link(self, peer: int) -> None:
-        self._inner.link(peer)
-
-    def drop_peer(self, peer: int) -> None:
-        self._inner.drop_peer(peer)
-
-    def flush(self) -> None:
-        self._inner.flush()
-
-    def poll(self, expect_more: bool = False) -> None:
-        self._inner.poll(expect_more)
-
-    def wake(self) -> None:
-        self._inner.wake()
-
-    def quiesce(self) -> None:
-        self._inner.quiesce()
-
     def close(self) -> None:
-        self._enqueue(None)
+        self._is_closed = True
+        self._timers.wake()
         self._sender.join()
+        self._timers.close()
         self._inner.close()
 
     def disown(self) -> None:
+        self._timers.close()
         self._inner.disown()

@@ -30,7 +30,7 @@ class Pair:
             sock.setblocking(False)
             end.attach(wrap(sock))
 
-    def _deliver(self, _, frame):
+    def _deliver(self, frame):
         self.arrived.append((frame[0], [set(bytes(part[::4099])) for part in frame[1]]))
 
     def send_and_overwrite(self, head, deadline=None):
@@ -44,7 +44,7 @@ class Pair:
     def heads_of_whole_frames(self):
         self.send_and_overwrite(b"last")
         while not self.arrived or self.arrived[-1][0] != b"last":
-            self.poller.poll(False)
+            self.poller.handle(self.poller.wait())
         assert [parts for _, parts in self.arrived] == [[{1}, set(), {1}]] * len(self.arrived)
         return [head for head, _ in self.arrived[:-1]]
 
