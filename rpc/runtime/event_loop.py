@@ -50,9 +50,7 @@ class EventLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._modes = modes.ThreadModes()
-        self._unfinished: set[RunningCoroutine] = (
-            set()
-        )  # This keeps their tasks alive, which the loop holds only weakly.
+        self._unfinished: set[RunningCoroutine] = set()  # Keeps alive their tasks, which the loop holds weakly.
         self._closed = False
         self._stopping = False
 

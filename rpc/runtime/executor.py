@@ -16,10 +16,11 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
 from torch import cuda, init_num_threads
 
+from farcall.backends.base import Backend
 from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.rpc import streams, timing
 
@@ -27,7 +28,7 @@ from . import modes
 from .exits import has_child_processes
 from .pool_thread import PoolThread, Task
 from .stalls import Stall, Triage
-from .thread_limit import ThreadLimit, Usage
+from .thread_limit import ThreadLimit
 from .threads import NoRoomForThreadError, has_room_for_thread, start_thread
 from .timer_thread import TimerThread
 from .waits import ThreadState, this_thread
@@ -36,14 +37,6 @@ log = logging.getLogger("farcall")
 
 _SPARE_THREADS: Final = 2  # Beyond the hard limit, for polling and for urgent tasks.
 _PLAIN_TASK_EVERY: Final = 8  # Nested tasks go first, but must not starve the others.
-
-
-class Polled(Protocol):
-    """What the executor uses of a backend."""
-
-    def poll(self, expect_more: bool = False) -> None: ...
-    def wake(self) -> None: ...
-    def flush(self) -> None: ...
 
 
 class Executor:
@@ -55,7 +48,7 @@ class Executor:
 
     def __init__(
         self,
-        backend: Polled,
+        backend: Backend,
         timer: TimerThread,
         soft_limit: int,
         hard_limit: int,
@@ -225,24 +218,18 @@ class Executor:
         self._on_new_thread()
         thread_modes = modes.ThreadModes()
         with thread_modes:
-            while not self.is_stopped and self._run_tasks_and_wait(me, thread_modes):
-                pass
+            while not self.is_stopped:
+                try:
+                    if self._run_next_task(me, thread_modes):
+                        self._poll_if_due()
+                    elif not self._wait_for_work(me):
+                        break
+                except BaseException:  # A thread that ended here would leave the worker deaf.
+                    log.exception("farcall's executor failed; please report this.")
         self.threads.discard(me)
-
-    def _run_tasks_and_wait(self, me: PoolThread, thread_modes: modes.ThreadModes) -> bool:
-        """Returns False if the thread should end."""
-        try:
-            while self._run_next_task(me, thread_modes):
-                self._poll_if_due()
-            return self._wait_for_work(me)
-        except BaseException:  # A thread that ended here would leave the worker deaf.
-            log.exception("farcall's executor failed; please report this.")
-            return True
 
     def _run_next_task(self, me: PoolThread, thread_modes: modes.ThreadModes) -> bool:
         """Returns False if there is none that this thread may run."""
-        if self.is_stopped:
-            return False
         if self.urgent:
             self._run_from(self.urgent, me)
             me.has_default_modes = False  # Urgent tasks seldom run user code and come by thousands, so nobody checks.
@@ -378,7 +365,7 @@ class Executor:
         """Returns whether any thread that counted as available has taken too long."""
         has_overdue = False
         for thread in self.threads.copy():
-            patience = timing.OVERDUE_WAKING if thread.task is None else timing.OVERDUE_IN_TASK
+            patience = timing.STALL if thread.task is None else timing.OVERDUE_IN_TASK
             if thread in self._available and now - thread.since > patience:
                 self._available.discard(thread)
                 has_overdue = True
@@ -389,32 +376,33 @@ class Executor:
             self._finished_at_tick = self._finished
             self._stall = None
         elif self._stall is None:
-            self._stall = Stall(now)
+            self._stall = Stall(now, list(self._counted))
         elif self._stall.is_due(now, is_brief=self._strict is not None):
             self._relieve(self._stall, now)
+            self._stall.begin_period(now, list(self._counted))
 
     def _relieve(self, stall: Stall, now: float) -> None:
         """Threads may be blocked where farcall cannot see, so one at a time they stop counting."""
-        busy = self._busy_threads()
-        usage = stall.usage_since_last_asked(busy if self._strict is not None else [])
         only = self._only
         if only is not None and only.task is not None:
-            self._relieve_pinned(only, usage, now - max(stall.began, only.since))
+            self._relieve_pinned(only, stall, now)
             return
+        busy = self._busy_threads()
         free = self.hard_limit - len(busy)
         waiters = [thread for thread in busy if thread.waits_for_value()] if free <= self._reserve else []
         if free <= 0 or waiters:
             self._triage(stall, Triage(busy, waiters), free, now)
         elif self._strict is not None:
-            self._strict.set_aside_one_that_waits(usage)
+            self._strict.set_aside_one_that_waits(stall.usage)
         else:
             for thread in list(self._counted)[:1]:
                 self._counted.pop(thread, None)
 
-    def _relieve_pinned(self, pinned: PoolThread, usage: Usage, stalled_for: float) -> None:
+    def _relieve_pinned(self, pinned: PoolThread, stall: Stall, now: float) -> None:
         """A wait that is for no call of its own gets longer, since functions may need this very thread."""
         assert self._strict is not None
-        self._strict.set_aside_one_that_waits(usage)
+        self._strict.set_aside_one_that_waits(stall.usage)
+        stalled_for = now - max(stall.began, pinned.since)
         if pinned not in self._counted and (pinned.has_own_call_open() or stalled_for >= timing.PINNED_STALL):
             self._only = None
 
@@ -426,9 +414,7 @@ class Executor:
             for task in self._take_out(lambda task, _: triage.may_help(task), free):
                 self.urgent.append(Task(self._run_from_reserve, task))
         else:
-            hopeless = self._take_out(
-                lambda task, nested: stall.gives_up_on(task, triage.may_wait(task, nested), now), -1
-            )
+            hopeless = self._take_out(lambda task, nested: stall.gives_up_on(task, triage.may_wait(task, nested), now))
             self.nested.extend([task for task in hopeless if not self._refuse(task)])
         self._next_triage = timing.next_scan(now, monotonic())
 
@@ -446,7 +432,7 @@ class Executor:
             if self._strict is not None:
                 self._strict.leave(me)
 
-    def _take_out(self, is_chosen: Callable[[Task, bool], bool], most: int) -> list[Task]:
+    def _take_out(self, is_chosen: Callable[[Task, bool], bool], most: int = -1) -> list[Task]:
         """`is_chosen` is also told whether the task is nested. A `most` of -1 is no limit."""
         taken: list[Task] = []
         with CriticalSection(self.lock):

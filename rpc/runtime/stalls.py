@@ -14,30 +14,21 @@ from .waits import Waitable
 class Stall:
     """The time for which calls have been queued and none has finished."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, running: list[PoolThread]) -> None:
         self.began = now
-        self._usage: Usage | None = None
         self._hopeless_since: dict[int, float] = {}  # By the task's id.
-        self._begin_period(now)
+        self.begin_period(now, running)
 
-    def _begin_period(self, now: float) -> None:
+    def begin_period(self, now: float, running: list[PoolThread]) -> None:
         self._period_began = now
         self._cpu_before = time.process_time()
+        self.usage = Usage(running)
 
-    def is_due(self, now: float, is_brief: bool = False) -> bool:
-        """True once in each `STALL`. While the process computes it is once in each `BUSY_STALL`, unless `is_brief`."""
+    def is_due(self, now: float, is_brief: bool) -> bool:
+        """A period lasts for `STALL`. While the process computes it lasts for `BUSY_STALL`, unless `is_brief`."""
         waited = now - self._period_began
-        if waited < timing.STALL:
-            return False
-        if waited < timing.BUSY_STALL and not is_brief and time.process_time() - self._cpu_before > waited / 2:
-            return False
-        self._begin_period(now)
-        return True
-
-    def usage_since_last_asked(self, threads: list[PoolThread]) -> Usage:
-        usage = self._usage or Usage(())
-        self._usage = Usage(threads)
-        return usage
+        is_computing = not is_brief and time.process_time() - self._cpu_before > waited / 2
+        return waited >= (timing.BUSY_STALL if is_computing else timing.STALL)
 
     def gives_up_on(self, task: Task, has_hope: bool, now: float) -> bool:
         """One look proves nothing, since threads whose waits have just ended look like threads that are stuck."""

@@ -296,7 +296,7 @@ def test_who_is_refused_at_the_hard_limit_depends_on_what_the_threads_wait_for(
 
 
 def test_a_task_is_refused_only_when_it_has_been_without_hope_for_long():
-    stall, task, step = Stall(0), (print, None), timing.EXHAUSTED * 0.6
+    stall, task, step = Stall(0, []), (print, None), timing.EXHAUSTED * 0.6
     hopes = [True, True, True, False, False, True, False, False, False]
     assert [stall.gives_up_on(task, hope, n * step) for n, hope in enumerate(hopes)] == [False] * 8 + [True]
 
