@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Generic, NoReturn, Protocol, Self, TypeVar
 
-from .proxy import How, Mode, Proxy, SyncProxy
+from .proxy import How, Proxy, SyncProxy
 
 T = TypeVar("T", covariant=True)
 UNSET_TIMEOUT = -1.0
@@ -16,16 +16,13 @@ class RRefRuntime(Protocol):
     """What a handle needs of the agent that made it."""
 
     def adopt(self, handle: RRef[Any], value: object) -> None: ...
-    def owner_of(self, handle: RRef[Any]) -> Any: ...
+    def owner_peer(self, handle: RRef[Any]) -> Any: ...
     def is_confirmed(self, handle: RRef[Any]) -> bool: ...
     def fetch(self, handle: RRef[Any], timeout: float) -> Any: ...
     def creation_of(self, handle: RRef[Any]) -> Any: ...
     def fetch_async(self, handle: RRef[Any]) -> Any: ...
     def call_method(
-        self, handle: RRef[Any], mode: Mode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float
-    ) -> Any: ...
-    def start_stream(
-        self, handle: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any], prefetch: int
+        self, handle: RRef[Any], how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any
     ) -> Any: ...
     def type_of(self, handle: RRef[Any], timeout: float) -> Any: ...
     def backward(self, handle: RRef[Any], context_id: int, retain_graph: bool) -> None: ...
@@ -73,7 +70,7 @@ class RRef(Generic[T]):
 
     def owner(self) -> Any:
         """The owner's `WorkerInfo`."""
-        return self._runtime.owner_of(self)
+        return self._runtime.owner_peer(self).info
 
     def owner_name(self) -> str:
         return str(self.owner().name)
@@ -113,8 +110,6 @@ class RRef(Generic[T]):
         return Proxy(self, "stream", prefetch)
 
     def _call_method(self, how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any) -> Any:
-        if how == "stream":
-            return self._runtime.start_stream(self, name, args, kwargs, option)
         return self._runtime.call_method(self, how, name, args, kwargs, option)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:

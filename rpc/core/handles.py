@@ -18,7 +18,7 @@ from farcall.rpc.runtime.futures import Future
 from farcall.rpc.timing import deadline_in
 from farcall.rref.handle import UNSET_TIMEOUT, RRef
 from farcall.rref.ledger import make_id
-from farcall.rref.proxy import Mode, Proxy
+from farcall.rref.proxy import How, Mode, Proxy
 
 from .calls.bookkeeping import internal
 from .calls.caller import Caller, program_line
@@ -65,9 +65,6 @@ class Handles:
             raise RpcTimeoutError("RPC ran for more than set timeout: this RRef's owner is still joining the job.")
         return self._membership.peer_of(owner)
 
-    def owner_of(self, handle: RRef[Any]) -> Any:
-        return self.owner_peer(handle).info
-
     def is_confirmed(self, handle: RRef[Any]) -> bool:
         return handle._slot is not None or self._references.is_listed(handle._id)
 
@@ -90,25 +87,20 @@ class Handles:
 
     @hidden_from_dynamo
     def call_method(
-        self, handle: RRef[Any], mode: Mode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float
+        self, handle: RRef[Any], how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any
     ) -> Any:
+        if how == "stream":
+            return self._stream_method(handle, name, args, kwargs, option)
         body: object = (args, kwargs) if args or kwargs else None
         if handle._methods is not None:
             body = encoder.WithMethods((args, kwargs), handle._methods)
-        return self.call(handle, mode, frames.METHOD, 0, b":" + name.encode(), body, timeout)
-
-    @hidden_from_dynamo
-    def start_stream(
-        self, handle: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any], prefetch: int
-    ) -> Any:
-        return self._stream_method(handle, name, args, kwargs, prefetch)
+        return self.call(handle, how, frames.METHOD, 0, b":" + name.encode(), body, option)
 
     @hidden_from_dynamo
     def fetch(self, handle: RRef[Any], timeout: float) -> Any:
         slot = handle._slot
         if slot is None:
-            self._check_made_in_time(handle)
-            return self.call(handle, "rpc_sync", frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, timeout)
+            return self._fetch_from_owner(handle, "rpc_sync", timeout)
         if not slot.is_filled:
             self._wait_for(slot, self._caller.seconds(timeout))
         if slot.error is not None:
@@ -117,11 +109,12 @@ class Handles:
             slot.marks.follow(slot.value)
         return slot.value
 
-    def _check_made_in_time(self, handle: RRef[Any]) -> None:
+    def _fetch_from_owner(self, handle: RRef[Any], mode: Mode, timeout: float) -> Any:
         """The value may have been made just too late, when the program has already been told that it was not."""
         creation = handle._creation
         if creation is not None and creation.has_failed_on_caller and isinstance(creation.error, RpcTimeoutError):
             raise self._references.creation_error(handle._id, failures.describe(creation.error))
+        return self.call(handle, mode, frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, timeout)
 
     def _wait_for(self, slot: Slot, timeout: float) -> None:
         self._status.check_open()
@@ -134,8 +127,7 @@ class Handles:
     def fetch_async(self, handle: RRef[Any]) -> Any:
         slot = handle._slot
         if slot is None:
-            self._check_made_in_time(handle)
-            return self.call(handle, "rpc_async", frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, UNSET_TIMEOUT)
+            return self._fetch_from_owner(handle, "rpc_async", UNSET_TIMEOUT)
         future: Future[Any] = Future()
         future._notifier.causes = (slot,)
         slot.when_filled(lambda: future._finish(slot.value, slot.error, self._executor, slot.marks))
