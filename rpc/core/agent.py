@@ -27,7 +27,6 @@ from .calls.bookkeeping import serve_definition
 from .calls.call_table import CallTable
 from .calls.callee import Callee
 from .calls.caller import Caller
-from .calls.deadline_check import DeadlineCheck
 from .calls.dispatcher import Dispatcher
 from .calls.invoker import Invoker
 from .calls.outgoing import Outgoing
@@ -125,14 +124,14 @@ class Agent:
         self.packer = Packer(backend.copies_parts, references)
         transports = Transports(name, backend, executor, timer, self._deliver_here, self._start_call)
         self._transports = transports
-        self.replier = Replier(name, status, self.packer, references, transports, backend, executor, timer)
+        self.replier = Replier(name, status, self.packer, references, transports, executor, timer)
         self.callee = Callee(
             status,
             members.live,
             references,
             Invoker(status, self.replier, self.event_loop, executor),
             self.replier,
-            DeadlineCheck(self._start_call),
+            self._start_call,
             executor,
             self.extensions,
             self._plan.devices if self.options.call_streams else (),
@@ -210,7 +209,6 @@ class Agent:
         self.control_plane.changed.notify()
         self.timer.stop()
         self._transports.cuda_sender.close()
-        self.replier.send_acknowledgements()
         self.control_plane.send_messages()
         self.executor.stop()
         self.backend.close()

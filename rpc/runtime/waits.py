@@ -193,8 +193,8 @@ class Notifier(Waitable):
         if condition():
             return True
         subject = self if on is None else on
-        if not this_thread().may_wait() and deadline > monotonic():
-            raise cannot_wait_error(subject.describe())
+        if deadline > monotonic():
+            check_may_wait(subject)
         wakeup = Wakeup()
         wake = wakeup.wake
         with Deferred():
@@ -204,6 +204,11 @@ class Notifier(Waitable):
                     return _sleep_until(condition, deadline, wakeup)
             finally:
                 self.listeners.pop(wake, None)
+
+
+def check_may_wait(what: Waitable | str) -> None:
+    if not this_thread().may_wait():
+        raise cannot_wait_error(what if isinstance(what, str) else what.describe())
 
 
 def cannot_wait_error(what: str) -> RpcError:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from farcall.rpc.codec import definitions, names
 from farcall.rpc.protocol import frames
 
-from .request import current_request
+from .request import this_request
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,6 +47,4 @@ def names_in_main() -> list[str]:
 
 @bookkeeping
 def serve_definition(wanted: definitions.Wanted) -> definitions.PackedDefinition:
-    request = current_request.get()
-    assert request is not None
-    return definitions.pack(wanted, request.peer.reply_terms)
+    return definitions.pack(wanted, this_request().peer.reply_terms)

@@ -130,7 +130,8 @@ class Call(Stateful):
         return names.display(self.label)
 
     def describe(self) -> str:
-        return f"{'room to send ' if self.state == PREPARING else ''}{self.name} on {self.peer.name!r}"
+        waits_for_room = self.state == PREPARING and self.window is not None
+        return f"{'room to send ' if waits_for_room else ''}{self.name} on {self.peer.name!r}"
 
     def is_call(self) -> bool:
         return True
@@ -156,7 +157,7 @@ class Call(Stateful):
 
     def timeout_error(self, doing: str = "") -> RpcTimeoutError:
         return RpcTimeoutError(
-            f"RPC ran for more than set timeout ({self.timeout * 1000:g} ms): {self.name} on {self.peer.name!r} "
+            f"RPC ran for more than set timeout ({self.timeout * 1000:g} ms): {self.describe()} "
             f"{doing or 'did not answer, and may still be running'}. Pass a larger `timeout`, or 0 for none."
         )
 

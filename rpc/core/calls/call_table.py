@@ -25,6 +25,7 @@ from farcall.rpc import timing
 from farcall.rpc.codec import failures
 from farcall.rpc.core.cluster.control_plane import ControlPlane
 from farcall.rpc.core.cluster.peer import Peer
+from farcall.rpc.core.status import Status
 from farcall.rpc.core.values.references import References
 from farcall.rpc.errors import RpcCancelledError, RpcError
 from farcall.rpc.protocol import frames
@@ -34,7 +35,7 @@ from farcall.rpc.protocol.window import Window
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.outcome import NO_RESULT, Outcome
 from farcall.rpc.runtime.timer_thread import TimerThread
-from farcall.rpc.runtime.waits import state_lock
+from farcall.rpc.runtime.waits import Notifier, state_lock
 from farcall.rref.handle import RRef
 
 from . import packer, results
@@ -83,16 +84,21 @@ class CallTable:
             call.window = window
             return window.take(call, size)
 
-    def line_up(self, call: Call, size: int) -> None:
-        assert call.window is not None
+    def wait_for_room(self, call: Call, size: int, status: Status) -> bool:
+        """After `take_room` has failed. Returns False at the deadline, and True if the call has room or is doomed."""
+        window = call.window
+        assert window is not None
+        call.notifier = Notifier("room in the window")
         with CriticalSection(state_lock):
-            call.window.line_up(call, size)
-
-    def leave_line(self, call: Call, size: int) -> None:
-        assert call.window is not None
-        with CriticalSection(state_lock):
-            call.window.leave_line(call, size)
-        self._wake_first_in_line(call.window)
+            window.line_up(call, size)
+        try:
+            return call.notifier.wait_until(
+                lambda: call.peer.gone or status.closed or self.take_room(call, size), call.deadline, on=call
+            )
+        finally:
+            with CriticalSection(state_lock):
+                window.leave_line(call, size)
+            self._wake_first_in_line(window)
 
     def _wake_first_in_line(self, window: Window[Call]) -> None:
         for waiting in window.first_in_line():
@@ -237,7 +243,7 @@ class CallTable:
         return gave_up
 
     def cancel(self, call: Call) -> bool:
-        error = RpcCancelledError(f"The call of {call.name} on {call.peer.name!r} was cancelled.")
+        error = RpcCancelledError(f"The call of {call.describe()} was cancelled.")
         return self.give_up(call, error, cancel=True) or (
             call.state == REPLIED and self.end(call, Outcome(None, error))
         )
@@ -276,7 +282,7 @@ class CallTable:
             for window in peer.windows.copy().values():
                 self._wake_first_in_line(window)
         for call in self.by_id.copy().values():
-            text = f"This worker shut down before {call.name} on {call.peer.name!r} answered. {reason}"
+            text = f"This worker shut down before {call.describe()} answered. {reason}"
             self.end(call, Outcome(None, RpcError(text)))
 
     def _tick(self, now: float) -> float:

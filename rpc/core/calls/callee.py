@@ -42,7 +42,7 @@ class Callee:
         references: References,
         invoker: Invoker,
         replier: Replier,
-        deadline_check: DeadlineCheck,
+        start_call: Callable[..., Any],
         executor: Executor,
         extensions: Extensions,
         own_streams_on: Sequence[torch.device],
@@ -54,7 +54,6 @@ class Callee:
         self._references = references
         self._invoker = invoker
         self._replier = replier
-        self._deadline_check = deadline_check
         self._executor = executor
         self._extensions = extensions
         self._own_streams_on = own_streams_on
@@ -63,6 +62,7 @@ class Callee:
         self.on_withdrawal: list[Callable[[Peer], None]] = []  # Some of that peer's calls may now never come.
         self._last_caller: Peer | None = None
         self._competing_until = 0.0
+        self._deadline_check = DeadlineCheck(start_call, self.enqueue)
 
     def on_request(self, peer: Peer, head: bytes, parts: Sequence[Part], route: Any) -> None:
         """Runs where the frame arrived, so it must not block."""
@@ -97,19 +97,18 @@ class Callee:
         """Returns False if its sender is lost."""
         extras = frames.unpack_extras(request.extras)
         request.packed_baggage = extras.baggage
-        if extras.origin is not None:
-            accepted = self._references.accept_creation(extras.origin, extras.tickets, request.peer, request.id)
-            if accepted is None:
-                return False
-            slot, request.handles = accepted
-            request.creates = slot
-            if not slot.is_filled:
-                slot.causes = (request,)
-        elif extras.tickets:
+        if extras.tickets:
             handles = self._references.receive(extras.tickets, request.peer)
             if handles is None:
                 return False
             request.handles = handles
+        if extras.origin is not None:
+            slot = self._references.accept_creation(extras.origin, request.peer, request.id)
+            if slot is None:
+                return False
+            request.creates = slot
+            if not slot.is_filled:
+                slot.causes = (request,)
         return True
 
     def _admit(self, request: Request) -> None:
@@ -154,7 +153,7 @@ class Callee:
             self._invoker.turn_down(request)
             return
         if request.began > request.due:
-            self._deadline_check.check(request, self.enqueue)
+            self._deadline_check.check(request)
             return
         if self._may_hold_others_up(request):
             self._executor.hand_off_polling()

@@ -2,7 +2,7 @@
 
 `rpc_sync`, `rpc_async` and `remote` all go through `Caller.make`: encode, take room in the window, enter the call in
 the table, send. Then `rpc_sync` waits here, and the others return a future or a reference. Signals are deferred, except
-in users' code and in waits, so Ctrl-C can come out of `_encode`, `_wait_for_room` and `_wait_for_outcome` only.
+in users' code and in waits, so Ctrl-C can come out of `_encode`, `_take_room` and `_wait_for_outcome` only.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ from farcall.rpc.runtime import context
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.pool_thread import PoolThread
 from farcall.rpc.runtime.timer_thread import TimerThread
-from farcall.rpc.runtime.waits import Notifier, Waiting, cannot_wait_error, state_lock, this_thread
+from farcall.rpc.runtime.waits import Notifier, Waiting, check_may_wait, state_lock, this_thread
 from farcall.rref.handle import RRef
 from farcall.rref.ledger import make_id
 from farcall.rref.proxy import Mode
@@ -145,8 +145,8 @@ class Caller:
 
     def make(self, call: Call, body: object, function: object) -> Any:
         self._status.check_open()
-        if call.mode == "rpc_sync" and not call.thread.may_wait():
-            raise cannot_wait_error(f"{call.name} on {call.peer.name!r}")
+        if call.mode == "rpc_sync":
+            check_may_wait(call)
         with Deferred():
             if not profiler._is_profiler_enabled:
                 return self._make(call, body, function)
@@ -197,8 +197,7 @@ class Caller:
         except Exception as error:
             if interrupts.is_interruption(error):
                 raise
-            what = f"the call of {call.name} on {call.peer.name!r}"
-            raise encoder.encoding_error(error, what, self._me.name) from error
+            raise encoder.encoding_error(error, f"the call of {call.describe()}", self._me.name) from error
         if versions.definitions.mark:
             call.definitions = versions.definitions.named_since(mark, call.label)
         return encoded, packed_baggage
@@ -213,19 +212,8 @@ class Caller:
         # The call that a signal's handler or a destructor has interrupted may hold the very room that this one needs.
         if not may_wait or call.thread.runs_event_loop or not call.thread.may_wait():
             return True
-        return self._wait_for_room(call, size + CALL_OVERHEAD)
-
-    def _wait_for_room(self, call: Call, size: int) -> bool:
-        def is_over() -> object:
-            return call.peer.gone or self._status.closed or self._table.take_room(call, size)
-
         self._backend.flush()
-        call.notifier = Notifier("room in the window")
-        self._table.line_up(call, size)
-        try:
-            return call.notifier.wait_until(is_over, call.deadline, on=call)
-        finally:
-            self._table.leave_line(call, size)
+        return self._table.wait_for_room(call, size + CALL_OVERHEAD, self._status)
 
     def _add_to_table(self, call: Call) -> Future[Any] | None:
         """Returns the future of an asynchronous call."""
@@ -303,7 +291,7 @@ class Caller:
             self._table.fail_unsent(call, call.timeout_error(f"was never sent, as {error}"))
         else:
             why = f" by {self._me.name!r}: {error}. {MAKE_ROOM}" if type(error) is NoMemoryError else f": {error}."
-            self._table.fail_unsent(call, RpcError(f"The call of {call.name} on {call.peer.name!r} was not sent{why}"))
+            self._table.fail_unsent(call, RpcError(f"The call of {call.describe()} was not sent{why}"))
 
     def _wait_for_outcome(self, call: Call) -> Any:
         """Returns the result of a synchronous call, or raises its error."""

@@ -15,6 +15,7 @@ import pickle
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -57,21 +58,15 @@ class _StagedPiece(NamedTuple):
     downloaded: torch.cuda.Event | None
 
 
+@dataclass(eq=False, repr=False)
 class CudaSender:
-    def __init__(
-        self,
-        name: str,
-        backend: Backend,
-        timer: TimerThread,
-        start_call: Callable[..., Future[Any]],
-        send_on: Callable[[Outgoing], object],
-    ) -> None:
-        """`send_on` is given each message once it has ordinary parts in place of its device buffers."""
-        self._name = name
-        self._backend = backend
-        self._timer = timer
-        self._start_call = start_call
-        self._send_on = send_on
+    _name: str
+    _backend: Backend
+    _timer: TimerThread
+    _start_call: Callable[..., Future[Any]]
+    _send_on: Callable[[Outgoing], object]  # It gets each message once that has ordinary parts for its device buffers.
+
+    def __post_init__(self) -> None:
         self._submitted: deque[tuple[object, Steps[None]]] = deque()  # Each with the key of its queue.
         self._is_closed = False
         self._wakeup = Wakeup()

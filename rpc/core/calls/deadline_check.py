@@ -14,7 +14,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from farcall.backends.locks import critical
+from farcall.backends.interrupts import CriticalSection
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.protocol.states import NEEDS_TIME
@@ -26,34 +26,28 @@ from .request import Request
 
 
 class DeadlineCheck:
-    def __init__(self, start_call: Callable[..., Future[Any]]) -> None:
+    def __init__(self, start_call: Callable[..., Future[Any]], resume: Callable[[Request], None]) -> None:
         self._start_call = start_call
-        self.lock = threading.RLock()
-        self._held: dict[Peer, list[tuple[Request, Callable[[Request], None]]]] = {}  # One question serves them all.
+        self._resume = resume
+        self._lock = threading.RLock()
+        self._held: dict[Peer, list[Request]] = {}  # One question serves them all.
 
-    def check(self, request: Request, resume: Callable[[Request], None]) -> None:
+    def check(self, request: Request) -> None:
         """Resumes the request with a deadline that can be trusted."""
         peer = request.peer
         timeout = max(request.deadline - monotonic(), 1e-3)
         request.move(NEEDS_TIME)
-        if self._hold(request, resume) > 1:
-            return
+        with CriticalSection(self._lock):
+            held = self._held.setdefault(peer, [])
+            held.append(request)
+            if len(held) > 1:
+                return
         try:
             answer = self._start_call(peer, read_clock, None, None, timeout)
         except RpcError:  # This worker has shut down.
             self._resume_all(peer, None)
         else:
             answer._listen(partial(self._resume_all, peer, answer))
-
-    @critical
-    def _hold(self, request: Request, resume: Callable[[Request], None]) -> int:
-        held = self._held.setdefault(request.peer, [])
-        held.append((request, resume))
-        return len(held)
-
-    @critical
-    def _take(self, peer: Peer) -> list[tuple[Request, Callable[[Request], None]]]:
-        return self._held.pop(peer, [])
 
     def _resume_all(self, peer: Peer, answer: Future[float] | None) -> None:
         offset: float | None = NEVER  # A caller that cannot be asked gets the benefit of the doubt.
@@ -65,8 +59,10 @@ class DeadlineCheck:
             offset = None  # Those that have time left ask again.
         except Exception:
             pass
-        for request, resume in self._take(peer):
+        with CriticalSection(self._lock):
+            held = self._held.pop(peer)
+        for request in held:
             if offset is not None:
                 request.deadline = min(request.deadline, request.callers_deadline + offset)
                 request.due = request.deadline
-            resume(request)
+            self._resume(request)

@@ -6,7 +6,7 @@ import logging
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from farcall.backends.base import OBSERVER, Part
 from farcall.backends.datapath.buffers import Margin, size_of
@@ -29,15 +29,6 @@ from .callee import Callee
 log = logging.getLogger("farcall")
 
 _ALWAYS_TAKEN: Final = 512  # So that a worker that is out of memory can still be told to free some.
-
-
-class _EarlyFrame(NamedTuple):
-    """It came before this worker began to serve, or overtook its sender's greeting."""
-
-    peer: int
-    head: bytes
-    parts: Sequence[Part]
-    route: Any
 
 
 class Dispatcher:
@@ -66,7 +57,9 @@ class Dispatcher:
         self.on_question: Callable[[Any, bytes], None] | None = None  # From a tool outside the job.
         self._is_serving = False
         self._margin = Margin()
-        self._early: list[_EarlyFrame] = []  # The control plane's lock guards this.
+        # The deliveries, by sender, of frames that came before this worker began to serve or overtook their sender's
+        # greeting. The control plane's lock guards this.
+        self._early: dict[int, list[Callable[[], None]]] = {}
         control_plane.subscribe(Deliver, self._on_control_message)
         control_plane.subscribe(PeerExpected, self._on_expected)
         control_plane.subscribe(PeerJoined, self._review_early)
@@ -98,7 +91,7 @@ class Dispatcher:
         elif head[0] >= frames.CONTROL:
             self._control_plane.run(self._control.receive, peer, messages.from_frame(head))
         elif sender is None or not self._is_serving:
-            self._control_plane.run(self._keep, _EarlyFrame(peer, head, parts, route))
+            self._control_plane.run(self._keep, peer, partial(self.on_frame, peer, head, parts, route))
         elif not (self._status.closed or sender.has_sent_before(head)):
             self._dispatch_call(sender, head, parts, route)
 
@@ -150,24 +143,16 @@ class Dispatcher:
 
     # These run in the control plane.
 
-    def _keep(self, frame: _EarlyFrame) -> None:
-        """Its sender may have been admitted since the frame was looked at."""
-        if self._is_serving and frame.peer in self._membership.live:
-            self._executor.submit(self._executor.urgent, self._deliver_all, [frame])
-        elif frame.peer not in self._control.lost:
-            self._early.append(frame)
+    def _keep(self, peer: int, deliver: Callable[[], None]) -> None:
+        self._early.setdefault(peer, []).append(deliver)
+        self._review_early(None)  # The sender may have been admitted since the frame was looked at.
 
     def _review_early(self, _: object) -> None:
-        kept = [frame for frame in self._early if frame.peer not in self._control.lost]
-        admitted = self._membership.live if self._is_serving else {}
-        self._early = [frame for frame in kept if frame.peer not in admitted]
-        ready = [frame for frame in kept if frame.peer in admitted]
-        if ready:
-            self._executor.submit(self._executor.urgent, self._deliver_all, ready)
-
-    def _deliver_all(self, early: list[_EarlyFrame]) -> None:
-        for frame in early:
-            self.on_frame(frame.peer, frame.head, frame.parts, frame.route)
+        for peer in list(self._early):
+            if peer in self._control.lost:
+                del self._early[peer]
+            elif self._is_serving and peer in self._membership.live:
+                self._executor.submit(self._executor.urgent, _call_each, self._early.pop(peer))
 
     def _on_control_message(self, delivered: Deliver) -> None:
         pool = self._executor
@@ -190,6 +175,11 @@ class Dispatcher:
             self._timer.later(timing.TICK, partial(self._say_farewell, peer))
         else:
             self._control_plane.post(peer.uid, messages.Farewell())
+
+
+def _call_each(actions: list[Callable[[], None]]) -> None:
+    for action in actions:
+        action()
 
 
 def _call_notified(message: messages.Notify) -> None:

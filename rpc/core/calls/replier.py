@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import pickle
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
@@ -61,7 +60,6 @@ class Replier:
         packer: Packer,
         references: References,
         transports: Transports,
-        backend: Backend,
         executor: Executor,
         timer: TimerThread,
     ) -> None:
@@ -71,14 +69,9 @@ class Replier:
         self._packer = packer
         self._references = references
         self._transports = transports
-        self._backend = backend
         self._executor = executor
         self._timer = timer
         self.on_answered: Callable[[Request, BaseException | None], None] | None = None  # For a trace.
-        # Replies that only say that a value was made. Programs seldom wait for one, so they go out on the next tick.
-        # A value that is made within a tick of its deadline can therefore still time out on the caller.
-        self._acknowledgements: deque[Outgoing] = deque()
-        timer.tickers.append(self._tick)
 
     def succeed(self, request: Request, result: object) -> None:
         request.note_time()
@@ -175,8 +168,10 @@ class Replier:
         if ticket is not None and not reply.parts:
             ticket.end()
         if request.creates is not None and request.is_small and not has_failed:
-            self._acknowledgements.append(reply)
-            self._timer.wake_if_asleep()
+            # Programs seldom wait to hear that a value was made, so this goes out with the next tick, which flushes.
+            # A value that is made within a tick of its deadline can therefore still time out on the caller.
+            reply.more = True
+            self._timer.soon(partial(self._transports.send, reply))
         else:
             reply.more = self._executor.has_more()
             self._transports.send(reply)
@@ -199,22 +194,9 @@ class Replier:
             except NoMemoryError as no_memory:
                 error = no_memory
             else:
-                self._timer.later(timing.RESEND_REPLY, partial(self._transports.send, reply))
+                self._timer.later(timing.TICK, partial(self._transports.send, reply))
                 return
         reply.head = frames.with_pickle(reply.head, pickle.dumps(Undelivered(error.size, self.name)))
         reply.parts = ()
         reply.more = False
         self._transports.send(reply)
-
-    def _tick(self, now: float) -> float:
-        if not self._acknowledgements:
-            return timing.NEVER
-        self.send_acknowledgements()
-        return now
-
-    def send_acknowledgements(self) -> None:
-        for _ in range(len(self._acknowledgements)):
-            reply = self._acknowledgements.popleft()
-            reply.more = True
-            self._transports.send(reply)
-        self._backend.flush()

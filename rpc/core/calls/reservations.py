@@ -12,10 +12,9 @@ from torch import cuda
 
 from farcall.rpc.codec import device_buffers
 from farcall.rpc.codec.device_buffers import Reservation
-from farcall.rpc.core.cluster.peer import Peer
 
 from .bookkeeping import bookkeeping
-from .request import current_request
+from .request import this_request
 
 Sizes = dict[torch.device, int]
 
@@ -38,14 +37,8 @@ def has_room_for(sizes: Sizes) -> bool:
     return True
 
 
-def _sender() -> Peer:
-    request = current_request.get()
-    assert request is not None
-    return request.peer
-
-
 def _reservation_for(frame: int) -> Reservation:
-    peer = _sender()
+    peer = this_request().peer
     reservation = peer.reservations.setdefault(frame, Reservation())
     if peer.lost:  # The loss may have cleared its reservations just before this one was added.
         peer.reservations.clear()
@@ -57,7 +50,7 @@ def promise(frame: int, sizes: Sizes) -> bool:
     """Whether the backend may bring this many bytes to each GPU."""
     with _promising:
         needed = {gpu: size + sum(each.promised.get(gpu, 0) for each in _promises) for gpu, size in sizes.items()}
-        if not (_sender().may_carry_devices and has_room_for(needed)):
+        if not (this_request().peer.may_carry_devices and has_room_for(needed)):
             return False
         reservation = _reservation_for(frame)
         reservation.promised = sizes
@@ -73,11 +66,11 @@ def allocate(frame: int, wanted: dict[int, tuple[int, torch.device]]) -> None:
 
 @bookkeeping
 def fill(frame: int, place: int, start: int, piece: np.ndarray[Any, Any]) -> None:
-    reservation = _sender().reservations.get(frame)
+    reservation = this_request().peer.reservations.get(frame)
     if reservation is not None:
         device_buffers.upload(reservation.buffers[place], start, torch.from_numpy(piece))
 
 
 @bookkeeping
 def forget(frame: int) -> None:
-    _sender().reservations.pop(frame, None)
+    this_request().peer.reservations.pop(frame, None)

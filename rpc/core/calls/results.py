@@ -35,8 +35,6 @@ def decode_if_simple(reply: Reply) -> Outcome | None:
 
 def decode(call: Call, reply: Reply) -> Outcome:
     """The result is made in torch's default modes, whichever the thread is in."""
-    if not reply.data:
-        return NO_RESULT
     if modes.make_ordinary_tensors():
         return _decode(call, reply)
     with modes.UsingModes():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from farcall.backends.base import Backend, SendError
@@ -21,27 +22,21 @@ from .membership import Membership
 log = logging.getLogger("farcall")
 
 
+@dataclass(eq=False, repr=False)
 class Evictions:
     """Everything but `evict` runs in the control plane."""
 
-    def __init__(
-        self,
-        control_plane: ControlPlane,
-        membership: Membership,
-        backend: Backend,
-        timer: TimerThread,
-        tell_launcher: Callable[[str], None] | None,
-    ) -> None:
-        """If there is a launcher, `tell_launcher` asks it to end this process, and gives the reason."""
-        self._control_plane = control_plane
-        self._control = control_plane.control
-        self._membership = membership
-        self._backend = backend
-        self._timer = timer
-        self._tell_launcher = tell_launcher
+    _control_plane: ControlPlane
+    _membership: Membership
+    _backend: Backend
+    _timer: TimerThread
+    _tell_launcher: Callable[[str], None] | None  # Asks the launcher, if any, to end this process for a given reason.
+
+    def __post_init__(self) -> None:
+        self._control = self._control_plane.control
         self._shortest_limit = timing.NEVER
-        control_plane.subscribe(PeerJoined, lambda joined: self._add_limit(joined.record))
-        control_plane.subscribe(PeerLost, self._cut_off)
+        self._control_plane.subscribe(PeerJoined, lambda joined: self._add_limit(joined.record))
+        self._control_plane.subscribe(PeerLost, self._cut_off)
 
     def start(self) -> None:
         for peer in self._membership.live.values():

@@ -31,20 +31,15 @@ _REMEMBERED_LOSSES = 4096
 _MOST_LISTED = 32
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Membership:
-    def __init__(
-        self,
-        admission: Admission,
-        backend: Backend,
-        control_plane: ControlPlane,
-        executor: Executor,
-        ask_for_definition: Callable[[Peer, Wanted], PackedDefinition],
-    ) -> None:
-        self._admission = admission
-        self._backend = backend
-        self._control_plane = control_plane
-        self._executor = executor
-        self._ask_for_definition = ask_for_definition
+    _admission: Admission
+    _backend: Backend
+    _control_plane: ControlPlane
+    _executor: Executor
+    _ask_for_definition: Callable[[Peer, Wanted], PackedDefinition]
+
+    def __post_init__(self) -> None:
         self.live: dict[int, Peer] = {}
         self.addressed: dict[str | int, Peer] = {}  # By name and by rank: the latest incarnation, which may be lost.
         self._former: dict[int, tuple[Record, str]] = {}  # The lost ones, and why they were lost.
@@ -52,11 +47,11 @@ class Membership:
         self.on_lost: list[Callback] = []
         self.on_joined: list[Callback] = []
         self._events: deque[tuple[list[Callback], WorkerInfo]] = deque()
-        self.me = self._add(admission.uid, admission.record)
-        control_plane.subscribe(WatchPeer, lambda watch: backend.link(watch.peer))
-        control_plane.subscribe(PeerJoined, self._on_joined)
-        control_plane.subscribe(PeerLeaving, self._on_leaving)
-        control_plane.subscribe(PeerLost, self._on_lost)
+        self.me = self._add(self._admission.uid, self._admission.record)
+        self._control_plane.subscribe(WatchPeer, lambda watch: self._backend.link(watch.peer))
+        self._control_plane.subscribe(PeerJoined, self._on_joined)
+        self._control_plane.subscribe(PeerLeaving, self._on_leaving)
+        self._control_plane.subscribe(PeerLost, self._on_lost)
 
     def introduce(self) -> None:
         """Add those that the registry showed, once the backend has started."""
@@ -102,11 +97,10 @@ class Membership:
             return self.addressed[to]
         if isinstance(to, Peer):
             return to
-        if isinstance(to, WorkerInfo):
-            key: str | int = to.name
-        elif isinstance(to, str) or (hasattr(to, "__index__") and not isinstance(to, bool)):
-            key = to if isinstance(to, str) else operator.index(to)
-        else:
+        key = to.name if isinstance(to, WorkerInfo) else to
+        if hasattr(key, "__index__") and not isinstance(key, bool):
+            key = operator.index(key)
+        elif not isinstance(key, str):
             raise ValueError(f"Cannot get WorkerInfo from name {to!r}. Give a worker's name, rank or WorkerInfo.")
         peer = self.addressed.get(key)
         if peer is not None:

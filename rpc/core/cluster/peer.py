@@ -86,16 +86,12 @@ class Peer:
     def lost_error(self, what: str) -> WorkerLostError:
         successor = self._latest.get(self.name)
         if successor is not None and not successor.gone:
-            return WorkerLostError(
-                f"Worker {self.name!r} was lost: {self.gone}. {what} It has returned since, without the values of "
-                "its former life. Make them again.",
-                worker=self.info,
-            )
-        return WorkerLostError(
-            f"Worker {self.name!r} is lost: {self.gone}. {what} "
-            f"Carry on without it, or wait for a replacement with rpc.wait_for_worker({self.name!r}).",
-            worker=self.info,
-        )
+            verb = "was"
+            advice = "It has returned since, without the values of its former life. Make them again."
+        else:
+            verb = "is"
+            advice = f"Carry on without it, or wait for a replacement with rpc.wait_for_worker({self.name!r})."
+        return WorkerLostError(f"Worker {self.name!r} {verb} lost: {self.gone}. {what} {advice}", worker=self.info)
 
 
 def forget_oldest(table: dict[int, Any], most: int) -> None:

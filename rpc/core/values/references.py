@@ -146,25 +146,19 @@ class References:
         slot.error = _closed_slot().error
         return slot
 
-    def accept_creation(
-        self, origin: Origin, tickets: Tickets, sender: Peer, call_id: int
-    ) -> tuple[Slot, list[RRef[Any]]] | None:
-        """Like `receive`, for a call that makes a value. It also gives the slot for that."""
-        return self._control_plane.run(self._do_accept_creation, origin, tickets, sender, call_id)
+    def accept_creation(self, origin: Origin, sender: Peer, call_id: int) -> Slot | None:
+        """The slot for the value that a call makes. None if the call must be dropped, since its sender is lost."""
+        return self._control_plane.run(self._do_accept_creation, origin, sender, make_id(sender.uid, call_id))
 
-    def _do_accept_creation(
-        self, origin: Origin, tickets: Tickets, sender: Peer, call_id: int
-    ) -> tuple[Slot, list[RRef[Any]]] | None:
-        handles = self._do_receive(tickets, sender)
-        if handles is None:
+    def _do_accept_creation(self, origin: Origin, sender: Peer, ref: int) -> Slot | None:
+        if sender.lost:
             return None
-        ref = make_id(sender.uid, call_id)
         if sender.is_self:
-            return self._find_slot(ref) or self.new_slot(ref, origin), handles
+            return self._find_slot(ref) or self.new_slot(ref, origin)
         slot = self._do_share(ref)
         slot.origin = origin
         self._ledger.created(ref)
-        return slot, handles
+        return slot
 
     # The creator's side.
 
@@ -194,15 +188,12 @@ class References:
 
     # References in messages.
 
-    def is_released(self, handle: RRef[Any]) -> bool:
-        return handle._slot is None and bool(handle._claim.is_released) and handle._owner not in self._lost
-
     def check_sendable(self, handles: Sequence[RRef[Any]]) -> None:
         runtime = self._runtime()
         for handle in handles:
             if handle._runtime is not runtime:
                 raise LimitError("it holds an RRef from before the last shutdown. Make the value again.")
-            if self.is_released(handle):
+            if handle._slot is None and handle._claim.is_released and handle._owner not in self._lost:
                 raise LimitError(RELEASED)
 
     def pin(self, handles: Sequence[RRef[Any]], to: Peer) -> Tickets:
@@ -246,10 +237,7 @@ class References:
 
     def is_listed(self, ref: int) -> bool:
         """Whether the owner knows that this worker holds the reference."""
-        return self._control_plane.run(self._do_is_listed, ref)
-
-    def _do_is_listed(self, ref: int) -> bool:
-        share = self._ledger.held.get(ref)
+        share = self._control_plane.run(self._ledger.held.get, ref)
         return share is not None and share.listed
 
     # Shutting down.
