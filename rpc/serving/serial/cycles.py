@@ -11,21 +11,22 @@ ticket: to let a copy past would give away a half-changed object.
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
 from farcall.backends.interrupts import CriticalSection
 from farcall.rpc import timing
+from farcall.rpc.core import current
 from farcall.rpc.core.calls.call import Call
 from farcall.rpc.core.calls.request import Request
-from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import RpcError
+from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.protocol.states import SENT, WAITING
 from farcall.rpc.runtime.fifo_lock import FifoLock, LockTicket
-from farcall.rpc.runtime.timer_thread import TimerThread
 from farcall.rpc.runtime.waits import Waitable, state_lock
 
 _MOST_HOPS = 256
@@ -58,17 +59,14 @@ class _SearchSchedule:
 
 
 class CycleBreaker:
-    def __init__(
-        self, me: Peer, peers: Mapping[int, Peer], timer: TimerThread, pass_on: Callable[[int, Search, list[int]], None]
-    ) -> None:
-        """`pass_on` has a worker `resume` a search at these calls of ours."""
-        self._me = me
-        self._peers = peers
-        self._timer = timer
-        self._pass_on = pass_on
+    def __init__(self) -> None:
+        agent = current.agent()
+        self._me = agent.me
+        self._timer = agent.timer
+        self._control_plane = agent.control_plane
         self._schedules: dict[FifoLock, _SearchSchedule] = {}
         self._numbers = itertools.count()
-        timer.tickers.append(self._tick)
+        agent.timer.tickers.append(self._tick)
 
     def watch(self, ticket: LockTicket) -> None:
         """The ticket is queued."""
@@ -103,15 +101,9 @@ class CycleBreaker:
                 schedule.holder = holder
                 schedule.held_since = now
         may_guess = now - schedule.held_since >= timing.UNSEEN_WAIT
-        self._follow(Search(self._me.uid, holder.id, next(self._numbers), may_guess), [holder])
+        self.follow(Search(self._me.uid, holder.id, next(self._numbers), may_guess), [holder])
 
-    def resume(self, search: Search, caller: int, call_ids: list[int]) -> None:
-        peer = self._peers.get(caller)
-        if peer is not None:
-            requests = [peer.serving.get(each) for each in call_ids]
-            self._follow(search, [each for each in requests if each is not None])
-
-    def _follow(self, search: Search, start: Iterable[Waitable]) -> None:
+    def follow(self, search: Search, start: Iterable[Waitable]) -> None:
         onward: dict[tuple[int, Path], list[int]] = defaultdict(list)
         steps = [(node, search.path) for node in start]
         seen = set(steps)
@@ -139,7 +131,8 @@ class CycleBreaker:
                     steps.append(step)
         if search.hops < _MOST_HOPS:
             for (uid, path), call_ids in onward.items():
-                self._pass_on(uid, search._replace(hops=search.hops + 1, path=path), call_ids)
+                arguments = search._replace(hops=search.hops + 1, path=path), self._me.uid, call_ids
+                self._control_plane.post(uid, Notify(pickle.dumps((_resume, arguments))))
 
     def _break(self, ticket: LockTicket, holder: LockTicket, is_guess: bool) -> None:
         if ticket is holder or not ticket.leave_queue():
@@ -158,3 +151,14 @@ class CycleBreaker:
         if ticket.is_copy:
             advice = "To have the copy taken during the method, call wait() on the call's own future, or await it."
         ticket.refuse(RpcError(f"A cycle of calls {problem} {advice}"))
+
+
+def _resume(search: Search, caller: int, call_ids: list[int]) -> None:
+    """Go on with a search on the worker that serves these calls."""
+    agent = current.agent_or_none()
+    if agent is None:
+        return
+    peer = agent.membership.live.get(caller)
+    if peer is not None:
+        requests = [peer.serving.get(each) for each in call_ids]
+        agent.extensions.get(CycleBreaker).follow(search, [each for each in requests if each is not None])

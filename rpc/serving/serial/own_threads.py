@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextvars
 import logging
 import os
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 
+from farcall.backends import forks
 from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.backends.locks import locked
 from farcall.rpc import streams
@@ -28,12 +30,14 @@ from farcall.rpc.runtime.outcome import Outcome
 from farcall.rpc.runtime.tasks import new_loop
 from farcall.rpc.runtime.threads import start_thread
 from farcall.rpc.runtime.waits import Notifier, ThreadState, state_lock, this_thread
-from farcall.rpc.serving.destructors import post_awaited
 from farcall.rpc.serving.steps import check_may_wait
 
 from . import serial_state
 
 log = logging.getLogger("farcall")
+
+_unfinished_destructors: set[threading.Event] = set()
+forks.in_child.append(_unfinished_destructors.clear)
 
 
 class _OwnThreadJob:
@@ -191,12 +195,29 @@ def finalize(instance: object, destructor: Callable[[], object]) -> None:
     thread = thread_of(instance)
     if sys.is_finalizing() or thread.is_current():  # No other thread runs while Python clears its modules.
         destructor()
-    else:
-        post_awaited(thread.post, partial(_guarded, destructor, type(instance).__name__))
+        return
+    finished = threading.Event()
+    _unfinished_destructors.add(finished)
+    try:
+        thread.post(partial(_run_destructor, destructor, type(instance).__name__, finished))
+    except BaseException:
+        _unfinished_destructors.discard(finished)
+        raise
 
 
-def _guarded(destructor: Callable[[], object], class_name: str) -> None:
+def _run_destructor(destructor: Callable[[], object], class_name: str, finished: threading.Event) -> None:
     try:
         destructor()
     except BaseException:
         log.exception("The __del__ method of a %s failed.", class_name)
+    finally:
+        _unfinished_destructors.discard(finished)
+        finished.set()
+
+
+@atexit.register
+def _wait_for_destructors() -> None:
+    """They run on daemon threads, and the process must not end in the middle of one."""
+    while _unfinished_destructors:  # One destructor may free the next object.
+        for finished in _unfinished_destructors.copy():
+            finished.wait()

@@ -6,16 +6,18 @@ Frames can overtake each other, so each call names the one before it to the same
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from functools import partial
 
 from farcall.backends.locks import critical
+from farcall.rpc import hooks
+from farcall.rpc.core import current
 from farcall.rpc.core.calls.request import Request
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.values.slot import Slot
 from farcall.rpc.protocol.frames import FETCH
 from farcall.rpc.runtime.fifo_lock import FifoLock, LockTicket
 
+from .cycles import CycleBreaker
 from .serial_state import lock_of
 
 
@@ -29,17 +31,14 @@ class _Order:
 
 
 class CallSequencer:
-    def __init__(
-        self,
-        run: Callable[[Request], None],
-        fail: Callable[[Request, BaseException], None],
-        on_queued: Callable[[LockTicket], None],
-    ) -> None:
-        self._run = run
-        self._fail = fail
-        self._on_queued = on_queued
+    def __init__(self) -> None:
+        agent = current.agent()
+        self._run = agent.callee.enqueue
+        self._fail = agent.replier.fail
+        self._cycles = hooks.state(CycleBreaker)
         self.lock = threading.RLock()
         self._with_parked: dict[_Order, Peer] = {}
+        agent.callee.on_withdrawal.append(self.review)
 
     @critical
     def admit(self, request: Request, slot: Slot) -> None:
@@ -77,7 +76,7 @@ class CallSequencer:
             request.lock_ticket = ticket
             ticket.user = request
             if not order.lock.enter(ticket):
-                self._on_queued(ticket)
+                self._cycles.watch(ticket)
         self._with_parked.pop(order, None)
 
 

@@ -7,7 +7,6 @@ call waits on its caller's thread.
 from __future__ import annotations
 
 import inspect
-import pickle
 from collections.abc import Callable, Coroutine
 from functools import partial, wraps
 from time import monotonic
@@ -15,13 +14,11 @@ from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from farcall.backends.interrupts import Allowed, Deferred
-from farcall.rpc import hooks
 from farcall.rpc.codec import encoder
 from farcall.rpc.codec.cached import Cached
 from farcall.rpc.core import current
 from farcall.rpc.core.values.slot import ADMITTER
 from farcall.rpc.errors import RpcError
-from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.protocol.states import LET_PAST
 from farcall.rpc.runtime import activities, fifo_lock
 from farcall.rpc.runtime.fifo_lock import FifoLock, LockTicket
@@ -29,7 +26,7 @@ from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.waits import this_thread
 
 from . import own_threads
-from .cycles import CycleBreaker, Search
+from .cycles import CycleBreaker
 from .sequencer import CallSequencer
 from .serial_state import REPORTS_END, forget_when_freed, lock_of
 
@@ -41,30 +38,6 @@ _SPECIAL_ON_OWN_THREAD = [
 _STEP = "a step of a stream"
 _WRAPPED = "_farcall_exclusive"
 REBATCH = "_farcall_rebatch"  # Of a batched function: makes it again, with a wrapper around the running of a batch.
-
-
-def _new_cycle_breaker() -> CycleBreaker:
-    agent = current.agent()
-    control_plane = agent.control_plane
-    me = agent.me
-
-    def pass_on(uid: int, search: Search, call_ids: list[int]) -> None:
-        control_plane.post(uid, Notify(pickle.dumps((_resume_search, (search, me.uid, call_ids)))))
-
-    return CycleBreaker(me, agent.membership.live, agent.timer, pass_on)
-
-
-def _resume_search(search: Search, caller: int, call_ids: list[int]) -> None:
-    agent = current.agent_or_none()
-    if agent is not None:
-        agent.extensions.get(_new_cycle_breaker).resume(search, caller, call_ids)
-
-
-def _new_sequencer() -> CallSequencer:
-    agent = current.agent()
-    sequencer = CallSequencer(agent.callee.enqueue, agent.replier.fail, hooks.state(_new_cycle_breaker).watch)
-    agent.callee.on_withdrawal.append(sequencer.review)
-    return sequencer
 
 
 class _DirectTicket(LockTicket):
@@ -82,7 +55,7 @@ class _DirectTicket(LockTicket):
         self.granted._notifier.causes = (self,)
         agent = current.agent_or_none()
         if agent is not None:
-            agent.extensions.get(_new_cycle_breaker).watch(self)
+            agent.extensions.get(CycleBreaker).watch(self)
         return False
 
     def take(self) -> None:
@@ -268,7 +241,7 @@ def _reducer_for(cls: Any) -> Callable[[Any, int], Any]:
 
 def called_in_order(cls: C) -> C:
     """Have calls through references start one at a time and in order. Direct calls are left alone."""
-    setattr(cls, ADMITTER, _new_sequencer)
+    setattr(cls, ADMITTER, CallSequencer)
     return cls
 
 
