@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable
 from time import monotonic
@@ -11,7 +12,7 @@ from typing import Any, Self, TypeVar
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.caller import program_line
-from farcall.rpc.core.calls.request import current_request
+from farcall.rpc.core.calls.request import current_request, this_request
 from farcall.rpc.core.shutdown_phases import CALLED, GATHERED
 from farcall.rpc.errors import ClosedError, WorkerLostError
 from farcall.rpc.observe import inspection
@@ -19,6 +20,8 @@ from farcall.rpc.protocol import frames
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import RRef
+
+from .held_calls import HeldCalls
 
 H = TypeVar("H", bound="StateHandle")
 _WAITS = "put", "watch"  # The methods whose answer may take any time.
@@ -35,20 +38,40 @@ class OwnedState:
         # A worker that only serves may call `shutdown` first, and what it makes for others must not depend on that.
         is_programs = current_request.get() is None and agent.shutdown_phases.phase < CALLED
         self.closes_at = CALLED if is_programs else GATHERED
-        self.leaving_workers: set[int] = set()  # They are leaving the job, and so must not wait here.
+        self.lock = threading.RLock()
+        self._readers = HeldCalls(self.lock)
+        self._writers = HeldCalls(self.lock)
+        self._leaving_workers: set[int] = set()  # They are leaving the job, and so must not wait here.
         self._description = f"{kind} on {agent.me.name!r}"
 
-    def close(self, reason: str = "it was closed") -> None:
-        raise NotImplementedError
+    def _hold(self, calls: HeldCalls, key: object, seconds: float, value: object = None) -> Future[Any]:
+        self._check_open()
+        if this_request().peer.uid in self._leaving_workers:
+            raise _leaving_error()
+        return calls.hold(key, seconds, value)
 
-    def end_waits_of(self, worker: int) -> None:
-        raise NotImplementedError
+    @hooks.locked
+    def close(self, reason: str = "it was closed") -> None:
+        self.close_reason = self.close_reason or reason
+        self._readers.end_all(self._closed_error())
+        self._writers.end_all(self._closed_error())
+
+    @hooks.locked
+    def end_callers_waits(self) -> None:
+        worker = this_request().peer.uid
+        self._leaving_workers.add(worker)
+        self._readers.end_all(_leaving_error(), worker)
+        self._writers.end_all(_leaving_error(), worker)
 
     def describe(self) -> dict[str, Any] | None:
         """For `farcall status`."""
         return None
 
-    def closed_error(self) -> ClosedError:
+    def _check_open(self) -> None:
+        if self.close_reason:
+            raise self._closed_error()
+
+    def _closed_error(self) -> ClosedError:
         return ClosedError(f"This {self._description} has ended: {self.close_reason}.")
 
 
@@ -83,7 +106,7 @@ class _OwnedStates:
         return [each for each in descriptions if each is not None]
 
 
-def leaving_error() -> ClosedError:
+def _leaving_error() -> ClosedError:
     return ClosedError("The wait has ended, since this worker is leaving the job.")
 
 
@@ -100,7 +123,7 @@ class _RemoteWaits:
     def end_if_leaving(self, ref: RRef[Any]) -> None:
         is_elastic = not self._agent.record.world_size
         if is_elastic and self._agent.shutdown_phases.phase >= GATHERED:
-            call(ref, "end_waits_of", self._agent.uid)
+            call(ref, "end_callers_waits")
 
     def _end_all(self) -> None:
         calls = self._agent.call_table.awaited()
@@ -116,9 +139,6 @@ class StateHandle:
         self._ref: RRef[Any] = RRef(state)
         hooks.state(_OwnedStates).add(state)
 
-    def _call(self, method: str, *args: object, timeout: float = 0) -> Future[Any]:
-        return call(self._ref, method, *args, timeout=timeout)
-
     def owner(self) -> WorkerInfo:
         info: WorkerInfo = self._ref.owner()
         return info
@@ -126,7 +146,7 @@ class StateHandle:
     def close(self) -> None:
         """End the waits with `ClosedError`, and refuse anything new. What is there can still be taken."""
         with contextlib.suppress(ClosedError, WorkerLostError):
-            self._call("close", timeout=-1).wait()
+            call(self._ref, "close", timeout=-1).wait()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StateHandle) and self._ref == other._ref

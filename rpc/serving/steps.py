@@ -6,9 +6,9 @@ Such a generator yields a future, and goes on when that is done.
 from __future__ import annotations
 
 import logging
+import math
 import operator
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
@@ -48,9 +48,29 @@ def deadline_after(timeout: Seconds | None) -> float:
     return monotonic() + seconds if seconds or not timeout else timing.NEVER
 
 
+def left_until(deadline: float) -> float:
+    """As the timeout of a call. There 0 is no limit, so a deadline that has passed gives a tiny one."""
+    return 0 if deadline == timing.NEVER else max(deadline - monotonic(), 1e-6)
+
+
+def to_count(value: Any, complaint: str, least: float = -math.inf) -> int:
+    """Any kind of integer as an `int`. `complaint` is the error's text, with a place for the value."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(complaint.format(value))
+    if value < least:
+        raise ValueError(complaint.format(value))
+    return operator.index(value)
+
+
 def check_may_wait(what: str) -> None:
     if not this_thread().may_wait():
         raise cannot_wait_error(what)
+
+
+def done_future(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future._finish(result, None, None)
+    return future
 
 
 def outcome_of(future: Future[T]) -> Steps[T]:
@@ -84,6 +104,7 @@ class Waiter(Waitable, Generic[T]):
     ) -> None:
         self._what = what
         self._on_cancel = on_cancel
+        self._awaited: Future[Any] | None = None
         self._serving = hooks.state(ServingContext)
         self.future: Future[T] = future or Future()
         self.future._source = self
@@ -110,16 +131,40 @@ class Waiter(Waitable, Generic[T]):
             gave_up = self.fail(error)
             if gave_up:
                 self._on_cancel()
+                awaited = self._awaited
+                if awaited is not None:
+                    awaited.cancel()
             return gave_up
 
     def cancel(self) -> bool:
         return self.give_up(RpcCancelledError(f"The wait for {self._what} was cancelled."))
 
+    def follow(self, steps: Steps[T], awaited: Future[Any]) -> None:
+        """End as the steps do. They have just yielded `awaited`, and go on on a pool thread when that is done."""
+        self._awaited = awaited
+        awaited._listen(partial(self._serving.soon, partial(self._take_step, steps)))
+        if self.future.done():  # It was given up before `_awaited` was set.
+            awaited.cancel()
 
-def pause(what: str, seconds: float) -> Steps[None]:
-    """A step that only lets time pass, between two attempts at `what`."""
+    def _take_step(self, steps: Steps[T]) -> None:
+        self._awaited = None
+        try:
+            if self.future.done():
+                steps.close()
+            else:
+                self.follow(steps, next(steps))
+        except StopIteration as stop:
+            self.finish(stop.value)
+        except BaseException as error:
+            self.fail(error)
+
+
+def pause(what: str, seconds: float, until: Future[Any] | None = None) -> Steps[None]:
+    """A step that only lets time pass. It ends early when `until` is done, and never cancels that."""
     waiter: Waiter[None] = Waiter(what)
     hooks.state(ServingContext).later(seconds, partial(waiter.finish, None))
+    if until is not None:
+        until._listen(partial(waiter.finish, None))
     yield from outcome_of(waiter.future)
 
 
@@ -127,54 +172,16 @@ def shut_down_error(what: str) -> ClosedError:
     return ClosedError(f"The wait for {what} has ended, since this worker has shut down.")
 
 
-class _BackgroundSteps(Waiter[T]):
-    """Takes each step on a pool thread, when the future that the step before it has yielded is done."""
-
-    def __init__(self, what: str, steps: Steps[T], on_cancel: Callable[[], object]) -> None:
-        self._steps = steps
-        self._awaited: Future[Any] | None = None
-        super().__init__(what, on_cancel)
-
-    def give_up(self, error: BaseException) -> bool:
-        gave_up = super().give_up(error)
-        awaited = self._awaited
-        if gave_up and awaited is not None:
-            awaited.cancel()
-        return gave_up
-
-    def go_on_after(self, awaited: Future[Any]) -> None:
-        self._awaited = awaited
-        awaited._listen(partial(self._serving.soon, self._take_step))
-        if self.future.done():  # It was given up before `_awaited` was set.
-            awaited.cancel()
-
-    def _take_step(self) -> None:
-        self._awaited = None
-        try:
-            if self.future.done():
-                self._steps.close()
-                return
-            awaited = next(self._steps)
-        except StopIteration as stop:
-            self.finish(stop.value)
-        except BaseException as error:
-            self.fail(error)
-        else:
-            self.go_on_after(awaited)
-
-
 def run_in_background(what: str, steps: Steps[T], on_cancel: Callable[[], object] = lambda: None) -> Future[T]:
     """The first step runs at once, so it sees the arguments as they are now, and its error is raised."""
     try:
         awaited = next(steps)
     except StopIteration as stop:
-        future: Future[T] = Future()
-        future.set_result(stop.value)
-        return future
+        return done_future(stop.value)
     with hooks.Deferred():
-        background = _BackgroundSteps(what, steps, on_cancel)
-        background.go_on_after(awaited)
-    return background.future
+        waiter: Waiter[T] = Waiter(what, on_cancel)
+        waiter.follow(steps, awaited)
+    return waiter.future
 
 
 class ServingContext:
@@ -216,7 +223,7 @@ class ServingContext:
 
 
 class Backlog:
-    """Runs one object's quick actions in order and one at a time, on pool threads. Adding one is safe anywhere.
+    """Runs one object's actions in order and one at a time, on pool threads. Adding one is safe anywhere.
 
     Thousands of waits can end at once. If each had a task that took the object's lock, the pool would see blocked
     threads and start more, which would only slow the one that holds the lock.
@@ -251,33 +258,25 @@ class Backlog:
 
 
 class DeadlineTimer:
-    """Calls a method at the earliest time that was asked for.
+    """Runs an action at the earliest time that was asked for. It has one entry on the timer thread at most."""
 
-    It does not keep the method's object alive, and its one entry on the timer thread goes with that object.
-    """
-
-    def __init__(self, method: Callable[[], object]) -> None:
+    def __init__(self, action: Callable[[], object]) -> None:
         self.lock = threading.RLock()
         self._serving = hooks.state(ServingContext)
+        self._action = action
         self._due = timing.NEVER
         self._scheduled: Scheduled | None = None
-        self._method = weakref.WeakMethod(method, lambda _: self._cancel())
 
     @critical
     def fire_by(self, deadline: float) -> None:
-        """The method may be called early, and must ask again for the times that it still needs."""
+        """The action may be run early, and must ask again for the times that it still needs."""
         if deadline < self._due:
             self._due = deadline
-            self._cancel()
+            if self._scheduled is not None:
+                self._scheduled.cancel()
             self._scheduled = self._serving.later(max(deadline - monotonic(), timing.TICK), self._fire)
-
-    def _cancel(self) -> None:
-        if self._scheduled is not None:
-            self._scheduled.cancel()
 
     def _fire(self) -> None:
         with CriticalSection(self.lock):
             self._due = timing.NEVER
-        method = self._method()
-        if method is not None:
-            method()
+        self._action()

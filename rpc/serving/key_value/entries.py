@@ -45,15 +45,15 @@ class Sealed(NamedTuple):
 KeyChange = tuple[Key, KvEntry | None]  # None removes the key.
 
 
-def value_of(entry: KvEntry) -> object:
+def opened(entry: KvEntry) -> KvEntry:
     sealed = entry.value
     if type(sealed) is not Sealed:
-        return sealed
+        return entry
     if sealed.parcel is None:
         raise SerializationError(f"{sealed.problem} It was lost with the worker that had it. Set it again.")
     sender = current.agent().membership.peer_of(sealed.sealed_by)
     with modes.UsingModes():
-        return sealed.parcel.open(sender.definitions)
+        return KvEntry(entry.version, sealed.parcel.open(sender.definitions))
 
 
 def _without_copy(key: Key, problem: str) -> Sealed:
@@ -104,6 +104,6 @@ def _opened_if_possible(entry: KvEntry) -> KvEntry:
     if type(entry.value) is not Sealed or entry.value.is_on_gpu:
         return entry
     try:
-        return KvEntry(entry.version, value_of(entry))
+        return opened(entry)
     except Exception:  # This worker may never have to read it, and can still pass it on.
         return entry

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -16,10 +15,19 @@ from farcall.rpc.core.shutdown_phases import DRAINED, GATHERED
 from farcall.rpc.errors import RpcError, RpcTimeoutError, WorkerLostError
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.functions import async_execution
-from farcall.rpc.serving.steps import ServingContext, Steps, outcome_of, pause, run_here, run_in_background
+from farcall.rpc.serving.steps import (
+    ServingContext,
+    Steps,
+    done_future,
+    left_until,
+    outcome_of,
+    pause,
+    run_here,
+    run_in_background,
+)
 
-from .entries import KeyChange, KvEntry, Version, pack_batch, unpack_batch, value_of
-from .primary import WHAT, Attempt, Primary, done_future, successors
+from .entries import KeyChange, KvEntry, Version, opened, pack_batch, unpack_batch
+from .primary import WHAT, Primary, successors
 from .replica import NO_COPY, Receipt, Replica, TableTransfer
 
 
@@ -37,26 +45,23 @@ def primary_peer() -> Peer:
     return min(peers, key=lambda peer: peer.uid, default=agent.me)
 
 
-def ask_primary(function: Callable[..., Any], args: tuple[object, ...], deadline: float) -> Steps[Any]:
-    """Call the function on the primary. It is repeated if that worker is lost, or says None since it is not primary."""
+def ask_primary(method: str, args: tuple[object, ...], deadline: float) -> Steps[Any]:
+    """Call a method of `Primary`. It is repeated if that worker is lost, or says None since it is not the primary."""
     caller = current.agent().caller
-    delay = timing.FIRST_KV_PAUSE
+    pauses = timing.poll_pauses()
     while True:
         primary = primary_peer()
-        # A timeout of 0 would mean no limit, so a deadline that has passed gives a tiny one.
-        timeout = 0 if deadline == timing.NEVER else max(deadline - monotonic(), 1e-6)
         try:
-            answer = yield from outcome_of(caller.start(primary, function, args, None, timeout))
+            answer = yield from outcome_of(caller.start(primary, use_kv, (method, args), None, left_until(deadline)))
         except WorkerLostError:
             if not primary.gone:
                 raise
             continue
         if answer is not None:
             return answer
-        yield from pause(WHAT, max(min(delay, deadline - monotonic()), 0))
+        yield from pause(WHAT, max(min(next(pauses), deadline - monotonic()), 0))
         if monotonic() >= deadline:
             raise RpcTimeoutError(f"{WHAT} are still on their way to {primary.name!r}.")
-        delay = min(2 * delay, timing.LONGEST_KV_PAUSE)
 
 
 class Failover:
@@ -99,11 +104,14 @@ class Failover:
             self.primary.review()
         return self.primary
 
-    def ready_primary(self) -> Primary | None:
-        """Like `review`, but quick while nothing has changed."""
+    @hooks.locked
+    def serve(self, method: str, args: tuple[object, ...]) -> Future[Any]:
         primary = self.primary
-        return primary if primary is not None and not self._agent.control._leaving else self.review()
+        if primary is None or self._agent.control._leaving or self._is_over():
+            primary = self.review()
+        return done_future(None) if primary is None else getattr(primary, method)(*args)
 
+    @hooks.locked
     def _on_loss(self, peer: Peer) -> None:
         primary = self.review()
         if primary is not None:
@@ -122,7 +130,7 @@ class Failover:
     def _take_over(self) -> Steps[None]:
         """Only the oldest workers can have a copy, since a follower stays one and every joiner is younger."""
         versions: dict[Peer, Version] = {}
-        delay = timing.FIRST_KV_PAUSE
+        pauses = timing.poll_pauses()
         while primary_peer().is_self:
             peers = successors(self._departing)
             unheard = [peer for peer in peers if peer not in versions]
@@ -136,8 +144,7 @@ class Failover:
                     self._become_primary()
                     return
             except Exception:  # Whatever went wrong, `kv` has no primary until this succeeds.
-                yield from pause(WHAT, delay)
-                delay = min(2 * delay, timing.LONGEST_KV_PAUSE)
+                yield from pause(WHAT, next(pauses))
 
     def _obtain_promise(self, peer: Peer) -> Steps[Version]:
         asking: Future[tuple[Version, bool]] = self._agent.caller.start(peer, _promise, (), None, timing.KV_BATCH)
@@ -169,7 +176,7 @@ class Failover:
         version, is_leaving = self.replica.promise(0)  # This promises nothing, and reads both under the lock.
         if is_leaving and version != NO_COPY:
             with contextlib.suppress(RpcError):
-                run_here(ask_primary(_release, (), monotonic() + timing.KV_HANDOVER))
+                run_here(ask_primary("release", (self._agent.uid,), monotonic() + timing.KV_HANDOVER))
 
     def _drop_copy(self) -> None:
         """A reference that is left in `kv` counts as held by the primary alone."""
@@ -208,33 +215,10 @@ def _take_batch(transfer: TableTransfer, batch: list[KeyChange], is_last: bool) 
     return receipt
 
 
-def _on_primary(method: Callable[..., Future[Any]], *args: object) -> Future[Any]:
-    primary = hooks.state(Failover).ready_primary()
-    return done_future(None) if primary is None else method(primary, *args)
-
-
 @hooks.bookkeeping
 @async_execution
-def _release() -> Future[bool | None]:
-    return _on_primary(Primary.release, this_request().peer.uid)
-
-
-@hooks.bookkeeping
-@async_execution
-def write(attempt: Attempt, key: str, value: object, replace: bool) -> Future[bool | None]:
-    return _on_primary(Primary.write, attempt, key, value, replace)
-
-
-@hooks.bookkeeping
-@async_execution
-def remove(attempt: Attempt, key: str, version: Version) -> Future[bool | None]:
-    return _on_primary(Primary.remove, attempt, key, version)
-
-
-@hooks.bookkeeping
-@async_execution
-def read(key: str) -> Future[KvEntry | None]:
-    answer: Future[KvEntry | None] = _on_primary(Primary.read, key)
-    entry = answer.value() if answer.done() else None
-    # Only an entry that was there already can still be sealed.
-    return answer if entry is None else done_future(KvEntry(entry.version, value_of(entry)))
+def use_kv(method: str, args: tuple[object, ...]) -> Future[Any]:
+    answer = hooks.state(Failover).serve(method, args)
+    # Only an entry that was there already can still be sealed. Opening it runs its own code, so no lock is held.
+    result = answer.value() if answer.done() else None
+    return done_future(opened(result)) if type(result) is KvEntry else answer

@@ -7,7 +7,6 @@ removes nothing, and of several that read the same version, one wins and the oth
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -20,7 +19,6 @@ from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.steps import ServingContext, Steps, check_may_wait, run_here, run_in_background
 
-from . import failover
 from .entries import KvEntry
 from .failover import ask_primary, primary_peer
 from .primary import WHAT, Attempt
@@ -46,11 +44,11 @@ class _Attempts:
         del self._open[attempt.number]
 
 
-def _change(function: Callable[..., Any], args: tuple[object, ...], deadline: float) -> Steps[bool]:
+def _change(method: str, args: tuple[object, ...], deadline: float) -> Steps[bool]:
     attempts = hooks.state(_Attempts)
     attempt = attempts.begin()
     try:
-        return bool((yield from ask_primary(function, (attempt, *args), deadline)))
+        return bool((yield from ask_primary(method, (attempt, *args), deadline)))
     finally:
         attempts.end(attempt)
 
@@ -61,12 +59,12 @@ def _begin(key: str, timeout: Seconds) -> tuple[float, float]:
         raise TypeError(f"A key is a string, not {key!r}.")
     check_may_wait(WHAT)
     seconds = current.agent().caller.seconds(timeout)
-    return seconds, monotonic() + seconds if seconds else timing.NEVER
+    return seconds, timing.deadline_in(seconds)
 
 
 def _read(key: str, seconds: float, deadline: float) -> KvEntry:
     try:
-        entry: KvEntry = run_here(ask_primary(failover.read, (key,), deadline))
+        entry: KvEntry = run_here(ask_primary("read", (key,), deadline))
     except RpcTimeoutError as error:
         if hooks.is_interruption(error):
             raise
@@ -85,7 +83,7 @@ def set(key: str, value: object) -> None:
     seconds, deadline = _begin(key, UNSET_RPC_TIMEOUT)
     try:
         with hooks.Deferred():
-            run_here(_change(failover.write, (key, value, True), deadline))
+            run_here(_change("write", (key, value, True), deadline))
     except RpcTimeoutError:
         raise RpcTimeoutError(
             f"It is unknown whether the key {key!r} was set: {_slow_workers()} did not answer in {seconds:g} s. "
@@ -112,7 +110,7 @@ def _claim(key: str, entry: KvEntry, deadline: float) -> bool:
     removal = None
     try:
         with hooks.Deferred():
-            removal = run_in_background(WHAT, _change(failover.remove, (key, entry.version), timing.NEVER))
+            removal = run_in_background(WHAT, _change("remove", (key, entry.version), timing.NEVER))
         if not removal._notifier.wait_until(removal.done, deadline):
             raise RpcTimeoutError(
                 f"The key {key!r} was not popped: {_slow_workers()} did not answer in time. Its value is put back "
@@ -127,7 +125,7 @@ def _claim(key: str, entry: KvEntry, deadline: float) -> bool:
 
 def _put_back(key: str, value: object, removal: Future[bool]) -> None:
     if removal._outcome is not None and removal._outcome.result:
-        steps = _change(failover.write, (key, value, False), timing.NEVER)
+        steps = _change("write", (key, value, False), timing.NEVER)
         hooks.state(ServingContext).soon(partial(run_in_background, WHAT, steps))  # Pickling the value may take long.
 
 

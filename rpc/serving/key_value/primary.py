@@ -7,22 +7,22 @@ is stuck, once the other has. The first of them is the next primary, and `failov
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
-from farcall.rpc.core.calls.request import this_request
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.runtime.futures import Future
+from farcall.rpc.serving.held_calls import HeldCalls
 from farcall.rpc.serving.steps import (
-    Backlog,
     DeadlineTimer,
     ServingContext,
     Steps,
+    done_future,
     outcome_of,
     pause,
     run_in_background,
@@ -43,20 +43,14 @@ class Attempt(NamedTuple):
     oldest_open: int  # The worker will never repeat a lower number.
 
 
+@dataclass(eq=False)
 class _Follower:
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
-        self.version = NO_COPY  # What it is known to have.
-        self.changed: set[Key] | None = None  # Since its latest transfer began. None if it needs the whole table.
-        self.is_replicating = False
-        self.silent_since = monotonic()  # It counts only while `is_replicating`.
-        self.call: Future[Receipt] | None = None
-
-
-def done_future(result: object) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(result)
-    return future
+    peer: Peer
+    version: Version = NO_COPY  # What it is known to have.
+    changed: set[Key] | None = None  # Since its latest transfer began. None if it needs the whole table.
+    is_replicating: bool = False
+    silent_since: float = 0.0  # It counts only while `is_replicating`.
+    call: Future[Receipt] | None = None
 
 
 def successors(departing: set[int]) -> list[Peer]:
@@ -72,7 +66,7 @@ def successors(departing: set[int]) -> list[Peer]:
 
 
 class Primary:
-    """Its methods return futures. A result of None means that this worker has ceased to be the primary."""
+    """`Failover` calls it under the lock. A result of None means that this worker has ceased to be the primary."""
 
     def __init__(self, replica: Replica, departing: set[int], take_batch: Callable[..., Receipt]) -> None:
         """`take_batch` is what it calls on a follower."""
@@ -84,51 +78,29 @@ class Primary:
         self._caller = agent.caller
         self._me = agent.uid
         self._serving = hooks.state(ServingContext)
-        self._backlog = Backlog()
         self._timer = DeadlineTimer(self._confirm)
         self._transfers = itertools.count(1)
         self._is_closed = False
         self.followers: dict[int, _Follower] = {}
-        self.readers: dict[str, dict[Future[Any], None]] = {}
-        self._unconfirmed: OrderedDict[Future[Any], Version] = OrderedDict()
+        self.readers = HeldCalls(self.lock)  # By key.
+        self._unconfirmed = HeldCalls(self.lock)  # By the version that the followers must have first.
         replica.version = (self._me, 0)
 
-    @hooks.locked
     def read(self, key: str) -> Future[KvEntry | None]:
-        if self._is_closed:
-            return done_future(None)
-        if key in self._replica.entries:
-            return done_future(self._replica.entries[key])
-        answer: Future[KvEntry | None] = Future()
-        self.readers.setdefault(key, {})[answer] = None
-        this_request().when_unwanted(self._backlog.callback(self._drop_reader, key, answer))
-        return answer
+        entry = self._replica.entries.get(key)
+        return self.readers.hold(key) if entry is None else done_future(entry)
 
-    @hooks.locked
-    def _drop_reader(self, key: str, answer: Future[Any]) -> None:
-        readers = self.readers.get(key, {})
-        readers.pop(answer, None)
-        if not readers:
-            self.readers.pop(key, None)
-        self._answer(answer, None)
-
-    def _answer(self, answer: Future[Any], result: object) -> None:
-        answer._finish(result, None, self._serving.pool)
-
-    @hooks.locked
     def write(self, attempt: Attempt, key: str, value: object, replace: bool) -> Future[bool | None]:
-        if not (self._is_closed or self._was_carried_out(attempt)):
+        if attempt.number not in self._carried_out(attempt.worker):
             self._record(attempt)
             if replace or key not in self._replica.entries:
                 self._change(key, value)
-                for reader in self.readers.pop(key, ()):
-                    self._answer(reader, self._replica.entries[key])
+                self.readers.answer(key, self._replica.entries[key])
         return self._when_copied()
 
-    @hooks.locked
     def remove(self, attempt: Attempt, key: str, version: Version) -> Future[bool | None]:
         """The result is False if the key no longer has that version."""
-        if not (self._is_closed or self._was_carried_out(attempt)):
+        if attempt.number not in self._carried_out(attempt.worker):
             entry = self._replica.entries.get(key)
             if entry is None or entry.version != version:
                 return done_future(False)
@@ -136,7 +108,6 @@ class Primary:
             self._change(key, None, is_removal=True)
         return self._when_copied()
 
-    @hooks.locked
     def release(self, worker: int) -> Future[bool | None]:
         """For a worker that is about to leave. It ends when workers that stay have the table."""
         self._departing.add(worker)
@@ -147,18 +118,14 @@ class Primary:
         entry = self._replica.entries.get(worker)
         return [] if entry is None else cast(list[int], entry.value)
 
-    def _was_carried_out(self, attempt: Attempt) -> bool:
-        return attempt.number in self._carried_out(attempt.worker)
-
     def _record(self, attempt: Attempt) -> None:
         numbers = [number for number in self._carried_out(attempt.worker) if number >= attempt.oldest_open]
         self._change(attempt.worker, [*numbers, attempt.number])
 
-    @hooks.locked
     def forget(self, worker: int) -> None:
         """A lost worker repeats nothing."""
         self._departing.discard(worker)
-        if worker in self._replica.entries and not self._is_closed:
+        if worker in self._replica.entries:
             self._change(worker, None, is_removal=True)
 
     def _change(self, key: Key, value: object, is_removal: bool = False) -> None:
@@ -177,27 +144,17 @@ class Primary:
             self._start_replicating(follower)
 
     def _when_copied(self) -> Future[bool | None]:
-        if self._is_closed:
-            return done_future(None)
-        answer: Future[bool | None] = Future()
-        self._unconfirmed[answer] = self._replica.version
-        this_request().when_unwanted(self._backlog.callback(self._drop_unconfirmed, answer))
+        answer = self._unconfirmed.hold(self._replica.version)
         self._confirm()
         return answer
 
     @hooks.locked
-    def _drop_unconfirmed(self, answer: Future[Any]) -> None:
-        self._unconfirmed.pop(answer, None)
-        self._answer(answer, None)
-
-    @hooks.locked
     def _confirm(self) -> None:
-        while self._unconfirmed:
-            answer, version = next(iter(self._unconfirmed.items()))
+        while self._unconfirmed.by_key:
+            version = next(iter(self._unconfirmed.by_key))
             if not self._is_copied(version):
                 return
-            del self._unconfirmed[answer]
-            self._answer(answer, True)
+            self._unconfirmed.answer(version, True)
 
     def _is_copied(self, version: Version) -> bool:
         followers = list(self.followers.values())
@@ -213,7 +170,6 @@ class Primary:
         self._timer.fire_by(deadline)
         return False
 
-    @hooks.locked
     def review(self) -> None:
         """Bring the followers in line with the job's members. One that has a copy stays one until it is gone."""
         if self._is_closed:
@@ -229,13 +185,11 @@ class Primary:
     def close(self) -> None:
         """Send everyone who waits to the next primary."""
         self._is_closed = True
-        for answer in [*self._unconfirmed, *itertools.chain.from_iterable(self.readers.values())]:
-            self._answer(answer, None)
+        self._unconfirmed.end_all()
+        self.readers.end_all()
         for follower in self.followers.values():
             if follower.call is not None:
                 follower.call.cancel()
-        self._unconfirmed.clear()
-        self.readers.clear()
         self.followers.clear()
 
     def _start_replicating(self, follower: _Follower) -> None:
@@ -247,7 +201,7 @@ class Primary:
     def _replicate(self, follower: _Follower) -> Steps[None]:
         """One transfer at a time, each with all that has changed since the last."""
         timeout = timing.KV_BATCH
-        delay = timing.FIRST_KV_PAUSE
+        pauses = timing.poll_pauses()
         while True:
             due = self._next_transfer(follower)
             if due is None:
@@ -259,10 +213,9 @@ class Primary:
                 receipt = None
                 if isinstance(error, TimeoutError):
                     timeout *= 2
-            self._on_receipt(follower, transfer, changes, receipt)
+            self._on_receipt(follower, transfer.version, receipt)
             if receipt is not Receipt.TAKEN and not follower.peer.gone:
-                yield from pause(WHAT, delay)
-                delay = min(2 * delay, timing.LONGEST_KV_PAUSE)
+                yield from pause(WHAT, next(pauses))
 
     @hooks.locked
     def _next_transfer(self, follower: _Follower) -> tuple[TableTransfer, list[KeyChange]] | None:
@@ -292,19 +245,14 @@ class Primary:
                 return receipt
 
     @hooks.locked
-    def _on_receipt(
-        self, follower: _Follower, transfer: TableTransfer, sent: list[KeyChange], receipt: Receipt | None
-    ) -> None:
+    def _on_receipt(self, follower: _Follower, version: Version, receipt: Receipt | None) -> None:
         if receipt is Receipt.TAKEN:
-            follower.version = transfer.version
+            follower.version = version
             follower.silent_since = monotonic()
             self._confirm()
             return
+        follower.changed = None
         if receipt is Receipt.LEAVING:
             self._departing.add(follower.peer.uid)
             self.followers.pop(follower.peer.uid, None)
-        elif transfer.is_whole:
-            follower.changed = None
-        elif follower.changed is not None:
-            follower.changed.update(key for key, _ in sent)
         self.review()

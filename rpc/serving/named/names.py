@@ -78,7 +78,6 @@ class Names:
         """Like `propose`, without waiting. Later proposals of this worker take effect after this one."""
         self._control_plane.tell(self._control_plane.control.request_name_change, kind, entry)
 
-    def catch_up(self, deadline: float = timing.NEVER) -> None:
+    def catch_up(self) -> None:
         """Wait until this worker's table has all that any other worker has seen, unless the coordinator is stuck."""
-        seconds = min(max(deadline - monotonic(), timing.CURRENT_NAMES_AT_LEAST), timing.CURRENT_NAMES)
-        self.propose(LOOK, None, monotonic() + seconds)
+        self.propose(LOOK, None, monotonic() + timing.CURRENT_NAMES)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
@@ -19,7 +19,7 @@ from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.messages import ServiceEntry, Version
 from farcall.rpc.runtime import waits
 from farcall.rpc.serving.completion import as_completed, wait
-from farcall.rpc.serving.steps import ServingContext
+from farcall.rpc.serving.steps import Backlog
 
 from .names import Names
 
@@ -107,11 +107,8 @@ class Recipes:
         self._caller = agent.caller
         self._membership = agent.membership
         self._names = hooks.state(Names)
-        self._serving = hooks.state(ServingContext)
         self._by_id: dict[int, _StoredRecipe] = {}
-        self.lock = threading.RLock()  # Guards `_wanted` and `_is_fetching`.
-        self._wanted: dict[int, ServiceEntry] = {}  # The services whose recipes are yet to be fetched.
-        self._is_fetching = False
+        self._fetches = Backlog()
 
     def replicas(self, entry: ServiceEntry) -> list[Peer]:
         others = [each for each in list(self._membership.live.values()) if each.name != entry.worker and not each.gone]
@@ -150,27 +147,14 @@ class Recipes:
                 answer.cancel()
         return recipe
 
-    @hooks.locked
     def obtain_soon(self, service: ServiceEntry) -> None:
         """One thread fetches them one by one, since a thread for each could use up the pool."""
-        self._wanted[service.id] = service
-        if not self._is_fetching:
-            self._is_fetching = True
-            self._serving.soon(self._fetch_wanted)
+        self._fetches.add(partial(self._obtain_if_open, service))
 
-    def _fetch_wanted(self) -> None:
-        for service in iter(self._next_wanted, None):
-            with contextlib.suppress(Exception):  # A rebuild asks again, and the other recipes are still wanted.
-                if self._names.latest(service) is not None:
-                    self.obtain(service)
-
-    @hooks.locked
-    def _next_wanted(self) -> ServiceEntry | None:
-        if not self._wanted:
-            self._is_fetching = False
-            return None
-        _, service = self._wanted.popitem()
-        return service
+    def _obtain_if_open(self, service: ServiceEntry) -> None:
+        with contextlib.suppress(Exception):  # A rebuild asks again.
+            if self._names.latest(service) is not None:
+                self.obtain(service)
 
     def drop_if_closed(self, service: int) -> None:
         stored = self._by_id.get(service)

@@ -15,11 +15,11 @@ from farcall.rpc.core import current
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError, WorkerLostError
 from farcall.rpc.protocol import frames
-from farcall.rpc.protocol.control import NamesChanged, PeerLost
+from farcall.rpc.protocol.control import NamesChanged
 from farcall.rpc.protocol.messages import ServiceEntry
 from farcall.rpc.runtime import context
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import DeadlineTimer, ServingContext, Waiter
+from farcall.rpc.serving.steps import DeadlineTimer, ServingContext, Waiter, left_until, outcome_of
 from farcall.rref.handle import RRef
 from farcall.rref.proxy import Mode
 
@@ -32,34 +32,13 @@ class Route(NamedTuple):
     target: RRef[Any]  # Only its id is used. The ledger does not know of it.
 
 
-class _Postponed(Waiter[Any]):
-    def __init__(self, service: KnownService, method: str, body: hooks.Handover[Any], seconds: float) -> None:
-        self._sent: Future[Any] | None = None
-        self.service = service
-        self.method = method
-        self.body: hooks.Handover[Any] | None = body  # None once the call has been sent.
-        self.seconds = seconds
-        self.deadline = deadline_in(seconds)
-        super().__init__(f"the return of service {service.entry.name!r}", self._cancel_sent)
-
-    def _cancel_sent(self) -> None:
-        sent = self._sent
-        if sent is not None:
-            sent.cancel()
-
-    def follow(self, sent: Future[Any], background: ServingContext) -> None:
-        self._sent = sent
-        self.body = None
-        sent._listen(partial(background.soon, partial(self._copy_outcome, sent)))
-        if self.future.done():  # It was cancelled before `_sent` was set.
-            sent.cancel()
-
-    def _copy_outcome(self, sent: Future[Any]) -> None:
-        self._sent = None
-        try:
-            self.finish(sent.value())
-        except BaseException as error:
-            self.fail(error)
+class _Postponed(NamedTuple):
+    service: KnownService
+    method: str
+    body: hooks.Handover[Any]
+    seconds: float
+    deadline: float
+    waiter: Waiter[Any]
 
 
 class ServiceCalls:
@@ -80,15 +59,10 @@ class ServiceCalls:
         self._incoming: deque[_Postponed] = deque()
         self.methods: dict[int, versions.Definition] = {}  # Of the services made here from a notebook's code.
         agent.control_plane.subscribe(NamesChanged, self._on_names_changed)
-        agent.control_plane.subscribe(PeerLost, self._on_loss)
 
     def _on_names_changed(self, change: NamesChanged) -> None:
         if self._queues and change.services:
             self._serving.soon(partial(self._review, [each.id for each in change.services]))
-
-    def _on_loss(self, _: PeerLost) -> None:
-        if self._queues:
-            self._serving.soon(self._review_all)
 
     def entry_of(self, service: KnownService) -> ServiceEntry | None:
         """None once it is closed."""
@@ -161,7 +135,7 @@ class ServiceCalls:
     def wait_for_route(self, service: KnownService, method: str, timeout: Any) -> tuple[Route, float]:
         """Also returns what is left of the timeout."""
         seconds = self._caller.seconds(timeout)
-        deadline = deadline_in(seconds)
+        deadline = timing.deadline_in(seconds)
         while True:
             route = self._open_route_to(service)
             if route is not None:
@@ -175,12 +149,13 @@ class ServiceCalls:
 
     def _postpone(self, service: KnownService, method: str, body: object, seconds: float) -> Future[Any]:
         copy = self._serving.copy(self._serving.encode(body, f"the call of {method} on service {service.entry.name!r}"))
-        call = _Postponed(service, method, hooks.Handover(self.body_for(service, copy)), seconds)
+        kept = hooks.Handover(self.body_for(service, copy))
         with Deferred():
-            self._incoming.append(call)
+            waiter: Waiter[Any] = Waiter(f"the return of service {service.entry.name!r}")
+            self._incoming.append(_Postponed(service, method, kept, seconds, timing.deadline_in(seconds), waiter))
             self._serving.soon(self._enqueue_incoming)
         rebuilds.before_waiting_for(service.entry.name)
-        return call.future
+        return waiter.future
 
     @hooks.locked
     def _enqueue_incoming(self) -> None:
@@ -216,17 +191,17 @@ class ServiceCalls:
 
     def _keeps_waiting(self, call: _Postponed, is_first: bool) -> bool:
         try:
-            if call.future.done() or call.body is None:
+            if call.waiter.future.done():
                 return False
             if call.deadline <= monotonic():
                 raise self._timeout_error(call.service, call.method, call.seconds)
             route = self._route_to(call.service) if is_first else None
             if route is None:
                 return True
-            sent = self.send(route, "rpc_async", call.method, call.body.take(), left_until(call.deadline))
-            call.follow(sent, self._serving)
+            steps = outcome_of(self.send(route, "rpc_async", call.method, call.body.take(), left_until(call.deadline)))
+            call.waiter.follow(steps, next(steps))
         except RpcError as error:
-            call.fail(error)
+            call.waiter.fail(error)
         return False
 
     def _timeout_error(self, service: KnownService, method: str, seconds: float) -> RpcTimeoutError:
@@ -242,13 +217,3 @@ class ServiceCalls:
             f"RPC ran for more than set timeout ({seconds * 1000:g} ms): {method} was never sent, as service "
             f"{entry.name!r} has not been built again since {entry.worker!r} was lost. {advice}"
         )
-
-
-def deadline_in(seconds: float) -> float:
-    """For the timeout of a call, where 0 is no limit."""
-    return monotonic() + seconds if seconds else timing.NEVER
-
-
-def left_until(deadline: float) -> float:
-    """As the timeout of a call, where 0 is no limit."""
-    return 0 if deadline == timing.NEVER else max(deadline - monotonic(), 1e-6)

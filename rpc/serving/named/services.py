@@ -22,7 +22,7 @@ from farcall.rpc.protocol.directory import RELEASE
 from farcall.rpc.protocol.messages import ServiceEntry
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.compiling import hidden_from_dynamo
-from farcall.rpc.serving.steps import ServingContext, deadline_after
+from farcall.rpc.serving.steps import ServingContext, deadline_after, left_until
 from farcall.rpc.serving.streams import streaming
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import DEFAULT_PREFETCH
@@ -32,7 +32,7 @@ from farcall.rref.proxy import How, Proxy, SyncProxy
 from . import hosting, rebuilds
 from .names import KnownService, Names
 from .recipes import Recipe
-from .service_calls import ServiceCalls, deadline_in, left_until
+from .service_calls import ServiceCalls
 
 T = TypeVar("T")
 _LONGEST_NAME = 256
@@ -42,8 +42,8 @@ _MOST_LISTED = 32
 class Service(Generic[T]):
     """A handle to a named object. It stays valid when the object is rebuilt, and can be sent to other workers."""
 
-    def __init__(self, sighting: KnownService) -> None:
-        self._known = sighting
+    def __init__(self, known: KnownService) -> None:
+        self._known = known
         self._calls = hooks.state(ServiceCalls)
 
     @property
@@ -86,7 +86,7 @@ class Service(Generic[T]):
             if entry is None:
                 return
             agent = current.agent()
-            if not self._calls.names.propose(RELEASE, entry, deadline_in(agent.caller.default_timeout)):
+            if not self._calls.names.propose(RELEASE, entry, timing.deadline_in(agent.caller.default_timeout)):
                 raise _no_coordinator_error(f"Service {self.name!r} is not closed yet")
             with contextlib.suppress(RpcError):  # If it is only slow, it will see that the name is gone.
                 host = agent.membership.peer_of(entry.host_uid)
@@ -163,7 +163,7 @@ def service(
             raise hosting.taken_error(known.entry)
         if not hooks.state(ServiceCalls).is_lost_for_good(known):
             return Service(known)
-    deadline = deadline_in(seconds)
+    deadline = timing.deadline_in(seconds)
     host = agent.membership.find(to)
     if host.gone:
         raise host.lost_error(f"Service {name!r} cannot be made there.")
@@ -210,7 +210,7 @@ def lookup(name: str, timeout: Seconds | None = None) -> Service[Any]:
     deadline = deadline_after(timeout)
     names = hooks.state(Names)
     shutdown = current.agent().shutdown_phases
-    names.catch_up(deadline)
+    names.catch_up()
     rebuilds.before_waiting_for(name)
 
     def will_never_exist() -> bool:

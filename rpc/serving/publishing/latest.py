@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from time import monotonic
 from typing import Any, Generic
 
@@ -16,14 +15,22 @@ from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving import owned_state
-from farcall.rpc.serving.steps import Steps, check_may_wait, deadline_after, outcome_of, run_here, run_in_background
+from farcall.rpc.serving.owned_state import StateHandle, call, call_timeout, check_in_job, seconds_until
+from farcall.rpc.serving.steps import (
+    Steps,
+    check_may_wait,
+    deadline_after,
+    outcome_of,
+    run_here,
+    run_in_background,
+    to_count,
+)
 
 from .latest_state import WHAT, LatestState, VersionOffer, relay_version
 from .versions import PublishedVersion, VersionMemory
 
 
-class Latest(owned_state.StateHandle, Generic[T]):
+class Latest(StateHandle, Generic[T]):
     """The newest of the values that are published to it. It lives on the worker that made it, and can be sent."""
 
     def __init__(self) -> None:
@@ -31,10 +38,10 @@ class Latest(owned_state.StateHandle, Generic[T]):
 
     def publish(self, value: T) -> int:
         """Take a copy of the value, and return its version, which counts from 1. No reader holds this up."""
-        owned_state.check_in_job(self._ref)
+        check_in_job(self._ref)
         if self._ref.is_owner():
             return int(self._ref._slot.value.publish(value))
-        return int(self._call("publish", value, timeout=-1).wait())
+        return int(call(self._ref, "publish", value, timeout=-1).wait())
 
     def get(self, newer_than: int = 0, timeout: Seconds | None = None) -> tuple[int, T]:
         """The newest version and its value, which is the reader's own, once that version is above `newer_than`.
@@ -49,19 +56,16 @@ class Latest(owned_state.StateHandle, Generic[T]):
         return run_in_background(WHAT, self._get(newer_than, deadline_after(timeout)))
 
     def _get(self, newer_than: int, deadline: float) -> Steps[tuple[int, T]]:
-        if not hasattr(newer_than, "__index__"):
-            raise TypeError(f"`newer_than` is a version, not {newer_than!r}. Pass seconds as `timeout=`.")
-        newer_than = max(operator.index(newer_than), 0)
-        seconds = owned_state.seconds_until(deadline)
+        newer_than = max(to_count(newer_than, "`newer_than` is a version, not {!r}. Pass seconds as `timeout=`."), 0)
         offer: VersionOffer | None = None
         try:
             with contextlib.suppress(RpcTimeoutError):
-                watch = self._call("watch", newer_than, seconds, timeout=owned_state.call_timeout(deadline))
+                watch = call(self._ref, "watch", newer_than, seconds_until(deadline), timeout=call_timeout(deadline))
                 offer = yield from outcome_of(watch)
             if offer is not None:
                 return (yield from self._collect(offer, deadline))
         except RpcError:
-            owned_state.check_in_job(self._ref)
+            check_in_job(self._ref)
             raise
         raise RpcTimeoutError(
             f"No version above {newer_than} came from {self._ref.owner_name()!r} in time. Pass a larger `timeout`."
@@ -76,7 +80,7 @@ class Latest(owned_state.StateHandle, Generic[T]):
         if offer.relay:
             agent = current.agent()
             relay = agent.membership.peer_of(offer.relay)
-            timeout = owned_state.call_timeout(deadline) if relay.is_self else timing.RELAY + transfer_time
+            timeout = call_timeout(deadline) if relay.is_self else timing.RELAY + transfer_time
             asking = agent.caller.start(relay, relay_version, (self._ref, offer.version), None, timeout)
             try:
                 published = yield from outcome_of(asking)
@@ -88,7 +92,7 @@ class Latest(owned_state.StateHandle, Generic[T]):
                 return published.version, self._decode(published, parts)
             published = None
         if published is None:
-            fetch = self._call("fetch", failed_relay, timeout=owned_state.call_timeout(deadline))
+            fetch = call(self._ref, "fetch", failed_relay, timeout=call_timeout(deadline))
             published = yield from outcome_of(fetch)
             assert published is not None
         if published.parts is None:

@@ -18,10 +18,9 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.errors import RpcError
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.functions import async_execution
-from farcall.rpc.serving.steps import Backlog, DeadlineTimer, ServingContext, Steps, outcome_of, run_in_background
+from farcall.rpc.serving.steps import DeadlineTimer, ServingContext, Steps, done_future, outcome_of, run_in_background
 from farcall.rref.handle import RRef
 
 from .versions import PublishedVersion, StoredVersion, VersionMemory
@@ -38,25 +37,13 @@ class VersionOffer(NamedTuple):
     relay: int = 0
 
 
-class _WaitingReader(NamedTuple):
-    newer_than: int
-    peer: Peer
-    timer: Scheduled | None
-
-
-_Answer = Future[VersionOffer | None]
-
-
 class LatestState(owned_state.OwnedState):
     def __init__(self) -> None:
         super().__init__("Latest")
-        self.lock = threading.RLock()
         self._serving = hooks.state(ServingContext)
         self._memory = hooks.state(VersionMemory)
-        self._backlog = Backlog()
         self._host = current.agent().record.host
         self._newest = StoredVersion(PublishedVersion())
-        self._readers: dict[_Answer, _WaitingReader] = {}
         self._relays: dict[str, Peer] = {}  # By host.
 
     def publish(self, value: object) -> int:
@@ -71,10 +58,6 @@ class LatestState(owned_state.OwnedState):
             self._replace_newest(stored)
         return stored.published.version
 
-    def _check_open(self) -> None:
-        if self.close_reason:
-            raise self.closed_error()
-
     @hooks.locked
     def _replace_newest(self, stored: StoredVersion) -> StoredVersion:
         """Returns the former one, so that its destructors run outside the lock."""
@@ -82,46 +65,23 @@ class LatestState(owned_state.OwnedState):
         former = self._newest
         stored.published = stored.published._replace(version=former.published.version + 1)
         self._newest = stored
-        if self._readers:
+        if self._readers.by_key:
             self._serving.soon(self._answer_readers)  # However many there are, they do not hold up the publisher.
         return former
 
     @async_execution
     @hooks.locked
-    def watch(self, newer_than: int, seconds: float) -> _Answer:
+    def watch(self, newer_than: int, seconds: float) -> Future[VersionOffer | None]:
         """The result is None if the time ran out."""
-        request = this_request()
-        answer: _Answer = Future()
-        timer = self._backlog.later(seconds, self._end, answer) if 0 < seconds < timing.NEVER else None
-        self._readers[answer] = _WaitingReader(newer_than, request.peer, timer)
-        self._answer_if_due(answer)
-        if not seconds:
-            self._end(answer)
-        request.when_unwanted(self._backlog.callback(self._end, answer))
-        return answer
+        if self._newest.published.version > newer_than:
+            return done_future(self._offer_for(this_request().peer))
+        return self._hold(self._readers, newer_than, seconds)
 
     @hooks.locked
     def _answer_readers(self) -> None:
-        for answer in list(self._readers):
-            self._answer_if_due(answer)
-
-    def _answer_if_due(self, answer: _Answer) -> None:
-        reader = self._readers.get(answer)
-        if reader is None:
-            return
-        if self._newest.published.version > reader.newer_than:
-            self._end(answer, self._offer_for(reader.peer))
-        elif self.close_reason:
-            self._end(answer, None, self.closed_error())
-        elif reader.peer.uid in self.leaving_workers:
-            self._end(answer, None, owned_state.leaving_error())
-
-    @hooks.locked
-    def _end(self, answer: _Answer, offer: VersionOffer | None = None, error: BaseException | None = None) -> None:
-        answer._finish(offer, error, self._serving.pool)
-        reader = self._readers.pop(answer, None)
-        if reader is not None and reader.timer is not None:
-            reader.timer.cancel()
+        for reader in self._readers.all():
+            if self._newest.published.version > reader.key:
+                self._readers.end(reader, self._offer_for(reader.request.peer))
 
     def _offer_for(self, peer: Peer) -> VersionOffer:
         published = self._newest.published
@@ -152,14 +112,10 @@ class LatestState(owned_state.OwnedState):
             raise RpcError("A published value could not be mapped. Raise the limit on open files, or free some memory.")
         return published._replace(parts=[np.asarray(part) for part in parts], location=None)
 
-    def end_waits_of(self, worker: int) -> None:
-        self.leaving_workers.add(worker)
-        self._answer_readers()
-
     @hooks.locked
     def close(self, reason: str = "it was closed") -> None:
-        self.close_reason = self.close_reason or reason
-        self._answer_readers()
+        self._answer_readers()  # A version that has just been published still reaches them.
+        super().close(reason)
 
 
 @dataclass
@@ -196,9 +152,7 @@ class _Relays:
 
     @hooks.locked
     def _relay_of(self, ref: RRef[Any]) -> _Relay:
-        if ref._id not in self._by_ref:
-            self._by_ref[ref._id] = _Relay(StoredVersion(PublishedVersion()))
-        relay = self._by_ref[ref._id]
+        relay = self._by_ref.setdefault(ref._id, _Relay(StoredVersion(PublishedVersion())))
         relay.used_at = monotonic()
         self._timer.fire_by(relay.used_at + timing.IDLE_RELAY)
         return relay

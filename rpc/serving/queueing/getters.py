@@ -45,9 +45,6 @@ class Getter(Waiter[Any]):
         self.deadline = deadline
         super().__init__(gets.what, future=_ItemFuture())
 
-    def start(self) -> None:
-        self._gets.add(self)
-
     def give_up(self, error: BaseException) -> bool:
         gave_up = super().give_up(error)
         self._gets.remove(self)
@@ -70,7 +67,7 @@ class PendingGets:
     """
 
     def __init__(self, ref: RRef[Any]) -> None:
-        self._agent = current.agent()
+        self._status = current.agent().status
         self._ref = ref
         self._owner = ref.owner_name()
         self.what = f"an item from the queue on {self._owner!r}"
@@ -99,16 +96,12 @@ class PendingGets:
     def _review(self) -> None:
         """Deal with the owner's answer if there is one, and make the call that the getters need now."""
         try:
+            self._hand_out()
             is_empty = self._is_watching and self._call is not None
             call = self._call
             if call is not None and call.done():
                 self._call = None
                 is_empty = self._read_answer(call)
-                self._hand_out()
-                if is_empty:
-                    for getter in list(self._overdue):
-                        self._expire(getter)
-            self._hand_out()
             self._call_owner(may_watch=is_empty and not self._overdue)
         except RpcError as error:
             self._spare.clear()
@@ -164,22 +157,24 @@ class PendingGets:
         try:
             taken = call.value()
         except (ClosedError, WorkerLostError) as error:
-            self._hand_out()
             self._fail_all(error)
         except Exception as error:  # An item that cannot travel costs one get.
             while self._getters:
                 if self._pop_first().fail(self._explained(error)):
                     break
         else:
-            if not self._is_watching:
+            if taken:
                 self._spare += taken
-                if not taken:
-                    self._empty_at = self._asked_at
-                return not taken
+                self._hand_out()
+            elif not self._is_watching:
+                self._empty_at = self._asked_at
+                for getter in list(self._overdue):
+                    self._expire(getter)
+                return True
         return False
 
     def _explained(self, error: BaseException) -> BaseException:
-        return shut_down_error(self.what) if self._agent.status.closed else error
+        return shut_down_error(self.what) if self._status.closed else error
 
     def _fail_all(self, error: BaseException) -> None:
         while self._getters:
@@ -201,7 +196,7 @@ class PendingGets:
         if self._getters:
             self._is_watching = may_watch
             if may_watch:
-                self._call = owned_state.call(self._ref, "watch", self._agent.uid)
+                self._call = owned_state.call(self._ref, "watch")
             else:
                 self._asked_at = monotonic()
                 self._call = owned_state.call(self._ref, "take")

@@ -6,7 +6,7 @@ import contextlib
 import queue
 import threading
 import weakref
-from numbers import Integral
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from farcall.backends.interrupts import is_interruption
@@ -17,16 +17,16 @@ from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving import owned_state
+from farcall.rpc.serving.owned_state import StateHandle, call, call_timeout, check_in_job, seconds_until
 from farcall.rpc.serving.steps import (
-    ServingContext,
     Steps,
-    Waiter,
     check_may_wait,
     deadline_after,
     outcome_of,
+    pause,
     run_here,
     run_in_background,
+    to_count,
 )
 from farcall.rref.handle import RRef
 from farcall.rref.ledger import make_id
@@ -40,7 +40,7 @@ _ROOM = "room in a queue"
 
 
 class _PendingByQueue:
-    """This worker's `PendingGets` and `PendingPuts` for each queue. One lives only while it has something to do."""
+    """This worker's `PendingGets` and `PendingPuts` for each queue. All handles of the queue share them."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -55,16 +55,23 @@ class _PendingByQueue:
         return pending
 
 
-class Queue(owned_state.StateHandle, Generic[T]):
+class Queue(StateHandle, Generic[T]):
     """A queue that lives on the worker that made it, and can be sent to others. A `maxsize` of 0 is no limit.
 
     As in Python's `queue`, a timeout of None is no limit, and 0 does not wait.
     """
 
     def __init__(self, maxsize: int = 0) -> None:
-        if not isinstance(maxsize, Integral):
-            raise TypeError(f"`maxsize` is a number of items, or 0 for no limit, not {maxsize!r}.")
+        maxsize = to_count(maxsize, "`maxsize` is a number of items, or 0 for no limit, not {!r}.")
         super().__init__(QueueState(max(maxsize, 0)))
+
+    @cached_property
+    def _gets(self) -> PendingGets:
+        return hooks.state(_PendingByQueue).get(PendingGets, self._ref)
+
+    @cached_property
+    def _puts(self) -> PendingPuts:
+        return hooks.state(_PendingByQueue).get(PendingPuts, self._ref)
 
     def put(self, item: T, timeout: Seconds | None = None) -> None:
         """Add a copy of the item. If the queue stays full for that long, add nothing and raise `queue.Full`.
@@ -99,54 +106,47 @@ class Queue(owned_state.StateHandle, Generic[T]):
             raise
 
     def _new_token(self) -> int:
-        owned_state.check_in_job(self._ref)
+        check_in_job(self._ref)
         agent = current.agent()
         return make_id(agent.uid, agent.call_table.new_id())
 
     def _take_back(self, token: int) -> None:
         """This is a call of its own, since this worker's next get could overtake the cancelling of the put."""
         with contextlib.suppress(RpcError):
-            self._call("retract", token, current.agent().uid)
+            call(self._ref, "retract", token)
 
     def _put(self, item: T, token: int, deadline: float) -> Steps[None]:
-        puts = hooks.state(_PendingByQueue).get(PendingPuts, self._ref)
-        puts.wait_for_room(deadline)
-        seconds = owned_state.seconds_until(deadline)
-        timeout = owned_state.call_timeout(deadline)
+        self._puts.wait_for_room(deadline)
         try:
-            call = self._call("put", item, token, seconds, current.agent().uid, timeout=timeout)
-            puts.count_until_answered(call)
-            was_added = yield from outcome_of(call)
+            putting = call(self._ref, "put", item, token, seconds_until(deadline), timeout=call_timeout(deadline))
+            self._puts.count_until_answered(putting)
+            was_added = yield from outcome_of(putting)
+            cause = "is full"
         except RpcTimeoutError:
             # The owner starts no call that is overdue, but it may have added the item and be late with the answer.
             was_added = yield from self._retract(token)
             cause = "did not answer in time"
         except RpcError:
-            owned_state.check_in_job(self._ref)
+            check_in_job(self._ref)
             raise
-        else:
-            cause = "is full"
-        owner = self._ref.owner_name()
-        if was_added is None:
-            raise RpcTimeoutError(
-                f"The queue on {owner!r} did not answer in time, so it is unknown whether the item was added. "
-                "It is taken back when that worker answers, unless a getter has it by then. "
-                "Put it again only if a duplicate does no harm, or pass a larger `timeout`."
-            )
         if not was_added:
+            owner = self._ref.owner_name()
             raise queue.Full(f"The queue on {owner!r} {cause}, so the item was not added. Pass a larger `timeout`.")
 
-    def _retract(self, token: int) -> Steps[bool | None]:
-        """Whether a getter has the item, or None if the owner does not say so soon.
+    def _retract(self, token: int) -> Steps[bool]:
+        """Whether a getter has the item.
 
         The call has no timeout and is never cancelled, so that it is carried out however late.
         """
-        call = self._call("retract", token, current.agent().uid)
-        answer_or_timeout: Waiter[None] = Waiter(_ROOM)
-        call._listen(lambda: answer_or_timeout.finish(None))
-        hooks.state(ServingContext).later(timing.OWNERS_GRACE / 2, lambda: answer_or_timeout.finish(None))
-        yield from outcome_of(answer_or_timeout.future)
-        was_taken: bool | None = call.value() if call.done() else None
+        retracting = call(self._ref, "retract", token)
+        yield from pause(_ROOM, timing.OWNERS_GRACE / 2, until=retracting)
+        was_taken: bool | None = retracting.value() if retracting.done() else None
+        if was_taken is None:
+            raise RpcTimeoutError(
+                f"The queue on {self._ref.owner_name()!r} did not answer in time, so it is unknown whether the item "
+                "was added. It is taken back when that worker answers, unless a getter has it by then. "
+                "Put it again only if a duplicate does no harm, or pass a larger `timeout`."
+            )
         return was_taken
 
     def get(self, timeout: Seconds | None = None) -> T:
@@ -157,7 +157,7 @@ class Queue(owned_state.StateHandle, Generic[T]):
             return left
         getter = self._new_getter(timeout)
         try:
-            getter.start()
+            self._gets.add(getter)
             item: T = getter.future.wait()
         except BaseException:  # Ctrl-C may have come just after the item.
             getter.undo()
@@ -168,18 +168,18 @@ class Queue(owned_state.StateHandle, Generic[T]):
         """Like `get`, but returns a future. One that is cancelled takes nothing."""
         getter = self._new_getter(timeout)
         try:
-            getter.start()
+            self._gets.add(getter)
         except BaseException:
             getter.undo()
             raise
         return getter.future
 
     def _new_getter(self, timeout: Seconds | None) -> Getter:
-        owned_state.check_in_job(self._ref)
-        return Getter(hooks.state(_PendingByQueue).get(PendingGets, self._ref), deadline_after(timeout))
+        check_in_job(self._ref)
+        return Getter(self._gets, deadline_after(timeout))
 
     def qsize(self) -> int:
         """How many items it holds just now."""
         if self._ref.is_owner() and current.agent_or_none() is None:
             return int(self._ref._slot.value.qsize())
-        return int(self._call("qsize", timeout=-1).wait())
+        return int(call(self._ref, "qsize", timeout=-1).wait())

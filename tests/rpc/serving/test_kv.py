@@ -12,16 +12,16 @@ from support import at_every_point, ctrl_c, eventually, owned_count, suspend
 
 from farcall import rpc
 from farcall.rpc import hooks, timing
+from farcall.rpc.serving.held_calls import HeldCalls
 from farcall.rpc.serving.key_value import entries, failover, kv, replica
 from farcall.rpc.serving.key_value.failover import Failover
-from farcall.rpc.serving.key_value.primary import Primary
 from farcall.tools.testing import die
 
 
 def wait_for_readers(key, count):
     """On the worker that holds the values. Nothing announces a reader."""
     primary = eventually(hooks.state(Failover).review)
-    eventually(lambda: len(primary.readers.get(key, ())) == count)
+    eventually(lambda: len(primary.readers.under(key)) == count)
 
 
 def kept_keys():
@@ -111,7 +111,7 @@ def test_a_reader_that_gave_up_is_not_kept(farcall_job):
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt)
         kv.get("key")
-    eventually(lambda: not hooks.state(Failover).primary.readers)
+    eventually(lambda: not hooks.state(Failover).primary.readers.by_key)
 
 
 @pytest.mark.farcall_ranks(3)
@@ -149,8 +149,8 @@ def test_values_outlive_each_of_the_oldest_workers_in_turn():
 
 def die_in_place_of_answering():
     """The primary carries out the next change, and its followers have it."""
-    answer = Primary._answer
-    Primary._answer = lambda primary, future, result: die() if result is True else answer(primary, future, result)
+    answer = HeldCalls.answer
+    HeldCalls.answer = lambda calls, key, result: die() if result is True else answer(calls, key, result)
 
 
 @pytest.mark.farcall_ranks(3)

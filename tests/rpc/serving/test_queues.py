@@ -22,11 +22,11 @@ from farcall.rpc.serving.queueing.getters import PendingGets
 
 
 def blocked_puts(items):
-    return len(items._ref.local_value()._blocked)
+    return len(items._ref.local_value()._writers.by_key)
 
 
 def is_watched(items):
-    return bool(items._ref.local_value()._watchers)
+    return bool(items._ref.local_value()._readers.by_key)
 
 
 def there(function, *args, on="worker1"):
@@ -268,8 +268,8 @@ def test_taking_a_put_back_costs_the_same_however_many_there_are(farcall_job):
             items.put_async(number)
         eventually(lambda: blocked_puts(items) == count)
         state = items._ref.local_value()
-        tokens = [next(iter(state._blocked)), next(iter(state._items))]
-        cost = lines_run_by(lambda: [state.retract(token, 0) for token in tokens])
+        tokens = [next(iter(state._writers.by_key)), next(iter(state._items))]
+        cost = lines_run_by(lambda: [state.retract(token) for token in tokens])
         items.close()
         return cost
 
