@@ -7,7 +7,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Set
-from numbers import Integral
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from farcall.backends import interrupts
@@ -27,6 +27,7 @@ from farcall.rpc.runtime.timer_thread import Scheduled
 from farcall.rpc.timing import NEVER
 
 from .serial.serial_objects import REBATCH
+from .steps import to_count
 
 Guard = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -34,6 +35,7 @@ Guard = Callable[[Callable[..., Any]], Callable[..., Any]]
 class _BatchKey(NamedTuple):
     """Calls share a batch if they agree in these."""
 
+    batcher: _Batcher
     instance_id: int  # The batch keeps the instance alive.
     baggage: context.Baggage | None  # Calls from two autograd contexts cannot share a graph.
     bindings: frozenset[Binding]  # The globals of a notebook that the calls see.
@@ -49,25 +51,51 @@ class _Row(NamedTuple):
         return self.request is None or self.request.interest != DISMISSED
 
 
+@dataclass
 class _CallBatch:
-    def __init__(self, owner: _AgentBatches, key: _BatchKey, instance: tuple[Any, ...]) -> None:
-        self.owner = owner
-        self.key = key
-        self.instance = instance  # Empty for a plain function.
-        self.bindings = shared_globals.of_call.get()
-        self.rows: list[_Row] = []
-        self.timer: Scheduled | None = None
+    key: _BatchKey
+    instance: tuple[Any, ...]  # Empty for a plain function.
+    bindings: shared_globals.Bindings | None
+    rows: list[_Row] = field(default_factory=list)
+    timer: Scheduled | None = None
 
 
-class _AgentBatches:
+class _OpenBatches:
     """The batches that wait on one agent, which fail when it shuts down."""
 
     def __init__(self) -> None:
-        self.agent = current.agent()
-        self.waiting: set[_CallBatch] = set()
+        self.lock = threading.RLock()
+        self._agent = current.agent()
+        self._by_key: dict[_BatchKey, _CallBatch] = {}
+
+    @hooks.locked
+    def join(self, key: _BatchKey, instance: tuple[Any, ...], row: _Row) -> _CallBatch | None:
+        """Returns the batch if the row has filled it."""
+        batcher = key.batcher
+        batch = self._by_key.get(key)
+        if batch is None:
+            batch = _CallBatch(key, instance, shared_globals.of_call.get())
+            self._by_key[key] = batch
+        batch.rows.append(row)
+        if len(batch.rows) == batcher.max_size and batcher.max_wait == NEVER:  # Such a batch is never run short.
+            batch.rows = [each for each in batch.rows if each.is_wanted()]
+        if len(batch.rows) == batcher.max_size:
+            return self._by_key.pop(key)
+        if batch.timer is None and batcher.max_wait != NEVER:
+            pool = self._agent.executor
+            expire = functools.partial(pool.submit, pool.nested, self._expire, batch)
+            batch.timer = self._agent.timer.later(batcher.max_wait, expire)
+        return None
+
+    def _expire(self, batch: _CallBatch) -> None:
+        with self.lock:
+            if self._by_key.get(batch.key) is not batch:  # It has filled meanwhile.
+                return
+            del self._by_key[batch.key]
+        contextvars.copy_context().run(batch.key.batcher.run, batch)
 
     def close(self) -> None:
-        for batch in list(self.waiting):
+        for batch in self._by_key.copy().values():
             _fail([row.future for row in batch.rows], RpcError("This worker shut down before the batch ran."))
 
 
@@ -82,8 +110,8 @@ class _Batcher:
 
     def __init__(self, function: Callable[..., Any], max_size: int, max_wait: float, guard: Guard | None) -> None:
         self._function = function
-        self._max_size = max_size
-        self._max_wait = max_wait
+        self.max_size = max_size
+        self.max_wait = max_wait
         self._guard = guard
         self._signature = inspect.signature(function)
         parameters = list(self._signature.parameters.values())
@@ -93,26 +121,24 @@ class _Batcher:
         self._bound = int(bool(parameters) and parameters[0].name in ("self", "cls"))
         if guard is not None and not self._bound:
             raise TypeError(f"Name the first parameter of the batched method {function.__qualname__} `self`.")
-        self.lock = threading.RLock()
-        self._open: dict[_BatchKey, _CallBatch] = {}
 
-        def run(*args: Any, futures: list[Future[Any]]) -> None:
+        def run_and_share(*args: Any, futures: list[Future[Any]]) -> None:
             with EndingForkedChild():
                 results = function(*args)
             self._share(futures, results)
 
-        async def run_async(*args: Any, futures: list[Future[Any]]) -> None:
+        async def await_and_share(*args: Any, futures: list[Future[Any]]) -> None:
             with EndingForkedChild():
                 results = await function(*args)
             self._share(futures, results)
 
         self._is_async = inspect.iscoroutinefunction(function)
-        whole: Callable[..., Any] = run_async if self._is_async else run
+        whole: Callable[..., Any] = await_and_share if self._is_async else run_and_share
         whole.__qualname__ = function.__qualname__
         self._whole = whole if guard is None else guard(whole)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Batcher, (self._function, self._max_size, self._max_wait, self._guard)
+        return _Batcher, (self._function, self.max_size, self.max_wait, self._guard)
 
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         if kwargs or len(args) != self._arity:
@@ -120,46 +146,19 @@ class _Batcher:
             bound.apply_defaults()
             args = bound.args
         # A batch with no time limit takes calls whatever globals they see, or it might never fill.
-        bindings = shared_globals.of_call.get() if self._max_wait != NEVER else None
+        bindings = shared_globals.of_call.get() if self.max_wait != NEVER else None
         instance_id = id(args[0]) if self._bound else 0
-        key = _BatchKey(instance_id, context.baggage.get(), frozenset(bindings.values() if bindings else ()))
+        key = _BatchKey(self, instance_id, context.baggage.get(), frozenset(bindings.values() if bindings else ()))
         row = _Row(args[self._bound :], Future(), current_request.get(), streams.mark())
         row.future._notifier.what = f"a batch of {self._function.__qualname__}"
         with Deferred():
-            full = self._join(hooks.state(_AgentBatches), key, args[: self._bound], row)
+            full = hooks.state(_OpenBatches).join(key, args[: self._bound], row)
             if full is not None:
-                contextvars.copy_context().run(self._run, full)
+                contextvars.copy_context().run(self.run, full)
         return row.future
 
-    @hooks.locked
-    def _join(self, owner: _AgentBatches, key: _BatchKey, instance: tuple[Any, ...], row: _Row) -> _CallBatch | None:
-        """Returns the batch if the row has filled it."""
-        batch = self._open.get(key)
-        if batch is None or batch.owner is not owner:
-            batch = _CallBatch(owner, key, instance)
-            self._open[key] = batch
-            owner.waiting.add(batch)
-        batch.rows.append(row)
-        if len(batch.rows) == self._max_size and self._max_wait == NEVER:  # Such a batch is never run short.
-            batch.rows = [each for each in batch.rows if each.is_wanted()]
-        if len(batch.rows) == self._max_size:
-            return self._open.pop(key)
-        if batch.timer is None and self._max_wait != NEVER:
-            pool = owner.agent.executor
-            expire = functools.partial(pool.submit, pool.nested, self._expire, batch)
-            batch.timer = owner.agent.timer.later(self._max_wait, expire)
-        return None
-
-    def _expire(self, batch: _CallBatch) -> None:
-        with self.lock:
-            if self._open.get(batch.key) is not batch:  # It has filled meanwhile.
-                return
-            del self._open[batch.key]
-        contextvars.copy_context().run(self._run, batch)
-
-    def _run(self, batch: _CallBatch) -> None:
+    def run(self, batch: _CallBatch) -> None:
         """This sets context variables, so it needs a context of its own."""
-        batch.owner.waiting.discard(batch)
         if batch.timer is not None:
             batch.timer.cancel()
         rows = [row for row in batch.rows if row.is_wanted()]
@@ -179,7 +178,7 @@ class _Batcher:
             with modes.UsingModes(modes.without_blocks()), Allowed():
                 outcome = self._whole(*batch.instance, *columns, futures=futures)
             if self._is_async:
-                batch.owner.agent.event_loop.run(outcome, lambda _: None, functools.partial(_fail, futures))
+                current.agent().event_loop.run(outcome, lambda _: None, functools.partial(_fail, futures))
         except BaseException as error:
             _fail(futures, error)
             interrupts.pass_on(error)
@@ -210,8 +209,7 @@ def batched(max_size: int, max_wait: Seconds) -> Callable[[Callable[..., Any]], 
     an exception among them is raised in that caller alone. A batch runs when it has `max_size` calls, or `max_wait`
     seconds after its first; with `math.inf` it waits until it is full. A direct call returns a future.
     """
-    if not isinstance(max_size, Integral) or max_size < 1:
-        raise ValueError(f"Write @rpc.batched(max_size, max_wait) with a positive max_size, not {max_size!r}.")
+    max_size = to_count(max_size, "Write @rpc.batched(max_size, max_wait) with a positive max_size, not {!r}.", least=1)
     if isinstance(max_wait, int | float) and not max_wait >= 0:
         raise ValueError(f"`max_wait` is seconds, or math.inf to wait for a full batch, not {max_wait!r}.")
     seconds = to_seconds(max_wait, "max_wait")

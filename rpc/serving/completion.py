@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from numbers import Integral
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ from farcall.rpc.runtime.waits import Notifier
 from farcall.rref.handle import RRef
 
 from .functions import async_execution
-from .steps import deadline_after
+from .steps import deadline_after, to_count
 
 Awaited = TypeVar("Awaited", bound=torch.futures.Future[Any] | RRef[Any])
 
@@ -103,8 +102,7 @@ def wait(
 
     A failure ends a future too, and a reference ends when its value is made. A `timeout` of 0 does not wait.
     """
-    if not isinstance(count, Integral) or count < 0:
-        raise ValueError(f"`count` is how many futures to wait for, not {count!r}. Pass seconds as `timeout=`.")
+    count = to_count(count, "`count` is how many futures to wait for, not {!r}. Pass seconds as `timeout=`.", least=0)
     items = _listed(futures)
     deadline = deadline_after(timeout)
     watched = [_future_of(item) for item in items]

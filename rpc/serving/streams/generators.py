@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
+import types
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -64,11 +65,12 @@ class _Producer:
         self._undelivered: dict[int, Future[None]] = {}
         self._is_stopped = False
         self._is_over = False
+        self._context = contextvars.copy_context()
         self._modes = modes.OwnModes(modes.DEFAULT)
         self._errors: dict[int, BaseException] = {}  # By the index of the item that each stands for. The first counts.
 
     def start(self) -> None:
-        raise NotImplementedError
+        self.allow(0)
 
     def _resume(self) -> None:
         """There may be room for another item, or it has been stopped."""
@@ -159,13 +161,8 @@ class _PlainProducer(_Producer):
         super().__init__(call)
         with EndingForkedChild():
             self._iterator = iter(iterable)
-        self._context = contextvars.copy_context()
         self._is_queued = False
         self._next_ticket: Future[LockTicket | None] | None = None  # Set if a thread stays for the next step.
-
-    @hooks.locked
-    def start(self) -> None:
-        self._resume()
 
     def _resume(self) -> None:
         if not (self._is_queued or self._is_over) and (self._is_stopped or self._sent < self._allowed):
@@ -233,25 +230,20 @@ class _PlainProducer(_Producer):
         return False
 
 
-class _AwaitedThrough:
-    """Awaits something, and has `run(function, *args)` carry out each stretch of it between two suspensions."""
-
-    def __init__(self, awaitable: Awaitable[Any], run: Callable[..., Any]) -> None:
-        self._awaitable = awaitable
-        self._run = run
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        steps = _awaiting(self._awaitable)
-        thrown: list[BaseException] = []  # An error's traceback leads to this frame, which must not keep the error.
-        while True:
-            try:
-                future = self._run(_go_on_with, steps, thrown)
-            except StopIteration as stop:
-                return stop.value
-            try:
-                yield future
-            except BaseException as error:
-                thrown.append(error)
+@types.coroutine
+def _await_through(run: Callable[..., Any], awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+    """Await something, and have `run(function, *args)` carry out each stretch of it between two suspensions."""
+    steps = _awaiting(awaitable)
+    thrown: list[BaseException] = []  # An error's traceback leads to this frame, which must not keep the error.
+    while True:
+        try:
+            future = run(_go_on_with, steps, thrown)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            yield future
+        except BaseException as error:
+            thrown.append(error)
 
 
 async def _awaiting(awaitable: Awaitable[Any]) -> Any:
@@ -265,8 +257,7 @@ def _go_on_with(steps: Coroutine[Any, None, Any], thrown: list[BaseException]) -
 class _AsyncProducer(_Producer):
     def __init__(self, iterable: AsyncIterable[Any], call: _StreamCall) -> None:
         super().__init__(call)
-        self._iterable: AsyncIterable[Any] | None = iterable
-        self._context = contextvars.copy_context()
+        self._coroutine = self._run(iterable)
         self._room: Future[None] = Future()
         self._running: RunningCoroutine | None = None
         self._may_cancel = False  # The task is cancelled only once, and only while the generator runs.
@@ -276,7 +267,7 @@ class _AsyncProducer(_Producer):
             is_ours = self._is_stopped and isinstance(error, asyncio.CancelledError)
             self._finish(None if is_ours else failures.stored(error, "in a stream"))
 
-        self._running = self._agent.event_loop.run(self._run(), self._finish, failed)
+        self._running = self._agent.event_loop.run(self._coroutine, self._finish, failed)
 
     def _resume(self) -> None:
         self._room._finish(None, None, self._serving.pool)
@@ -289,11 +280,9 @@ class _AsyncProducer(_Producer):
             self._may_cancel = False
             task.cancel()
 
-    async def _run(self) -> None:
-        assert self._iterable is not None
+    async def _run(self, iterable: AsyncIterable[Any]) -> None:
         with EndingForkedChild():
-            iterator = aiter(self._iterable)
-        self._iterable = None
+            iterator = aiter(iterable)
         aclose: Any = getattr(iterator, "aclose", None)
 
         async def step() -> bool:
@@ -322,10 +311,7 @@ class _AsyncProducer(_Producer):
         """Await it in the generator's modes and context. On an object's own thread, each step is in another task."""
         self._context.run(fifo_lock.held.set, fifo_lock.held.get())
         self._context.run(activities.enclosing.set, activities.enclosing.get())
-        return _AwaitedThrough(awaitable, self._resume_generator)
-
-    def _resume_generator(self, function: Callable[..., Any], *args: object) -> Any:
-        return self._context.run(self._modes.step, function, *args)
+        return _await_through(lambda *call: self._context.run(self._modes.step, *call), awaitable)
 
     async def _has_room(self) -> bool:
         while True:

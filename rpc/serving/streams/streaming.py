@@ -7,7 +7,6 @@ import pickle
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable
 from functools import partial
-from numbers import Integral
 from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from farcall.rpc import hooks, timing
@@ -16,7 +15,7 @@ from farcall.rpc.errors import ClosedError, RpcError
 from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import check_may_wait
+from farcall.rpc.serving.steps import check_may_wait, to_count
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import DEFAULT_PREFETCH, RRef
 
@@ -70,10 +69,11 @@ class Stream(Generic[T]):
 
     def _allow_more(self) -> None:
         """Tell the generator how many items it may have made in all."""
-        count = self._buffer.next_index + self._prefetch
-        allowance = generators.allow, (self._agent.uid, self._number, count)
+        taken = self._buffer.next_index
+        allowance = generators.allow, (self._agent.uid, self._number, taken + self._prefetch)
         self._agent.control_plane.post(self._owner.uid, Notify(pickle.dumps(allowance)))
-        if len(self._buffer.items) <= self._prefetch // 2:  # With more items in hand, the next tick is soon enough.
+        # The message waits for a tick, which a quick stream must not. Two in each `prefetch` keep the generator busy.
+        if taken % max(self._prefetch // 2, 1) == 0:
             self._agent.timer.wake()
 
     def _raise_ending(self, end: type[Exception]) -> NoReturn:
@@ -164,9 +164,7 @@ class Stream(Generic[T]):
 
 
 def checked_prefetch(prefetch: int) -> int:
-    if not isinstance(prefetch, Integral) or prefetch < 1:
-        raise ValueError(f"`prefetch` is how many items the generator may run ahead, at least 1, not {prefetch!r}.")
-    return prefetch
+    return to_count(prefetch, "`prefetch` is how many items the generator may run ahead, at least 1, not {!r}.", 1)
 
 
 @overload
@@ -186,10 +184,10 @@ def stream(
     to: str | int | WorkerInfo, func: Any, args: Any = None, kwargs: Any = None, *, prefetch: int = DEFAULT_PREFETCH
 ) -> Stream[Any]:
     """Run a generator, plain or async, on a worker, at most `prefetch` items ahead of whoever iterates here."""
-    checked_prefetch(prefetch)
+    prefetch = checked_prefetch(prefetch)
     return Stream(current.agent().caller.call("remote", to, func, args, kwargs, 0), 0, prefetch)
 
 
 def stream_method(handle: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any], prefetch: int) -> Any:
-    checked_prefetch(prefetch)
+    prefetch = checked_prefetch(prefetch)
     return Stream(handle._runtime.call_method(handle, "remote", name, args, kwargs, 0), handle, prefetch)

@@ -101,3 +101,11 @@ def test_a_lost_worker_ends_its_futures_and_references(farcall_job):
     farcall_job.kill("worker1")
     assert rpc.wait(waited, 3) == (waited, [])
     assert rpc.wait([late]) == ([late], [])
+
+
+def test_a_count_is_any_kind_of_integer():
+    assert rpc.wait([], count=torch.tensor(1)) == ([], [])
+    with pytest.raises(TypeError, match="Pass seconds as `timeout=`"):
+        rpc.wait([], 0.5)
+    with pytest.raises(ValueError, match="not -1"):
+        rpc.wait([], -1)
