@@ -66,12 +66,8 @@ def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
     return contexts.find(context_id).copy_of_gradients()
 
 
-def is_available() -> bool:
-    return rpc.is_available()
-
-
-def _retrieve_context(context_id: int) -> contexts.Context:
-    return contexts.find(context_id)
+is_available = rpc.is_available
+_retrieve_context = contexts.find  # torch's tests use this name.
 
 
 def _backward_from(rref: rpc.RRef[Any], context_id: int, retain_graph: bool) -> None:

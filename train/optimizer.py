@@ -19,8 +19,7 @@ from . import autograd
 from .engine import central, contexts, shard
 from .engine.blocks import Carrying
 from .engine.commits import TwoPhaseChange
-from .engine.settings import Group, settings_of
-from .engine.shard import Shard, Stamp, shard_or_proxy
+from .engine.shard import Group, Shard, Stamp, settings_of, shard_or_proxy
 
 Closure = Callable[[int], Any]
 
@@ -70,7 +69,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         owners = dict.fromkeys(rref.owner_name() for group in every for rref in group["params"])
         if not owners:
             raise ValueError("The optimizer got an empty parameter list. Pass RRefs to the parameters.")
-        self._on_all_shards("check_group_count", len(self.param_groups))
+        self._on_shards("check_group_count", len(self.param_groups))
         optimizer_class, args, kwargs = self._recipe
         with Carrying(None):
             made = {
@@ -81,36 +80,31 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 if owner not in self._shards
             }
             shards = dict(zip(made, rpc.wait_all(made.values()), strict=True))
-        try:
-            for group in groups:
-                self._on_shards("add_group", {owner: (_part(group, owner),) for owner in self._shards})
-        except Exception:  # Some owners may have accepted the group.
-            self._on_all_shards("keep_groups", len(self.param_groups))
-            raise
-        self._shards |= shards
-        self.defaults, settings = self._on_shards("settings", {next(iter(self._shards)): ()})[0]
+            try:
+                for group, (owner, existing) in itertools.product(groups, self._shards.items()):
+                    shard_or_proxy(existing).add_group(_part(group, owner))
+            except Exception:  # Some owners may have accepted the group.
+                self._on_shards("keep_groups", len(self.param_groups))
+                raise
+            self._shards |= shards
+            self.defaults, settings = shard_or_proxy(next(iter(self._shards.values()))).settings()
         for group, complete in zip(groups, settings[len(self.param_groups) :], strict=True):
             self.param_groups.append(group | complete)
-        self._on_all_shards("remember_new_groups", self._shown())
+        self._on_shards("remember_new_groups", self._shown())
 
-    def _on_all_shards(self, method: str, *args: Any, context: contexts.Context | None = None) -> list[Any]:
-        return self._on_shards(method, dict.fromkeys(self._shards, args), context)
-
-    def _on_shards(
-        self, method: str, arguments: dict[str, tuple[Any, ...]], context: contexts.Context | None = None
-    ) -> list[Any]:
-        """The results, in order. Waits for all even if one fails, so that nothing is still running afterwards."""
-        results = {}
+    def _on_shards(self, method: str, *args: Any) -> dict[str, Any]:
+        """Each owner's result. Waits for all even if one fails, so that nothing is still running afterwards."""
+        results = dict.fromkeys(self._shards)
         futures = {}
-        with Carrying(context):
+        with Carrying(None):
             try:
-                for owner, args in arguments.items():
-                    if len(arguments) > 1 and not self._shards[owner].is_owner():
-                        futures[owner] = getattr(self._shards[owner].rpc_async(), method)(*args)
-                for owner, args in arguments.items():
+                for owner, each in self._shards.items():
+                    if len(self._shards) > 1 and not each.is_owner():
+                        futures[owner] = getattr(each.rpc_async(), method)(*args)
+                for owner, each in self._shards.items():
                     if owner not in futures:
-                        results[owner] = getattr(shard_or_proxy(self._shards[owner]), method)(*args)
-                return [futures[owner].wait() if owner in futures else results[owner] for owner in arguments]
+                        results[owner] = getattr(shard_or_proxy(each), method)(*args)
+                return results | {owner: future.wait() for owner, future in futures.items()}
             except Exception:
                 rpc.wait(futures.values(), count=len(futures))
                 raise
@@ -125,43 +119,34 @@ class DistributedOptimizer(torch.optim.Optimizer):
         In place of an id it takes a closure, as LBFGS needs. That is called with the id of a new context, runs the
         forward and backward passes, and returns the loss. `step` then returns the first loss.
         """
+        loss = None
         if self._central is not None:
-            return self._step_centrally(self._central, context_id)
-        if not callable(context_id):
-            self._step_shards(context_id)
-            return None
-        with autograd.context() as fresh, torch.enable_grad():
-            loss = context_id(fresh)
-            self._step_shards(fresh)
-        return loss
-
-    def _step_shards(self, context_id: int) -> None:
-        """The calls carry the context's id and not the context, since calls without baggage are quicker."""
-        context = contexts.find(context_id)
-        context.check_complete()
-        arguments = dict.fromkeys(self._shards, (context_id, context.creator, self._shown()))
-        found_gradient = TwoPhaseChange(self._shards, "plan_step", arguments).make()
-        self._warn_unless(any(found_gradient.values()))
-
-    def _warn_unless(self, found_gradient: bool) -> None:
+            if not callable(context_id):
+                raise TypeError(
+                    "LBFGS runs the model several times in a step. Outside any context, call step(closure), where "
+                    "closure(context_id) runs the forward and backward passes and returns the loss."
+                )
+            loss, found_gradient = central.use(self._central, partial(self._step_copies, context_id))
+        elif callable(context_id):
+            with autograd.context() as fresh, torch.enable_grad():
+                loss = context_id(fresh)
+                found_gradient = self._step_shards(fresh)
+        else:
+            found_gradient = self._step_shards(context_id)
         if not found_gradient and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "DistributedOptimizer.step found no gradient in the context for any of its parameters. Run the forward "
                 "pass inside `with autograd.context() as context_id`, and call autograd.backward(context_id, [loss]) "
                 "in place of loss.backward().",
-                stacklevel=4,
+                stacklevel=2,
             )
-
-    def _step_centrally(self, central_rref: rpc.RRef[central.Central], closure: int | Closure) -> Any:
-        if not callable(closure):
-            raise TypeError(
-                "LBFGS runs the model several times in a step. Outside any context, call step(closure), where "
-                "closure(context_id) runs the forward and backward passes and returns the loss."
-            )
-        loss, found_gradient = central.use(central_rref, partial(self._step_copies, closure))
-        self._warn_unless(found_gradient)
         return loss
+
+    def _step_shards(self, context_id: int) -> bool:
+        """Returns whether any parameter had a gradient."""
+        arguments = dict.fromkeys(self._shards, (context_id, _complete_context(context_id).creator, self._shown()))
+        return any(TwoPhaseChange(self._shards, "plan_step", arguments).make().values())
 
     def _step_copies(self, closure: Closure, optimizer: torch.optim.Optimizer) -> tuple[Any, bool]:
         """Returns the first loss, and whether any parameter had a gradient."""
@@ -175,9 +160,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             stamps.update(self._assign(copies, stamps))
             with autograd.context() as context_id:
                 loss = closure(context_id)
-                context = contexts.find(context_id)
-                context.check_complete()
-                parts = self._on_all_shards("dense_gradients", context_id, context=context)
+                parts = self._on_shards("dense_gradients", context_id, _complete_context(context_id).creator)
             for each, gradient in zip(copies, self._in_order(parts), strict=True):
                 each.grad = gradient
             return loss.detach() if isinstance(loss, Tensor) else loss
@@ -186,15 +169,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._assign(copies, stamps)
         return loss, any(each.grad is not None for each in copies)
 
-    def _in_order(self, parts: list[list[Any]]) -> list[Any]:
+    def _in_order(self, parts: dict[str, list[Any]]) -> list[Any]:
         """From a list for each owner, one in the order of the parameters."""
-        remaining = dict(zip(self._shards, map(iter, parts), strict=True))
+        remaining = {owner: iter(part) for owner, part in parts.items()}
         return [next(remaining[owner]) for owner in self._owners()]
 
     def _values(self) -> tuple[list[Tensor], dict[str, Stamp]]:
-        answers = self._on_all_shards("values")
-        stamps = {owner: stamp for owner, (_, stamp) in zip(self._shards, answers, strict=True)}
-        return self._in_order([values for values, _ in answers]), stamps
+        answers = self._on_shards("values")
+        stamps = {owner: stamp for owner, (_, stamp) in answers.items()}
+        return self._in_order({owner: values for owner, (values, _) in answers.items()}), stamps
 
     def _assign(self, values: list[Tensor], stamps: dict[str, Stamp]) -> dict[str, Stamp]:
         """An owner refuses if its parameters have changed since it gave its stamp. Returns the new stamps."""
@@ -211,11 +194,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Returns the norm that they had. With `error_if_nonfinite`, a norm that is NaN or infinite raises instead.
         """
-        context = contexts.find(context_id)
-        context.check_complete()
+        context = _complete_context(context_id)
         norm_type = float(norm_type)
-        parts = self._on_all_shards("norms", context_id, norm_type, context=context)
-        norms = [norm for part in parts for norm in part]
+        parts = self._on_shards("norms", context_id, context.creator, norm_type)
+        norms = [norm for part in parts.values() for norm in part]
         flat = torch.tensor(norms or [0.0], dtype=torch.float64, device="cpu")
         total: Tensor = torch.linalg.vector_norm(flat, norm_type)
         if error_if_nonfinite and not total.isfinite():
@@ -226,7 +208,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         factor = max_norm / (total.item() + 1e-6)
         if factor < 1 or math.isnan(factor):
             try:
-                self._on_all_shards("scale", context_id, factor, context=context)
+                self._on_shards("scale", context_id, context.creator, factor)
             except BaseException as error:  # Some owners may have scaled their gradients, and others not.
                 context.fail("clip_grad_norm_", error)
                 raise
@@ -243,11 +225,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._central is not None:
             return central.use(self._central, self._state_of_copies)
         try:
-            parts = self._on_all_shards("state_dict", self._shown())
+            return self._joined(self._on_shards("state_dict", self._shown()))
         except rpc.WorkerLostError as error:
             error.add_note("The optimizer's partial_state_dict() gives the state of the owners that are left.")
             raise
-        return self._joined(dict(zip(self._shards, parts, strict=True)))
 
     def _state_of_copies(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         optimizer.param_groups[0].update(settings_of(self.param_groups[0]))
@@ -292,12 +273,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
             "missing_params": [index for index, owner in enumerate(self._owners()) if owner in missing_owners],
         }
 
-    def _completed(self, partial_dict: dict[str, Any]) -> dict[str, Any]:
-        """A whole state dict, in which each missing parameter has the state that it has now."""
-        present = self.state_dict()["state"]
-        kept = {index: present[index] for index in partial_dict["missing_params"] if index in present}
-        return {"state": partial_dict["partial_state"] | kept, "param_groups": partial_dict["partial_param_groups"]}
-
     def load_state_dict(self, state_dict: dict[str, Any], *, allow_partial: bool = False) -> None:
         """Takes the result of `state_dict`, or an ordinary optimizer's. The parameters may have moved since.
 
@@ -309,7 +284,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     f"This is a partial state dict, which lacks the state of the owners {state_dict['missing_owners']}"
                     ". Load a whole checkpoint, or pass allow_partial=True to go on without that state."
                 )
-            state_dict = self._completed(state_dict)
+            present = self.state_dict()["state"]
+            kept = {index: present[index] for index in state_dict["missing_params"] if index in present}
+            state = state_dict["partial_state"] | kept
+            state_dict = {"state": state, "param_groups": state_dict["partial_param_groups"]}
         saved = state_dict["param_groups"]
         saved_sizes = [len(group["params"]) for group in saved]
         own_sizes = [len(group["params"]) for group in self.param_groups]
@@ -341,6 +319,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+def _complete_context(context_id: int) -> contexts.Context:
+    """Calls to the shards name it by its id and its creator, since calls without baggage are quicker."""
+    context = contexts.find(context_id)
+    context.check_complete()
+    return context
 
 
 def _references(parameters: Any) -> list[rpc.RRef[Any]]:

@@ -301,6 +301,16 @@ def test_clipping_can_refuse_a_norm_that_is_not_finite(farcall_job, slope):
             optimizer.clip_grad_norm_(context_id, 1.0, error_if_nonfinite=True)
 
 
+def test_clipping_passes_over_an_owner_that_the_context_never_reached(farcall_job):
+    local = zero()
+    optimizer = DistributedOptimizer(SGD, [rpc.remote("worker1", zero), rpc.RRef(local)], lr=1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [local.sum() * 4])
+        assert optimizer.clip_grad_norm_(context_id, 1.0).item() == 4
+        optimizer.step(context_id)
+    assert local.item() == pytest.approx(-1)
+
+
 def assign(rref, value):
     rref.local_value().data.copy_(value.detach())
 

@@ -33,13 +33,12 @@ class TwoPhaseChange:
         self._plan = plan
         self._arguments = arguments
         self._verb = verb
-        self._id = (own_incarnation(), next(_counts))
+        self._id = (hooks.state(own_incarnation), next(_counts))  # `state` saves looking it up for each step.
         self._is_decided = False
         self._calls: dict[str, rpc.Future[Any]] = {}
         self._results: dict[str, Any] = {}
         self._errors: dict[str, Exception] = {}
 
-    @hooks.on_default_streams
     def make(self) -> dict[str, Any]:
         """Each owner's result. An error says which owners have made the change."""
         try:
@@ -89,13 +88,10 @@ class TwoPhaseChange:
         rpc.wait_all(waiting)
 
     def _commit(self) -> None:
-        own = None
         for owner, shard in self._shards.items():
-            if shard.is_owner():
-                own = owner
-            else:
+            if not shard.is_owner():
                 self._calls[owner] = rpc.rpc_async(owner, participant.commit, (self._id,))
-        if own is not None:
+        for own in self._shards.keys() - self._calls.keys():  # This worker, if it is an owner.
             # The outcome is recorded as part of the change, so that a deferred Ctrl-C comes after both.
             carry_out = partial(participant.carry_out, self._id)
             hooks.state(Stepping).change(partial(self._record, own, carry_out), timeout=0)

@@ -7,8 +7,7 @@ reports to the creator.
 from __future__ import annotations
 
 import threading
-import weakref
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +17,11 @@ from farcall.rpc import hooks
 
 from .graph import Graph, Origin
 from .incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation, try_notify
+from .passes import Pass
 
 _COUNT_BITS = 42
 
 PassId = tuple[Incarnation, int]  # The worker that called `backward`, and its count.
-
-
-class Abortable(Protocol):
-    def abort(self, error: BaseException) -> None: ...
 
 
 class OpenContexts(NamedTuple):
@@ -44,11 +40,9 @@ class Context:
         self.lock = threading.RLock()
         self.released = False
         self.failure = ""  # Why its gradients are incomplete, if they are.
-        self.graph = Graph()
-        self.gradients: dict[Tensor, Tensor] = {}
-        self.passes: dict[PassId, Abortable] = {}
+        self.graph = Graph(context_id, self.lock)
+        self.passes: dict[PassId, Pass] = {}
         self.reached: set[str] = set()
-        self.unlinked = _Unlinked(self)
 
     def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _ContextHeader | None:
         return self.send(to, tensors if torch.is_grad_enabled() else None)
@@ -67,9 +61,21 @@ class Context:
         self.graph.clock = max(self.graph.clock, clock)
         return self.graph
 
+    def check_live(self) -> None:
+        if self.released:
+            raise _missing(self.id)
+
     @hooks.locked
     def copy_of_gradients(self) -> dict[Tensor, Tensor]:
-        return dict(self.gradients)
+        self.check_live()
+        return dict(self.graph.gradients)
+
+    @hooks.locked
+    def pass_for(self, pass_id: PassId) -> Pass:
+        self.check_live()
+        if pass_id not in self.passes:
+            self.passes[pass_id] = Pass(self.graph)
+        return self.passes[pass_id]
 
     def fail(self, what: str, error: BaseException) -> None:
         """From now on no worker steps with this context.
@@ -94,32 +100,22 @@ class Context:
             )
 
     @hooks.locked
-    def complete_gradients(self) -> dict[Tensor, Tensor]:
-        if self.released:
-            raise missing(self.id)
-        self.check_complete()
-        return dict(self.gradients)
-
-    @hooks.locked
     def release(self) -> None:
         """Callbacks may hold this object for long, so it is emptied."""
         self.released = True
-        self.graph = Graph()
-        self.gradients = {}
+        self.graph = Graph(self.id, self.lock)
         for each in list(self.passes.values()):
-            each.abort(missing(self.id))
+            each.abort(_missing(self.id))
         self.passes = {}
 
 
-class _Unlinked:
+class _Unlinked(NamedTuple):
     """The baggage of a function that was called with gradients off. It is in the context, and adds nothing to it."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = weakref.ref(context)
+    context: Context
 
     def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _ContextHeader | None:
-        context = self.context()
-        header = None if context is None else context.send(to, None)
+        header = self.context.send(to, None)
         if header is None:
             return None
         return header._replace(computed=frozenset(index for index, each in enumerate(tensors) if not each.is_leaf))
@@ -144,12 +140,12 @@ class _ContextHeader(NamedTuple):
             context.spread_failure(self.failure)
         first = self.first
         if first is None:
-            return context.unlinked, lambda index, leaf: leaf.detach() if index in self.computed else leaf
+            return _Unlinked(context), lambda index, leaf: leaf.detach() if index in self.computed else leaf
         graph = context.catch_up(self.clock)
         return context, lambda index, leaf: graph.receive(leaf, Origin(self.context, self.sender, first + index))
 
 
-def missing(context_id: int) -> rpc.RpcError:
+def _missing(context_id: int) -> rpc.RpcError:
     return rpc.RpcError(
         f"Could not find autograd context with id: {context_id}. It has ended, its creator was lost, or no call "
         "has brought it to this worker. Use the id inside its `with autograd.context()` block."
@@ -211,9 +207,10 @@ class Contexts:
         """For a call that does not carry the context. A worker that it never reached has none."""
         context = self.live.get(context_id)
         if context is not None:
-            return context.complete_gradients()
+            context.check_complete()
+            return context.copy_of_gradients()
         if creator == self.me or self._was_released(context_id, creator) or not is_alive(creator):
-            raise missing(context_id)
+            raise _missing(context_id)
         return {}
 
     def release(self, context_id: int, creator: Incarnation, snapshot: OpenContexts, told_by: str) -> None:
@@ -279,11 +276,11 @@ def _add_holder(context_id: int, holder: str) -> None:
 def find(context_id: int) -> Context:
     context = hooks.state(Contexts).live.get(context_id)
     if context is None:
-        raise missing(context_id)
+        raise _missing(context_id)
     return context
 
 
 def current() -> Context | None:
     baggage = hooks.baggage.get()
-    context = baggage.context() if isinstance(baggage, _Unlinked) else baggage
+    context = baggage.context if isinstance(baggage, _Unlinked) else baggage
     return context if isinstance(context, Context) and not context.released else None

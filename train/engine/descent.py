@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +21,12 @@ from torch import Tensor
 from farcall import rpc
 from farcall.rpc import hooks
 
-from . import contexts
+from . import contexts, ddp
 from .blocks import Carrying
 from .contexts import Context, PassId
-from .graph import Origin
+from .graph import Node, Origin, Starts, supply
 from .incarnations import Incarnation, info_of, is_alive, name_of, try_notify
-from .passes import AbortedError, Gradients, Pass, pass_in, passes_of, run_if_apart
+from .passes import Gradients, Pass
 
 Frontier = dict[Incarnation, Gradients]
 
@@ -109,7 +109,7 @@ def _descend_here(
     stuck: set[Incarnation] = set()
     while True:
         if me in frontier:
-            results = run_if_apart(context, pass_id, frontier.pop(me), retain_graph)
+            results = _run_if_apart(context, pass_id, frontier.pop(me), retain_graph)
             if results is None:
                 stuck.add(me)
             else:
@@ -128,8 +128,51 @@ def _descend_here(
                 frontier.setdefault(worker, {}).update(each)
 
 
+class _Subgraph(NamedTuple):
+    """Sends whose graphs meet no other send's."""
+
+    gradients: Gradients
+    leaves: list[Node]
+    starts: Starts
+
+
+@hooks.locked
+def _take_if_apart(context: Context, pass_id: PassId, gradients: Gradients) -> _Subgraph | None:
+    context.check_live()
+    if pass_id in context.passes:
+        gradients = context.passes[pass_id].held | gradients
+    graph = context.graph
+    leaves = graph.leaves_if_apart(gradients)
+    if leaves is None or ddp.parameters_beside(leaves):
+        context.pass_for(pass_id).give(gradients)
+        return None
+    context.passes.pop(pass_id, None)
+    return _Subgraph(gradients, leaves, [graph.start(number, gradient) for number, gradient in gradients.items()])
+
+
+def _run_if_apart(
+    context: Context, pass_id: PassId, gradients: Gradients, retain_graph: bool
+) -> list[tuple[Origin, Tensor]] | None:
+    """The gradients of the received tensors. On None, nothing ran, and the pass holds `gradients`."""
+    graph = context.graph
+    subgraph = _take_if_apart(context, pass_id, gradients)
+    if subgraph is None:
+        return None
+    variables = [leaf.variable for leaf in subgraph.leaves]
+    tensors = [each for each in variables if each.requires_grad]
+    if not tensors:
+        return []
+    origins = [graph.origin_of(tensor) for tensor in tensors]
+    token = supply.set(subgraph.gradients.pop)
+    try:
+        results = graph.differentiate(subgraph.starts, tensors, retain_graph)
+    finally:
+        supply.reset(token)
+    return [(origin, each) for origin, each in zip(origins, results, strict=True) if origin and each is not None]
+
+
 def _explore(context_id: int, pass_id: PassId, numbers: list[int]) -> list[Origin]:
-    return pass_in(contexts.find(context_id), pass_id).explore(numbers)
+    return contexts.find(context_id).pass_for(pass_id).explore(numbers)
 
 
 def _explore_everywhere(context: Context, pass_id: PassId, stuck: set[Incarnation]) -> set[Incarnation]:
@@ -149,7 +192,7 @@ def _explore_everywhere(context: Context, pass_id: PassId, stuck: set[Incarnatio
 
 
 def _run_everywhere(context: Context, pass_id: PassId, members: set[Incarnation], retain_graph: bool) -> None:
-    own = pass_in(context, pass_id)
+    own = context.pass_for(pass_id)
     others = members - {context.me}
     try:
         runs = [rpc.rpc_async(_name_if_alive(each), _run_share, (context.id, pass_id, retain_graph)) for each in others]
@@ -170,7 +213,7 @@ class _FailedElsewhereError(Exception):
 @hooks.on_default_streams
 def _run_share(context_id: int, pass_id: PassId, retain_graph: bool) -> None:
     context = contexts.find(context_id)
-    share = passes_of(context).get(pass_id)
+    share = context.passes.get(pass_id)
     try:
         if share is not None:
             _run(context, pass_id, share, retain_graph)
@@ -191,11 +234,7 @@ def _run(context: Context, pass_id: PassId, share: Pass, retain_graph: bool) -> 
         deliveries.append(rpc.rpc_async(_name_if_alive(origin.sender), _deliver, (context.id, pass_id, gradients)))
         deliveries[-1].add_done_callback(partial(_abort_on_failure, share))
 
-    try:
-        share.run(retain_graph, emit)
-    except AbortedError:
-        assert share.error is not None
-        raise share.error from share.error.__cause__
+    share.run(retain_graph, emit)
     rpc.wait_all(deliveries)
 
 
@@ -208,7 +247,7 @@ def _abort_on_failure(share: Pass, future: torch.futures.Future[Any]) -> None:
 
 def _share_of(context_id: int, pass_id: PassId) -> Pass | None:
     context = hooks.state(contexts.Contexts).live.get(context_id)
-    return None if context is None else passes_of(context).get(pass_id)
+    return None if context is None else context.passes.get(pass_id)
 
 
 @hooks.bookkeeping

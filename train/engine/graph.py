@@ -1,4 +1,4 @@
-"""One worker's part of a context's graph.
+"""One worker's part of a context's graph, and the gradients of its leaves.
 
 Each tensor that leaves is a *send*, numbered by a Lamport clock: whatever was computed from it, on any worker, has a
 higher number. Each tensor that arrives ends the local graph in a leaf, whose `Origin` names the send.
@@ -6,16 +6,22 @@ higher number. Each tensor that arrives ends the local graph in a leaf, whose `O
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
-from .incarnations import Incarnation
+from farcall import rpc
+from farcall.rpc import hooks
+
+from .incarnations import Incarnation, name_of
 
 Node = Any
+Starts = list[tuple[Tensor, Tensor]]  # The outputs that the engine starts from, each with its gradient.
 LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _ORIGIN = "_farcall_origin"
 _COPY_BYTES = 64 << 10  # Up to this size, a copy is cheaper than a node written in Python.
@@ -95,9 +101,12 @@ def marked_origin(leaf: Tensor) -> Origin | None:
 
 
 class Graph:
-    """Its context's lock guards the clock, the stubs and the index."""
+    """Its context's lock guards the clock, the stubs, the index and the gradients."""
 
-    def __init__(self) -> None:
+    def __init__(self, context_id: int, lock: threading.RLock) -> None:
+        self._context_id = context_id
+        self.lock = lock
+        self.gradients: dict[Tensor, Tensor] = {}
         self.clock = 0
         # For each send, a tensor whose node only that send leads to: a copy, or the output of `_AwaitGradient`.
         self._stubs: dict[int, Tensor] = {}
@@ -157,7 +166,39 @@ class Graph:
     def origin_of(self, leaf: Tensor) -> Origin | None:
         if self._parameters and leaf in self._parameters:  # Even an empty dict would hash the tensor, which is slow.
             return self._parameters[leaf]
-        return marked_origin(leaf)
+        origin = marked_origin(leaf)
+        if origin is not None and origin.context != self._context_id:
+            raise rpc.RpcError(
+                f"The backward pass in autograd context {self._context_id} reached a tensor that "
+                f"{name_of(origin.sender)!r} sent in context {origin.context}. Call detach() on a received tensor to "
+                "use it in another context."
+            )
+        return origin
+
+    def differentiate(self, starts: Starts, leaves: list[Tensor], retain_graph: bool) -> Sequence[Tensor | None]:
+        """`torch.autograd.grad` with `allow_unused`, less its checks in Python, which cost as much as a small graph."""
+        outputs, seeds = zip(*starts, strict=True)
+        found = _engine_run_backward(outputs, seeds, retain_graph, False, tuple(leaves), True, accumulate_grad=False)
+        self.keep(leaves, found)
+        return found
+
+    @hooks.locked
+    def keep(self, leaves: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            if gradient is None:
+                continue
+            if gradient.is_cuda and gradient.layout == torch.strided:  # It was made on the forward pass's stream.
+                gradient.record_stream(torch.cuda.current_stream(gradient.device))
+            if marked_origin(leaf) is not None:
+                continue
+            earlier = self.gradients.get(leaf)
+            if earlier is not None:  # torch adds a sparse tensor to a dense one, but not the other way round.
+                total = gradient + earlier if earlier.layout != torch.strided else earlier + gradient
+            elif gradient.layout == leaf.layout == torch.strided and gradient.stride() != leaf.stride():
+                total = torch.empty_like(leaf).copy_(gradient)  # Fused optimizers need the parameter's strides.
+            else:
+                total = gradient.clone()  # The engine may give one tensor to several leaves.
+            self.gradients[leaf] = total
 
     def leaves_if_apart(self, numbers: Collection[int]) -> list[Node] | None:
         """The leaves below these sends, or None if some other send can reach a node below them."""

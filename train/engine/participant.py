@@ -31,13 +31,10 @@ class PreparedChange(NamedTuple):
 
 class Participant:
     def __init__(self) -> None:
-        self._name = rpc.get_worker_info().name
         self.lock = threading.RLock()
         self.ready: dict[ChangeId, PreparedChange] = {}
-        self._decisions: dict[
-            Incarnation, dict[int, bool]
-        ] = {}  # True for a change that was made, False for one called off.
-        self._someone_lost = hooks.Signal("the news of a trainer's loss")
+        self._decisions: dict[Incarnation, dict[int, bool]] = {}  # Whether each change was made, or called off.
+        self.someone_lost = hooks.Signal("the news of a trainer's loss")
         hooks.watch_losses(self._on_loss)
 
     @hooks.locked
@@ -60,39 +57,23 @@ class Participant:
         _forget_oldest(self._decisions, _TRAINERS)
         return self.ready.pop(change_id, None)
 
-    def was_made(self, change_id: ChangeId) -> bool:
-        """The answer is final only once this worker, too, has stopped listening to the trainer."""
-        trainer, _ = change_id
-        self._someone_lost.wait_until(lambda: not is_alive(trainer))
-        return self._decision(change_id)
-
     @hooks.locked
-    def _decision(self, change_id: ChangeId) -> bool:
+    def decision(self, change_id: ChangeId) -> bool:
         trainer, number = change_id
         return self._decisions.get(trainer, {}).get(number, False)
 
     def _on_loss(self, info: rpc.WorkerInfo) -> None:
-        self._someone_lost.notify()
+        self.someone_lost.notify()
         for change_id in self._orphaned():
-            rpc.rpc_async(self._name, _settle, (change_id,), timeout=0)
+            rpc.rpc_async(rpc.get_worker_info(), _settle, (change_id,), timeout=0)
 
     @hooks.locked
     def _orphaned(self) -> list[ChangeId]:
         return [(trainer, number) for trainer, number in list(self.ready) if not is_alive(trainer)]
 
-    def settle(self, change_id: ChangeId) -> None:
-        """Each loss asks for this, and the first call gets the plan."""
-        trainer, _ = change_id
-        ready = self.ready.pop(change_id, None)
-        if ready is None:
-            return
-        others = [name for name in ready.owners if name not in (self._name, name_of(trainer))]
-        if any(_says_it_was_made(name, change_id) for name in others):
-            hooks.state(Stepping).change(ready.change, timeout=0)
-
     def close(self) -> None:
         self.ready.clear()
-        self._someone_lost.notify()
+        self.someone_lost.notify()
 
 
 def _forget_oldest(table: dict[Any, Any], most: int) -> None:
@@ -108,11 +89,22 @@ def _says_it_was_made(owner: str, change_id: ChangeId) -> bool:
 
 
 def _was_made(change_id: ChangeId) -> bool:
-    return hooks.state(Participant).was_made(change_id)
+    """The answer is final only once this worker, too, has stopped listening to the trainer."""
+    trainer, _ = change_id
+    participant = hooks.state(Participant)
+    participant.someone_lost.wait_until(lambda: not is_alive(trainer))
+    return participant.decision(change_id)
 
 
 def _settle(change_id: ChangeId) -> None:
-    hooks.state(Participant).settle(change_id)
+    """Each loss asks for this, and the first call gets the plan."""
+    trainer, _ = change_id
+    ready = hooks.state(Participant).ready.pop(change_id, None)
+    if ready is None:
+        return
+    others = [name for name in ready.owners if name not in (rpc.get_worker_info().name, name_of(trainer))]
+    if any(_says_it_was_made(name, change_id) for name in others):
+        hooks.state(Stepping).change(ready.change, timeout=0)
 
 
 def commit(change_id: ChangeId) -> Any:

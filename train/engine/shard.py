@@ -1,7 +1,7 @@
 """The part of a `DistributedOptimizer` that lives with the parameters: an ordinary optimizer, fed from a context.
 
 A method whose name begins with `plan_` changes nothing. It checks that a change can be made, and returns a function
-that makes it. `commits` runs those on all owners or on none.
+that makes it. Both run under the lock. `commits` has the change made on all owners or on none.
 """
 
 from __future__ import annotations
@@ -21,14 +21,34 @@ from farcall.rpc import hooks
 from . import contexts
 from .incarnations import Incarnation
 from .participant import ChangeId, Participant, PreparedChange
-from .settings import Group, changed_settings, settings_of
 from .stepping import Stepping
 
+Group = dict[str, Any]
 Stamp = tuple[int, list[int]]  # A shard's count of changes, and its parameters' versions. Any change alters it.
+
+_ABSENT = object()
+_PLAIN_TYPES = (int, float, str, type(None))
 
 
 class _Stamped(weakref.WeakSet["Shard"]):
     """A worker's shards that have given out a stamp, and so must hear of changes that other shards make."""
+
+
+def settings_of(group: Group) -> Group:
+    """All that a parameter group holds beside the parameters."""
+    settings = dict(group)
+    settings.pop("params", None)
+    settings.pop("param_names", None)
+    return settings
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    """A value that is not plain data always counts as changed."""
+    if type(value) is not type(other):
+        return False
+    if isinstance(value, _PLAIN_TYPES):
+        return bool(value == other)
+    return isinstance(value, tuple | list) and len(value) == len(other) and all(map(_is_same, value, other))
 
 
 def _resolved(group: Group) -> Group:
@@ -64,11 +84,8 @@ class Shard:
 
     @hooks.on_default_streams
     def add_group(self, group: Group) -> None:
-        self._add_resolved_group(_resolved(group))  # A reference may have to wait for its value, so not under the lock.
-
-    @hooks.locked
-    def _add_resolved_group(self, group: Group) -> None:
-        self._optimizer.add_param_group(group)
+        resolved = _resolved(group)  # A reference may have to wait for its value, so not under the lock.
+        self._stepping.change(partial(self._optimizer.add_param_group, resolved))
 
     @hooks.locked
     def keep_groups(self, count: int) -> None:
@@ -81,7 +98,7 @@ class Shard:
     def _follow(self, shown: list[Group]) -> None:
         """Apply only what differs from the last time, since some optimizers keep running values in their groups."""
         for group, earlier, settings in zip(self._optimizer.param_groups, self._shown, shown, strict=True):
-            changed = changed_settings(settings, earlier)
+            changed = {key: new for key, new in settings.items() if not _is_same(new, earlier.get(key, _ABSENT))}
             if changed:
                 group.update(copy.deepcopy(changed))
                 earlier.update(copy.deepcopy(changed))
@@ -95,6 +112,7 @@ class Shard:
                     shard._change_count += 1
 
     @hooks.on_default_streams
+    @hooks.locked
     def prepare(self, change_id: ChangeId, owners: list[str], plan: str, args: tuple[Any, ...]) -> None:
         hooks.state(Participant).keep(change_id, PreparedChange(getattr(self, plan)(*args), owners))
 
@@ -102,43 +120,44 @@ class Shard:
     @hooks.locked
     def change_alone(self, plan: str, args: tuple[Any, ...]) -> Any:
         """For the only owner, which has nobody to agree with."""
-        return self._stepping.change(getattr(self, plan)(*args))
+        return hooks.update_tensors(getattr(self, plan)(*args))
 
-    @hooks.locked
+    def _gradients(self, context_id: int, creator: Incarnation) -> list[Tensor | None]:
+        """In the order of the parameters."""
+        gradients = hooks.state(contexts.Contexts).gradients_in(context_id, creator)
+        return list(map(gradients.get, self._parameters()))
+
     def plan_step(self, context_id: int, creator: Incarnation, shown: list[Group]) -> Callable[[], bool]:
         """The plan holds the gradients, so it can be carried out even if the context ends first."""
         self.check_group_count(len(shown))
-        gradients = hooks.state(contexts.Contexts).gradients_in(context_id, creator)
-        return partial(self._step, gradients, shown)
+        return partial(self._step, self._gradients(context_id, creator), shown)
 
-    def _step(self, gradients: dict[Tensor, Tensor], shown: list[Group]) -> bool:
+    def _step(self, gradients: list[Tensor | None], shown: list[Group]) -> bool:
         """Returns whether any parameter had a gradient."""
         self._follow(shown)
         self._count_change()
         parameters = self._parameters()
         before = [parameter.grad for parameter in parameters]
         try:
-            for parameter in parameters:
-                parameter.grad = gradients.get(parameter)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
             self._optimizer.step()
         finally:
             for parameter, gradient in zip(parameters, before, strict=True):
                 parameter.grad = gradient
-        return any(parameter in gradients for parameter in parameters)
-
-    def _gradients(self, context_id: int) -> list[Tensor]:
-        gradients = contexts.find(context_id).complete_gradients()
-        return [gradients[parameter] for parameter in self._parameters() if parameter in gradients]
+        return any(gradient is not None for gradient in gradients)
 
     @hooks.on_default_streams
-    def norms(self, context_id: int, norm_type: float) -> list[float]:
-        values = (each.coalesce().values() if each.is_sparse else each for each in self._gradients(context_id))
+    def norms(self, context_id: int, creator: Incarnation, norm_type: float) -> list[float]:
+        gradients = (each for each in self._gradients(context_id, creator) if each is not None)
+        values = (each.coalesce().values() if each.is_sparse else each for each in gradients)
         return [torch.linalg.vector_norm(each, norm_type).item() for each in values if each.numel()]
 
     @hooks.on_default_streams
-    def scale(self, context_id: int, factor: float) -> None:
-        for gradient in self._gradients(context_id):
-            gradient.mul_(factor)
+    def scale(self, context_id: int, creator: Incarnation, factor: float) -> None:
+        for gradient in self._gradients(context_id, creator):
+            if gradient is not None:
+                gradient.mul_(factor)
 
     def _stamp(self) -> Stamp:
         return self._change_count, [parameter._version for parameter in self._parameters()]
@@ -158,7 +177,6 @@ class Shard:
         stamp = self._stamp()
         return [each.detach().to("cpu", copy=True).contiguous() for each in self._parameters()], stamp
 
-    @hooks.locked
     def plan_assignment(self, values: list[Tensor], stamp: Stamp) -> Callable[[], Stamp]:
         self._check_stamp(stamp)
         return partial(self._assign, values, stamp)
@@ -172,8 +190,8 @@ class Shard:
         return self._stamp()
 
     @hooks.on_default_streams
-    def dense_gradients(self, context_id: int) -> list[Tensor | None]:
-        found = map(contexts.find(context_id).complete_gradients().get, self._parameters())
+    def dense_gradients(self, context_id: int, creator: Incarnation) -> list[Tensor | None]:
+        found = self._gradients(context_id, creator)
         return [None if each is None else each.to_dense().cpu().contiguous() for each in found]
 
     @hooks.on_default_streams
@@ -188,7 +206,6 @@ class Shard:
                 entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, Tensor)})
         return state
 
-    @hooks.locked
     def plan_load(self, state: dict[str, Any]) -> Callable[[], None]:
         self.check_group_count(len(state["param_groups"]))
         return partial(self._load, copy.deepcopy(state))
