@@ -36,6 +36,63 @@ class _TensorOutbox:
         # How far `sent_unasked` may rise. Answers set it without the lock, since any recent one of them will do.
         self.ceiling = min(ALLOWANCE, hooks.options().max_unreceived_bytes)
 
+    @hooks.locked
+    def send_unasked(self, tag: Hashable, tensor: Tensor, size: int) -> bool:
+        """Returns False if the tensor does not fit under the ceiling."""
+        if self.sent_unasked + size > self.ceiling:
+            return False
+        self._send_next(tag, tensor, size, None)
+        return True
+
+    def ask_and_send(self, tag: Hashable, tensor: Tensor, size: int, seconds: float) -> None:
+        """It waits without the lock, since another thread may have the tensor that the receiver is waiting for."""
+        name = name_of(self.receiver)
+        ticket = next(_tickets)
+        request = (self.sender, self.receiver, ticket, tag, size, self.sent_unasked)
+        try:
+            try:
+                self.ceiling = rpc.rpc_sync(name, _ask_for_room, request, timeout=seconds)
+            except rpc.RpcTimeoutError:
+                raise rpc.RpcTimeoutError(
+                    f"remote_send sent nothing, since {name!r} gave no room for {size} bytes with tag {tag!r} in "
+                    f"{seconds:g} s. Either the tensors that wait there fill its max_unreceived_bytes, or it does not "
+                    "answer. Have it call remote_recv, raise that option there, or pass a larger `timeout`."
+                ) from None
+            self._send_next(tag, tensor, size, ticket)
+        except BaseException:
+            try_notify(name, _give_room_back, self.sender, ticket)
+            raise
+
+    @hooks.locked
+    def _send_next(self, tag: Hashable, tensor: Tensor, size: int, ticket: int | None) -> None:
+        label = Label(self.sent, tag, size, ticket)
+        arguments = (self.sender, self.receiver, tuple(label), tensor)
+        unasked = size if ticket is None else 0
+        self.sent += 1
+        self.sent_unasked += unasked
+        try:
+            future = rpc.rpc_async(name_of(self.receiver), _put, arguments, timeout=0)
+        except BaseException:  # With signals deferred, a call that raises has sent nothing.
+            if self.sent == label.number + 1:
+                self.sent -= 1
+                self.sent_unasked -= unasked
+            else:  # A signal's handler has sent a later tensor meanwhile.
+                self._send_gap(label, Gap("its send was interrupted", rpc.RpcError))
+            raise
+        future.add_done_callback(partial(self._on_answer, label))
+
+    def _on_answer(self, label: Label, future: torch.futures.Future[int]) -> None:
+        try:
+            self.ceiling = max(self.ceiling, future.wait())
+        except Exception as error:
+            kind = torch.OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else rpc.RpcError
+            self._send_gap(label, Gap(str(error), kind))
+
+    def _send_gap(self, label: Label, gap: Gap) -> None:
+        """Later tensors must not wait for one that failed, nor take its place."""
+        if is_alive(self.receiver):
+            hooks.notify(name_of(self.receiver), _put, self.sender, self.receiver, tuple(label), gap)
+
 
 class _Outboxes:
     def __init__(self) -> None:
@@ -87,20 +144,6 @@ def _give_room_back(sender: Incarnation, ticket: int) -> None:
     inboxes = hooks.state(TensorInboxes)
     inboxes.withdraw(sender, ticket)
     inboxes.answer_requests()
-
-
-def _on_answer(outbox: _TensorOutbox, label: Label, future: torch.futures.Future[int]) -> None:
-    try:
-        outbox.ceiling = max(outbox.ceiling, future.wait())
-    except Exception as error:
-        kind = torch.OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else rpc.RpcError
-        _send_gap(outbox, label, Gap(str(error), kind))
-
-
-def _send_gap(outbox: _TensorOutbox, label: Label, gap: Gap) -> None:
-    """Later tensors must not wait for one that failed, nor take its place."""
-    if is_alive(outbox.receiver):
-        hooks.notify(name_of(outbox.receiver), _put, outbox.sender, outbox.receiver, tuple(label), gap)
 
 
 def _context_for(tensor: Tensor) -> hooks.Baggage | None:
@@ -167,56 +210,8 @@ def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0, timeout: float |
     plain = _plain(tensor)
     size = _size_of(plain)
     with Carrying(_context_for(plain)):
-        if not _send_unasked(outbox, tag, plain, size):
-            _ask_and_send(outbox, tag, plain, size, seconds)
-
-
-@hooks.locked
-def _send_unasked(outbox: _TensorOutbox, tag: Hashable, tensor: Tensor, size: int) -> bool:
-    """Returns False if the tensor does not fit under the ceiling."""
-    if outbox.sent_unasked + size > outbox.ceiling:
-        return False
-    _send_next(outbox, tag, tensor, size, None)
-    return True
-
-
-def _ask_and_send(outbox: _TensorOutbox, tag: Hashable, tensor: Tensor, size: int, seconds: float) -> None:
-    """It waits without the outbox's lock, since another thread may have the tensor that the receiver is waiting for."""
-    name = name_of(outbox.receiver)
-    ticket = next(_tickets)
-    request = (outbox.sender, outbox.receiver, ticket, tag, size, outbox.sent_unasked)
-    try:
-        try:
-            outbox.ceiling = rpc.rpc_sync(name, _ask_for_room, request, timeout=seconds)
-        except rpc.RpcTimeoutError:
-            raise rpc.RpcTimeoutError(
-                f"remote_send sent nothing, since {name!r} gave no room for {size} bytes with tag {tag!r} in "
-                f"{seconds:g} s. Either the tensors that wait there fill its max_unreceived_bytes, or it does not "
-                "answer. Have it call remote_recv, raise that option there, or pass a larger `timeout`."
-            ) from None
-        _send_next(outbox, tag, tensor, size, ticket)
-    except BaseException:
-        try_notify(name, _give_room_back, outbox.sender, ticket)
-        raise
-
-
-@hooks.locked
-def _send_next(outbox: _TensorOutbox, tag: Hashable, tensor: Tensor, size: int, ticket: int | None) -> None:
-    label = Label(outbox.sent, tag, size, ticket)
-    arguments = (outbox.sender, outbox.receiver, tuple(label), tensor)
-    unasked = size if ticket is None else 0
-    outbox.sent += 1
-    outbox.sent_unasked += unasked
-    try:
-        future = rpc.rpc_async(name_of(outbox.receiver), _put, arguments, timeout=0)
-    except BaseException:  # With signals deferred, a call that raises has sent nothing.
-        if outbox.sent == label.number + 1:
-            outbox.sent -= 1
-            outbox.sent_unasked -= unasked
-        else:  # A signal's handler has sent a later tensor meanwhile.
-            _send_gap(outbox, label, Gap("its send was interrupted", rpc.RpcError))
-        raise
-    future.add_done_callback(partial(_on_answer, outbox, label))
+        if not outbox.send_unasked(tag, plain, size):
+            outbox.ask_and_send(tag, plain, size, seconds)
 
 
 def _seconds(timeout: float | timedelta) -> float:
