@@ -6,6 +6,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -65,17 +66,14 @@ class _StandIn(ModuleType):
         return importlib.import_module, (self.__name__,)
 
 
-class _ClassFinder:
+class _ClassFinder(Loader):
     """Makes the modules that define `_CLASSES`, so that torch's are never loaded."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == f"{RPC}._testing":  # Its C++ would build on the bindings that were replaced, and crash.
             raise ImportError(names.refusal_text(name), name=name)
         is_ours = any(name == source for source, _ in _CLASSES.values())
-        return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self) if is_ours else None
 
     def exec_module(self, module: ModuleType) -> None:
         [name] = [name for name, (source, _) in _CLASSES.items() if source == module.__name__]
@@ -121,7 +119,9 @@ def _redirect() -> None:
     _refuse_what_is_lacking(vars(rpc.api)["Agent"], getattr(sys.modules[RPC], "TensorPipeAgent", object))
     sys.modules[f"{RPC}.internal"]._internal_rpc_pickler._register_reducer = Refused("_register_reducer", (), {})
     for name, sources in names.MODULES.items():
-        _bind(name, _StandIn(sys.modules[name], sources))
+        parent, _, leaf = name.rpartition(".")
+        sys.modules[name] = _StandIn(sys.modules[name], sources)
+        setattr(sys.modules[parent], leaf, sys.modules[name])
     vars(sys.modules[f"{RPC}.api"])["_ignore_rref_leak"] = rpc.api._ignore_rref_leak  # So `mock.patch` sets it back.
     _replace_bindings(sys.modules[names.RPC_BINDINGS], names.RPC_SOURCES)
     _replace_bindings(sys.modules[names.AUTOGRAD_BINDINGS], names.AUTOGRAD_SOURCES)
@@ -143,12 +143,6 @@ def _replace_bindings(module: ModuleType, sources: Sequence[ModuleType]) -> None
     for name, torchs in list(vars(module).items()):
         if not name.startswith("__"):
             setattr(module, name, counterpart(name, torchs, sources))
-
-
-def _bind(name: str, module: ModuleType) -> None:
-    parent, _, leaf = name.rpartition(".")
-    sys.modules[name] = module
-    setattr(importlib.import_module(parent), leaf, module)
 
 
 def _holders() -> list[str]:

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from .commands import job_view, run
 from .commands.terminal import plain
@@ -57,18 +57,11 @@ def _host_and_port(text: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("farcall")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def _parser() -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter
     about = "Run a torch RPC program on farcall, look at a running job, check this host, or run a part of a job."
     parser = argparse.ArgumentParser("farcall", description=about, epilog=_EPILOG, formatter_class=layout)
-    parser.add_argument("--version", action="version", version=f"farcall {_version()}")
+    parser.add_argument("--version", action="version", version=f"farcall {importlib.metadata.version('farcall')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     purpose = "run a program, and every Python below it, with farcall in place of torch.distributed.rpc"
     commands.add_parser("run", usage=_RUN, help=purpose, description=purpose).add_argument("program", metavar="SCRIPT")
@@ -102,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show(lines: Iterable[str], lead: str = "") -> None:
+def _show(*lines: str, lead: str = "") -> None:
     print(lead + "\n".join(map(plain, lines)), flush=True)
 
 
@@ -114,9 +107,9 @@ def _status(arguments: argparse.Namespace) -> int:
     while True:
         job = next(samples)
         if arguments.json:
-            _show([json.dumps(job)])
+            _show(json.dumps(job))
         else:
-            _show(status.render(job), _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else lead)
+            _show(*status.render(job), lead=_CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else lead)
         if not arguments.watch or all(each.get("gone") for each in job["workers"]):
             return OK if job_view.is_healthy(job) else UNHEALTHY
         lead = "\n"
@@ -128,7 +121,8 @@ def _stacks(arguments: argparse.Namespace) -> int:
     from .commands import stacks
 
     job = hooks.inspect_job(arguments.address, "stacks", timeout=arguments.timeout)
-    _show([json.dumps(job)] if arguments.json else stacks.render(job))
+    lines = [json.dumps(job)] if arguments.json else stacks.render(job)
+    _show(*lines)
     return OK if job_view.is_healthy(job) else UNHEALTHY
 
 
@@ -139,10 +133,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
     for check in doctor.checks(arguments.address, arguments.timeout):
         checks.append(check)
         if not arguments.json:
-            _show([f"{check.result:8} {check.name}: {check.detail}"])
+            _show(f"{check.result:8} {check.name}: {check.detail}")
     healthy = all(check.result != "failed" for check in checks)
     if arguments.json:
-        _show([json.dumps({"ok": healthy, "checks": [check._asdict() for check in checks]})])
+        _show(json.dumps({"ok": healthy, "checks": [check._asdict() for check in checks]}))
     return OK if healthy else UNHEALTHY
 
 
@@ -163,16 +157,14 @@ def _store(arguments: argparse.Namespace) -> int:
     from farcall import rpc
 
     host, port = arguments.address
-    rpc._run_store(host, port, lambda line: _show([line]))
+    rpc._run_store(host, port, _show)
     return OK
 
 
 def _worker(arguments: argparse.Namespace) -> int:
     from farcall import rpc
 
-    failure = rpc._run_worker(
-        arguments.address, arguments.name, arguments.modules, arguments.max_restarts, lambda line: _show([line])
-    )
+    failure = rpc._run_worker(arguments.address, arguments.name, arguments.modules, arguments.max_restarts, _show)
     if failure is not None:
         text = "".join(traceback.format_exception_only(failure))
         print("farcall: " + "\n".join(map(plain, text.splitlines())), file=sys.stderr)
@@ -187,7 +179,7 @@ def _run(arguments: argparse.Namespace) -> int:
     except (rpc.RpcError, ValueError) as error:
         text = str(error).replace("init_method must be", "ADDRESS must be 'host:port',")
         if arguments.json:
-            _show([json.dumps({"error": text})])
+            _show(json.dumps({"error": text}))
         print(f"farcall: {plain(text)}", file=sys.stderr)
         return NO_JOB if isinstance(error, rpc.RpcError) else MISUSED
 

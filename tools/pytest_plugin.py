@@ -1,7 +1,7 @@
 """The pytest plugin: live workers for a test to call, or a test that runs on every rank.
 
     from farcall import rpc
-    from .testing import die
+    from farcall.tools.testing import die
 
     def double(x):  # Workers import the test module, so they can run its functions.
         return 2 * x

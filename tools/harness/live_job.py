@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
 
 import pytest
 
 from farcall import rpc
 
-from . import leaks
 from . import worker_protocol as protocol
 from .worker_group import WorkerGroup, WorkerHandle
+from .worker_process import check_for_leaks
 
 
 class Job:
@@ -39,12 +38,12 @@ class Job:
     def restart(self, name: str) -> None:
         """Kill the worker if it lives, and start another with its name and rank. Returns once that has joined."""
         self.kill(name)
-        self._admit([self._group.start(name, self._find(name).rank)])
+        self._group.admit([self._group.start(name, self._find(name).rank)])
 
     def add(self, name: str, rank: int) -> None:
         """Start one more worker in an elastic job. Returns once it has joined."""
         self._require_elastic("add")
-        self._admit([self._group.start(name, rank)])
+        self._group.admit([self._group.start(name, rank)])
 
     def stop(self, name: str) -> None:
         """Have a worker leave an elastic job through `rpc.shutdown()`. Returns once it has."""
@@ -65,36 +64,27 @@ class Job:
             raise ValueError(f"{name!r} is not one of the other processes, {list(latest)}. 'worker0' is the test.")
         return latest[name]
 
-    def _admit(self, workers: Sequence[WorkerHandle]) -> None:
-        self._group.wait_for(protocol.JOINED, workers)
-        for worker in workers:
-            worker.tell()
-
     def _start(self) -> None:
         workers = [self._group.start(f"worker{rank}", rank) for rank in range(1, self._settings.world_size)]
         self._group.wait_for(protocol.LOADED)
         self._settings.join("worker0", 0, self.init_method)
-        self._admit(workers)
+        self._group.admit(workers)
         gc.freeze()  # The leak check collects several times, and need not walk what is older than the test.
 
     def _finish(self) -> None:
+        check_leaks = self._settings.check_leaks
         try:
-            self._shut_down()
+            if self._settings.elastic:
+                self._group.tell(check_leaks)
+                if check_leaks:
+                    check_for_leaks()
+                self._group.wait_for(protocol.CHECKED)
+                self._group.tell()
+                self._group.wait_for(protocol.CLOSED)
+            rpc.shutdown(check_leaks=check_leaks and not self._settings.elastic)
         except rpc.RRefLeakError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-
-    def _shut_down(self) -> None:
-        group = self._group
-        settings = self._settings
-        if settings.elastic:
-            group.tell(settings.check_leaks)
-            if settings.check_leaks:
-                leaks.check_own_values()
-            group.wait_for(protocol.CHECKED)
-            group.tell()
-            group.wait_for(protocol.CLOSED)
-        rpc.shutdown(check_leaks=settings.check_leaks and not settings.elastic)
-        group.wait_for(protocol.CLOSED)
+        self._group.wait_for(protocol.CLOSED)
 
     def _close(self) -> None:
         gc.unfreeze()

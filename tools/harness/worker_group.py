@@ -41,6 +41,7 @@ class WorkerHandle:
         with theirs:
             self.pid = server.fork([theirs.fileno(), self._output.fileno(), self._stacks.fileno()])
         self.tell(protocol.ProcessState(dict(os.environ), os.getcwd(), sys.path))
+        self.tell(spec)
 
     def tell(self, message: object = None) -> None:
         with contextlib.suppress(OSError):  # Its death is found by listening.
@@ -113,8 +114,13 @@ class WorkerGroup:
         spec = protocol.WorkerSpec(name, rank, self.init_method, self.settings, self._module, body)
         worker = WorkerHandle(self._server, spec)
         self.workers.append(worker)
-        worker.tell(spec)
         return worker
+
+    def admit(self, workers: Sequence[WorkerHandle]) -> None:
+        """Let them go on once all have joined."""
+        self.wait_for(protocol.JOINED, workers)
+        for worker in workers:
+            worker.tell()
 
     def running(self) -> list[WorkerHandle]:
         return [each for each in self.workers if each.exit_code is None]
@@ -163,10 +169,7 @@ class WorkerGroup:
         )
 
     def run_on_every_rank(self, body: bytes) -> None:
-        for rank in range(self.settings.world_size):
-            self.start(f"worker{rank}", rank, body)
-        self.wait_for(protocol.JOINED)
-        self.tell()
+        self.admit([self.start(f"worker{rank}", rank, body) for rank in range(self.settings.world_size)])
         self.wait_for(protocol.DONE)
         if self.settings.elastic:
             self.tell(self.settings.check_leaks)

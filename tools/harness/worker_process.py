@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import faulthandler
+import gc
 import inspect
 import os
 import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,7 +23,7 @@ import torch
 
 from farcall import rpc
 
-from . import leaks
+from . import timing
 from . import worker_protocol as protocol
 
 _channel: Connection | None = None
@@ -41,6 +43,22 @@ def die() -> NoReturn:
     _report(protocol.DYING)
     os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1)
+
+
+def check_for_leaks() -> None:
+    """For an elastic job, where no common shutdown does it: raise if others go on holding this worker's values."""
+    if not rpc._is_current_rpc_agent_set():
+        return
+    deadline = time.monotonic() + timing.LEAK
+    while True:
+        gc.collect()  # Until the whole job is clean, since this worker may be the holder.
+        held = [each for each in rpc.rref_report() if each.holders]
+        if not held or time.monotonic() > deadline:
+            break
+        time.sleep(timing.LEAK_POLL)
+    leaks = [f"Leaking RRef: {each}" for each in held if each.owner == rpc.get_worker_info().name]
+    if leaks:
+        raise rpc.RRefLeakError("\n".join([*leaks, "Drop these references, or mark the test with check_leaks=False."]))
 
 
 def _take_on(state: protocol.ProcessState) -> None:
@@ -73,7 +91,7 @@ def _go_through_stages(channel: Connection) -> None:
     _report(protocol.DONE)
     if settings.elastic:
         if channel.recv():
-            leaks.check_own_values()
+            check_for_leaks()
         _report(protocol.CHECKED)
         channel.recv()
     rpc.shutdown(check_leaks=settings.check_leaks and not settings.elastic)
