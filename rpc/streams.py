@@ -8,8 +8,9 @@ from __future__ import annotations
 import functools
 import gc
 import logging
+import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -20,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _C: Any = torch._C
+_is_cuda = vars(_C.TensorBase)["is_cuda"].__get__  # A subclass cannot override it.
 # torch has a pool for each priority, whose streams it hands out in turn. TensorPipe and most programs use priority 0.
 _CALL_PRIORITY = -1
 _TRANSFER_PRIORITY = -2
@@ -119,34 +121,40 @@ def mark() -> Marks | None:
 def protect(value: object) -> int:
     """Keep torch from reusing the memory of the value's CUDA tensors while the current streams may still read it.
 
-    It looks as the garbage collector does, so no user code runs. Returns how many objects it saw.
+    Returns how many objects it saw.
     """
-    seen: dict[int, object] = {}
-    level = [value]
+    count = 0
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
-        while level:
-            fresh = {id(each): each for each in level if id(each) not in seen}
-            seen |= fresh
-            by_kind: dict[int, list[Any]] = {}
-            for each in fresh.values():
-                by_kind.setdefault(id(type(each)), []).append(each)
-            level = [inner for alike in by_kind.values() for inner in _look_into(alike)]
-    return len(seen)
+        for kind, alike in objects_in(value):
+            count += len(alike)
+            if issubclass(kind, Tensor):
+                for tensor in filter(_is_cuda, alike):
+                    for dense in dense_pieces(tensor):
+                        Tensor.record_stream(dense, cuda.current_stream(dense.device))
+    return count
 
 
-def _look_into(alike: Sequence[Any]) -> list[object]:
-    kind = type(alike[0])
-    if issubclass(kind, _OPAQUE) or type.__repr__(kind).startswith(_OWN_CLASSES):
-        return []
-    if issubclass(kind, Tensor):
-        for tensor in alike:
-            if Tensor.is_cuda.__get__(tensor):  # type: ignore[attr-defined]
-                for dense in _dense_pieces(tensor):
-                    Tensor.record_stream(dense, cuda.current_stream(dense.device))
-    return gc.get_referents(*alike)
+def objects_in(value: object, most: int = sys.maxsize) -> Iterator[tuple[type, list[Any]]]:
+    """What the value leads to, in lists of one type. It looks as the garbage collector does, so no user code runs."""
+    seen: dict[int, object] = {}
+    pending = [value]
+    while pending and len(seen) < most:
+        # It goes deep first, so that it reaches some tensors even of a value that has too many objects.
+        fresh = {id(each): each for each in pending[-_MANY_OBJECTS:] if id(each) not in seen}
+        del pending[-_MANY_OBJECTS:]
+        seen |= fresh
+        by_kind: dict[int, list[Any]] = {}
+        for each in fresh.values():
+            by_kind.setdefault(id(type(each)), []).append(each)
+        for alike in by_kind.values():
+            kind = type(alike[0])
+            yield kind, alike
+            if not (issubclass(kind, _OPAQUE) or type.__repr__(kind).startswith(_OWN_CLASSES)):
+                pending += gc.get_referents(*alike)
 
 
-def _dense_pieces(tensor: Tensor) -> Sequence[Tensor]:
+def dense_pieces(tensor: Tensor) -> Sequence[Tensor]:
+    """The strided tensors that hold its elements."""
     if tensor.layout is torch.sparse_coo:
         return tensor._indices(), tensor._values()
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):

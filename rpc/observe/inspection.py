@@ -9,37 +9,31 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from farcall.backends.base import OBSERVER, Backend
+from farcall.backends.base import OBSERVER
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.call import Call
-from farcall.rpc.core.calls.call_table import CallTable
-from farcall.rpc.core.calls.callee import Callee
 from farcall.rpc.core.calls.request import Request
-from farcall.rpc.core.cluster.membership import Membership
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.states import AWAITING, NEEDS_TICKET, QUEUED, RUNNING
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.activities import OnThread
-from farcall.rpc.runtime.executor import Executor
 
 from .values import MOST_LISTED, RRefInfo, Values
 
 _MOST_CALLS = 1000
 
 
-@dataclass(eq=False, repr=False)
 class Inspector:
-    values: Values
-    _membership: Membership
-    _call_table: CallTable
-    _callee: Callee
-    _executor: Executor
-    _backend: Backend
-
-    def __post_init__(self) -> None:
+    def __init__(self) -> None:
+        agent = current.agent()
+        self.values = Values(agent.control_plane, agent.membership, agent.references)
+        self._membership = agent.membership
+        self._call_table = agent.call_table
+        self._callee = agent.callee
+        self._executor = agent.executor
+        self._backend = agent.backend
         # Features describe themselves here, in plain data, once they are in use.
         self.sections: dict[str, Callable[[], object]] = {"services": list, "queues": list}
 
@@ -107,15 +101,9 @@ class Inspector:
         )
 
 
-def _new_inspector() -> Inspector:
-    agent = current.agent()
-    values = Values(agent.control_plane, agent.membership, agent.references)
-    return Inspector(values, agent.membership, agent.call_table, agent.callee, agent.executor, agent.backend)
-
-
 def inspector() -> Inspector:
     """The current agent's."""
-    return current.agent().extensions.get(_new_inspector)
+    return current.agent().extensions.get(Inspector)
 
 
 def _id_of(request: Request | None) -> str | None:

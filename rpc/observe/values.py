@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import gc
-import threading
 import time
 from dataclasses import dataclass
-from types import FrameType, FunctionType, ModuleType
-from typing import Any
 
 import numpy as np
 import torch
 
-from farcall.rpc.codec import failures, tensors
+from farcall.rpc import streams
+from farcall.rpc.codec import failures
 from farcall.rpc.core.cluster.control_plane import ControlPlane
 from farcall.rpc.core.cluster.membership import Membership
 from farcall.rpc.core.values.references import References
 from farcall.rpc.errors import RRefLeakError
-from farcall.rref.handle import RRef
 
 _MOST_OBJECTS = 100_000
 MOST_LISTED = 20
-# These bypass a metaclass, which could run a user's code.
-_module_of = vars(type)["__module__"].__get__
-_qualname_of = vars(type)["__qualname__"].__get__
-_OPAQUE = (type, ModuleType, FunctionType, FrameType, RRef, threading.Thread)
+_qualname_of = vars(type)["__qualname__"].__get__  # This bypasses a metaclass, which could run a user's code.
 
 
 @dataclass(frozen=True)
@@ -48,33 +41,17 @@ class RRefInfo:
 def tensor_bytes(value: object) -> int:
     """The bytes of the tensors and arrays that the value leads to, without running any of its code."""
     sizes: dict[int, int] = {}
-    seen: set[int] = set()
-    pending = [value]
-    while pending and len(seen) < _MOST_OBJECTS:
-        item = pending.pop()
-        kind = type(item)
-        if id(item) in seen or issubclass(kind, _OPAQUE) or str(_module_of(kind)).startswith("farcall.rpc"):
-            continue
-        seen.add(id(item))
-        if issubclass(kind, torch.Tensor):
-            with failures.whatever_it_raises(), torch._C.DisableTorchFunctionSubclass():
-                sizes.update(_storages(item))
-        elif kind is np.ndarray:
-            sizes[id(item)] = item.nbytes  # type: ignore[attr-defined]
-        else:
-            pending += gc.get_referents(item)
+    for kind, alike in streams.objects_in(value, _MOST_OBJECTS):
+        if kind is np.ndarray:
+            sizes |= {id(array): array.nbytes for array in alike}
+        elif issubclass(kind, torch.Tensor):
+            for tensor in alike:
+                # It may have no storage that can be seen.
+                with failures.whatever_it_raises(), torch._C.DisableTorchFunctionSubclass():
+                    pieces = [tensor] if tensor.layout is torch.strided else streams.dense_pieces(tensor)
+                    storages = [each.untyped_storage() for each in pieces]
+                    sizes |= {each.data_ptr(): each.nbytes() for each in storages if each.data_ptr()}
     return sum(sizes.values())
-
-
-def _storages(tensor: Any) -> dict[int, int]:
-    try:
-        if tensor.layout in tensors.SPARSE_LAYOUTS:
-            pieces = [each for each in tensors.reduce_sparse(tensor.detach())[1] if isinstance(each, torch.Tensor)]
-            return {address: size for piece in pieces for address, size in _storages(piece).items()}
-        storage = tensor.untyped_storage()
-        return {storage.data_ptr(): storage.nbytes()} if storage.data_ptr() else {}
-    except (RuntimeError, ValueError):  # It has no storage that can be seen.
-        return {}
 
 
 class Values:

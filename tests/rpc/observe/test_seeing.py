@@ -6,6 +6,7 @@ import torch
 from support import echo
 
 from farcall import rpc
+from farcall.rpc.observe import values
 from farcall.rpc.runtime import call_stats
 
 
@@ -42,3 +43,11 @@ def test_calls_show_in_torchs_profiler():
             rpc.remote(1, echo)
         expected = {f"{how}#support.echo(worker0 -> worker1)" for how in ("rpc_sync", "remote")}
         assert expected <= {event.name for event in profile.events()}
+
+
+def test_a_value_of_very_many_objects_still_shows_some_bytes():
+    assert values.tensor_bytes([(torch.ones(1),) for _ in range(150_000)]) > 100_000
+
+
+def test_a_sparse_tensor_counts_by_its_pieces():
+    assert values.tensor_bytes(torch.eye(100).to_sparse()) == 100 * (8 + 8 + 4)
