@@ -19,7 +19,7 @@ from farcall.backends.datapath.buffers import all_memory
 from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rref.handle import RRef
 
-from . import library, lookup, modules, namespaces, pickling_thread, script, snapshots, tensors, wrappers
+from . import library, lookup, modules, namespaces, pickling_thread, snapshots, tensors, wrappers
 from .cached import Cached
 from .pickling_thread import this_thread
 from .reducing import Reduced
@@ -29,8 +29,14 @@ from .snapshots import Snapshot, set_aside
 class Contents(cloudpickle.Pickler):  # type: ignore[misc]
     """What one value holds now. References, modules and most classes count by identity, and all else by content."""
 
-    def __init__(self, value: object, copy_up_to: int = 0, unless_digest: bytes | None = None) -> None:
-        """It also takes a snapshot of a value of at most `copy_up_to` bytes, unless that has the given digest."""
+    def __init__(
+        self, value: object, copy_up_to: int = 0, unless_digest: bytes | None = None, with_main_globals: bool = False
+    ) -> None:
+        """It also takes a snapshot of a value of at most `copy_up_to` bytes, unless that has the given digest.
+
+        `with_main_globals` says that a function of `__main__` that has no name there takes its globals along.
+        """
+        self._with_main_globals = with_main_globals
         self._file = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(self._file, 5, self._buffers.append)
@@ -89,7 +95,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
             self._read_tensor(value)
         elif issubclass(kind, torch.UntypedStorage):
             self._read_tensor(tensors.bytes_of(value))
-        elif issubclass(kind, (RRef, ModuleType, *script.KINDS)):
+        elif issubclass(kind, (RRef, ModuleType, *modules.SCRIPT_KINDS)):
             self._hash.update(b"%d," % id(value))
             if issubclass(kind, torch.jit.ScriptModule):
                 self._insides.append(value.state_dict())
@@ -110,7 +116,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         if is_imported or isinstance(value, type):
             self._hash.update(b"%d," % id(value))
         else:
-            self._insides.append(_inside_of(value))
+            self._insides.append(_inside_of(value, self._with_main_globals and not lookup.importable(value)))
         return self._put_aside(value)
 
     def _read_tensor(self, tensor: torch.Tensor) -> None:
@@ -124,18 +130,13 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
                 self._insides.append((tensor.int_repr(), tensor.dequantize()))
             elif tensor.is_mkldnn:
                 self._insides.append(tensor.detach().to_dense())
-            elif tensor.layout in tensors.SPARSE_LAYOUTS:
+            elif tensor.layout is not torch.strided:
                 self._insides.append(tensors.reduce_sparse(tensor.detach())[1])
             elif tensors.has_own_memory(tensor) and tensor.numel() and not tensor._is_zerotensor():
-                self._read_elements(tensor.detach())
-
-    def _read_elements(self, tensor: torch.Tensor) -> None:
-        self._hash.update(repr(tensor.stride()).encode())
-        dense = tensors.without_repeats(tensor).resolve_conj().resolve_neg().cpu()
-        if not tensors.is_dense(dense):
-            dense = dense.contiguous()
-        start = dense.data_ptr() - 1
-        self._hash.update(all_memory(dense)[start : start + dense.nbytes])
+                self._hash.update(repr(tensor.stride()).encode())
+                dense = tensors.as_dense(tensors.without_repeats(tensor.detach())).cpu()
+                start = dense.data_ptr() - 1
+                self._hash.update(all_memory(dense)[start : start + dense.nbytes])
 
     def _copy(self, most_bytes: int) -> Snapshot | None:
         """None if the value is larger than that, or cannot be copied."""
@@ -158,14 +159,14 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         return Snapshot(data, [bytes(each.raw()) for each in self._buffers], aside, size)
 
 
-def _inside_of(function: Any) -> object:
-    """What travels with a function, apart from the globals that all of a notebook's functions share."""
+def _inside_of(function: Any, with_main_globals: bool) -> object:
+    """What travels with a function. The globals that all of a notebook's functions share count only if asked for."""
     if wrappers.reduce(function) is not None:
         return function.__wrapped__, dict(vars(function).get("registry", {}))
     code = function.__code__
     used = {}
     scope = function.__globals__
-    if scope is not vars(sys.modules[lookup.MAIN]):
+    if with_main_globals or scope is not vars(sys.modules[lookup.MAIN]):
         used = {name: scope[name] for name in lookup.globals_in(code) if name in scope}
     defaults = (function.__defaults__, function.__kwdefaults__)
     return id(code), hash(code), defaults, function.__closure__, vars(function), used

@@ -18,7 +18,7 @@ from farcall.rpc import streams
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import code, device_buffers, failures, lookup, names, tensors, versions
+from . import code, device_buffers, failures, lookup, tensors, versions
 from .reducing import PickledCall, Reduced
 from .shared_globals import Bindings, SharedGlobals
 
@@ -85,8 +85,8 @@ def handle(index: int) -> RRef[Any]:
 
 
 def from_main(name: str, version: int) -> Any:
-    found = names.find(sys.modules[names.MAIN], name.split("."))
-    if found is not names.MISSING:
+    found = lookup.find(sys.modules[lookup.MAIN], name.split("."))
+    if found is not lookup.MISSING:
         return found
     message = _this_thread.message
     return message.sender.fetch(name, version, message.bindings)
@@ -115,14 +115,19 @@ def globals_of_sender() -> SharedGlobals:
     return _this_thread.message.sender.shared_globals
 
 
-def adopted(index: int, *pieces: Any) -> torch.Tensor:
-    tensor = tensors.typed(*pieces)
+def typed(build: Callable[..., torch.Tensor], args: Any, kind: Any, index: int | None) -> torch.Tensor:
+    """`kind` is its subclass, if any. A tensor has an index if it requires grad."""
+    tensor = build(*args)
+    if kind is None:
+        tensor.requires_grad = index is not None
+    else:
+        tensor = torch.Tensor._make_subclass(kind, tensor, index is not None)
     adopt = _this_thread.message.adopt
-    return tensor if adopt is None else adopt(index, tensor)
+    return tensor if index is None or adopt is None else adopt(index, tensor)
 
 
 def retyped(data: torch.Tensor, is_parameter: bool, index: int | None) -> torch.Tensor:
-    """The fast pickler's short form of `adopted`. A tensor has an index if it requires grad."""
+    """The fast pickler's short form of `typed`."""
     if is_parameter:
         data = torch.Tensor._make_subclass(torch.nn.Parameter, data, False)
     if index is None:

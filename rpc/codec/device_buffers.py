@@ -17,7 +17,7 @@ from farcall.rpc.errors import RpcError
 
 from . import failures
 from .reducing import PickledCall, identity
-from .tensors import DTYPE_NAMES, DTYPES, check_storage, is_dense
+from .tensors import DTYPE_NAMES, DTYPES, as_dense
 
 # A smaller tensor shares a buffer, and is copied out of it on arrival. That costs a GPU far less than a transfer does.
 OWN_BUFFER_FROM = 1 << 20
@@ -86,18 +86,13 @@ class DeviceBufferBuilder:
 
     def add(self, tensor: Tensor, target: torch.device) -> int:
         """For a strided tensor with elements. A view sends its own elements; a dense one keeps its strides."""
-        check_storage(tensor)
         source = tensor.device
-        if tensor._is_zerotensor():
-            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=source)
-        if tensor.is_cuda:  # It may belong to another stream, and be freed before this one has read it.
+        if tensor.is_cuda and not tensor._is_zerotensor():
             if source not in self._streams:
                 self._streams[source] = cuda.current_stream(source)
+            # It may belong to another stream, and be freed before this one has read it.
             tensor.record_stream(self._streams[source])
-        if tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.resolve_conj().resolve_neg()
-        if not (tensor.is_contiguous() or is_dense(tensor)):
-            tensor = tensor.contiguous()
+        tensor = as_dense(tensor)
         number = self._count
         self._count += 1
         key = number if tensor.nbytes >= OWN_BUFFER_FROM else (source, target)

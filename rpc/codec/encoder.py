@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -21,23 +21,10 @@ from farcall.rpc.devices import CPU, reverse
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import (
-    decoder,
-    device_buffers,
-    failures,
-    library,
-    local_classes,
-    modules,
-    names,
-    script,
-    tensors,
-    ties,
-    versions,
-    wrappers,
-)
+from . import decoder, device_buffers, failures, library, local_classes, modules, tensors, ties, versions, wrappers
 from .cached import Cached
+from .lookup import MAIN_MODULES
 from .message import Encoded, only_pickle
-from .pickling_thread import Message
 from .pickling_thread import this_thread as this_thread
 from .reducing import PickledCall, Reduced, set_attributes
 
@@ -100,13 +87,12 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._file.write(decoder.PROLOGUE)
         self.memo: Any = _FIRST_MEMO  # Assigning copies it.
         self._parts = tensors.Parts()
-        self._runs_user_code = False
-        self._outer: Message | None = None  # The message that this thread was pickling before, if it is nested.
         # An object that is locked for this message adds a function that unlocks it. The parts are copied before that.
         self.releases: list[Callable[[], object]] = []
         self._reset()
 
     def _reset(self) -> None:
+        self._runs_user_code = False  # Whether an object was met whose class decides how it is pickled and rebuilt.
         self._met_objects = False  # Whether anything but plain data was met.
         self._made_temporaries = False  # Whether the memo may hold the last reference to such an object.
         self._handles: list[RRef[Any]] = []
@@ -125,24 +111,30 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         """`in_context` says that gradients are to flow back. After an exception the encoder must not be used again."""
         self._terms = terms
         self._in_context = in_context
+        outer = this_thread.encoder
         with Deferred():
+            this_thread.encoder = self
             try:
                 with Allowed():
                     data = self._pickle(value)
                 if not (self._met_objects or self._buffers) and len(data) <= terms.max_message_bytes:
                     return only_pickle(data)
-                encoded = self._collect(data, terms)
+                encoded = self._collect(data)
                 return encoded.copied() if self.releases else encoded
             finally:
-                if self._runs_user_code:
-                    self._leave_user_code()
+                this_thread.encoder = outer
+                while self.releases:
+                    release = self.releases.pop(0)
+                    release()
 
     def _pickle(self, value: object) -> bytes:
         _dump(self, value)
         if self._resizable_too_late:
-            self._append_resizing()
+            self._append(PickledCall(modules.make_resizable, self._ties.at(self._resizable_too_late)))
         if self._ties.inner:
-            self._append_nestings()
+            nestings = self._ties.nestings()
+            if nestings:
+                self._append(PickledCall(ties.nest, nestings))
         data = self._file.getvalue()
         self._file.seek(_PROLOGUE_BYTES)
         self._file.truncate()
@@ -152,17 +144,6 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.memo = _FIRST_MEMO
         del temporaries
         return data
-
-    def _append_nestings(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
-            nestings = self._ties.nestings()
-        if nestings:
-            self._append(PickledCall(ties.nest, nestings))
-
-    def _append_resizing(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
-            earlier = self._ties.at(self._resizable_too_late)
-        self._append(PickledCall(modules.make_resizable, earlier))
 
     def _append(self, call: PickledCall) -> None:
         """A second pickle with the same memo is spliced on, and its value dropped."""
@@ -175,30 +156,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._file.write(opcodes)
 
     def _enter_user_code(self) -> None:
-        """Let the reducers that run from here on find this encoder. A message of plain data saves that cost."""
-        if not self._runs_user_code:
-            with Deferred():
-                self._outer = this_thread.encoder
-                this_thread.encoder = self
-                self._runs_user_code = True
+        self._runs_user_code = True
 
-    def _leave_user_code(self) -> None:
-        this_thread.encoder = self._outer
-        for release in self.releases:
-            release()
-        self.releases = []
-        self._runs_user_code = False
-
-    def _collect(self, data: bytes, terms: Terms) -> Encoded:
+    def _collect(self, data: bytes) -> Encoded:
         parts: list[Any] = self._host_parts() if self._buffers else []
         if self._device_tensors is not None:
             manifest, buffers = self._device_tensors.take()
             data = decoder.device_prologue(manifest, is_plain=not self._runs_user_code) + data
             parts += buffers
         size = len(data) + size_of(parts)
-        if size > terms.max_message_bytes or len(parts) > terms.max_tensors:
-            self._bytes = size
-            self._refuse()
+        self._check_limits(size, len(parts))
         encoded = Encoded(data, parts, size, self._handles, self._differentiable)
         self._reset()
         return encoded
@@ -216,36 +183,32 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def _admit(self, size: int) -> None:
         self._bytes += size
         self._count += 1
-        if self._bytes > self._terms.max_message_bytes or self._count > self._terms.max_tensors:
-            self._refuse()
+        self._check_limits(self._bytes, self._count)
 
-    def _refuse(self) -> NoReturn:
+    def _check_limits(self, size: int, count: int) -> None:
         terms = self._terms
-        if self._bytes > terms.max_message_bytes:
+        if size > terms.max_message_bytes:
             raise LimitError(
                 f"it is over max_message_bytes ({terms.max_message_bytes}). Split it, or raise that option."
             )
-        raise LimitError(f"it is over max_tensors ({terms.max_tensors}). Split it, or raise that option.")
+        if count > terms.max_tensors:
+            raise LimitError(f"it is over max_tensors ({terms.max_tensors}). Split it, or raise that option.")
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is _TENSOR and kind not in _registered:
             self._met_objects = True
             plain = value.layout is _STRIDED and not (value.is_quantized or value.is_nested or value.is_meta)
-            terms = self._terms
             plain = plain and not (value.requires_grad or value.__dict__)
             if plain and self._ties.by_address.setdefault(value.data_ptr(), value) is value:
-                if terms.maps_the_cpu or self._resizable or not (value.is_cpu and value.is_contiguous()):
+                if self._terms.maps_the_cpu or self._resizable or not (value.is_cpu and value.is_contiguous()):
                     return self._place(value)
-                # This is the most common tensor, so `_place` and `_admit` are inlined for it.
+                # This is the most common tensor, and it needs nothing else of `_place`.
                 size = value.nbytes
-                self._bytes += size
-                self._count += 1
-                if self._bytes > terms.max_message_bytes or self._count > terms.max_tensors:
-                    self._refuse()
+                self._admit(size)
                 return tensors.reduce_dense(value, size, self._parts)
             self._made_temporaries = True
-            return self._reduce_tensor(value, None)
+            return self._reduce_tensor(value)
         if kind is FunctionType and value in _REBUILDERS:
             return NotImplemented
         self._met_objects = True
@@ -264,7 +227,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> Any:
-        if getattr(value, "__module__", None) in names.MAIN_MODULES:
+        if getattr(value, "__module__", None) in MAIN_MODULES:
             by_name = self._reduce_main(value)
             if by_name is not None:
                 return by_name
@@ -283,7 +246,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
                 return NotImplemented
             if tensors.pickles_itself(type(value)):
                 return self._left_to_torch(value)
-            return self._reduce_tensor(value, None if type(value) is _TENSOR else type(value))
+            return self._reduce_tensor(value)
         if isinstance(value, RRef):
             self._handles.append(value)
             return decoder.handle, (len(self._handles) - 1,)
@@ -294,8 +257,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("Can not pickle torch.futures.Future. Wait for it, or use @rpc.functions.async_execution")
         if type(value) in _registered:
             return NotImplemented
-        if isinstance(value, script.KINDS):
-            return script.reduce(value)
+        if isinstance(value, modules.SCRIPT_KINDS):
+            return modules.reduce_script(value)
         if isinstance(value, torch.UntypedStorage):
             data = tensors.bytes_of(value)
             if data.data_ptr() not in self._ties.by_address:  # Otherwise it stays the storage of that earlier tensor.
@@ -311,7 +274,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._resizable |= addresses
         self._resizable_too_late |= {each for each in addresses if each in self._ties.by_address}
 
-    def _reduce_tensor(self, tensor: torch.Tensor, kind: type | None) -> Any:
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
                 if not (tensor.is_meta or tensor.is_cpu):
@@ -321,15 +284,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             if data.is_mkldnn:
                 build = torch.Tensor.to_mkldnn
                 args = (data.to_dense(),)
-            elif data.layout in tensors.SPARSE_LAYOUTS:
+            elif data.layout is not _STRIDED:
                 build, args = tensors.reduce_sparse(data)
             else:
                 build, args = self._ties.add(tensor) or self._place(data)
-            pieces = (build, args, kind, tensor.requires_grad)
-            reduced: Reduced = (tensors.typed, pieces)
+            index = None
             if tensor.requires_grad:
+                index = len(self._differentiable)
                 self._differentiable.append(tensor)
-                reduced = (decoder.adopted, (len(self._differentiable) - 1, *pieces))
+            subclass = None if type(tensor) is _TENSOR else type(tensor)
+            reduced = (decoder.typed, (build, args, subclass, index))
             return (*reduced, vars(tensor), None, None, set_attributes) if vars(tensor) else reduced
 
     def _left_to_torch(self, tensor: torch.Tensor) -> Any:
@@ -386,8 +350,8 @@ def apart(data: bytes) -> memoryview:
 
 
 # These go by name, and messages name them so often that the search for how to send them is skipped.
-_REBUILDERS = {tensors.typed, tensors._array, tensors.expanded, modules.resizable}
-_REBUILDERS |= {decoder.handle, decoder.from_main, decoder.adopted, decoder.device_tensor}
+_REBUILDERS = {tensors._array, tensors.expanded, modules.resizable}
+_REBUILDERS |= {decoder.handle, decoder.from_main, decoder.typed, decoder.device_tensor}
 SPECIAL = (
     torch.Tensor,
     RRef,
@@ -395,7 +359,7 @@ SPECIAL = (
     torch._C.Future,
     torch.nn.Module,
     torch.UntypedStorage,
-    *script.KINDS,
+    *modules.SCRIPT_KINDS,
 )
 
 

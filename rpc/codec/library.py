@@ -8,14 +8,15 @@ import dataclasses
 import functools
 import struct
 import sys
+import traceback
 import typing
 import uuid
 import weakref
 from collections.abc import Callable, Container
-from types import FunctionType, ModuleType, TracebackType
+from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
-from . import failures, lookup, tracebacks
+from . import failures, lookup
 from .reducing import Reduced, set_attributes
 
 # The library compares these by identity.
@@ -141,6 +142,31 @@ def _place_of(variable: contextvars.ContextVar[Any]) -> tuple[ModuleType, str] |
     return None
 
 
+def _reduce_traceback(first: TracebackType) -> Reduced:
+    """Such as the third argument of `__exit__`. The places travel, and the variables do not."""
+    places = [(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in traceback.walk_tb(first)]
+    return _new_traceback, (places,)
+
+
+def _new_traceback(places: list[tuple[str, str, int]]) -> TracebackType | None:
+    rebuilt = None
+    for filename, function, line in reversed(places):
+        # With no instruction to point at, Python prints the given line and underlines nothing.
+        rebuilt = TracebackType(rebuilt, _frame_in(filename, function), -1, line or 0)
+    return rebuilt
+
+
+def _template():  # type: ignore[no-untyped-def]
+    yield
+
+
+def _frame_in(filename: str, function: str) -> FrameType:
+    """The frame of a generator that never runs. Any other would keep its callers' frames, and so the message, alive."""
+    code = _template.__code__.replace(co_filename=filename, co_name=function, co_qualname=function)
+    frame: FrameType = FunctionType(code, {})().gi_frame
+    return frame
+
+
 _REDUCERS: dict[type, Callable[[Any], Reduced]] = {
     property: lambda value: _rebuilt(value, property, value.fget, value.fset, value.fdel, value.__doc__),
     classmethod: lambda value: _rebuilt(value, classmethod, value.__func__),
@@ -154,6 +180,6 @@ _REDUCERS: dict[type, Callable[[Any], Reduced]] = {
     weakref.WeakKeyDictionary: _reduce_weak_dict,
     weakref.WeakValueDictionary: _reduce_weak_dict,
     contextvars.ContextVar: _reduce_context_variable,
-    TracebackType: tracebacks.reduce,
+    TracebackType: _reduce_traceback,
 }
 KINDS = frozenset({*_REDUCERS, *_SENTINELS, *_NAMED_TYPES, struct.Struct, BaseException})

@@ -1,8 +1,13 @@
-"""What `torch.nn` modules need beyond their own pickling: parametrizations, `torch.compile` and resizable buffers."""
+"""What torch's modules and functions need beyond their own pickling.
+
+That is parametrizations, `torch.compile`, TorchScript, operators and resizable buffers.
+"""
 
 from __future__ import annotations
 
+import functools
 import inspect
+import io
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -17,6 +22,7 @@ from . import lookup, ties
 from .reducing import PickledCall, Reduced, set_attributes
 from .tensors import DTYPE_NAMES, bytes_of, has_own_memory
 
+SCRIPT_KINDS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 _DYNAMO = "torch._dynamo.eval_frame"  # Slow to import, and no value needs it unless the program has imported it.
 
 
@@ -78,6 +84,27 @@ def reduce_compiled_function(function: FunctionType) -> Reduced | None:
     if original is None or context is None:
         return None
     return operator.call, (_compiler_like(context), original)
+
+
+def reduce_script(value: Any) -> Reduced:
+    if isinstance(value, torch.jit.ScriptFunction):
+        return _load_script_function, (value.save_to_buffer({}),)
+    if isinstance(value, torch.jit.ScriptModule):
+        return _load_script, (value.save_to_buffer(),)
+    return _operator, (str(value),)
+
+
+def _load_script(saved: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(saved))
+
+
+@functools.lru_cache(maxsize=64)
+def _load_script_function(saved: bytes) -> Any:
+    return _load_script(saved)
+
+
+def _operator(path: str) -> Any:
+    return operator.attrgetter(path)(torch.ops)
 
 
 def buffers_of(module: nn.Module) -> list[Tensor]:

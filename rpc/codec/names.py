@@ -13,7 +13,6 @@ from typing import Any, Final
 
 from . import versions
 from .lookup import MAIN as MAIN
-from .lookup import MAIN_MODULES as MAIN_MODULES
 from .lookup import MISSING as MISSING
 from .lookup import find as find
 from .lookup import importable as importable

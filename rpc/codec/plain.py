@@ -23,7 +23,7 @@ import torch
 from farcall.backends.datapath import compiled
 from farcall.rref.handle import RRef
 
-from . import code, decoder, library, names, tensors
+from . import code, decoder, library, lookup, names, tensors
 from .cached import Cached
 from .encoder import SPECIAL, Terms
 from .message import Encoded
@@ -101,7 +101,7 @@ def _reduce_definition(value: Any) -> object:
         return None
     if type(value) is FunctionType and value.__name__ == "<lambda>":
         return code.reduce(value)
-    if getattr(value, "__module__", None) in names.MAIN_MODULES:
+    if getattr(value, "__module__", None) in lookup.MAIN_MODULES:
         in_main = decoder.reduce_main(value)
         if in_main is not None:
             return in_main

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from farcall.rpc.errors import RpcError
 
 from . import failures
+from .reducing import PickledCall
 
 
 class ChainLink(NamedTuple):
@@ -26,26 +27,20 @@ def _members(error: BaseException) -> Sequence[BaseException]:
     return vars(BaseExceptionGroup)["exceptions"].__get__(error) if is_group else ()
 
 
-class _Portable:
-    """Pickles as an exception. What cannot be pickled is replaced by its `repr`."""
+def _portable(error: BaseException, can_pickle: Callable[[object], bool]) -> PickledCall:
+    """Pickles as the exception. What cannot be pickled is replaced by its `repr`."""
+    args, state = failures.take_apart(error)
+    if failures.has_own_reducer(type(error)) and can_pickle(error):
+        return PickledCall(failures.with_notes, error, state.get("__notes__", []))
+    members = args[1] if issubclass(type(error), BaseExceptionGroup) else ()
 
-    def __init__(self, error: BaseException, can_pickle: Callable[[object], bool]) -> None:
-        self._error = error
-        self._can_pickle = can_pickle
+    def safe(value: object) -> object:
+        if members and id(value) == id(members):
+            return [_portable(member, can_pickle) for member in members]
+        return value if can_pickle(value) else _repr(value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        error = self._error
-        args, state = failures.take_apart(error)
-        members = args[1] if issubclass(type(error), BaseExceptionGroup) else ()
-
-        def safe(value: object) -> object:
-            if members and id(value) == id(members):
-                return [_Portable(member, self._can_pickle) for member in members]
-            return value if self._can_pickle(value) else _repr(value)
-
-        if failures.has_own_reducer(type(error)) and self._can_pickle(error):
-            return failures.with_notes, (error, state.get("__notes__", []))
-        return failures.put_together, (type(error), tuple(map(safe, args)), {name: safe(state[name]) for name in state})
+    safe_args = tuple(map(safe, args))
+    return PickledCall(failures.put_together, type(error), safe_args, {name: safe(state[name]) for name in state})
 
 
 def _repr(value: object) -> str:
@@ -76,7 +71,7 @@ def pack(error: BaseException, dump: Callable[[object], Any], try_dump: Callable
         pickled = None
         if member_of is None:
             with failures.whatever_it_raises():
-                pickled = dump(_Portable(each, can_pickle))
+                pickled = dump(_portable(each, can_pickle))
         summary = failures.summary(each)
         links.append(ChainLink(summary, pickled, member_of, places.get(id(cause)), places.get(id(context)), suppress))
     return links

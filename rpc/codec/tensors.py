@@ -11,6 +11,7 @@ import torch
 
 from farcall.backends.datapath import compiled
 from farcall.backends.datapath.buffers import all_memory
+from farcall.rpc.streams import dense_pieces
 
 from .reducing import Reduced
 
@@ -24,8 +25,6 @@ _PLAIN_DTYPES = (
     "uint64", "complex64", "complex128",
 )  # fmt: skip
 _PLAIN_ARRAY_CODES = "fdlB?ihbHILeFD"
-_COMPRESSED = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr, "bsc": torch.sparse_bsc}
-SPARSE_LAYOUTS = frozenset({torch.sparse_coo, *_COMPRESSED.values()})
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -91,6 +90,16 @@ def check_storage(tensor: torch.Tensor) -> None:
         raise ValueError("the tensor's storage has been freed or shrunk")
 
 
+def as_dense(tensor: torch.Tensor) -> torch.Tensor:
+    """A strided tensor itself, if its elements are simply one stretch of memory. Otherwise a copy that is so."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    check_storage(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor if tensor.is_contiguous() or is_dense(tensor) else tensor.contiguous()
+
+
 class Parts:
     """Collects the memory of one message's tensors and arrays. The pickle has a `PLACEHOLDER` for each."""
 
@@ -114,20 +123,13 @@ def reduce_dense(tensor: torch.Tensor, size: int, parts: Parts) -> Reduced:
     """For a strided CPU tensor of `size` bytes. A view sends its own elements; a dense one keeps its strides."""
     if not size:
         return dense, (b"", DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
-    if tensor._is_zerotensor():
-        return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), size, parts)
-    check_storage(tensor)
-    is_contiguous = tensor.is_contiguous()
-    if tensor.is_conj() or tensor.is_neg():
-        return reduce_dense(tensor.detach().resolve_conj().resolve_neg(), size, parts)
-    if not (is_contiguous or is_dense(tensor)):
-        return reduce_dense(tensor.detach().contiguous(), size, parts)
+    tensor = as_dense(tensor)
     # The storage keeps the memory alive. The tensor would not, after `tensor.data = other`.
     data = parts.add(tensor.data_ptr(), size, tensor.untyped_storage())
-    # The stride of a dimension of one element can still say that an image has its channels last.
-    strides = None if is_contiguous and tensor.ndim < 4 else tensor.stride()
     if tensor.ndim == 1:
         return dense, (data, DTYPE_NAMES[tensor.dtype])
+    # The stride of a dimension of one element can still say that an image has its channels last.
+    strides = None if tensor.ndim < 4 and tensor.is_contiguous() else tensor.stride()
     return dense, (data, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
 
 
@@ -157,30 +159,19 @@ dense: Callable[..., torch.Tensor] = dense_in_python if why_uncompiled else comp
 
 def reduce_sparse(tensor: torch.Tensor) -> Reduced:
     """For a tensor that does not require grad. The pieces are dense tensors, which the pickler meets in turn."""
-    shape = tuple(tensor.shape)
     if tensor.layout == torch.sparse_coo:
-        return _coordinates, (tensor._indices(), tensor._values(), shape, tensor.is_coalesced())
-    name = str(tensor.layout)[-3:]
-    by_row = name.endswith("r")
-    indices = (tensor.crow_indices(), tensor.col_indices()) if by_row else (tensor.ccol_indices(), tensor.row_indices())
-    return _compressed, (*indices, tensor.values(), shape, name)
+        return _coordinates, (*dense_pieces(tensor), tuple(tensor.shape), tensor.is_coalesced())
+    return _compressed, (*dense_pieces(tensor), tuple(tensor.shape), tensor.layout)
 
 
 def _coordinates(indices: torch.Tensor, values: torch.Tensor, shape: Any, coalesced: bool) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False, is_coalesced=coalesced)
 
 
-def _compressed(outer: torch.Tensor, inner: torch.Tensor, values: torch.Tensor, shape: Any, name: str) -> torch.Tensor:
-    return torch.sparse_compressed_tensor(outer, inner, values, shape, layout=_COMPRESSED[name], check_invariants=False)
-
-
-def typed(build: Callable[..., torch.Tensor], args: Any, kind: Any, requires_grad: bool) -> torch.Tensor:
-    tensor = build(*args)
-    if kind is None:
-        tensor.requires_grad = requires_grad
-        return tensor
-    subclassed: torch.Tensor = torch.Tensor._make_subclass(kind, tensor, requires_grad)
-    return subclassed
+def _compressed(
+    outer: torch.Tensor, inner: torch.Tensor, values: torch.Tensor, shape: Any, layout: Any
+) -> torch.Tensor:
+    return torch.sparse_compressed_tensor(outer, inner, values, shape, layout=layout, check_invariants=False)
 
 
 def pickles_itself(kind: type[torch.Tensor]) -> bool:

@@ -37,7 +37,7 @@ def _extent(tensor: Tensor) -> _Extent:
 
 
 class Ties:
-    """Finds the ties among the strided tensors of one message. Use it with subclasses' `__torch_function__` off."""
+    """Finds the ties among the strided tensors of one message. `add` needs subclasses' `__torch_function__` off."""
 
     __slots__ = ("_by_footprint", "_others", "by_address", "inner")
 
@@ -69,24 +69,26 @@ class Ties:
 
     def at(self, addresses: Collection[int]) -> list[Tensor]:
         """The tensors that begin at these addresses."""
-        return [each for each in (*self.by_address.values(), *self._others) if each.data_ptr() in addresses]
+        with torch._C.DisableTorchFunctionSubclass():
+            return [each for each in (*self.by_address.values(), *self._others) if each.data_ptr() in addresses]
 
     def nestings(self) -> list[tuple[Any, ...]]:
         """The arguments of `nest`. A parameter may come before the tensor around it, so these follow the value."""
-        wanted = set(map(_footprint, self.inner))
-        found = []
-        extents = [_extent(each) for each in (*self.by_address.values(), *self._others) if _footprint(each)]
-        outer = None
-        for each in sorted(extents, key=lambda each: (each.device, each.start, -each.end)):
-            tensor = each.tensor
-            if outer is None or each.device != outer.device or each.end > outer.end:
-                if is_dense(tensor):
-                    outer = each
-                continue
-            offset, misalignment = divmod(each.start - outer.start, tensor.itemsize)
-            if _footprint(tensor) in wanted and not misalignment:
-                place = (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), offset)
-                found.append((tensor, outer.tensor, *place))
+        with torch._C.DisableTorchFunctionSubclass():
+            wanted = set(map(_footprint, self.inner))
+            found = []
+            extents = [_extent(each) for each in (*self.by_address.values(), *self._others) if _footprint(each)]
+            outer = None
+            for each in sorted(extents, key=lambda each: (each.device, each.start, -each.end)):
+                tensor = each.tensor
+                if outer is None or each.device != outer.device or each.end > outer.end:
+                    if is_dense(tensor):
+                        outer = each
+                    continue
+                offset, misalignment = divmod(each.start - outer.start, tensor.itemsize)
+                if _footprint(tensor) in wanted and not misalignment:
+                    place = (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), offset)
+                    found.append((tensor, outer.tensor, *place))
         return found
 
 

@@ -229,3 +229,34 @@ def test_a_local_class_that_comes_back_from_spawn_is_left_alone():
     shared = Probe.shared
     assert type(rpc.spawn(lambda rank: Probe(), 1)[0]) is Probe
     assert Probe.shared is shared
+
+
+def test_a_change_to_a_local_enums_member_arrives(farcall_job):
+    class Split(enum.Enum):
+        TRAIN = 1
+
+    for Split.TRAIN.share in (0.9, 0.5):
+        assert rpc.rpc_sync(1, getattr, (Split.TRAIN, "share")) == Split.TRAIN.share
+
+
+@pytest.mark.parametrize("change", ["table['rate'] = 2", "Config.rate = 2", "helper.__defaults__ = (2,)"])
+def test_a_notebooks_local_class_follows_what_its_methods_use(farcall_job, monkeypatch, change):
+    source = """
+table = {"rate": 1}
+class Config: rate = 1
+def helper(rate=1): return rate
+def make():
+    class Local:
+        def rate(self): return table["rate"] * Config.rate * helper()
+    return Local()
+"""
+    scope = vars(sys.modules["__main__"])
+    monkeypatch.delitem(scope, "__file__", raising=False)  # pytest's script has one, and a notebook does not.
+    for name in ("table", "Config", "helper", "make"):
+        monkeypatch.setitem(scope, name, None)
+    exec(source, scope)
+    local = scope["make"]()
+    kept = rpc.rpc_sync(1, rpc.RRef, (local,))  # A worker's collector frees a class that nothing there uses.
+    assert rpc.rpc_sync(kept.owner(), lambda each: each.rate(), (local,)) == 1
+    exec(change, scope)
+    assert rpc.rpc_sync(kept.owner(), lambda each: each.rate(), (local,)) == 2
