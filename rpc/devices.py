@@ -88,8 +88,6 @@ def check(workers: Mapping[str, Declared], complete: bool) -> None:
         for to in samples.values():
             device_map = worker.maps[to]
             where = f"The device map from {name!r} to {to!r}"
-            if len(set(device_map.values())) < len(device_map):
-                raise ValueError(f"{where} is not 1-to-1. Give each device its own target.")
             _check_usable(name, worker, device_map, where)
             if to in workers:
                 _check_usable(to, workers[to], device_map.values(), where)

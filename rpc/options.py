@@ -208,6 +208,7 @@ class ProcessGroupRpcBackendOptions(DirectRpcBackendOptions):
     """For programs written for torch's former process-group backend. They run on DIRECT."""
 
     _DEFAULT_THREADS = 4
+    num_send_recv_threads: int = vars(RpcBackendOptions)["num_worker_threads"]  # Another name for that property.
 
     def __init__(
         self,
@@ -217,14 +218,6 @@ class ProcessGroupRpcBackendOptions(DirectRpcBackendOptions):
         **common: Any,
     ) -> None:
         super().__init__(common.pop("num_worker_threads", num_send_recv_threads), rpc_timeout, init_method, **common)
-
-    @property
-    def num_send_recv_threads(self) -> int:
-        return self.num_worker_threads
-
-    @num_send_recv_threads.setter
-    def num_send_recv_threads(self, value: int) -> None:
-        self.num_worker_threads = value
 
 
 class FaultyRpcBackendOptions(_SocketOptions):
