@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import os
 import signal
-import tempfile
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 
 import pytest
@@ -18,10 +18,17 @@ from .worker_protocol import STACKS_SIGNAL
 
 
 def own_stacks() -> str:
-    with tempfile.TemporaryFile("w+") as file:
-        faulthandler.dump_traceback(file)
-        file.seek(0)
-        return f"Stacks of worker0:\n{file.read()}"
+    lines = ["Stacks of worker0:\n"]
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for ident, frame in sys._current_frames().items():
+        if ident != threading.get_ident():
+            stack = [each for each in traceback.extract_stack(frame) if not _is_pytest(each.filename)]
+            lines += [f"Thread {names.get(ident, ident)}:\n", *traceback.format_list(stack)]
+    return "".join(lines)
+
+
+def _is_pytest(path: str) -> bool:
+    return not {"_pytest", "pluggy"}.isdisjoint(path.split(os.sep))
 
 
 class Watchdog:
