@@ -10,22 +10,21 @@ from urllib.parse import urlparse
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.startup import backend_registry, store
 from farcall.rpc.startup.backend_registry import BackendType
-from farcall.rpc.startup.store import Location, StandaloneStore
-from farcall.rpc.supervision.supervisor import SupervisedWorker
+from farcall.rpc.startup.store import StandaloneStore
+from farcall.rpc.supervision.child import Assignment
 from farcall.rpc.worker_info import check_name
 
 
 class LocalJob(NamedTuple):
     backend: BackendType
     options: RpcBackendOptions
-    location: Location  # Of the store that the workers meet at.
     served_ports: list[int]  # Of the parent's stores. The first is MASTER_PORT.
 
-    def workers(self, ranks: Mapping[str, int], world_size: int) -> list[SupervisedWorker]:
+    def assignments(self, ranks: Mapping[str, int], world_size: int) -> list[Assignment]:
         """Their variables are as under torchrun, so that they can also call init_process_group."""
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.served_ports[0]), "WORLD_SIZE": str(world_size)}
         return [
-            SupervisedWorker(name, rank, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+            Assignment(name, rank, world_size, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
             for name, rank in ranks.items()
         ]
 
@@ -43,7 +42,7 @@ def local_job(backend: BackendType | str | None, options: object, keywords: Mapp
         if not (location == master or location.path or store.is_standalone(location)):
             stack.enter_context(contextlib.closing(StandaloneStore(location.host, location.port)))
             ports.append(location.port)
-        yield LocalJob(kind, chosen, location, ports)
+        yield LocalJob(kind, chosen, ports)
 
 
 def checked_names(names: Iterable[str], advice: str, count: int | None = None) -> list[str]:

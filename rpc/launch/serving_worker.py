@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
-import inspect
 import os
 import signal
 import sys
@@ -19,26 +17,17 @@ from farcall.rpc.core.calls.startup_queue import StartupQueue
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol import frames
 from farcall.rpc.runtime import waits
-from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.serving.named.hosting import ServiceHost
 from farcall.rpc.supervision import child
 from farcall.rpc.supervision.child import Child, ChildTask
 from farcall.rpc.supervision.exiting import Interruptible
 from farcall.rpc.supervision.pickling import dump_result
 
-SetUp = Callable[[], object]
-
 
 def _is_open_ended(subject: waits.Waitable) -> bool:
     """Whether it is a wait for what some program may do one day, as opposed to one for a function to return."""
     calls = [each for each in waits.reach([subject]) if isinstance(each, Call)]
     return all(call.flags & frames.PROMPT and not call.is_value() for call in calls)
-
-
-def _run_to_its_end(on_start: SetUp) -> None:
-    returned = on_start()
-    if inspect.iscoroutine(returned):
-        asyncio.run(returned)
 
 
 class _SettingUp:
@@ -50,39 +39,37 @@ class _SettingUp:
         self.queue = StartupQueue()
         self._has_returned = threading.Event()
         self._main_thread = Interruptible()
-        self._finisher = threading.Thread(target=self._shut_down_beside_it, name="farcall-finisher", daemon=True)
 
-    def run(self, on_start: SetUp) -> None:
+    def run(self, on_start: Callable[[], object]) -> None:
         self._thread_state.depth = frames.SETTING_UP
-        hooks.call_later(timing.SPAWN_POLL, lambda: self._watch(None, 0.0))
+        watcher = threading.Thread(target=self._watch, name="farcall-on-start-watch", daemon=True)
+        watcher.start()
         try:
-            with EndingForkedChild():
-                self._main_thread.run(lambda: _run_to_its_end(on_start))
+            self._main_thread.run(lambda: child.run_to_its_end(on_start))
         except RpcError:
             if not self._me.may_shut_down():  # Otherwise the end of the job has caused the error.
                 raise
         finally:
             self._thread_state.depth = 0
             self._has_returned.set()
-        if self._finisher.ident is not None:
-            self._finisher.join()
+        watcher.join()
 
-    def _watch(self, before: waits.Waitable | None, waited: float) -> None:
-        """`waited` is how long `on_start` has been waiting on `before`, as of the previous check."""
-        if self._has_returned.is_set():
-            return
-        if self._me.may_shut_down():
-            self.release()
-            self._finisher.start()
-            return
-        subject = self._thread_state.waiting_on
-        is_blocked = subject is not None and subject is before and _is_open_ended(subject)
-        waited = waited + timing.SPAWN_POLL if is_blocked or self._me.assignment.was_still_starting else 0.0
-        if waited >= timing.BLOCKED_ON_START and not self.queue.is_over:
-            self.release()
-        hooks.call_later(timing.SPAWN_POLL, lambda: self._watch(subject, waited))
+    def _watch(self) -> None:
+        before = None
+        waited = 0.0  # How long `on_start` has been waiting on `before`.
+        while not self._has_returned.wait(timing.SPAWN_POLL):
+            if self._me.may_shut_down():
+                self._shut_down_beside_it()
+                return
+            subject = self._thread_state.waiting_on
+            is_blocked = subject is not None and subject is before and _is_open_ended(subject)
+            waited = waited + timing.SPAWN_POLL if is_blocked or self._me.assignment.was_still_starting else 0.0
+            if waited >= timing.BLOCKED_ON_START and not self.queue.is_over:
+                self.release()
+            before = subject
 
     def _shut_down_beside_it(self) -> None:
+        self.release()
         self._me.shut_down()
         if self._has_returned.wait(timing.BLOCKED_ON_START):
             return
@@ -106,10 +93,8 @@ class _SettingUp:
         self._me.tell(child.READY)
 
 
-def serve(me: Child, task: ChildTask, before_joining: SetUp | None, on_start: SetUp | None) -> bool:
+def serve(me: Child, task: ChildTask, on_start: Callable[[], object] | None) -> bool:
     """Returns whether it was SIGTERM that ended it."""
-    if before_joining is not None:
-        before_joining()
     setting_up = _SettingUp(me)
     me.join(task, setting_up.queue)
     agent = current.agent()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import inspect
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,12 +12,12 @@ from farcall.rpc import timing
 from farcall.rpc.codec import failures
 from farcall.rpc.errors import RpcError, WorkerLostError
 from farcall.rpc.options import RpcBackendOptions
-from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.startup import store
 from farcall.rpc.startup.backend_registry import BackendType
 from farcall.rpc.supervision import child
 from farcall.rpc.supervision.child import Child, ChildTask
-from farcall.rpc.supervision.supervisor import SupervisedWorker, Supervisor, check_not_importing, check_restarts
+from farcall.rpc.supervision.incarnation import Incarnation
+from farcall.rpc.supervision.supervisor import Supervisor, check_not_importing, check_restarts
 
 from .local_job import checked_names, local_job
 
@@ -33,9 +31,7 @@ def _run_rank(me: Child, task: ChildTask, fn: Callable[..., Any], args: Sequence
     me.join(task)
     result = None
     try:
-        with EndingForkedChild():  # It must not report in the rank's place.
-            returned = fn(me.assignment.rank, *args)
-            result = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+        result = child.run_to_its_end(fn, me.assignment.rank, *args)
     except SystemExit as error:
         if error.code:
             raise RpcError(f"{me.assignment.name!r} called sys.exit({error.code!r}).") from error
@@ -44,54 +40,27 @@ def _run_rank(me: Child, task: ChildTask, fn: Callable[..., Any], args: Sequence
     return result
 
 
-class _Ranks:
-    def __init__(self, workers: list[SupervisedWorker], carry_on: bool) -> None:
-        self._workers = workers
-        self._carry_on = carry_on
-        self._is_failing = False
-        self._released: set[object] = set()  # The incarnations that have been told that they may shut down.
+def _supervise(supervisor: Supervisor, carry_on: bool) -> BaseException | None:
+    """Returns the failure that ends the job, if there is one."""
+    while supervisor.is_active():
+        for rank, error in supervisor.step():
+            if not (carry_on and rank.history.furthest >= child.JOINED):  # Without it, the others would never start.
+                return _cause(error, supervisor)
+            log.warning("%r failed, and the other ranks go on. %s", rank.name, failures.summary(error))
+            rank.let_exit()
+        for rank in supervisor.running():
+            if rank.stage == child.DONE:
+                rank.allow_shutdown()
+    return None
 
-    def is_wanted_back(self, rank: SupervisedWorker) -> bool:
-        """A `fn` that returned just as this rank died counts as unfinished, since the death may have ended it."""
-        is_unfinished = any(not each.is_over and each.incarnation not in self._released for each in self._workers)
-        return rank.incarnation is not None and bool(rank.incarnation.death) and is_unfinished and not self._is_failing
 
-    def supervise(self, supervisor: Supervisor) -> None:
-        try:
-            while supervisor.running():
-                for rank in supervisor.step():
-                    self._on_end(rank, supervisor)
-                for rank in supervisor.running():
-                    if (
-                        rank.incarnation is not None
-                        and rank.stage == child.DONE
-                        and rank.incarnation not in self._released
-                    ):
-                        self._released.add(rank.incarnation)
-                        rank.incarnation.tell()
-        except Exception:
-            supervisor.terminate_the_busy()
-            supervisor.let_exit()
-            raise
-        supervisor.let_exit()
-
-    def _on_end(self, rank: SupervisedWorker, supervisor: Supervisor) -> None:
-        if rank.error is None:
-            return
-        if not (self._carry_on and rank.furthest >= child.JOINED):  # Without it, the others would never start.
-            self._is_failing = True
-            raise self._cause(rank.error, supervisor)
-        log.warning("%r failed, and the other ranks go on. %s", rank.name, failures.summary(rank.error))
-        if rank.incarnation is not None:
-            rank.incarnation.let_exit()
-
-    def _cause(self, error: BaseException, supervisor: Supervisor) -> BaseException:
-        """News of a death can arrive after the errors that it caused."""
-        if not isinstance(error, WorkerLostError):
-            return error
-        time.sleep(timing.SPAWN_POLL)
-        supervisor.listen(0)
-        return next((each.error for each in self._workers if each.has_died and each.error), error)
+def _cause(error: BaseException, supervisor: Supervisor) -> BaseException:
+    """News of a death can arrive after the errors that it caused."""
+    if not isinstance(error, WorkerLostError):
+        return error
+    time.sleep(timing.SPAWN_POLL)
+    supervisor.listen(0)
+    return next((each.error for each in supervisor.workers if each.death and each.error), error)
 
 
 def spawn(
@@ -122,14 +91,21 @@ def spawn(
     names = [f"worker{rank}" for rank in range(world_size)] if names is None else names
     chosen = checked_names(names, f"{world_size} different names, one for each rank", world_size)
     check_restarts(max_restarts)
+
+    def is_wanted_back(rank: Incarnation) -> bool:
+        """A `fn` that returned just as this rank died counts as unfinished, since the death may have ended it."""
+        return bool(rank.death) and not all(each.may_shut_down for each in supervisor.running())
+
     with Deferred(), local_job(backend, rpc_backend_options, options) as job:
         task = ChildTask(_run_rank, (fn, args, job.served_ports), job.backend.name, job.options)
-        workers = job.workers({name: rank for rank, name in enumerate(chosen)}, world_size)
-        ranks = _Ranks(workers, carry_on=on_failure == "continue")
-        supervisor = Supervisor(workers, world_size, task, max_restarts, job.location, ranks.is_wanted_back)
+        assignments = job.assignments({name: rank for rank, name in enumerate(chosen)}, world_size)
+        supervisor = Supervisor(assignments, task, max_restarts, is_wanted_back)
         try:
             with Allowed():
-                ranks.supervise(supervisor)
+                failure = _supervise(supervisor, carry_on=on_failure == "continue")
+                supervisor.wind_down()
         finally:
             supervisor.close(spare_subprocesses=True)
-    return [each.result if each.error is None else each.error for each in workers]
+    if failure is not None:
+        raise failure
+    return [each.result if each.error is None else each.error for each in supervisor.workers]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from time import monotonic
 
 from farcall.backends.wakeup import Wakeup
 from farcall.rpc import keys, timing
@@ -17,25 +15,19 @@ from farcall.rpc.codec import failures
 from farcall.rpc.errors import RpcError
 from farcall.rpc.startup import backend_registry, store
 from farcall.rpc.supervision import child
-from farcall.rpc.supervision.child import ChildTask
-from farcall.rpc.supervision.supervisor import SupervisedWorker, Supervisor
+from farcall.rpc.supervision.child import Assignment, Child, ChildTask
+from farcall.rpc.supervision.incarnation import Incarnation
+from farcall.rpc.supervision.supervisor import Supervisor
 from farcall.rpc.worker_info import check_name
 
 from .serving_worker import serve
 
 
 @contextlib.contextmanager
-def _stop_requests(wake: Callable[[], None]) -> Iterator[list[int]]:
-    """The signals that have come."""
-    received: list[int] = []
-
-    def on_signal(number: int, _: object) -> None:
-        received.append(number)
-        wake()
-
-    former = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+def _on_stop_signals(action: Callable[[], None]) -> Iterator[None]:
+    former = {number: signal.signal(number, lambda *_: action()) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        yield received
+        yield
     finally:
         for number, handler in former.items():
             signal.signal(number, handler)
@@ -49,20 +41,28 @@ def _default_key() -> keys.Key:
 def _run_store(host: str, port: int, announce: Callable[[str], None]) -> None:
     wakeup = Wakeup()
     key = _default_key()
-    with _stop_requests(wakeup.wake) as requests, contextlib.closing(store.StandaloneStore(host, port)) as served:
+    with _on_stop_signals(wakeup.wake), contextlib.closing(store.StandaloneStore(host, port)) as served:
         served.sign(key.secret, keys.trusts_network())
         announce(f"The store is at {served.location.url.removeprefix('tcp://')}.")
-        while not requests:
-            wakeup.sleep(timing.SPAWN_POLL)  # A signal that another thread has received wakes nobody.
+        while not wakeup.sleep(timing.SPAWN_POLL):  # A signal that another thread has received wakes nobody.
+            pass
 
 
-def _import_all(modules: Sequence[str]) -> None:
+def _import_and_serve(me: Child, task: ChildTask, modules: Sequence[str]) -> bool:
     scope = vars(sys.modules["__main__"])
     for name in [each for each in scope if not each.startswith("__")]:  # Or the command's `main` would be the caller's.
         del scope[name]
     sys.path.insert(0, os.getcwd())  # As for `python -m`.
     for module in modules:
         importlib.import_module(module)
+    return serve(me, task, None)
+
+
+def _is_wanted_back(worker: Incarnation) -> bool:
+    """An exception before the first join, such as a failed import, would only come again."""
+    has_raised = worker.error is not None and worker.history.furthest >= child.JOINED
+    was_terminated = bool(worker.result)  # That is what `serve` returns.
+    return bool(worker.death) or has_raised or was_terminated
 
 
 def _run_worker(
@@ -75,31 +75,23 @@ def _run_worker(
         raise ValueError(*error.args) from None
     location = store.locate_address(address)
     kind, options = backend_registry._choose(None, None)
-    options = options._resolved({"init_method": location.url})
-    task = ChildTask(serve, (functools.partial(_import_all, modules), None), kind.name, options)
-    worker = SupervisedWorker(name, "auto")
+    task = ChildTask(_import_and_serve, (modules,), kind.name, options._resolved({"init_method": location.url}))
+    supervisor = Supervisor([Assignment(name, "auto", None, {})], task, max_restarts, _is_wanted_back)
     announced = None  # The last incarnation whose joining was announced.
 
-    def is_wanted_back(_: SupervisedWorker) -> bool:
-        """An exception before the first join, such as a failed import, would only come again."""
-        incarnation = worker.incarnation
-        if requests or incarnation is None:
-            return False
-        has_raised = incarnation.error is not None and worker.furthest >= child.JOINED
-        was_terminated = bool(incarnation.result)  # That is what `serve` returns.
-        return bool(incarnation.death) or has_raised or was_terminated
+    def stop() -> None:
+        if supervisor.is_finishing:
+            supervisor.abort()
+        else:
+            supervisor.finish(timing.SPAWN_EXIT)
 
-    supervisor = Supervisor([worker], None, task, max_restarts, location, is_wanted_back)
-    with contextlib.closing(supervisor), _stop_requests(supervisor.wake) as requests:
-        while not (requests or worker.is_over):
+    with contextlib.closing(supervisor), _on_stop_signals(stop):
+        while supervisor.is_active():
             supervisor.step()
-            if not worker.is_over and worker.stage >= child.READY and worker.incarnation is not announced:
-                announced = worker.incarnation
-                announce(f"Worker {name!r} has joined the job at {location}.")
-        if not worker.is_over and worker.incarnation is not None and worker.stage >= child.JOINED:
-            worker.incarnation.tell()
-            deadline = monotonic() + timing.SPAWN_EXIT
-            while len(requests) < 2 and monotonic() < deadline and not worker.is_over:
-                supervisor.step()
-        supervisor.let_exit(is_called_off=lambda: len(requests) >= 2)
-    return None if requests or worker.error is None else failures.bare(worker.error)
+            for worker in supervisor.running():
+                if worker.stage >= child.READY and worker is not announced:
+                    announced = worker
+                    announce(f"Worker {name!r} has joined the job at {location}.")
+        supervisor.wind_down()
+    failure = supervisor.workers[0].error
+    return None if supervisor.is_finishing or failure is None else failures.bare(failure)

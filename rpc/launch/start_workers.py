@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
-from farcall.backends.interrupts import CriticalSection, Deferred
+from farcall.backends.interrupts import Deferred
 from farcall.rpc import api, calling, timing
 from farcall.rpc.codec import failures
 from farcall.rpc.codec.watching import receivers
@@ -21,105 +21,75 @@ from farcall.rpc.core.shutdown_phases import CALLED
 from farcall.rpc.core.status import Status
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.options import to_seconds
-from farcall.rpc.runtime.waits import Notifier, state_lock
+from farcall.rpc.runtime.waits import Notifier
 from farcall.rpc.startup.launch import Launch
 from farcall.rpc.supervision import child
-from farcall.rpc.supervision.child import ChildTask
-from farcall.rpc.supervision.supervisor import SupervisedWorker, Supervisor, check_not_importing, check_restarts
+from farcall.rpc.supervision.child import Assignment, ChildTask
+from farcall.rpc.supervision.incarnation import Incarnation
+from farcall.rpc.supervision.supervisor import Supervisor, check_not_importing, check_restarts
 from farcall.rpc.worker_info import WorkerInfo, check_name
 
-from .local_job import LocalJob, checked_names, local_job
+from .local_job import checked_names, local_job
 from .serving_worker import serve
 
 log = logging.getLogger("farcall")
-
-# The program's orders, which only ever advance. _OVERDUE ends the workers that are still at work, and _ENDED ends all.
-_RUNNING, _FINISHING, _OVERDUE, _ENDED = range(4)
 
 
 class _SupervisorThread:
     """The thread that supervises the workers, while the program's own does as it likes."""
 
-    def __init__(self, job: LocalJob, ranks: dict[str, int], task: ChildTask, max_restarts: int) -> None:
-        size = len(ranks) + 1
-        workers = job.workers(ranks, size)
-        self._supervisor = Supervisor(workers, size, task, max_restarts, job.location, self._is_wanted_back)
-        self._order = _RUNNING
+    def __init__(self, assignments: list[Assignment], task: ChildTask, max_restarts: int) -> None:
+        self.supervisor = Supervisor(assignments, task, max_restarts, self._is_wanted_back)
         self._has_started = False
         self._has_ended = False
         self._pid = os.getpid()
-        self._failure: BaseException | None = None  # Why the job cannot start.
+        self._own_error: BaseException | None = None  # What has ended this thread, if it has failed.
         self._changed = Notifier("the workers")
         self._thread = threading.Thread(target=self._run, name="farcall-supervisor", daemon=True)
         try:
             self._thread.start()
         except RuntimeError:
-            self._supervisor.close()
+            self.supervisor.close()
             raise
 
-    def _is_wanted_back(self, worker: SupervisedWorker) -> bool:
+    def _is_wanted_back(self, worker: Incarnation) -> bool:
         """An exception in the first start is the program's mistake, and would only come again."""
-        has_raised = worker.incarnation is not None and worker.incarnation.error is not None
-        return self._order == _RUNNING and (self._has_started or not has_raised)
+        return self._has_started or bool(worker.death) or worker.error is None
 
     def _run(self) -> None:
-        supervisor = self._supervisor
-        told = False
         try:
-            while self._order < _OVERDUE and supervisor.running():
-                if self._order == _FINISHING and not told:
-                    told = True
-                    self._finish()
-                for worker in supervisor.step():
-                    self._on_end(worker)
+            while self.supervisor.is_active():
+                for worker, error in self.supervisor.step():
+                    if self._has_started:
+                        log.warning("%r is not started again. %s", worker.name, failures.summary(error))
+                        worker.let_exit()
                 self._changed.notify()
-            if self._order != _ENDED:
-                supervisor.terminate_the_busy()
-                supervisor.let_exit(is_called_off=lambda: self._order == _ENDED)
+            self.supervisor.wind_down()
         except BaseException as error:
-            self._failure = self._failure or error
+            self._own_error = error
             if self._has_started:
                 log.exception("The workers could not be supervised, and are ended.")
         finally:
-            self._close()
-
-    def _close(self) -> None:
-        try:
-            self._supervisor.close()
-        finally:
-            self._has_ended = True
-            self._changed.notify()
-
-    def _finish(self) -> None:
-        for worker in self._supervisor.running():
-            if worker.incarnation is not None and worker.stage >= child.JOINED:
-                worker.incarnation.tell()
-            else:
-                if worker.incarnation is not None:
-                    worker.incarnation.kill("the job is over")
-                self._supervisor.give_up(worker)
-
-    def _on_end(self, worker: SupervisedWorker) -> None:
-        if worker.error is None:
-            return
-        if self._has_started:
-            log.warning("%r is not started again. %s", worker.name, failures.summary(worker.error))
-            if worker.incarnation is not None:
-                worker.incarnation.let_exit()
-        elif self._failure is None or worker.has_died:
-            self._failure = worker.error
+            try:
+                self.supervisor.close()
+            finally:
+                self._has_ended = True
+                self._changed.notify()
 
     def check(self) -> None:
-        if self._failure is not None:
-            raise self._failure
+        """Raises if the job cannot start. A death goes first, since it may have caused the other errors."""
+        for worker in sorted(self.supervisor.workers, key=lambda each: not each.death):
+            if worker.is_last and worker.error is not None:
+                raise worker.error
+        if self._own_error is not None:
+            raise self._own_error
 
     def wait_until_ready(self, deadline: float) -> None:
         def unready() -> list[str]:
-            return [each.name for each in self._supervisor.running() if each.stage < child.READY]
+            self.check()
+            return [each.name for each in self.supervisor.running() if each.stage < child.READY]
 
-        while not self._changed.wait_until(
-            lambda: self._failure or not unready(), min(deadline, monotonic() + timing.PROGRESS_REPORT)
-        ):
+        while not self._changed.wait_until(lambda: not unready(), min(deadline, monotonic() + timing.PROGRESS_REPORT)):
             waiting = f"for on_start to return on {', '.join(map(repr, unready()))}. Run a long loop on a thread"
             if monotonic() >= deadline:
                 raise RpcTimeoutError(f"start_workers ran past init_timeout, waiting {waiting}.")
@@ -127,26 +97,17 @@ class _SupervisorThread:
         self._has_started = True
         self.check()
 
-    def _give(self, order: int) -> None:
-        with CriticalSection(state_lock):
-            self._order = max(self._order, order)
-        self._supervisor.wake()
-
-    def finish(self) -> None:
-        """Have the workers call `shutdown`."""
-        self._give(_FINISHING)
-
     def wait_for_exits(self) -> None:
-        if self._order == _FINISHING and os.getpid() == self._pid:
-            self._changed.wait_until(lambda: self._has_ended, monotonic() + timing.SPAWN_EXIT)
-            self._stop(_OVERDUE)
+        if self.supervisor.is_finishing and os.getpid() == self._pid:
+            self.supervisor.finish(timing.SPAWN_EXIT)
+            self._join()
 
     def end(self) -> None:
         if os.getpid() == self._pid:  # A forked child must leave the workers alone.
-            self._stop(_ENDED)
+            self.supervisor.abort()
+            self._join()
 
-    def _stop(self, order: int) -> None:
-        self._give(order)
+    def _join(self) -> None:
         # The wait is not left to `join`, which takes a thread for finished once Ctrl-C has interrupted it.
         self._changed.wait_until(lambda: self._has_ended)
         self._thread.join()
@@ -195,18 +156,18 @@ def start_workers(
         raise RpcError("RPC is already initialized. Call rpc.shutdown() before start_workers.")
     with local_job(options.pop("backend", None), options.pop("rpc_backend_options", None), options) as job:
         ranks = {each: rank for rank, each in enumerate(chosen, 1)}
-        task = ChildTask(serve, (None, on_start), job.backend.name, job.options)
+        task = ChildTask(serve, (on_start,), job.backend.name, job.options)
         deadline = timing.deadline_in(to_seconds(job.options.init_timeout, "init_timeout"))
         with contextlib.ExitStack() as cleanup:
             with Deferred():
-                supervising = _SupervisorThread(job, ranks, task, max_restarts)
+                supervising = _SupervisorThread(job.assignments(ranks, len(ranks) + 1), task, max_restarts)
                 atexit.register(supervising.end)  # multiprocessing would wait for ever if the block were never left.
                 cleanup.callback(atexit.unregister, supervising.end)
                 cleanup.callback(supervising.end)
                 launch = Launch(is_launcher=True, check=supervising.check)
                 api._join(name, job.backend, 0, len(ranks) + 1, job.options, launch)
                 agent = current.agent()
-                agent.shutdown_phases.at(CALLED, supervising.finish)
+                agent.shutdown_phases.at(CALLED, supervising.supervisor.finish)
                 cleanup.callback(_abort_unless_shut_down, agent.status, supervising)
             supervising.wait_until_ready(deadline)
             if chosen:

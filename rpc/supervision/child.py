@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import ctypes
 import dataclasses
+import inspect
 import io
 import multiprocessing
 import os
@@ -23,6 +25,7 @@ from farcall.rpc.core import current
 from farcall.rpc.core.calls.startup_queue import StartupQueue
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.options import RpcBackendOptions
+from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.startup import backend_registry, lifecycle
 from farcall.rpc.startup.launch import Launch
 
@@ -51,13 +54,12 @@ class Assignment(NamedTuple):
     rank: int | str
     world_size: int | None
     environment: dict[str, str]
-    launch: Launch
-    mark: str  # See `orphan_reaper.py`.
-    was_still_starting: bool  # Whether the one before it served calls beside an `on_start` that never returned.
+    launch: Launch = Launch()
+    was_still_starting: bool = False  # Whether the one before it served calls beside an `on_start` that never returned.
 
-
-def title(name: str, rank: int | str) -> str:
-    return f"{name!r} (rank {rank})" if isinstance(rank, int) else repr(name)
+    @property
+    def title(self) -> str:
+        return f"{self.name!r} (rank {self.rank})" if isinstance(self.rank, int) else repr(self.name)
 
 
 class Child:
@@ -101,6 +103,13 @@ class Child:
             raise encoding_error(error, f"the result of {self.assignment.name!r}", self.assignment.name) from None
 
 
+def run_to_its_end(function: Callable[..., object], *args: object) -> object:
+    """For the program's function, which may be an `async def`."""
+    with EndingForkedChild():  # It must not report in this process's place.
+        returned = function(*args)
+        return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+
+
 def _follow_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -116,11 +125,11 @@ def _follow_parent() -> None:
         threading.Thread(target=watch, name="farcall-parent-watch", daemon=True).start()
 
 
-def main(channel: Connection, assignment: Assignment) -> None:
+def main(channel: Connection, assignment: Assignment, mark: str) -> None:
     _follow_parent()
-    os.environ[assignment.mark] = "1"
+    os.environ[mark] = "1"  # See `orphan_reaper.py`.
     if arena.available():
-        arena.new_memfd(assignment.mark)
+        arena.new_memfd(mark)
     signal.signal(signal.SIGINT, lambda *_: None)  # The parent answers Ctrl-C. Children would inherit SIG_IGN.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -131,8 +140,7 @@ def main(channel: Connection, assignment: Assignment) -> None:
     try:
         child.tell(RETURNED, child.run())
     except BaseException as error:
-        place = f"on {title(assignment.name, assignment.rank)}"
-        links = portable.pack(failures.stored(error, place), dump_result, dump_result)
+        links = portable.pack(failures.stored(error, f"on {assignment.title}"), dump_result, dump_result)
         with contextlib.suppress(OSError, EOFError):
             child.tell(RAISED, links)
             while True:  # Leaving before the parent knows, and hangs up, would make the other ranks fail first.

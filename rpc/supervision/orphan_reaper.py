@@ -17,6 +17,7 @@ import sys
 import weakref
 from collections.abc import Collection
 from pathlib import Path
+from typing import IO
 
 _MARK_PREFIX = "FARCALL_INCARNATION_"
 _MOST_SWEEPS = 10  # Each finds what was started during the one before.
@@ -70,31 +71,28 @@ class OrphanReaper:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, bufsize=0, env=environment, start_new_session=True
         )
-        _reapers.add(self)
+        assert self._process.stdin is not None
+        self._pipe = self._process.stdin
+        _pipes.add(self._pipe)
 
     def watch(self, mark: str) -> None:
-        assert self._process.stdin is not None
         with contextlib.suppress(OSError):
-            self._process.stdin.write(f"{mark}\n".encode())
-
-    def hang_up(self) -> None:
-        assert self._process.stdin is not None
-        self._process.stdin.close()
+            self._pipe.write(f"{mark}\n".encode())
 
     def close(self) -> None:
         """End the reaper before it can act."""
         self._process.kill()
         self._process.wait()
-        self.hang_up()
+        self._pipe.close()
 
 
 def hang_up_all() -> None:
     """For a forked child, whose copies of the pipes would keep the reapers from seeing the launcher die."""
-    while _reapers:
-        _reapers.pop().hang_up()
+    while _pipes:
+        _pipes.pop().close()
 
 
-_reapers: weakref.WeakSet[OrphanReaper] = weakref.WeakSet()
+_pipes: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 if __name__ == "__main__":
     kill_marked(sys.stdin.read().split())

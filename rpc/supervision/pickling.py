@@ -14,7 +14,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from farcall.rpc.codec import library, local_classes, names, versions, wrappers
+from farcall.backends.interrupts import Allowed, is_interruption
+from farcall.rpc.codec import failures, library, local_classes, names, versions, wrappers
 from farcall.rpc.codec.cached import Cached
 from farcall.rpc.errors import SerializationError
 
@@ -121,26 +122,46 @@ class _ToEmptyMain(_ToScript):
 
 
 class PickledTask:
-    """A task as it was when a worker first started. What it shares with the parent is handed to each process anew."""
+    """A task as it was when a worker first started. What it shares with the parent is handed to each process anew.
+
+    multiprocessing's queues and locks can be pickled only while a process starts, so this object is pickled with the
+    process. It keeps the bytes, which are sent later, or each start would wait for an import.
+    """
 
     def __init__(self, task: object) -> None:
         self._task = task
         self._data = b""
         self._shared: list[object] = []
+        self._shared_data = b""
 
-    def for_process(self) -> bytes:
-        """Call it while the process starts, the only time at which multiprocessing's queues and locks allow it."""
-        if not self._data:
-            file = io.BytesIO()
-            pickler = _ToScript(file) if main_is_importable() else _ToEmptyMain(file)
-            if isinstance(pickler, _ToEmptyMain):
-                # Pickling the first two fills the definitions, which therefore come last.
-                pickler.dump((self._task, names.registered, pickler.definitions))
-            else:
-                pickler.dump((self._task, {}, {}))
-            self._data = file.getvalue()
-            self._shared = pickler.shared
-        return pickle.dumps([bytes(ForkingPickler.dumps(each)) for each in self._shared]) + self._data
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            with Allowed():  # It may take long, and no process exists yet.
+                if not self._data:
+                    self._pickle()
+                self._shared_data = pickle.dumps([bytes(ForkingPickler.dumps(each)) for each in self._shared])
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            raise SerializationError(
+                f"Cannot pickle the workers' function, its arguments or a global that it uses "
+                f"({failures.describe(error)}). Make that object inside the function."
+            ) from error
+        return tuple, ()
+
+    def _pickle(self) -> None:
+        file = io.BytesIO()
+        pickler = _ToScript(file) if main_is_importable() else _ToEmptyMain(file)
+        if isinstance(pickler, _ToEmptyMain):
+            # Pickling the first two fills the definitions, which therefore come last.
+            pickler.dump((self._task, names.registered, pickler.definitions))
+        else:
+            pickler.dump((self._task, {}, {}))
+        self._data = file.getvalue()
+        self._shared = pickler.shared
+
+    def for_latest_process(self) -> bytes:
+        return self._shared_data + self._data
 
 
 def load_task(data: bytes) -> Any:

@@ -3,41 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import multiprocessing
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from time import monotonic
-from typing import Any
 
 from farcall.backends import forks
 from farcall.backends.interrupts import Allowed, Deferred
 from farcall.rpc import timing
 from farcall.rpc.codec import failures
-from farcall.rpc.errors import WorkerLostError
 from farcall.rpc.options import to_seconds
 from farcall.rpc.startup.launch import Launch
-from farcall.rpc.startup.store import Location
-from farcall.rpc.worker_info import WorkerInfo
+from farcall.rpc.startup.store import locate
 
 from . import child
 from .child import Assignment, ChildTask
-from .incarnation import Incarnation
+from .incarnation import GUARD_ADVICE, History, Incarnation
 from .notice_exchange import NoticeExchange
-from .orphan_reaper import OrphanReaper, hang_up_all, kill_marked, new_mark
+from .orphan_reaper import OrphanReaper, hang_up_all, kill_marked
 from .pickling import PickledTask
 
 log = logging.getLogger("farcall")
 
-_GUARD = 'A script must start workers under `if __name__ == "__main__":`, since each of them imports it.'
-
 
 def check_not_importing() -> None:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        raise SystemExit(_GUARD)
+        raise SystemExit(GUARD_ADVICE)
 
 
 def check_restarts(max_restarts: int) -> None:
@@ -45,249 +40,209 @@ def check_restarts(max_restarts: int) -> None:
         raise ValueError(f"`max_restarts` is how often each worker may be restarted, 0 or more, not {max_restarts!r}.")
 
 
-@dataclass
-class SupervisedWorker:
-    """One name, through all its incarnations."""
-
-    name: str
-    rank: int | str
-    environment: dict[str, str] = field(default_factory=dict)
-    incarnation: Incarnation | None = None  # None while it waits for a restart.
-    restarts: int = 0
-    due: float = 0.0  # When the next incarnation is to start.
-    pause: float = timing.FIRST_RESTART_PAUSE
-    start_up: float = timing.NEVER  # How long the first incarnation took to import the program.
-    was_still_starting: bool = False
-    furthest: int = -1  # The latest stage that any incarnation has reached.
-    is_over: bool = False
-    has_died: bool = False  # And will not be restarted.
-    result: Any = None
-    error: BaseException | None = None
-
-    @property
-    def stage(self) -> int:
-        incarnation = self.incarnation  # It is read once, since another thread may be asking.
-        return -1 if incarnation is None else incarnation.stage
-
-    @property
-    def title(self) -> str:
-        return f"Worker {child.title(self.name, self.rank)}"
-
-
 class Supervisor:
-    """One thread calls everything but `wake`, and must outlast the workers."""
+    """Call `step` while `is_active`, then `wind_down`, and in any case `close`.
+
+    One thread does that, and must outlast the workers. Any thread or signal handler may call `finish` and `abort`.
+    """
 
     def __init__(
         self,
-        workers: list[SupervisedWorker],
-        world_size: int | None,
+        assignments: list[Assignment],
         task: ChildTask,
         max_restarts: int | None,
-        store: Location,
-        is_wanted_back: Callable[[SupervisedWorker], bool],
+        is_wanted_back: Callable[[Incarnation], bool],
     ) -> None:
         """With `max_restarts` None there are none, but the job is not told so: something else may restart a worker."""
-        self._workers = workers
-        self._world_size = world_size
+        key = task.options._key()
+        launch = Launch(os.urandom(12).hex(), restarts_left=-1 if max_restarts is None else max_restarts, key=key)
+        # Each worker is here as its latest incarnation, which may have yet to start.
+        self.workers = [Incarnation(each._replace(launch=launch), History(PickledTask(task))) for each in assignments]
+        self.is_finishing = False
+        self._is_aborted = False
+        self._deadline = timing.NEVER
         self._options = task.options
-        self._tasks = {each.name: PickledTask(task) for each in self._workers}
-        self._max_restarts = max_restarts
         self._is_wanted_back = is_wanted_back
-        self._token = os.urandom(12).hex()
-        self._key = task.options._key()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         self._reaper = OrphanReaper()
-        self._notices = NoticeExchange(store, self._key.secret, self._token, self.wake)
+        self._notices = NoticeExchange(locate(task.options.init_method), key.secret, launch.launcher, self._wake)
 
-    def wake(self) -> None:
+    def finish(self, seconds: float = timing.NEVER) -> None:
+        """Have the workers call `shutdown`, and restart none. The steps end after that long at the latest."""
+        self._deadline = min(self._deadline, monotonic() + seconds)
+        self.is_finishing = True
+        self._wake()
+
+    def abort(self) -> None:
+        """End the steps, and the wait for exits."""
+        self._is_aborted = True
+        self._wake()
+
+    def _wake(self) -> None:
         with contextlib.suppress(OSError):
             self._wake_writer.send(b"\0")
 
-    def running(self) -> list[SupervisedWorker]:
-        return [each for each in self._workers if not each.is_over]
+    def running(self) -> list[Incarnation]:
+        return [each for each in self.workers if not each.is_last]
 
-    def step(self) -> list[SupervisedWorker]:
-        """Start the incarnations that are due, and `listen`."""
-        for worker in self.running():
-            if worker.incarnation is None and worker.due <= monotonic():
-                self._start_incarnation(worker)
-        return self.listen(timing.SPAWN_POLL)
+    def is_active(self) -> bool:
+        return bool(self.running()) and not self._is_aborted and monotonic() < self._deadline
 
-    def listen(self, longest: float) -> list[SupervisedWorker]:
-        """Wait for news, and act on it. Returns the workers that have now ended for good."""
+    def step(self) -> list[tuple[Incarnation, BaseException]]:
+        """Wait for news, and act on it. Returns the workers that have now failed for good, with their errors."""
         running = self.running()
-        incarnations = [worker.incarnation for worker in running if worker.incarnation is not None]
-        pauses = [worker.due - monotonic() for worker in running if worker.incarnation is None]
-        channels = [each.channel for each in incarnations if not each.is_over]
-        if self._wake_reader in wait([self._wake_reader, *channels], max(min([longest, *pauses]), 0)):
+        for worker in running:
+            if worker.began == timing.NEVER and worker.due <= monotonic():
+                self._start(worker)
+        pauses = [each.due - monotonic() for each in running if each.began == timing.NEVER]
+        self.listen(min([timing.SPAWN_POLL, *pauses]))
+        for worker in running:
+            if worker.is_over:
+                self._conclude(worker)
+            else:
+                worker.let_exit()
+        failed = [(each, each.error) for each in running if each.is_last and each.error is not None]
+        if self.is_finishing:
+            self._allow_shutdowns()
+        return failed
+
+    def listen(self, longest: float) -> None:
+        channels = [each.channel for each in self.workers if not each.is_over]
+        if self._wake_reader in wait([self._wake_reader, *channels], max(longest, 0)):
             self._wake_reader.recv(4096)
         self._kill_the_lost()
-        for incarnation in incarnations:
-            incarnation.listen()
-            if not incarnation.is_over:
-                incarnation.let_exit()
-        for worker in running:
-            self._time_start_up(worker)
-            worker.furthest = max(worker.furthest, worker.stage)
-            if worker.incarnation is not None and worker.incarnation.is_over:
-                self._conclude(worker, worker.incarnation)
-        return [worker for worker in running if worker.is_over]
+        for worker in self.workers:
+            worker.listen()
+            self._kill_if_stuck_in_imports(worker)
 
-    def _start_incarnation(self, worker: SupervisedWorker) -> None:
-        launch = Launch(
-            self._token,
-            worker.restarts,
-            restarts_left=-1 if self._max_restarts is None else self._max_restarts - worker.restarts,
-            key=self._key,
-            lowest_rank=1,  # The program that these workers serve may come later, and ask for rank 0.
-        )
-        mark = new_mark()
-        assignment = Assignment(
-            worker.name, worker.rank, self._world_size, worker.environment, launch, mark, worker.was_still_starting
-        )
+    def _start(self, worker: Incarnation) -> None:
         with Deferred():  # Or `close` might not know of a process that has started.
-            self._reaper.watch(mark)
-            worker.incarnation = Incarnation(assignment, self._tasks[worker.name])
+            self._reaper.watch(worker.mark)
             try:
-                worker.incarnation.start()
+                worker.start()
             except Exception as error:
-                if not worker.restarts:
+                if not worker.assignment.launch.restarts:
                     raise
-                worker.incarnation.kill(f"it could not be started: {failures.describe(error)}")
+                worker.kill(f"it could not be started: {failures.describe(error)}")
 
     def _kill_the_lost(self) -> None:
         """A worker that is cut off reports all others as lost, so a loss counts only if this host was cut off."""
         while self._notices.losses:
             loss = self._notices.losses.popleft()
             for worker in self.running():
-                incarnation = worker.incarnation
-                if incarnation is None or worker.name != loss.name or worker.restarts != loss.restarts:
+                if worker.name != loss.name or worker.assignment.launch.restarts != loss.restarts:
                     continue
                 if loss.is_eviction:
-                    incarnation.kill(loss.reason)
-                elif self._world_size is None and self._notices.cut_off_at > incarnation.began:
-                    incarnation.kill(f"the job lost it while its host was cut off: {loss.reason}")
+                    worker.kill(loss.reason)
+                elif worker.assignment.world_size is None and self._notices.cut_off_at > worker.began:
+                    worker.kill(f"the job lost it while its host was cut off: {loss.reason}")
 
-    def _time_start_up(self, worker: SupervisedWorker) -> None:
+    def _kill_if_stuck_in_imports(self, worker: Incarnation) -> None:
         """The job cannot evict a worker that hangs before it has joined, so that is done here."""
-        incarnation = worker.incarnation
-        if incarnation is None:
-            return
-        took = monotonic() - incarnation.began
-        if worker.furthest < child.STARTED <= incarnation.stage:
-            worker.start_up = took
-        elif worker.restarts and incarnation.stage < child.STARTED:
+        if worker.assignment.launch.restarts and worker.stage < child.STARTED:
             unresponsive = to_seconds(self._options.unresponsive_timeout or 0, "unresponsive_timeout") or timing.NEVER
             limit = to_seconds(self._options.init_timeout, "init_timeout") or timing.NEVER
-            if took > min(limit, unresponsive + timing.SLOWER_START_UP * worker.start_up):
-                incarnation.kill(f"it was still importing the program after {took:.0f} s")
+            took = monotonic() - worker.began
+            if took > min(limit, unresponsive + timing.SLOWER_START_UP * worker.history.import_time):
+                worker.kill(f"it was still importing the program after {took:.0f} s")
 
-    def _conclude(self, worker: SupervisedWorker, incarnation: Incarnation) -> None:
-        has_bad_script = incarnation.exit_code > 0 and worker.furthest < child.STARTED
-        has_restarts = worker.restarts < (self._max_restarts or 0)
-        if has_restarts and not has_bad_script and self._is_wanted_back(worker):
-            if incarnation.is_exiting:  # The next one may read the checkpoint that this one is writing.
-                incarnation.let_exit()
-            else:
-                self._plan_restart(worker, incarnation)
-            return
-        worker.result = incarnation.result
-        worker.error = incarnation.error
-        if incarnation.death:
-            worker.has_died = True
-            advice = f"It had not yet joined. {_GUARD}" if has_bad_script else "Its own output may say why."
-            used_up = f" All {worker.restarts} restarts are used up." if worker.restarts and not has_restarts else ""
-            info = WorkerInfo(worker.name, worker.rank if isinstance(worker.rank, int) else -1)
-            worker.error = WorkerLostError(f"{worker.title} died ({incarnation.death}).{used_up} {advice}", worker=info)
-            _clean_up(incarnation)
-        self.give_up(worker)
+    def _conclude(self, worker: Incarnation) -> None:
+        may_restart = worker.assignment.launch.restarts_left > 0 and not worker.has_bad_script
+        if self.is_finishing or self._is_aborted or not (may_restart and self._is_wanted_back(worker)):
+            if worker.death:
+                _clean_up(worker)
+            self._give_up(worker)
+        elif worker.is_exiting:  # The next one may read the checkpoint that this one is writing.
+            worker.let_exit()
+        else:
+            self._plan_restart(worker)
 
-    def _plan_restart(self, worker: SupervisedWorker, incarnation: Incarnation) -> None:
-        if monotonic() - incarnation.began >= timing.HEALTHY_UPTIME:
-            worker.pause = timing.FIRST_RESTART_PAUSE
-        worker.restarts += 1
-        how = "has left the job" if incarnation.error is None else "failed"
+    def _plan_restart(self, worker: Incarnation) -> None:
+        history = worker.history
+        if monotonic() - worker.began >= timing.HEALTHY_UPTIME:
+            history.pause = timing.FIRST_RESTART_PAUSE
+        launch = worker.assignment.launch
+        launch = dataclasses.replace(launch, restarts=launch.restarts + 1, restarts_left=launch.restarts_left - 1)
+        how = "has left the job" if worker.error is None else "failed"
         log.warning(
-            "%s %s. Restart %d of %d follows in %g s.%s",
-            worker.title,
-            f"died ({incarnation.death})" if incarnation.death else how,
-            worker.restarts,
-            self._max_restarts,
-            worker.pause,
-            "" if incarnation.error is None else f" {failures.summary(incarnation.error)}",
+            "Worker %s %s. Restart %d of %d follows in %g s.%s",
+            worker.assignment.title,
+            f"died ({worker.death})" if worker.death else how,
+            launch.restarts,
+            launch.restarts + launch.restarts_left,
+            history.pause,
+            "" if worker.error is None or worker.death else f" {failures.summary(worker.error)}",
         )
-        _clean_up(incarnation)
-        if incarnation.stage >= child.READY:
-            worker.was_still_starting = incarnation.stage < child.DONE
-        worker.incarnation = None
-        worker.due = monotonic() + worker.pause
-        worker.pause = min(2 * worker.pause, timing.LONGEST_RESTART_PAUSE)
+        _clean_up(worker)
+        assignment = worker.assignment._replace(launch=launch)
+        if worker.stage >= child.READY:
+            assignment = assignment._replace(was_still_starting=worker.stage < child.DONE)
+        self.workers[self.workers.index(worker)] = Incarnation(assignment, history, monotonic() + history.pause)
+        history.pause = min(2 * history.pause, timing.LONGEST_RESTART_PAUSE)
 
-    def give_up(self, worker: SupervisedWorker) -> None:
-        """Tell the job not to wait for its return."""
-        worker.is_over = True
-        if self._world_size is not None or worker.error is not None:  # Else a scheduler may be about to move it.
+    def _allow_shutdowns(self) -> None:
+        for worker in self.running():
+            if worker.stage >= child.JOINED:
+                worker.allow_shutdown()
+            else:
+                self._give_up(worker)
+                worker.kill("the job is over")
+
+    def _give_up(self, worker: Incarnation) -> None:
+        """Tell the job not to wait for its return, unless a scheduler may be about to move it."""
+        worker.is_last = True
+        if worker.assignment.world_size is not None or worker.error is not None:
             self._notices.post_end(worker.name)
 
-    def _incarnations(self) -> list[Incarnation]:
-        return [worker.incarnation for worker in self._workers if worker.incarnation is not None]
-
-    def terminate_the_busy(self) -> None:
-        """End the workers that are still at work. Those that are exiting are left to finish."""
+    def _terminate(self, workers: list[Incarnation]) -> None:
+        """Give up all workers, ask these to end, and wait a little for that."""
         for worker in self.running():
-            self.give_up(worker)
-        for incarnation in self._incarnations():
-            incarnation.listen()
-        busy = [each for each in self._incarnations() if not (each.is_over or each.is_exiting)]
-        for incarnation in busy:
-            incarnation.terminate()
-        _wait_for_exits(busy, timing.SPAWN_TERMINATE)
-        for incarnation in busy:
-            incarnation.kill("the job is over")
+            self._give_up(worker)
+        for worker in workers:
+            worker.terminate()
+        deadline = monotonic() + timing.SPAWN_TERMINATE
+        with Allowed():
+            for worker in workers:
+                worker.wait(deadline - monotonic())
 
-    def let_exit(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
-        """Wait for the workers that are exiting, for as long as they take."""
-        while not is_called_off():
-            exiting = [each for each in self._incarnations() if each.is_exiting]
+    def wind_down(self) -> None:
+        """End the workers that are still at work, and wait for those that are exiting, for as long as they take."""
+        if self._is_aborted:
+            return
+        self.listen(0)
+        busy = [each for each in self.workers if not (each.is_over or each.is_exiting)]
+        self._terminate(busy)
+        for worker in busy:
+            worker.kill("the job is over")
+        while not self._is_aborted:
+            exiting = [each for each in self.workers if each.is_exiting]
             if not exiting:
                 return
-            for incarnation in exiting:
-                incarnation.listen()
-                incarnation.let_exit()
+            for worker in exiting:
+                worker.listen()
+                worker.let_exit()
             exiting[0].wait(timing.SPAWN_POLL)
 
     def close(self, spare_subprocesses: bool = False) -> None:
         """With `spare_subprocesses`, those of workers that have ended by themselves are left running."""
         with Deferred():
-            incarnations = self._incarnations()
-            spared = [each for each in incarnations if spare_subprocesses and each.has_reported and each.error is None]
-            for worker in self.running():
-                self.give_up(worker)
-            for incarnation in incarnations:
-                incarnation.terminate()
+            spared = [each for each in self.workers if spare_subprocesses and each.has_reported and each.error is None]
             try:
-                with Allowed():
-                    _wait_for_exits(incarnations, timing.SPAWN_TERMINATE)
+                self._terminate(self.workers)
             finally:
-                for incarnation in incarnations:
-                    incarnation.close()
-                kill_marked([each.assignment.mark for each in incarnations if each not in spared])
+                for worker in self.workers:
+                    worker.close()
+                kill_marked([each.mark for each in self.workers if each not in spared])
                 self._notices.close()
                 self._reaper.close()
                 self._wake_reader.close()
                 self._wake_writer.close()
 
 
-def _wait_for_exits(incarnations: list[Incarnation], seconds: float) -> None:
-    deadline = monotonic() + seconds
-    for incarnation in incarnations:
-        incarnation.wait(deadline - monotonic())
-
-
-def _clean_up(incarnation: Incarnation) -> None:
-    kill_marked([incarnation.assignment.mark])
-    incarnation.close()
+def _clean_up(worker: Incarnation) -> None:
+    kill_marked([worker.mark])
+    worker.close()
 
 
 forks.in_child.append(hang_up_all)

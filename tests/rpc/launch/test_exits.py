@@ -163,3 +163,17 @@ def test_farcall_worker_waits(folder, monkeypatch):
         address = store.location.url.removeprefix("tcp://")
         standalone._run_worker(address, "a", ["saves_at_exit"], None, lambda _: signal.raise_signal(signal.SIGTERM))
     assert (folder / "saved").exists()
+
+
+def test_a_second_signal_ends_farcall_workers_wait(folder, monkeypatch):
+    (folder / "hangs_at_exit.py").write_text(
+        "import atexit, os, signal\n"
+        "atexit.register(signal.pause)\n"
+        "atexit.register(os.kill, os.getppid(), signal.SIGTERM)"
+    )
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(timing, "SPAWN_EXIT", PATIENCE)
+    with contextlib.closing(StandaloneStore("127.0.0.1", 0)) as store:
+        url = store.location.url
+        standalone._run_worker(url, "a", ["hangs_at_exit"], None, lambda _: signal.raise_signal(signal.SIGTERM))
+    assert not multiprocessing.active_children()

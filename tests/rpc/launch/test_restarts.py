@@ -11,6 +11,7 @@ import pytest
 from support import echo, eventually, has_exited, hold_the_gil, run_cell, suspend
 
 from farcall import rpc
+from farcall.rpc.supervision import incarnation
 
 starts = []
 
@@ -63,6 +64,18 @@ def test_a_worker_is_restarted_until_its_restarts_are_used_up(caplog):
         with pytest.raises(rpc.WorkerLostError, match="not be restarted"):
             process.rpc_sync(timeout=0).pid()
     assert not multiprocessing.active_children()
+
+
+def test_a_restart_that_gets_no_process_counts_as_a_death(monkeypatch, caplog):
+    def refuse(*_):
+        raise BlockingIOError
+
+    with rpc.start_workers(["a"], max_restarts=1):
+        monkeypatch.setattr(incarnation, "_start", refuse)
+        rpc.evict("a")
+        eventually(lambda: "is not started again" in caplog.text)
+    assert "it could not be started" in caplog.text
+    assert "All 1 restarts are used up" in caplog.text
 
 
 def act():
