@@ -17,14 +17,7 @@ from . import messages
 from .directory import Directory
 from .heartbeats import HeartbeatMonitor
 from .joining import Joining
-from .messages import (
-    ControlMessage,
-    DirectoryMessage,
-    MembershipMessage,
-    Notify,
-    TerminationMessage,
-    Withdraw,
-)
+from .messages import ControlMessage, DirectoryMessage, MembershipMessage, Notify, TerminationMessage, Withdraw
 from .records import Record
 from .termination import CLOSING, RELEASING, Termination
 
@@ -60,9 +53,8 @@ class PeerLost(NamedTuple):
 class NamesChanged(NamedTuple):
     """The directory has changed, or has granted a request."""
 
-    services: list[
-        messages.ServiceEntry
-    ]  # Those that were added, replaced or removed. The table says what became of each.
+    # Those that were added, replaced or removed. The table says what became of each.
+    services: list[messages.ServiceEntry]
 
 
 class Deliver(NamedTuple):
@@ -101,9 +93,8 @@ class Control:
         self._leaving = False
         self._join: Joining | None = None
         self._unwelcomed_by: set[int] = set()  # The busy members that this worker's join went on without.
-        self._held: dict[
-            int, list[ControlMessage]
-        ] = {}  # For joiners that have not greeted yet, and for the presumed dead.
+        # For joiners that have not greeted yet, and for the presumed dead.
+        self._held: dict[int, list[ControlMessage]] = {}
         self._seen: object = None  # What `needs_attention` saw last.
         self._loss_reports: dict[int, dict[int, str]] = {}  # By sender, those that are not believed yet.
 

@@ -18,7 +18,6 @@ class Launch:
     restarts_left: int = -1
     is_launcher: bool = False
     key: Key | None = None  # The launcher's, so that a new key file does not lock a restarted worker out.
-    lowest_rank: int = 0  # For rank="auto".
     startup_queue: StartupQueue | None = None
     on_evicted: Callable[[str], None] | None = None
     check: Callable[[], None] | None = None  # Raises once the job is known never to start.

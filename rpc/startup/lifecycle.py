@@ -90,7 +90,7 @@ def open_session(
     if not takes_any_rank:
         rank, size = placement.rank_and_size(options.init_method, rank, world_size)
     elif world_size in (None, -1):
-        rank = launch.lowest_rank
+        rank = 0
         size = 0
     else:
         raise ValueError('rank="auto" is for an elastic job. Leave out `world_size`, or give each worker its rank.')
@@ -230,4 +230,3 @@ class Session:
     def disown(self, reason: str) -> None:
         """In a forked child."""
         self.agent.disown(reason)
-        self._registry.disown()

@@ -58,7 +58,6 @@ class Registry:
         self._goes_with_rank_0 = False  # Whether the store ends when rank 0 does.
         self._is_standalone = False  # Whether it is a `StandaloneStore`.
         self._is_store_gone = False
-        self._opened: OpenStore | None = None
         self._rendezvous: Rendezvous | None = None
         self._closed = threading.Event()
         self._outcome: Admission | BaseException | None = None
@@ -93,19 +92,14 @@ class Registry:
         for request in iter(self._requests.get, None):
             if self._rendezvous is not None:
                 self._carry_out(request, self._rendezvous)
-        self._release_store()
-
-    def _release_store(self) -> None:
-        self._opened = None
-        self._rendezvous = None
+        self._rendezvous = None  # It has the only reference to the store.
 
     def _carry_out(self, request: StoreRequest, rendezvous: Rendezvous) -> None:
         """Without a store nobody can join, so a failure does no harm. A standalone store may have been restarted."""
         for _attempt in range(2):
             try:
                 if self._is_store_gone and self._is_standalone and store.is_standalone(self._location):
-                    self._opened = OpenStore(self._location, host=False)
-                    rendezvous.store = self._opened.store
+                    rendezvous.store = OpenStore(self._location, host=False).store
                     self._is_store_gone = False
                 if not self._is_store_gone:
                     request(rendezvous)
@@ -128,7 +122,7 @@ class Registry:
                 stale = "" if self._goes_with_rank_0 else f" If those workers are from an earlier run, {mend}."
                 raise RpcError(f"{error} {self._key.origin}{stale}") from None
             except dist.DistError as error:
-                self._release_store()
+                self._rendezvous = None
                 # After an earlier job, this may have been its store, which rank 0 is about to replace.
                 if self._location.path or not _past_jobs:
                     cause = str(error).splitlines()[0]
@@ -140,18 +134,19 @@ class Registry:
         pauses = timing.poll_pauses()
         while not self._hosts_store and not self._location.is_up():
             self._pause(next(pauses))
-        self._opened = OpenStore(self._location, self._hosts_store)
-        self._is_standalone = self._opened.is_standalone()
+        opened = OpenStore(self._location, self._hosts_store)
+        self._is_standalone = opened.is_standalone()
         # Whoever comes first begins an elastic job, so one host with the wrong key could lock all others out.
-        owner = None if self._record.world_size else self._opened.owner_with_other_key(self._key.secret)
+        owner = None if self._record.world_size else opened.owner_with_other_key(self._key.secret)
         if owner is not None:
             error = strangers.mismatch(self._record.title, self._record.trusts_network, [owner])
             raise RpcError(f"{error} {self._key.origin}")
         self._goes_with_rank_0 = not (store.outlives_rank_0(self._location) or self._is_standalone)
-        if self._goes_with_rank_0 and self._record.takes_any_rank:  # Rank 0 may have yet to register.
+        # Rank 0 may have yet to register: it serves the store, or is the program that launched workers are there for.
+        if self._record.takes_any_rank and (self._goes_with_rank_0 or self._record.launcher):
             self._record = dataclasses.replace(self._record, rank=1)
         self._rendezvous = Rendezvous(
-            self._opened.store,
+            opened.store,
             self._record,
             self._key.secret,
             lambda record: network.is_alive(record.contact, self._record.host, timing.MEMBER_PROBE),
@@ -162,7 +157,7 @@ class Registry:
             goes_with_rank_0=self._goes_with_rank_0,
         )
         pauses = timing.poll_pauses()
-        detector = mixed_jobs.MixedJobDetector(self._opened, self._record.rank, self._rendezvous.missing_ranks)
+        detector = mixed_jobs.MixedJobDetector(opened, self._record.rank, self._rendezvous.missing_ranks)
         for _ in self._rendezvous.steps():
             on_torch = detector.poll()
             if on_torch:
@@ -173,7 +168,7 @@ class Registry:
         admission = self._rendezvous.admission
         assert admission is not None
         if not self._record.world_size and admission.uid == 1:
-            self._warn_if_job_was_missed(self._opened)
+            self._warn_if_job_was_missed(opened)
         return admission
 
     def _warn_if_job_was_missed(self, opened: OpenStore) -> None:
@@ -252,7 +247,3 @@ class Registry:
         if self._thread.is_alive():
             with Allowed():
                 self._thread.join(timing.STORE_ANSWER)
-
-    def disown(self) -> None:
-        if self._opened is not None:
-            self._opened.disown()

@@ -38,6 +38,8 @@ _STANDALONE_KEY = "farcall/standalone"
 _CHECK_ONE_KEY = struct.pack("=BIBQ", 0, 0x3C85F7CE, 5, 1)
 _KEY_IS_THERE = b"\0"
 
+_open_stores: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # With the listener, if any.
+
 
 @dataclass(frozen=True)
 class Location:
@@ -186,7 +188,7 @@ def starts_with_all_others(location: Location) -> bool:
 
 def _host_store(address: str, port: int, listener: int | None) -> dist.Store:
     """If this process already serves a store on that port, torch shares it."""
-    return dist.TCPStore(
+    hosted = dist.TCPStore(
         address,
         port,
         is_master=True,
@@ -195,12 +197,13 @@ def _host_store(address: str, port: int, listener: int | None) -> dist.Store:
         multi_tenant=True,
         master_listen_fd=listener,
     )
+    _open_stores[hosted] = listener
+    return hosted
 
 
 class OpenStore:
     def __init__(self, location: Location, host: bool) -> None:
         self._location = location
-        self._listener: int | None = None
         self.store: Any  # A `dist.Store`, or what farcall uses of one.
         if location.path:
             self.store = FileStore(location.path)
@@ -209,6 +212,7 @@ class OpenStore:
         else:
             address = location.best_address()
             self.store = dist.TCPStore(address, location.port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
+        _open_stores.setdefault(self.store, None)
 
     def _serve(self, location: Location) -> dist.Store:
         in_use = RpcError(
@@ -217,8 +221,9 @@ class OpenStore:
         )
         address = location.best_address()
         bind_host = address if network.is_loopback(location.host) else ""
+        listener = None
         try:
-            self._listener = network.listen(bind_host, location.port).detach()
+            listener = network.listen(bind_host, location.port).detach()
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise RpcError(f"Rank 0 cannot listen at {location} ({error}). Check MASTER_ADDR.") from None
@@ -226,14 +231,14 @@ class OpenStore:
             if not network.listens_here(location.port):
                 raise in_use from None
         if not location.is_up():
-            if self._listener is not None:
-                os.close(self._listener)
+            if listener is not None:
+                os.close(listener)
             raise RpcError(
                 f"Rank 0 serves the store, but {location} does not lead to its host. "
                 "Check MASTER_ADDR, or start `farcall store` there first."
             )
         try:
-            return _host_store(address, location.port, self._listener)
+            return _host_store(address, location.port, listener)
         except dist.DistNetworkError:
             raise in_use from None
 
@@ -251,17 +256,6 @@ class OpenStore:
         line = signing.read(secret, "store", self.store.get(_STANDALONE_KEY)) if self.is_standalone() else None
         return None if line is None or line.is_authentic else Stranger.claimed_in(line.fields)
 
-    def disown(self) -> None:
-        """In a forked child: keep neither the port open, nor a destructor that would wait for the parent's thread."""
-        _disown(self.store, self._listener)
-
-
-def _disown(store: dist.Store, listener: int | None) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
-    if listener is not None:
-        with open(os.devnull) as placeholder:
-            os.dup2(placeholder.fileno(), listener, inheritable=False)
-
 
 class StandaloneStore:
     """A store that is no worker's, and so outlives them all. Port 0 takes a free one."""
@@ -277,23 +271,16 @@ class StandaloneStore:
                 f"A store cannot listen at {where} ({error.strerror}). Give an address of this host, and a free port."
             ) from None
         self.location = Location(host=host, port=listener.getsockname()[1])
-        self._listener = listener.detach()
-        self._store: dist.Store | None = _host_store(address, self.location.port, self._listener)
+        self._store = _host_store(address, self.location.port, listener.detach())
         self._store.set(_STANDALONE_KEY, "")
-        _standalone.add(self)
 
     def sign(self, secret: bytes, trusts_network: bool) -> None:
         """Show which key this store's workers should have. That only catches mistakes, since anyone can write here."""
-        assert self._store is not None
         owner = {"name": "farcall store", "hostname": socket.gethostname(), "trusts_network": trusts_network}
         self._store.set(_STANDALONE_KEY, signing.sign(secret, "store", owner | {"version": PROTOCOL_VERSION}).decode())
 
     def close(self) -> None:
-        self._store = None
-
-    def disown(self) -> None:
-        if self._store is not None:
-            _disown(self._store, self._listener)
+        del self._store
 
 
 def stand_in_for(port: int) -> None:
@@ -304,13 +291,21 @@ def stand_in_for(port: int) -> None:
     """
     with contextlib.suppress(OSError):
         listener = network.listen(_UNUSED_LOOPBACK, port).detach()
-        _disown(_host_store("127.0.0.1", port, listener), None)
+        _keep_for_ever(_host_store("127.0.0.1", port, listener))
 
 
-def _disown_standalone() -> None:
-    while _standalone:
-        _standalone.pop().disown()
+def _keep_for_ever(store: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
 
 
-_standalone: weakref.WeakSet[StandaloneStore] = weakref.WeakSet()
-forks.in_child.append(_disown_standalone)
+def _disown_all() -> None:
+    """In a forked child: keep neither a port open, nor a destructor that would wait for the parent's thread."""
+    for store, listener in _open_stores.items():
+        _keep_for_ever(store)
+        if listener is not None:
+            with open(os.devnull) as placeholder:
+                os.dup2(placeholder.fileno(), listener, inheritable=False)
+    _open_stores.clear()
+
+
+forks.in_child.append(_disown_all)

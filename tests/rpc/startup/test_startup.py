@@ -167,6 +167,25 @@ def test_waiting_is_logged_and_a_timeout_names_the_missing(url, caplog, monkeypa
         rpc.init_rpc("w1", rank=1, world_size=3, init_method=url, init_timeout=0.1)
 
 
+def close_a_store_beside_a_fork():
+    served = store.StandaloneStore("127.0.0.1", 0)
+    reader, writer = os.pipe()
+    fork = os.fork()
+    if fork == 0:
+        os.write(writer, b"!")
+        signal.pause()
+    try:
+        os.read(reader, 1)
+        served.close()
+        return served.location.is_up()
+    finally:
+        os.kill(fork, signal.SIGKILL)
+
+
+def test_a_forked_child_does_not_keep_a_stores_port(processes):
+    assert processes.start(close_a_store_beside_a_fork).result() is False
+
+
 def test_a_port_in_use(processes):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         [error] = processes.run(ring, (0, 2, f"tcp://127.0.0.1:{taken.getsockname()[1]}"))
