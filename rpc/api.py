@@ -16,7 +16,7 @@ from . import constants, timing
 from .calling import Worker, _thread_local_var, _wait_all, remote, rpc_async, rpc_sync
 from .constants import UNSET_RPC_TIMEOUT
 from .core import current
-from .core.agent import Agent
+from .core.agent import Agent, UpperLayers
 from .core.calls.request import current_request
 from .core.handles import Handles
 from .core.status import NOT_INITIALIZED
@@ -89,10 +89,10 @@ def _join(
                 raise RpcError("RPC is already initialized. Call rpc.shutdown() before init_rpc is called again.")
             _is_starting = True
         try:
-            session = lifecycle.open_session(name, kind, rank, world_size, options, launch, streaming.stream_method)
+            upper = UpperLayers(streaming.stream_method, inspection.answer_tool)
+            session = lifecycle.open_session(name, kind, rank, world_size, options, launch, upper)
             _replace_session(session)
             current.absence = NOT_INITIALIZED
-            session.agent.dispatcher.on_question = inspection.inspector().answer
             session.agent.extensions.get(hosting.ServiceHost)
             session.start()
             with Allowed():  # A Ctrl-C that is pending undoes the start, so that the program can try again.

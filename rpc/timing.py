@@ -14,8 +14,6 @@ QUIET_BEFORE_SLEEP = 4 * TICK
 
 # Calls that follow each other this closely come from a loop, and are held back and merged into one write.
 BURST_GAP = 50e-6
-# The pause before a reply that could not be sent is tried again.
-RESEND_REPLY = 0.01
 
 # A function that usually takes less than the first limit is over before another thread could be woken to poll in its
 # place. For one that takes up to a tick, waking a thread pays only while calls compete. They are taken to do so for the
@@ -30,15 +28,11 @@ IDLE_THREAD = 5.0
 
 # Queued calls have stalled when none finishes for this long, which is more than the scheduler and the GIL explain.
 STALL = 0.015
-# The limit is longer while the process uses the CPU, since its threads are then probably working and not blocked.
-BUSY_STALL = 1.0
-# With one worker thread, how long a function may wait for anything but a call before other threads serve the queue.
-# It is also how long the functions that fill a hard limit must be blocked on locks before another may exceed it.
-PINNED_STALL = 1.0
+# The limit is this where a wrong verdict costs more: while the process uses the CPU, before a hard limit on threads
+# is exceeded or its one thread is replaced, and before calls are refused because all of `max_threads` are stuck.
+LONG_STALL = 1.0
 # After the system has refused to start a thread, farcall waits this long before it asks again.
 RETRY_THREADS = 1.0
-# How long all of `max_threads` must be stuck before queued calls are refused.
-EXHAUSTED = 1.0
 
 # Between searches for a cycle through a busy @serial object. A queued copy begins with a tick, and doubles up to this.
 CYCLE_SEARCH = 0.25
@@ -86,9 +80,6 @@ MEETING_GRACE = 1.0
 KV_SECOND_COPY = 1.0
 # For a worker to take one batch of keys. Each failure doubles it, so that batches do not pile up before a stuck one.
 KV_BATCH = 10.0
-# Between attempts while the keys move to another worker, doubling up to the longest.
-FIRST_KV_PAUSE = 0.005
-LONGEST_KV_PAUSE = 0.5
 # A `pop` that has read its value has this long beyond its timeout to remove it.
 KV_REMOVAL = 5.0
 # A worker that leaves an elastic job waits this long for the keys to reach workers that stay.
@@ -114,7 +105,6 @@ BLOCKED_ON_START = 1.0
 
 # For the coordinator to say that this worker's table of names is current. If it is stuck, the table must do.
 CURRENT_NAMES = 1.0
-CURRENT_NAMES_AT_LEAST = 0.25  # A `lookup` waits this long for it even if its own timeout is shorter.
 # For a worker to keep a service's arguments, and for its own to end it. A stuck one is not waited for.
 SERVICE_HELPER = 5.0
 # Before a constructor that failed in a rebuild is tried again. It doubles, up to the longest pause of a restart.

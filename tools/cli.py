@@ -57,11 +57,18 @@ def _host_and_port(text: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("farcall")
+    except importlib.metadata.PackageNotFoundError:  # `make gpu` runs a copy that is not installed.
+        return "(not installed)"
+
+
 def _parser() -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter
     about = "Run a torch RPC program on farcall, look at a running job, check this host, or run a part of a job."
     parser = argparse.ArgumentParser("farcall", description=about, epilog=_EPILOG, formatter_class=layout)
-    parser.add_argument("--version", action="version", version=f"farcall {importlib.metadata.version('farcall')}")
+    parser.add_argument("--version", action="version", version=f"farcall {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     purpose = "run a program, and every Python below it, with farcall in place of torch.distributed.rpc"
     commands.add_parser("run", usage=_RUN, help=purpose, description=purpose).add_argument("program", metavar="SCRIPT")

@@ -52,6 +52,7 @@ MODULES = [
     "rpc.protocol.window",
     "rpc.runtime.call_stats",
     "rpc.runtime.executor",
+    "rpc.runtime.modes",
     "rpc.runtime.outcome",
     "rpc.runtime.pool_thread",
     "rpc.runtime.timer_thread",

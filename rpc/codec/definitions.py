@@ -108,7 +108,6 @@ class _DefinitionEncoder(Encoder):
         if number is not None and self.objects.setdefault(number, value) is not value:  # It is in two snapshots.
             return identity, (self.objects[number],)
         if self._guard is not None:
-            self._enter_user_code()  # Otherwise the guard's releases would not run.
             self._guard(self, value)
         return super().reducer_override(value)
 

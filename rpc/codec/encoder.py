@@ -155,9 +155,6 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._file.seek(-1, io.SEEK_CUR)
         self._file.write(opcodes)
 
-    def _enter_user_code(self) -> None:
-        self._runs_user_code = True
-
     def _collect(self, data: bytes) -> Encoded:
         parts: list[Any] = self._host_parts() if self._buffers else []
         if self._device_tensors is not None:
@@ -221,7 +218,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = library.reduce(value)
         if reduced is not NotImplemented:
             return reduced
-        self._enter_user_code()
+        self._runs_user_code = True
         if issubclass(kind, SPECIAL):
             return self._reduce_special(value)
         return NotImplemented

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,13 +63,20 @@ def _maps_to(name: str, admission: Admission) -> dict[str, DeviceMap]:
     return {sender: each for sender, each in maps.items() if each}
 
 
+class UpperLayers(NamedTuple):
+    """What the core calls in the layers that it cannot import."""
+
+    stream_method: StreamMethod
+    answer_tool: Callable[[Any, bytes], None]  # For a question from outside the job, such as `farcall status`.
+
+
 class Agent:
     def __init__(
         self,
         backend: Backend,
         admission: Admission,
         options: RpcBackendOptions,
-        stream_method: StreamMethod,
+        upper: UpperLayers,
         ask_if_ended: AskIfEnded,
         on_evicted: Callable[[str], None] | None = None,
         startup_queue: StartupQueue | None = None,
@@ -85,7 +92,7 @@ class Agent:
         self.shutdown_phases = ShutdownPhases()
         self._build_runtime()
         self._build_cluster(ask_if_ended, on_evicted)
-        self._build_call_path(stream_method, startup_queue)
+        self._build_call_path(upper, startup_queue)
 
     def _build_runtime(self) -> None:
         self.timer = TimerThread()
@@ -112,7 +119,7 @@ class Agent:
         self.restarts = PendingRestarts(admission, plane, self.membership, ask_if_ended)
         self.references = References(plane, self.membership, self.executor, self.timer, self._runtime)
 
-    def _build_call_path(self, stream_method: StreamMethod, startup_queue: StartupQueue | None) -> None:
+    def _build_call_path(self, upper: UpperLayers, startup_queue: StartupQueue | None) -> None:
         name = self.record.name
         status = self.status
         backend = self.backend
@@ -139,12 +146,16 @@ class Agent:
         )
         table = CallTable(self.options.window_bytes, references, plane, executor, timer)
         self.call_table = table
-        self.dispatcher = Dispatcher(status, plane, members, self.evictions, table, self.callee, executor, timer)
+        self.dispatcher = Dispatcher(
+            status, plane, members, self.evictions, table, self.callee, executor, timer, upper.answer_tool
+        )
         timeout = self.options.rpc_timeout
         self.caller = Caller(
             timeout, status, members, table, self.packer, references, transports, self.dispatcher, backend, timer
         )
-        self.handles = Handles(status, plane, members, references, self.caller, table.new_id, executor, stream_method)
+        self.handles = Handles(
+            status, plane, members, references, self.caller, table.new_id, executor, upper.stream_method
+        )
 
     # Some parts need one that is built after them. They are given these methods, which are all the cycles there are.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from farcall.backends.base import OBSERVER
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.call import Call
 from farcall.rpc.core.calls.request import Request
+from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.states import AWAITING, NEEDS_TICKET, QUEUED, RUNNING
 from farcall.rpc.runtime import waits
@@ -104,6 +106,11 @@ class Inspector:
 def inspector() -> Inspector:
     """The current agent's."""
     return current.agent().extensions.get(Inspector)
+
+
+def answer_tool(route: Any, head: bytes) -> None:
+    with contextlib.suppress(RpcError):  # This worker is not in its job yet, or has left it.
+        inspector().answer(route, head)
 
 
 def _id_of(request: Request | None) -> str | None:

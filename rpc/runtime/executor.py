@@ -365,7 +365,7 @@ class Executor:
         """Returns whether any thread that counted as available has taken too long."""
         has_overdue = False
         for thread in self.threads.copy():
-            patience = timing.STALL if thread.task is None else timing.OVERDUE_IN_TASK
+            patience = timing.OVERDUE_WAKING if thread.task is None else timing.OVERDUE_IN_TASK
             if thread in self._available and now - thread.since > patience:
                 self._available.discard(thread)
                 has_overdue = True
@@ -403,7 +403,7 @@ class Executor:
         assert self._strict is not None
         self._strict.set_aside_one_that_waits(stall.usage)
         stalled_for = now - max(stall.began, pinned.since)
-        if pinned not in self._counted and (pinned.has_own_call_open() or stalled_for >= timing.PINNED_STALL):
+        if pinned not in self._counted and (pinned.has_own_call_open() or stalled_for >= timing.LONG_STALL):
             self._only = None
 
     def _triage(self, stall: Stall, triage: Triage, free: int, now: float) -> None:

@@ -206,12 +206,13 @@ class UsingModes:
 
     def __init__(self, modes: Modes = DEFAULT) -> None:
         self._modes = modes
+        self.left = modes  # Afterwards, the modes that the block has left open.
 
     def __enter__(self) -> None:
         self._outer = current()
         self._guard = _C._InferenceMode(self._modes.inference)  # Its exit puts back all of the dispatcher's keys.
         self._guard.__enter__()
-        self._keys_guard = None
+        self._keys_guard: Any = None
         if self._modes is DEFAULT and self._outer is DEFAULT:
             return
         _apply(self._modes)
@@ -221,9 +222,10 @@ class UsingModes:
             self._keys_guard.__enter__()
 
     def __exit__(self, *_: object) -> None:
+        self.left = current()
         if self._keys_guard is not None:
             self._keys_guard.__exit__(None, None, None)
-        if self._outer is not DEFAULT or current() is not DEFAULT:
+        if self._outer is not DEFAULT or self.left is not DEFAULT:
             _apply(self._outer)
         self._guard.__exit__(None, None, None)
 
@@ -288,11 +290,12 @@ class OwnModes:
 
     def _step_in_modes(self, function: Callable[..., Any], args: Sequence[object]) -> Any:
         if self._modes is not DEFAULT or self._thread is None:
-            with UsingModes(self._modes):
-                try:
+            block = UsingModes(self._modes)
+            try:
+                with block:
                     return function(*args)
-                finally:
-                    self._modes = current()
+            finally:
+                self._modes = block.left
         try:
             return function(*args)
         finally:

@@ -25,15 +25,15 @@ class Stall:
         self.usage = Usage(running)
 
     def is_due(self, now: float, is_brief: bool) -> bool:
-        """A period lasts for `STALL`. While the process computes it lasts for `BUSY_STALL`, unless `is_brief`."""
+        """A period lasts for `STALL`. While the process computes it lasts for `LONG_STALL`, unless `is_brief`."""
         waited = now - self._period_began
         is_computing = not is_brief and time.process_time() - self._cpu_before > waited / 2
-        return waited >= (timing.BUSY_STALL if is_computing else timing.STALL)
+        return waited >= (timing.LONG_STALL if is_computing else timing.STALL)
 
     def gives_up_on(self, task: Task, has_hope: bool, now: float) -> bool:
         """One look proves nothing, since threads whose waits have just ended look like threads that are stuck."""
         since = self._hopeless_since.pop(id(task), now)
-        if not has_hope and now - since < timing.EXHAUSTED:
+        if not has_hope and now - since < timing.LONG_STALL:
             self._hopeless_since[id(task)] = since
             return False
         return not has_hope

@@ -141,7 +141,7 @@ class ThreadLimit:
         usage = Usage(holders)
         if len(holders) < self._size or wakeup.sleep(timing.STALL) or self.set_aside_one_that_waits(usage):
             return False
-        if not all(map(usage.waits_for_lock, holders)) or wakeup.sleep(timing.PINNED_STALL):
+        if not all(map(usage.waits_for_lock, holders)) or wakeup.sleep(timing.LONG_STALL):
             return False
         if not all(map(usage.waits_for_lock, holders)):
             return False

@@ -208,14 +208,10 @@ class Notifier(Waitable):
 
 def check_may_wait(what: Waitable | str) -> None:
     if not this_thread().may_wait():
-        raise cannot_wait_error(what if isinstance(what, str) else what.describe())
-
-
-def cannot_wait_error(what: str) -> RpcError:
-    return RpcError(
-        f"Cannot wait for {what} here: a __del__ method has interrupted farcall's own work. "
-        "Use rpc_async there, and do not wait for it."
-    )
+        raise RpcError(
+            f"Cannot wait for {what if isinstance(what, str) else what.describe()} here: a __del__ method has "
+            "interrupted farcall's own work. Use rpc_async there, and do not wait for it."
+        )
 
 
 def _sleep_until(condition: Callable[[], object], deadline: float, wakeup: Wakeup) -> bool:

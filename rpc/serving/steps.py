@@ -26,7 +26,7 @@ from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
-from farcall.rpc.runtime.waits import Waitable, cannot_wait_error, this_thread
+from farcall.rpc.runtime.waits import Waitable
 
 log = logging.getLogger("farcall")
 
@@ -60,11 +60,6 @@ def to_count(value: Any, complaint: str, least: float = -math.inf) -> int:
     if value < least:
         raise ValueError(complaint.format(value))
     return operator.index(value)
-
-
-def check_may_wait(what: str) -> None:
-    if not this_thread().may_wait():
-        raise cannot_wait_error(what)
 
 
 def done_future(result: T) -> Future[T]:
@@ -208,7 +203,7 @@ class ServingContext:
         try:
             return self._packer.encode(value, terms or self._me.request_terms)
         except Exception as error:
-            if hooks.is_interruption(error):
+            if is_interruption(error):
                 raise
             raise encoder.encoding_error(error, what, self._me.name) from error
 

@@ -16,8 +16,7 @@ from farcall.backends.base import Settings
 from farcall.backends.interrupts import Allowed, Deferred
 from farcall.backends.net import network
 from farcall.rpc import devices, keys, timing
-from farcall.rpc.core.agent import Agent
-from farcall.rpc.core.handles import StreamMethod
+from farcall.rpc.core.agent import Agent, UpperLayers
 from farcall.rpc.errors import RpcError, RRefLeakError
 from farcall.rpc.options import RpcBackendOptions, to_seconds
 from farcall.rpc.protocol.records import Record, pack_maps
@@ -82,7 +81,7 @@ def open_session(
     world_size: int | None,
     options: RpcBackendOptions,
     launch: Launch,
-    stream_method: StreamMethod,
+    upper: UpperLayers,
 ) -> Session:
     """Listen, and find the other workers. The session is not yet started."""
     progress = StartProgress(name, to_seconds(options.init_timeout, "init_timeout"), launch.check)
@@ -141,7 +140,7 @@ def open_session(
         admission = registry.join()
         _check_uncounted_gpus(admission)
         agent = Agent(
-            backend, admission, options, stream_method, registry.ask_if_ended, launch.on_evicted, launch.startup_queue
+            backend, admission, options, upper, registry.ask_if_ended, launch.on_evicted, launch.startup_queue
         )
         undo.pop_all()
     return Session(agent, registry, progress)

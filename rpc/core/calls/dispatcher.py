@@ -44,6 +44,7 @@ class Dispatcher:
         callee: Callee,
         executor: Executor,
         timer: TimerThread,
+        answer_tool: Callable[[Any, bytes], None],
     ) -> None:
         self._status = status
         self._control_plane = control_plane
@@ -54,7 +55,7 @@ class Dispatcher:
         self._callee = callee
         self._executor = executor
         self._timer = timer
-        self.on_question: Callable[[Any, bytes], None] | None = None  # From a tool outside the job.
+        self._answer_tool = answer_tool
         self._is_serving = False
         self._margin = Margin()
         # The deliveries, by sender, of frames that came before this worker began to serve or overtook their sender's
@@ -84,8 +85,7 @@ class Dispatcher:
     def _dispatch(self, peer: int, head: bytes, parts: Sequence[Part], route: Any) -> None:
         sender = self._membership.live.get(peer)
         if peer == OBSERVER:
-            if self.on_question is not None:
-                self._executor.submit(self._executor.urgent, partial(self.on_question, route), head)
+            self._executor.submit(self._executor.urgent, partial(self._answer_tool, route), head)
         elif head[0] == frames.DISMISSAL:
             self._control_plane.run(self._evictions.on_dismissal, peer, head[1:].decode())
         elif head[0] >= frames.CONTROL:

@@ -17,7 +17,8 @@ from farcall.rpc.core import current
 from farcall.rpc.errors import RpcTimeoutError
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import ServingContext, Steps, check_may_wait, run_here, run_in_background
+from farcall.rpc.runtime.waits import check_may_wait
+from farcall.rpc.serving.steps import ServingContext, Steps, run_here, run_in_background
 
 from .entries import KvEntry
 from .failover import ask_primary, primary_peer

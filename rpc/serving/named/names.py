@@ -13,8 +13,7 @@ from farcall.rpc.errors import ClosedError
 from farcall.rpc.protocol.directory import LOOK
 from farcall.rpc.protocol.messages import ServiceEntry, Version
 from farcall.rpc.protocol.termination import RELEASING
-from farcall.rpc.runtime.waits import Notifier
-from farcall.rpc.serving.steps import check_may_wait
+from farcall.rpc.runtime.waits import Notifier, check_may_wait
 
 
 class KnownService(NamedTuple):

@@ -15,10 +15,10 @@ from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.futures import Future
+from farcall.rpc.runtime.waits import check_may_wait
 from farcall.rpc.serving.owned_state import StateHandle, call, call_timeout, check_in_job, seconds_until
 from farcall.rpc.serving.steps import (
     Steps,
-    check_may_wait,
     deadline_after,
     outcome_of,
     run_here,

@@ -29,8 +29,7 @@ from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.outcome import Outcome
 from farcall.rpc.runtime.tasks import new_loop
 from farcall.rpc.runtime.threads import start_thread
-from farcall.rpc.runtime.waits import Notifier, ThreadState, state_lock, this_thread
-from farcall.rpc.serving.steps import check_may_wait
+from farcall.rpc.runtime.waits import Notifier, ThreadState, check_may_wait, state_lock, this_thread
 
 from . import serial_state
 

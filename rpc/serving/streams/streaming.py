@@ -15,7 +15,8 @@ from farcall.rpc.errors import ClosedError, RpcError
 from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.futures import Future
-from farcall.rpc.serving.steps import check_may_wait, to_count
+from farcall.rpc.runtime.waits import check_may_wait
+from farcall.rpc.serving.steps import to_count
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import DEFAULT_PREFETCH, RRef
 

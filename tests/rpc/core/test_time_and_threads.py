@@ -140,7 +140,7 @@ def count_around_a_call():
 @pytest.mark.farcall(num_worker_threads=1)
 def test_one_worker_thread_serves_as_a_lock(farcall_job):
     calls = [rpc.rpc_async(1, count_around_a_call) for _ in range(4)]
-    calls += [rpc.rpc_async(1, count_slowly, (seconds,)) for seconds in (1.2 * timing.PINNED_STALL, 0.05, 0.05)]
+    calls += [rpc.rpc_async(1, count_slowly, (seconds,)) for seconds in (1.2 * timing.LONG_STALL, 0.05, 0.05)]
     rpc.wait_all(calls)
     assert rpc.rpc_sync(1, count_runs) == 11
 

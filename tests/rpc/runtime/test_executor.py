@@ -80,7 +80,7 @@ def start(release):
 def no_stalls(monkeypatch):
     """Only the waits that the executor is told of free a place."""
     monkeypatch.setattr(timing, "STALL", timing.NEVER)
-    monkeypatch.setattr(timing, "PINNED_STALL", timing.NEVER)
+    monkeypatch.setattr(timing, "LONG_STALL", timing.NEVER)
 
 
 def wait_on(subject, event):
@@ -183,7 +183,7 @@ def test_one_worker_thread_is_one_thread_also_when_its_tasks_are_slow(start):
 def test_a_pinned_thread_that_stalls_on_its_own_call_is_helped_until_the_queue_is_empty(
     start, release, monkeypatch, is_seen
 ):
-    monkeypatch.setattr(timing, "PINNED_STALL", timing.NEVER)
+    monkeypatch.setattr(timing, "LONG_STALL", timing.NEVER)
     pool = start(1, is_strict=True)
     pinned = pool.run(threading.get_ident).wait()
 
@@ -203,7 +203,7 @@ def test_a_pinned_thread_that_stalls_on_its_own_call_is_helped_until_the_queue_i
 
 
 def test_a_pinned_thread_that_waits_for_something_other_than_a_call_is_helped_later(start, release, monkeypatch):
-    monkeypatch.setattr(timing, "PINNED_STALL", 0.05)
+    monkeypatch.setattr(timing, "LONG_STALL", 0.05)
     pool = start(1, is_strict=True)
     pool.run(lambda: wait_on(Value(), release))
     assert pool.run(int).wait() == 0
@@ -224,7 +224,7 @@ class ConcurrencyCounter:
 
 @pytest.mark.parametrize("limit", [1, 3])
 def test_a_strict_limit_holds_however_long_tasks_block(start, monkeypatch, limit):
-    monkeypatch.setattr(timing, "PINNED_STALL", timing.STALL)
+    monkeypatch.setattr(timing, "LONG_STALL", timing.STALL)
     pool, counter = start(limit, is_strict=True), ConcurrencyCounter()
     for each in [pool.run(lambda: counter.work(8 * timing.STALL)) for _ in range(limit + 2)]:
         each.wait()
@@ -283,7 +283,7 @@ def test_a_thread_that_the_system_refused_is_asked_for_again(start, monkeypatch)
 def test_who_is_refused_at_the_hard_limit_depends_on_what_the_threads_wait_for(
     start, release, monkeypatch, subject, refused
 ):
-    monkeypatch.setattr(timing, "EXHAUSTED", 0.01)
+    monkeypatch.setattr(timing, "LONG_STALL", 0.01)
     pool, seen = start(4, 4), queue.SimpleQueue()
     pool.refuse = lambda task: not seen.put(task.argument)
     for _ in range(4):
@@ -296,7 +296,7 @@ def test_who_is_refused_at_the_hard_limit_depends_on_what_the_threads_wait_for(
 
 
 def test_a_task_is_refused_only_when_it_has_been_without_hope_for_long():
-    stall, task, step = Stall(0, []), (print, None), timing.EXHAUSTED * 0.6
+    stall, task, step = Stall(0, []), (print, None), timing.LONG_STALL * 0.6
     hopes = [True, True, True, False, False, True, False, False, False]
     assert [stall.gives_up_on(task, hope, n * step) for n, hope in enumerate(hopes)] == [False] * 8 + [True]
 
