@@ -150,8 +150,8 @@ class Connector:
         self._advance(new, self._as_listener(new))
 
     def _as_listener(self, new: _NewSocket) -> Iterator[int]:
-        state = Listening(self._settings.secret)
         greeting = yield from new.receive()
+        state = Listening(self._settings.secret)
         try:
             response = state.respond(greeting)
         except ProtocolError:

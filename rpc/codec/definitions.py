@@ -7,7 +7,6 @@ sender's `pack` answers with the definition and those of its globals that the re
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import sys
 import threading
@@ -191,19 +190,12 @@ def pack(wanted: Wanted, terms: Terms) -> PackedDefinition:
 
 def _check_unchanged(sent: list[object], definition: versions.Definition) -> None:
     """Functions and classes have no snapshots, so a sweep over what they hold would run with its last values."""
-    watch = definition.watched()
-    changed: list[Any] = [*watch.changed_functions(), *filter(_may_hold_settings, watch.changed_classes())]
-    for each in changed:
+    for each in definition.watched().with_changed_settings():
         if each in sent:
             raise SerializationError(
                 f"An attribute or a default of {each.__qualname__} changed after the call of {definition.title} was "
                 "made. Pass what differs between calls as an argument or in a global dict, or wait for the call."
             )
-
-
-def _may_hold_settings(cls: type) -> bool:
-    """A class with a constructor of its own may count or list its instances, and so change with every argument."""
-    return "__init__" not in vars(cls) or dataclasses.is_dataclass(cls)
 
 
 def _encode(encoder: _DefinitionEncoder, definition: versions.Definition, terms: Terms) -> Encoded:

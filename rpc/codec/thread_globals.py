@@ -16,7 +16,7 @@ from .shared_globals import Bindings, of_call, run_with, weakly
 
 
 def _run_thread(bindings: Bindings | None, thread: threading.Thread, run: Callable[[], object]) -> None:
-    del thread.run  # It refers to the thread, which would otherwise be left to the garbage collector.
+    vars(thread).pop("run", None)  # It refers to the thread, which would otherwise be left to the garbage collector.
     run_with(bindings, run)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import sys
 import threading
@@ -132,6 +133,16 @@ class Methods(tuple[Any, ...]):
     """The classes and functions that an object on another worker may use once it is built."""
 
 
+def _digest_of_settings(definition: Any) -> bytes:
+    """What a program sets on a function or a class: its defaults, and the public attributes that are plain values."""
+    if isinstance(definition, type) and "__init__" in vars(definition) and not dataclasses.is_dataclass(definition):
+        return b""  # It may count or list its instances, and so change with every argument.
+    public = {name: value for name, value in vars(definition).copy().items() if not name.startswith("_")}
+    values = {name: value for name, value in public.items() if not hasattr(type(value), "__get__")}
+    defaults = [getattr(definition, name, None) for name in ("__defaults__", "__kwdefaults__")]
+    return Contents((values, defaults)).digest
+
+
 class DefinitionWatch:
     """The state of all that one function or class uses, directly or through others."""
 
@@ -144,7 +155,7 @@ class DefinitionWatch:
         self._definition = definition
         self._own_digest: bytes | None = None
         self._versions: dict[type, local_classes.Version] = {}
-        self._digests: dict[FunctionType, bytes] = {}
+        self._settings: dict[Any, bytes] = {}  # A digest for each function and class.
         self._skipped: set[str] = set()  # The names that were not followed, since all receivers had their own.
         scope = vars(sys.modules[lookup.MAIN])
         if scope.get(name) is definition:
@@ -172,7 +183,7 @@ class DefinitionWatch:
             return self._add_class(definition)
         if type(definition) is not FunctionType or definition.__globals__ is not scope:
             return []
-        self._digests[definition] = Contents(definition).digest
+        self._settings[definition] = _digest_of_settings(definition)
         if type(self._definition) is Methods and definition.__name__ == "__init__":
             return []  # A constructor often reads large data, which each call of a method would have to hash.
         self.assigned.update(lookup.globals_in(definition.__code__, lookup.ASSIGN_A_GLOBAL))
@@ -191,15 +202,16 @@ class DefinitionWatch:
 
     def _add_class(self, cls: type) -> list[Any]:
         self._versions[cls] = local_classes.version_of(cls)
+        self._settings[cls] = _digest_of_settings(cls)
         # They are read one by one, since some of the attributes that Python gives a class cannot be pickled.
         held = (type(cls), *cls.__bases__, *vars(cls).copy().values())
         return [each for value in held for each in Contents(value).definitions]
 
-    def changed_functions(self) -> list[FunctionType]:
-        return [function for function, digest in self._digests.items() if Contents(function).digest != digest]
+    def with_changed_settings(self) -> list[Any]:
+        return [each for each, digest in self._settings.items() if _digest_of_settings(each) != digest]
 
-    def changed_classes(self) -> list[type]:
-        return [cls for cls, known in self._versions.items() if local_classes.version_of(cls) != known]
+    def are_classes_current(self) -> bool:
+        return all(local_classes.version_of(cls) == known for cls, known in self._versions.items())
 
     def is_current(self) -> bool:
         if not self._skipped.issubset(receivers.all_have or ()):
@@ -208,4 +220,6 @@ class DefinitionWatch:
             return False
         if any(main_globals.look_at(name).state.stamp != state.stamp for name, state in self.states.items()):
             return False
-        return not self.changed_classes()
+        if type(self._definition) is Methods and self.with_changed_settings():  # No global stands for those.
+            return False
+        return self.are_classes_current()

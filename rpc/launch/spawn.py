@@ -102,7 +102,10 @@ def spawn(
         supervisor = Supervisor(assignments, task, max_restarts, is_wanted_back)
         try:
             with Allowed():
-                failure = _supervise(supervisor, carry_on=on_failure == "continue")
+                try:
+                    failure = _supervise(supervisor, carry_on=on_failure == "continue")
+                except Exception as error:  # Only Ctrl-C skips the wait for exit handlers.
+                    failure = error
                 supervisor.wind_down()
         finally:
             supervisor.close(spare_subprocesses=True)

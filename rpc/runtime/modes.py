@@ -21,8 +21,8 @@ class _Switch(NamedTuple):
     """A mode that is one value."""
 
     get: Callable[[], Any]
-    set: Callable[[Any], object]
-    default: object
+    set: Callable[[Any], Any]
+    default: Any
 
 
 def _forbid_saved_tensors_hooks(message: str | None) -> None:
@@ -84,11 +84,11 @@ class Modes(NamedTuple):
     autocast: tuple[tuple[bool, torch.dtype], ...]  # For each of `_DEVICES`.
     autocast_depth: int  # The cache of cast weights is emptied when this returns to 0.
     autocast_cache: bool
-    function_modes: tuple[object, ...]  # Such as that of `with torch.device(...)`.
-    dispatch_modes: tuple[object, ...]  # Such as that of a `FlopCounterMode`.
-    default_device: object
+    function_modes: tuple[Any, ...]  # Such as that of `with torch.device(...)`.
+    dispatch_modes: tuple[Any, ...]  # Such as that of a `FlopCounterMode`.
+    default_device: Any
     saved_tensors_hooks: tuple[Any, ...]  # Outermost first.
-    switches: tuple[object, ...]  # For each of `_SWITCHES`.
+    switches: tuple[Any, ...]  # For each of `_SWITCHES`.
     excluded_keys: int
 
 

@@ -73,17 +73,20 @@ class Incarnation:
         self.error: BaseException | None = None
         self.death = ""  # How it ended, if it did so without a report. `error` is then a `WorkerLostError`.
         self._is_cleaning_up = False
-        self._is_closed = False
         self._next_reminder = timing.NEVER
-        context = multiprocessing.get_context("spawn")
-        self.channel, self._theirs = context.Pipe()
-        self._process = context.Process(target=child.main, args=(self._theirs, assignment, self.mark), name=self.name)
-        vars(self._process)["_farcall_task"] = history.task  # `start` pickles the process, and so this too.
+        # These are made only at the start, or a fork in the pause before a restart would keep the child's end open.
+        self.channel: Any = None
+        self._process: Any = None
 
     def start(self) -> None:
         self.began = monotonic()
-        with self._theirs:
-            _start(self._process, cores.threads_each(self.assignment.world_size or 1))
+        context = multiprocessing.get_context("spawn")
+        self.channel, theirs = context.Pipe()
+        with theirs:
+            process = context.Process(target=child.main, args=(theirs, self.assignment, self.mark), name=self.name)
+            vars(process)["_farcall_task"] = self.history.task  # `start` pickles the process, and so this too.
+            _start(process, cores.threads_each(self.assignment.world_size or 1))
+        self._process = process
 
     @property
     def is_over(self) -> bool:
@@ -95,7 +98,7 @@ class Incarnation:
         return (self.has_reported or self._is_cleaning_up) and not self.death and self._is_alive()
 
     def _is_alive(self) -> bool:
-        return not self._is_closed and self._process.is_alive()
+        return self._process is not None and self._process.is_alive()
 
     def allow_shutdown(self) -> None:
         if not self.may_shut_down:
@@ -124,7 +127,7 @@ class Incarnation:
             self.channel.send_bytes(data)
 
     def listen(self) -> None:
-        if self.is_over or self.began == timing.NEVER:
+        if self.is_over or self._process is None:
             return
         has_exited = not self._is_alive()  # Its children may keep the pipe open.
         try:
@@ -177,7 +180,7 @@ class Incarnation:
         return WorkerLostError(f"Worker {self.assignment.title} died ({why}).{used_up} {advice}", worker=info)
 
     def terminate(self) -> None:
-        if self._is_alive() and self._process.pid:
+        if self._is_alive():
             self._process.terminate()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process.pid, signal.SIGCONT)
@@ -192,8 +195,10 @@ class Incarnation:
         if self._is_alive():
             self._process.kill()
             self._process.join()
-        self._is_closed = True
-        self._theirs.close()
-        self.channel.close()
-        with contextlib.suppress(ValueError):  # Another thread has reaped it, and has yet to record that.
-            self._process.close()
+        if self.channel is not None:
+            self.channel.close()
+        process = self._process
+        self._process = None
+        if process is not None:
+            with contextlib.suppress(ValueError):  # Another thread has reaped it, and has yet to record that.
+                process.close()

@@ -108,7 +108,7 @@ class Supervisor:
         return failed
 
     def listen(self, longest: float) -> None:
-        channels = [each.channel for each in self.workers if not each.is_over]
+        channels = [each.channel for each in self.workers if each.channel is not None and not each.is_over]
         if self._wake_reader in wait([self._wake_reader, *channels], max(longest, 0)):
             self._wake_reader.recv(4096)
         self._kill_the_lost()

@@ -213,7 +213,7 @@ class Primary:
                 receipt = None
                 if isinstance(error, TimeoutError):
                     timeout *= 2
-            self._on_receipt(follower, transfer.version, receipt)
+            self._on_receipt(follower, transfer, changes, receipt)
             if receipt is not Receipt.TAKEN and not follower.peer.gone:
                 yield from pause(WHAT, next(pauses))
 
@@ -245,14 +245,19 @@ class Primary:
                 return receipt
 
     @hooks.locked
-    def _on_receipt(self, follower: _Follower, version: Version, receipt: Receipt | None) -> None:
+    def _on_receipt(
+        self, follower: _Follower, transfer: TableTransfer, sent: list[KeyChange], receipt: Receipt | None
+    ) -> None:
         if receipt is Receipt.TAKEN:
-            follower.version = version
+            follower.version = transfer.version
             follower.silent_since = monotonic()
             self._confirm()
             return
-        follower.changed = None
         if receipt is Receipt.LEAVING:
             self._departing.add(follower.peer.uid)
             self.followers.pop(follower.peer.uid, None)
+        elif transfer.is_whole:
+            follower.changed = None
+        elif follower.changed is not None:
+            follower.changed.update(key for key, _ in sent)
         self.review()

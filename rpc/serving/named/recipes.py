@@ -88,7 +88,7 @@ def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindi
 
 @hooks.bookkeeping
 def _are_current(numbers: list[int]) -> bool:
-    return not any(versions.definitions.at(version).watched().changed_classes() for version in numbers)
+    return all(versions.definitions.at(version).watched().are_classes_current() for version in numbers)
 
 
 def _open(name: str, recipe: Recipe, sender: Sender, bindings: Bindings) -> Callable[[], object]:

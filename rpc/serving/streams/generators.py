@@ -10,7 +10,7 @@ import asyncio
 import contextvars
 import threading
 import types
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -160,7 +160,7 @@ class _PlainProducer(_Producer):
     def __init__(self, iterable: Iterable[Any], call: _StreamCall) -> None:
         super().__init__(call)
         with EndingForkedChild():
-            self._iterator = iter(iterable)
+            self._iterator: Iterator[Any] = self._context.run(iter, iterable)
         self._is_queued = False
         self._next_ticket: Future[LockTicket | None] | None = None  # Set if a thread stays for the next step.
 

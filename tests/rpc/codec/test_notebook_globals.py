@@ -540,9 +540,31 @@ def test_overlapping_calls_each_pass_their_own_globals_on(farcall_job):
     assert sweep(scope["ask"], "rate = number") == [0, 1, 2]
 
 
-def test_a_class_that_counts_its_instances_may_change_after_the_call(farcall_job):
-    scope = run("class Item:\n  count = 0\n  def __init__(self): Item.count += 1\ndef name(): return Item.__name__")
-    assert late_call(scope["name"], "Item()") == "Item"
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [
+        ("class Item:\n  count = 0\n  def __init__(self): Item.count += 1", "Item()"),
+        ("@dataclass\nclass Item: number: int = field(default_factory=itertools.count().__next__)", "Item()"),
+        ("class Item(enum.IntFlag): A = 1; B = 2", "Item(3)"),
+    ],
+)
+def test_a_class_that_keeps_track_of_its_instances_may_change_after_the_call(farcall_job, source, change):
+    run("import enum, itertools\nfrom dataclasses import dataclass, field")
+    scope = run(f"{source}\ndef name(): return Item.__name__")
+    assert late_call(scope["name"], change) == "Item"
+
+
+def test_a_method_works_after_the_notebook_has_used_a_helper_of_its_constructor(farcall_job):
+    scope = run("""
+        def table(size, cache={}): return cache.setdefault(size, size)
+        class Actor:
+            def __init__(self): self.size = table(1)
+            def read(self): return self.size
+    """)
+    actor = rpc.remote(1, scope["Actor"])
+    actor.rpc_sync().read()
+    scope["table"](5)
+    assert rpc.remote(1, scope["Actor"]).rpc_sync().read() == actor.rpc_sync().read() == 1
 
 
 def test_a_deleted_global_is_gone_except_for_earlier_calls(farcall_job):

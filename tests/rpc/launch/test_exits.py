@@ -177,3 +177,28 @@ def test_a_second_signal_ends_farcall_workers_wait(folder, monkeypatch):
         url = store.location.url
         standalone._run_worker(url, "a", ["hangs_at_exit"], None, lambda _: signal.raise_signal(signal.SIGTERM))
     assert not multiprocessing.active_children()
+
+
+def save_after_alarming_the_parent(folder):
+    os.kill(os.getppid(), signal.SIGUSR2)
+    save(folder)
+
+
+def fail_or_wait(rank, folder):
+    if rank == 1:
+        threading.Event().wait()
+    atexit.register(save_after_alarming_the_parent, folder)
+    raise ValueError("the rank's own")
+
+
+def test_an_error_in_the_parent_does_not_cut_an_exit_handler_short(folder):
+    def alarm(*_):
+        raise TimeoutError("the parent's")
+
+    former = signal.signal(signal.SIGUSR2, alarm)
+    try:
+        with pytest.raises(TimeoutError, match="the parent's"):
+            rpc.spawn(fail_or_wait, 2, args=(folder,), on_failure="continue")
+    finally:
+        signal.signal(signal.SIGUSR2, former)
+    assert (folder / "saved").exists()
