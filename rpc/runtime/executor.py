@@ -226,7 +226,6 @@ class Executor:
                         break
                 except BaseException:  # A thread that ended here would leave the worker deaf.
                     log.exception("farcall's executor failed; please report this.")
-        self.threads.discard(me)
 
     def _run_next_task(self, me: PoolThread, thread_modes: modes.ThreadModes) -> bool:
         """Returns False if there is none that this thread may run."""

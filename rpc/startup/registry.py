@@ -40,6 +40,13 @@ class _AbandonedError(Exception):
     """Ends the rendezvous once the registry has been closed."""
 
 
+def _clear_frames(error: BaseException | None) -> None:
+    """Their variables would keep the store, and so its port, open until some later garbage collection."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
 def _ranks_text(ranks: list[int]) -> str:
     noun = "ranks" if len(ranks) > 1 else "rank"
     more = f" and {len(ranks) - 32} more" if len(ranks) > 32 else ""
@@ -86,7 +93,7 @@ class Registry:
         try:
             self._outcome = self._enter()
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # They would keep the store, and so its port, open.
+            _clear_frames(error)
             self._outcome = error
         self._changed.notify()
         for request in iter(self._requests.get, None):

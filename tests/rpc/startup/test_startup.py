@@ -1,5 +1,6 @@
 import contextlib
 import logging
+import gc
 import os
 import signal
 import socket
@@ -137,8 +138,10 @@ def test_workers_with_one_secret_must_agree_on_trusting_the_network(job, url):
 
 
 def try_two_keys(rank, url):
+    gc.disable()  # A store that only the collector closes could go in the middle of the second start.
     with pytest.raises(rpc.RpcError, match="keys differ"):
         ring(rank, 2, url, None, {"secret": f"key of {rank}"})
+    assert not [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
     return ring(rank, 2, url, None, {"secret": "common"})
 
 
