@@ -299,7 +299,7 @@ def test_an_interrupted_fetch_that_arrives_after_its_value_is_gone_does_not_wait
             ref.to_here()
         del ref
         assert eventually(lambda: rpc.rpc_sync(1, has_answered_a_fetch))
-        assert rpc.rpc_sync(1, owned_count) == 0
+        assert eventually(lambda: rpc.rpc_sync(1, owned_count) == 0)  # The reference goes a tick after the reply.
 
 
 def live_contexts():
