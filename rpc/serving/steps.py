@@ -26,7 +26,7 @@ from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
-from farcall.rpc.runtime.waits import Waitable
+from farcall.rpc.runtime.waits import Waitable, this_thread
 
 log = logging.getLogger("farcall")
 
@@ -218,7 +218,7 @@ class ServingContext:
 
 
 class Backlog:
-    """Runs one object's actions in order and one at a time, on pool threads. Adding one is safe anywhere.
+    """Runs one object's actions in order and one at a time, usually on pool threads. Adding one is safe anywhere.
 
     Thousands of waits can end at once. If each had a task that took the object's lock, the pool would see blocked
     threads and start more, which would only slow the one that holds the lock.
@@ -232,6 +232,16 @@ class Backlog:
     def add(self, action: Callable[[], object]) -> None:
         self._actions.append(action)
         self._serving.soon(self._work)
+
+    @hooks.on_default_streams
+    def add_and_work(self, action: Callable[[], object]) -> None:
+        """Like `add`, but saves waking a pool thread if this one may do the work. The actions must never wait."""
+        if not this_thread().may_wait():
+            self.add(action)
+            return
+        with hooks.Deferred():
+            self._actions.append(action)
+            self._work()
 
     def callback(self, function: Callable[..., object], *args: object) -> Callable[[], None]:
         """A callback that adds this call."""

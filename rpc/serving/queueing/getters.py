@@ -63,7 +63,7 @@ class Getter(Waiter[Any]):
 class PendingGets:
     """All its state is changed by actions of its backlog, which run one at a time, so it needs no lock.
 
-    That keeps the calls to the owner off the program's threads, and lets a destructor cancel a get.
+    That also lets a destructor cancel a get.
     """
 
     def __init__(self, ref: RRef[Any]) -> None:
@@ -81,7 +81,7 @@ class PendingGets:
         self._empty_at = 0.0  # When the latest take began that found nothing.
 
     def add(self, getter: Getter) -> None:
-        self._backlog.add(partial(self._change, self._enter, getter))
+        self._backlog.add_and_work(partial(self._change, self._enter, getter))
 
     def remove(self, getter: Getter) -> None:
         self._backlog.add(partial(self._change, self._forget, getter))
