@@ -135,7 +135,8 @@ class Methods(tuple[Any, ...]):
 
 def _digest_of_settings(definition: Any) -> bytes:
     """What a program sets on a function or a class: its defaults, and the public attributes that are plain values."""
-    if isinstance(definition, type) and "__init__" in vars(definition) and not dataclasses.is_dataclass(definition):
+    constructor = "__post_init__" if dataclasses.is_dataclass(definition) else "__init__"
+    if constructor in vars(definition):
         return b""  # It may count or list its instances, and so change with every argument.
     public = {name: value for name, value in vars(definition).copy().items() if not name.startswith("_")}
     values = {name: value for name, value in public.items() if not hasattr(type(value), "__get__")}

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from farcall.backends import interrupts
 from farcall.backends.wakeup import Wakeup
 from farcall.rpc.protocol.frames import MAX_DEPTH
 
@@ -51,7 +50,7 @@ class PoolThread(ThreadState):
             return 0.0
 
     def may_wait(self) -> bool:
-        return self.task is not None and not interrupts.of_this_thread().is_critical
+        return self.task is not None and super().may_wait()
 
     def is_in_task(self) -> bool:
         return self.task is not None

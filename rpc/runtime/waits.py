@@ -83,7 +83,7 @@ class ThreadState:
         self.ident = 0
         self.depth = 0  # Of the calls that it makes outside a handler.
         self.runs_event_loop = False
-        self.serves_others = False  # It polls or keeps time, so a wait there could be a wait for itself.
+        self.serves_others = False  # It keeps time or runs a backlog, so a wait there could be a wait for itself.
         self.making: Waitable | None = None  # The call that it is in the middle of.
         self.waiting_on: Waitable | None = None
         self.pending: dict[Waitable, float] = {}  # The unfinished calls and callbacks that it began, and when.

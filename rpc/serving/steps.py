@@ -236,12 +236,17 @@ class Backlog:
     @hooks.on_default_streams
     def add_and_work(self, action: Callable[[], object]) -> None:
         """Like `add`, but saves waking a pool thread if this one may do the work. The actions must never wait."""
-        if not this_thread().may_wait():
+        thread = this_thread()
+        if not thread.may_wait():
             self.add(action)
             return
         with hooks.Deferred():
             self._actions.append(action)
-            self._work()
+            thread.serves_others = True
+            try:
+                self._work()
+            finally:
+                thread.serves_others = False
 
     def callback(self, function: Callable[..., object], *args: object) -> Callable[[], None]:
         """A callback that adds this call."""

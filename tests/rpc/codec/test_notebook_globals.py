@@ -545,6 +545,7 @@ def test_overlapping_calls_each_pass_their_own_globals_on(farcall_job):
     [
         ("class Item:\n  count = 0\n  def __init__(self): Item.count += 1", "Item()"),
         ("@dataclass\nclass Item: number: int = field(default_factory=itertools.count().__next__)", "Item()"),
+        ("@dataclass\nclass Item:\n  count = 0\n  def __post_init__(self): Item.count += 1", "Item()"),
         ("class Item(enum.IntFlag): A = 1; B = 2", "Item(3)"),
     ],
 )

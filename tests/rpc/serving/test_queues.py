@@ -383,3 +383,25 @@ def test_a_worker_that_leaves_ends_its_own_waits_and_keeps_its_items(farcall_job
     for ended in (waiting.wait, own.get, theirs.get, lambda: own.put(1)):
         with pytest.raises(rpc.ClosedError):
             ended()
+
+
+def test_a_destructor_that_gets_in_the_middle_of_a_get_raises(farcall_job, monkeypatch):
+    items = rpc.Queue()
+    items.put(1)
+    errors = []
+    enter = PendingGets._enter
+
+    class Garbage:
+        def __del__(self):
+            try:
+                items.get()
+            except rpc.RpcError as error:
+                errors.append(str(error))
+
+    def enter_with_garbage(gets, getter):
+        Garbage()
+        enter(gets, getter)
+
+    monkeypatch.setattr(PendingGets, "_enter", enter_with_garbage)
+    assert items.get() == 1
+    assert ["a __del__ method has interrupted" in each for each in errors] == [True]
