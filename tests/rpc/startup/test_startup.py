@@ -1,6 +1,6 @@
 import contextlib
-import logging
 import gc
+import logging
 import os
 import signal
 import socket
