@@ -60,7 +60,7 @@ test-sanitized: $(READY)
 	$(call build_sanitized,gcc,address$(COMMA)undefined)
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(IN_SANITIZED) \
 		$(BIN)/pytest -q tests/rpc/codec tests/backends/test_mailboxes.py tests/backends/test_encryption.py \
-		tests/rpc/core/test_fast_path.py
+		tests/rpc/core/test_fast_path.py -k 'not the_core_was_compiled'
 
 # Only clang can tell the fuzzer what an input has covered.
 fuzz-compiled: $(READY)

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import socket
+from unittest import mock
 
 import pytest
 from fuzz_parsers import READERS, Wire, check_encryption, encrypted, read_all, records_of
@@ -108,7 +109,7 @@ def test_a_record_waits_while_there_is_no_memory_for_it(pair, monkeypatch):
     target = memoryview(bytearray(4))
     sender.send(b"data")
     with monkeypatch.context() as patch, pytest.raises(BlockingIOError):
-        patch.setattr(encryption.np, "empty", lambda *_: bytes(1 << 62))
+        patch.setattr(encryption.np, "empty", mock.Mock(side_effect=MemoryError))
         receiver.recvmsg_into([target])
     receiver.recvmsg_into([target])
     assert target == b"data"

@@ -42,8 +42,8 @@ _MOST_LISTED = 32
 class Service(Generic[T]):
     """A handle to a named object. It stays valid when the object is rebuilt, and can be sent to other workers."""
 
-    def __init__(self, known: KnownService) -> None:
-        self._known = known
+    def __init__(self, sighting: KnownService) -> None:
+        self._known = sighting
         self._calls = hooks.state(ServiceCalls)
 
     @property

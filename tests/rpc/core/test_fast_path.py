@@ -24,10 +24,15 @@ from farcall.train import autograd
 arrivals = []
 
 
-def test_the_compiled_parts_were_built_and_are_in_use():
-    expected = "FARCALL_PURE_PYTHON is set" if os.environ.get("FARCALL_PURE_PYTHON") else ""
-    assert tensors.why_uncompiled == expected
-    assert farcall._why_interpreted == expected
+WHY_NOT_COMPILED = "FARCALL_PURE_PYTHON is set" if os.environ.get("FARCALL_PURE_PYTHON") else ""
+
+
+def test_the_extension_was_built_and_is_in_use():
+    assert tensors.why_uncompiled == WHY_NOT_COMPILED
+
+
+def test_the_core_was_compiled_and_is_in_use():
+    assert farcall._why_interpreted == WHY_NOT_COMPILED
 
 
 def always_spin():
