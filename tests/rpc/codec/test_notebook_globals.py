@@ -544,13 +544,13 @@ def test_overlapping_calls_each_pass_their_own_globals_on(farcall_job):
     ("source", "change"),
     [
         ("class Item:\n  count = 0\n  def __init__(self): Item.count += 1", "Item()"),
-        ("@dataclass\nclass Item: number: int = field(default_factory=itertools.count().__next__)", "Item()"),
+        ("@dataclass\nclass Item: number: int = field(default_factory=iter(range(9)).__next__)", "Item()"),
         ("@dataclass\nclass Item:\n  count = 0\n  def __post_init__(self): Item.count += 1", "Item()"),
         ("class Item(enum.IntFlag): A = 1; B = 2", "Item(3)"),
     ],
 )
 def test_a_class_that_keeps_track_of_its_instances_may_change_after_the_call(farcall_job, source, change):
-    run("import enum, itertools\nfrom dataclasses import dataclass, field")
+    run("import enum\nfrom dataclasses import dataclass, field")
     scope = run(f"{source}\ndef name(): return Item.__name__")
     assert late_call(scope["name"], change) == "Item"
 
