@@ -26,6 +26,10 @@ _PLAIN_DTYPES = (
 )  # fmt: skip
 _PLAIN_ARRAY_CODES = "fdlB?ihbHILeFD"
 
+# The first time that torch makes a tensor from a list, it imports modules under a C++ lock. If two calls did that at
+# once, one would hold the GIL and wait for that lock, and the worker would freeze.
+torch.tensor([0.0], device="cpu")
+
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one stretch of memory, in any order of dimensions."""

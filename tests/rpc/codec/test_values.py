@@ -4,6 +4,8 @@ import collections
 import contextvars
 import gc
 import pickle
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -266,3 +268,21 @@ def test_making_a_call_sets_no_context_variable(farcall_job):
     """In a destructor, that can crash Python 3.11."""
     context = contextvars.Context()
     assert context.run(rpc.rpc_sync, 1, echo, (Untouched(),)) == 0 == len(context)
+
+
+FIRST_TENSORS = """
+import builtins, torch
+from farcall import rpc
+
+imported = []
+real_import = builtins.__import__
+builtins.__import__ = lambda name, *rest: imported.append(name) or real_import(name, *rest)
+torch.tensor([1.0])
+torch.sparse_coo_tensor([[0]], [1.0], (1,), check_invariants=False)
+print(imported)
+"""
+
+
+def test_the_first_tensor_from_a_list_imports_nothing():
+    """torch would do that under a C++ lock, and so deadlock with a second thread that has the GIL."""
+    assert subprocess.check_output([sys.executable, "-c", FIRST_TENSORS], text=True) == "[]\n"
