@@ -231,7 +231,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         wrapper = wrappers.reduce(value)
         if wrapper is not None:
             return wrapper
-        return local_classes.versioned(value, super().reducer_override(value))
+        return self._add_version(value, super().reducer_override(value))
+
+    def _add_version(self, value: Any, reduced: Any) -> Any:
+        return local_classes.versioned(value, reduced)
 
     def _reduce_main(self, value: Any) -> Reduced | None:
         return decoder.reduce_main(value)

@@ -63,10 +63,10 @@ def globals_in(code: CodeType, operations: tuple[str, ...] = _USE_A_GLOBAL) -> t
     return tuple(dict.fromkeys(found))
 
 
-def names_in_strings(code: CodeType) -> set[str]:
-    """The words in a function's strings, with those of the functions inside it."""
+def names_in_strings(function: FunctionType) -> set[str]:
+    """The words in a function's strings other than its docstring, with those of the functions inside it."""
     found: set[str] = set()
-    constants = list(code.co_consts)
+    constants = [each for each in function.__code__.co_consts if each is not function.__doc__]
     for constant in constants:
         if isinstance(constant, str):
             found.update(re.findall(r"\w+", constant))

@@ -27,9 +27,9 @@ class Deleted:
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Binding:
-    """One state of one global. A later state has a higher stamp."""
+    """One state of one global, or of a class. A later state has a higher stamp."""
 
-    scope: SharedGlobals
+    scope: SharedGlobals | None  # None for a class.
     stamp: int
     replaced_value: Any = MISSING  # While the binding is the latest, its value is in the scope itself.
 

@@ -41,7 +41,7 @@ def reduce(cls: type, by_cloudpickle: Reduced) -> tuple[Callable[..., type], Any
         make = _make_enum
         args = (type(cls), cls.__name__, cls.__qualname__, cls.__bases__, [_member(*each) for each in members.items()])
         attributes = {name: value for name, value in attributes.items() if name not in members}
-        state = (attributes, set_state, {name: _attributes_of(member) for name, member in members.items()})
+        state = (attributes, (set_state, {name: _attributes_of(member) for name, member in members.items()}))
         return _find_or_make, (_id_of(cls), type(cls), cls.__bases__, make, args), state, _set_enum_state
     slots = {name for name, value in vars(cls).items() if _is_slot_of(cls, value)}
     if "__slots__" in vars(cls) and not hasattr(cls, "_field_defaults"):  # `NamedTuple` sets its own.
@@ -124,7 +124,7 @@ def _make_enum(metaclass: Any, name: str, qualname: str, bases: tuple[type, ...]
 
 
 def _set_enum_state(cls: Any, state: Any) -> None:
-    attributes, set_state, members = state
+    attributes, (set_state, members) = state
     set_state(cls, (attributes, {}))
     for name, own in members.items():
         vars(cls[name]).update(own)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from farcall.backends.locks import locked
 
-from . import local_classes, lookup
+from . import class_attributes, class_versions, lookup
 from .contents import Contents
 from .snapshots import Snapshot, number_of
 
@@ -44,6 +43,20 @@ class GlobalNow(NamedTuple):
     state: GlobalState
 
 
+class Settings(NamedTuple):
+    """One state of what a program can set on a function or a class. It is also the key of that state's snapshot."""
+
+    definition_id: int
+    digest: bytes
+    can_be_copied: bool
+
+
+def settings_of(definition: Any) -> Any:
+    if isinstance(definition, type):
+        return class_attributes.of(definition)
+    return vars(definition), definition.__defaults__, definition.__kwdefaults__, definition.__closure__
+
+
 class _MainGlobals:
     """A receiver fetches some time after the call, when the program may have gone on. So recent states are kept."""
 
@@ -51,7 +64,7 @@ class _MainGlobals:
         self.lock = threading.RLock()
         self._stamps = itertools.count(1)
         self._states: dict[str, GlobalState] = {}
-        self._snapshots: OrderedDict[int, Snapshot] = OrderedDict()  # By stamp, the least recently used first.
+        self._snapshots: OrderedDict[Hashable, Snapshot] = OrderedDict()  # The least recently used comes first.
         self._snapshot_bytes = 0
 
     def look_at(self, name: str) -> GlobalNow:
@@ -82,13 +95,23 @@ class _MainGlobals:
                 definitions=contents.definitions,
             )
             self._states[name] = state
-        if contents.snapshot is not None and state.stamp not in self._snapshots:
-            self._snapshots[state.stamp] = contents.snapshot
-            self._snapshot_bytes += contents.snapshot.size + _SNAPSHOT_OVERHEAD
+        self._keep(state.stamp, contents.snapshot)
+        return state
+
+    def look_at_settings(self, definition: object) -> Settings:
+        contents = Contents(settings_of(definition), copy_up_to=LARGEST_SNAPSHOT)
+        settings = Settings(id(definition), contents.digest, contents.snapshot is not None)
+        self._keep(settings, contents.snapshot)
+        return settings
+
+    @locked
+    def _keep(self, key: Hashable, snapshot: Snapshot | None) -> None:
+        if snapshot is not None and self.snapshot_at(key) is None:
+            self._snapshots[key] = snapshot
+            self._snapshot_bytes += snapshot.size + _SNAPSHOT_OVERHEAD
         while self._snapshot_bytes > SNAPSHOT_BYTES:
             _, oldest = self._snapshots.popitem(last=False)
             self._snapshot_bytes -= oldest.size + _SNAPSHOT_OVERHEAD
-        return state
 
     def last_numbers(self, name: str) -> frozenset[int]:
         """The numbers of the objects that a global held when it was last looked at."""
@@ -96,10 +119,11 @@ class _MainGlobals:
         return frozenset() if state is None else state.numbers
 
     @locked
-    def snapshot_at(self, stamp: int) -> Snapshot | None:
-        if stamp in self._snapshots:
-            self._snapshots.move_to_end(stamp)
-        return self._snapshots.get(stamp)
+    def snapshot_at(self, key: Hashable) -> Snapshot | None:
+        """The key is a global's stamp, or `Settings`."""
+        if key in self._snapshots:
+            self._snapshots.move_to_end(key)
+        return self._snapshots.get(key)
 
 
 def _recognizer_of(value: object, contents: Contents) -> Callable[[object], bool]:
@@ -133,30 +157,20 @@ class Methods(tuple[Any, ...]):
     """The classes and functions that an object on another worker may use once it is built."""
 
 
-def _digest_of_settings(definition: Any) -> bytes:
-    """What a program sets on a function or a class: its defaults, and the public attributes that are plain values."""
-    constructor = "__post_init__" if dataclasses.is_dataclass(definition) else "__init__"
-    if constructor in vars(definition):
-        return b""  # It may count or list its instances, and so change with every argument.
-    public = {name: value for name, value in vars(definition).copy().items() if not name.startswith("_")}
-    values = {name: value for name, value in public.items() if not hasattr(type(value), "__get__")}
-    defaults = [getattr(definition, name, None) for name in ("__defaults__", "__kwdefaults__")]
-    return Contents((values, defaults)).digest
-
-
 class DefinitionWatch:
     """The state of all that one function or class uses, directly or through others."""
 
     def __init__(self, name: str, definition: object) -> None:
         self.states: dict[str, GlobalState] = {}
         self.assigned: set[str] = set()  # The globals that its code assigns or deletes.
-        self.named_in_strings: set[str] = set()  # The globals that its code seems to ask `globals` or `eval` for.
+        self.named_in_strings: dict[FunctionType, list[str]] = {}  # What each seems to ask `globals` or `eval` for.
         self.reached: dict[int, Any] = {}  # The functions and classes, by their ids.
+        self.settings: dict[Any, Settings] = {}  # For each of those.
+        self.versions: dict[type, class_versions.Version] = {}
+        self.in_class: dict[type, list[Any]] = {}  # The functions and classes that each class holds.
         self.own_stamp = 0  # It stays 0 unless the definition is itself a global.
         self._definition = definition
         self._own_digest: bytes | None = None
-        self._versions: dict[type, local_classes.Version] = {}
-        self._settings: dict[Any, bytes] = {}  # A digest for each function and class.
         self._skipped: set[str] = set()  # The names that were not followed, since all receivers had their own.
         scope = vars(sys.modules[lookup.MAIN])
         if scope.get(name) is definition:
@@ -184,15 +198,16 @@ class DefinitionWatch:
             return self._add_class(definition)
         if type(definition) is not FunctionType or definition.__globals__ is not scope:
             return []
-        self._settings[definition] = _digest_of_settings(definition)
+        self.settings[definition] = main_globals.look_at_settings(definition)
         if type(self._definition) is Methods and definition.__name__ == "__init__":
             return []  # A constructor often reads large data, which each call of a method would have to hash.
         self.assigned.update(lookup.globals_in(definition.__code__, lookup.ASSIGN_A_GLOBAL))
         names = lookup.globals_in(definition.__code__)
         if not _LOOK_UP_BY_STRING.isdisjoint(names):
-            named = lookup.names_in_strings(definition.__code__)
-            self.named_in_strings |= {name for name in named if main_globals.look_at(name).state.is_readable}
-            names += tuple(self.named_in_strings)
+            words = lookup.names_in_strings(definition)
+            named = [each for each in words if main_globals.look_at(each).state.is_readable]
+            self.named_in_strings[definition] = named
+            names += tuple(named)
         return [each for name in names for each in self._add_global(name)]
 
     def _add_global(self, name: str) -> list[Any]:
@@ -202,17 +217,18 @@ class DefinitionWatch:
         return list(self.states[name].definitions)
 
     def _add_class(self, cls: type) -> list[Any]:
-        self._versions[cls] = local_classes.version_of(cls)
-        self._settings[cls] = _digest_of_settings(cls)
+        self.versions[cls] = class_versions.version_of(cls)
+        self.settings[cls] = main_globals.look_at_settings(cls)
         # They are read one by one, since some of the attributes that Python gives a class cannot be pickled.
-        held = (type(cls), *cls.__bases__, *vars(cls).copy().values())
-        return [each for value in held for each in Contents(value).definitions]
+        held = (type(cls), *cls.__bases__, *class_versions.attributes_of(cls).values())
+        self.in_class[cls] = [each for value in held for each in Contents(value).definitions]
+        return self.in_class[cls]
 
-    def with_changed_settings(self) -> list[Any]:
-        return [each for each, digest in self._settings.items() if _digest_of_settings(each) != digest]
+    def has_changed(self, definition: object) -> bool:
+        return Contents(settings_of(definition)).digest != self.settings[definition].digest
 
     def are_classes_current(self) -> bool:
-        return all(local_classes.version_of(cls) == known for cls, known in self._versions.items())
+        return all(class_versions.version_of(cls) == known for cls, known in self.versions.items())
 
     def is_current(self) -> bool:
         if not self._skipped.issubset(receivers.all_have or ()):
@@ -221,6 +237,17 @@ class DefinitionWatch:
             return False
         if any(main_globals.look_at(name).state.stamp != state.stamp for name, state in self.states.items()):
             return False
-        if type(self._definition) is Methods and self.with_changed_settings():  # No global stands for those.
+        if type(self._definition) is Methods:  # No global stands for its functions.
+            functions = self.settings.keys() - self.versions.keys()
+            if any(map(self.has_changed, functions)):
+                return False
+        if not self.are_classes_current():
             return False
-        return self.are_classes_current()
+        self._retake_snapshots()
+        return True
+
+    def _retake_snapshots(self) -> None:
+        """Others may have pushed them out since this watch was made."""
+        for definition, settings in self.settings.items():
+            if settings.can_be_copied and main_globals.snapshot_at(settings) is None:
+                main_globals.look_at_settings(definition)

@@ -10,7 +10,7 @@ import torch
 
 from farcall.backends.base import Backend, DeviceMap, Identity
 from farcall.rpc import devices
-from farcall.rpc.codec.definitions import PackedDefinition, Wanted
+from farcall.rpc.codec.fetching import PackedDefinition, Wanted
 from farcall.rpc.errors import RpcError
 from farcall.rpc.options import RpcBackendOptions
 from farcall.rpc.protocol.control import Control

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
-from farcall.rpc.codec import definitions, names
+from farcall.rpc.codec import definitions, fetching, names
 from farcall.rpc.protocol import frames
 
 from .request import this_request
@@ -42,9 +42,9 @@ def read_clock() -> float:
 
 @bookkeeping
 def names_in_main() -> list[str]:
-    return definitions.present_names()
+    return fetching.present_names()
 
 
 @bookkeeping
-def serve_definition(wanted: definitions.Wanted) -> definitions.PackedDefinition:
+def serve_definition(wanted: fetching.Wanted) -> fetching.PackedDefinition:
     return definitions.pack(wanted, this_request().peer.reply_terms)

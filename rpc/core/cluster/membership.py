@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from farcall.backends.base import Backend
 from farcall.rpc import devices
-from farcall.rpc.codec.definitions import PackedDefinition, Wanted
+from farcall.rpc.codec.fetching import PackedDefinition, Wanted
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.control import PeerJoined, PeerLeaving, PeerLost, WatchPeer
 from farcall.rpc.protocol.records import Record

@@ -8,9 +8,9 @@ from typing import Any, Final
 
 from farcall.backends.base import Part
 from farcall.rpc import devices
-from farcall.rpc.codec.definitions import Fetched, PackedDefinition, Wanted
 from farcall.rpc.codec.device_buffers import Reservation
 from farcall.rpc.codec.encoder import Terms
+from farcall.rpc.codec.fetching import Fetched, PackedDefinition, Wanted
 from farcall.rpc.errors import WorkerLostError
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.records import Record

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
-from farcall.rpc.codec import definitions, failures, shared_globals, versions
+from farcall.rpc.codec import failures, fetching, shared_globals, versions
 from farcall.rpc.codec.decoder import Sender, decoding_error
 from farcall.rpc.codec.parcels import Parcel
 from farcall.rpc.codec.shared_globals import Bindings
@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
     parcel: Parcel  # The class, the arguments and the keywords.
     creator: int
     # The definitions from the creator's `__main__` that the first build fetched, by version. A rebuild may need them.
-    definitions: dict[int, definitions.PackedDefinition]
+    definitions: dict[int, fetching.PackedDefinition]
 
 
 class _StoredRecipe(NamedTuple):
@@ -56,11 +56,7 @@ def build(name: str, recipe: Recipe, is_first_time: bool) -> object:
     """A constructor from a notebook sees the globals as they were when the service was made."""
     bindings: Bindings = {}
     construct = _open_recipe(name, recipe, is_first_time, bindings)
-    token = shared_globals.of_call.set(bindings)
-    try:
-        return construct()
-    finally:
-        shared_globals.of_call.reset(token)
+    return shared_globals.run_with(bindings, construct)
 
 
 def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindings) -> Callable[[], object]:
@@ -70,7 +66,7 @@ def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindi
         sender = _RecordingSender(creator.definitions)
         construct = _open(name, recipe, sender, bindings)
         for version in sender.versions:
-            wanted = definitions.Wanted(version, definitions.present_names(), {})
+            wanted = fetching.Wanted(version, fetching.present_names(), {})
             recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
         return construct
     # The creator's present definitions are preferred, since they share their globals with all else that it sends. If a
@@ -82,7 +78,7 @@ def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindi
         except Exception:  # After many changes the creator no longer has these versions.
             if not recipe.definitions:
                 raise
-    stored = definitions.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on)
+    stored = fetching.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on)
     return _open(name, recipe, stored, bindings)
 
 

@@ -514,19 +514,106 @@ def test_a_thread_that_outlives_its_call_sees_the_latest_globals(farcall_job):
     call("close")
 
 
+SETTINGS = [
+    ("class Config: rate = -1", "Config.rate", "Config.rate = number"),
+    ("class Config: pass", "getattr(Config, 'rate', 0)", "if number: Config.rate = number"),
+    ("class Config: _rates = []", "Config._rates[-1]", "Config._rates.append(number)"),
+    ("@dataclasses.dataclass\nclass Config: rate: int = -1", "Config.rate", "Config.rate = number"),
+    ("class Config:\n  def __init__(self): self.own = self.rate", "Config().own", "Config.rate = number"),
+    ("class Base: pass\nclass Config(Base): pass\nconfig = Config()", "config.rate", "Base.rate = number"),
+    ("class Base: rate = 2\nclass Config(Base): rate = 0", "Config.rate", "Config.rate += number > 0"),
+    (
+        "class Base: rate = 2\nclass Config(Base): pass",
+        "Config.rate",
+        "Config.rate = number\nif number == 2: del Config.rate",
+    ),
+    ("class Model: pass", "Model()()", "Model.__call__ = lambda self, rate=number: rate"),
+    ("class Model: pass", "Model.rate()", "Model.rate = classmethod(lambda cls, rate=number: rate)"),
+    ("class Model: pass", "Model().rate", "Model.rate = property(lambda self, rate=number: rate)"),
+    ("import enum\nclass Mode(enum.Enum): FIT = 1", "Mode.FIT.rate", "Mode.rate = number"),
+    ("config = {}\ndef rate(given=config): return given['rate']", "rate()", "config['rate'] = number"),
+    ("def helper(): pass", "helper.rate", "helper.rate = number"),
+    ("rates = []\nlast = (lambda rates: lambda: rates[-1])(rates)", "last()", "rates.append(number)"),
+]
+
+
+@pytest.mark.parametrize(("source", "expression", "change"), SETTINGS)
+def test_overlapping_calls_each_see_their_own_attributes_and_defaults(farcall_job, source, expression, change):
+    scope = run(f"from support import wait_event\n{source}\ndef read(event): wait_event(event); return {expression}")
+    assert sweep(scope["read"], change) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("source", "expression", "change"), SETTINGS)
+def test_a_late_call_sees_the_attributes_and_defaults_that_it_was_made_with(farcall_job, source, expression, change):
+    scope = run(f"{source}\ndef read(): return {expression}\nnumber = 0\n{change}")
+    future = rpc.rpc_async(1, apply, (Delay(), scope["read"]))
+    until_started(1, "go on")
+    run(f"number = 1\n{change}")
+    assert call("read") == 1
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert future.wait() == 0
+    assert call("read") == 1
+
+
+def test_overlapping_calls_each_see_their_own_version_of_a_local_class(farcall_job):
+    class Config:
+        pass
+
+    def read(event):
+        wait_event(event)
+        return Config.rate
+
+    vars(sys.modules["__main__"])["Local"] = Config
+    assert sweep(read, "Local.rate = number") == [0, 1, 2]
+
+
+def test_a_class_is_plain_again_when_the_calls_no_longer_overlap(farcall_job):
+    scope = run("""
+        from support import wait_event
+        class Config: pass
+        def read(event): wait_event(event); return vars(Config)["rate"]
+        def kind(): return type(vars(Config)["rate"])
+    """)
+    assert sweep(scope["read"], "Config.rate = number") == [0, 1, 2]
+    assert eventually(lambda: call("kind") is int)
+
+
+def test_a_property_can_be_set_while_calls_overlap(farcall_job):
+    scope = run("""
+        from support import wait_event
+        class Model:
+            rate = property(lambda self: self.own, lambda self, value: setattr(self, "own", value * self.scale))
+        def read(event): wait_event(event); model = Model(); model.rate = 10; return model.rate
+    """)
+    assert sweep(scope["read"], "Model.scale = number") == [0, 10, 20]
+
+
+def test_an_attribute_that_equals_that_of_a_base_class_stays_its_own(farcall_job):
+    run("class Base: rate = 1\nclass Config(Base): rate = 1\ndef read(): return Config.rate, Base.rate")
+    call("read")
+    run("Base.rate = 2")
+    assert call("read") == (1, 2)
+
+
+def test_a_call_fails_if_an_attribute_that_is_too_large_to_keep_has_changed(farcall_job):
+    scope = run("class Data: rows = torch.zeros(10_000_000)\ndef read(): return Data.rows[0].item()")
+    with pytest.raises(rpc.SerializationError, match=r"An attribute or a default of Data .*changed after the call"):
+        late_call(scope["read"], "Data.rows[0] = 1")
+
+
 @pytest.mark.parametrize(
-    ("source", "change"),
+    "source",
     [
-        ("class Config: rate = 1\ndef read(): return Config.rate", "Config.rate = 2"),
-        ("@dataclasses.dataclass\nclass Config: rate: int = 1\ndef read(): return Config.rate", "Config.rate = 2"),
-        ("config = {'rate': 1}\ndef read(given=config): return given['rate']", "config['rate'] = 2"),
-        ("def read(): return read.rate\nread.rate = 1", "read.rate = 2"),
+        "class Data: rows = data\ndef count(): return step, Data.rows.count",
+        "def count(rows=data): return step, rows.count",
+        "helper = (lambda rows: lambda: (step, rows.count))(data)\ndef count(): return helper()",
     ],
 )
-def test_a_call_fails_if_a_class_or_a_default_has_changed_before_it_arrives(farcall_job, source, change):
-    with pytest.raises(rpc.SerializationError, match=r"changed after the call of read.*as an argument"):
-        late_call(run(source)["read"], change)
-    assert call("read") == 2
+def test_what_an_unchanged_function_or_class_holds_is_sent_once(farcall_job, source):
+    vars(sys.modules["__main__"])["data"] = Arrival()
+    scope = run(source)
+    for scope["step"] in range(3):
+        assert call("count") == (scope["step"], 1)
 
 
 @pytest.mark.farcall(world_size=3)

@@ -1,0 +1,173 @@
+"""Lets each call see a class that travels by value as its sender had it at that call.
+
+A process has only one such class, since its instances must stay its instances. So while a call holds a replaced
+version, each attribute that may differ is a descriptor, which reads the version of the call that asks.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from enum import EnumType
+from functools import partial
+from types import FunctionType, MemberDescriptorType
+from typing import Any
+
+from farcall.backends.locks import locked
+
+from .lookup import MISSING
+from .reducing import Reduced, identity
+from .shared_globals import Binding, of_call
+
+CACHES = ("__slotnames__", "_abc_impl")  # Python fills these in as a class is used.
+_SCALARS = (type(None), bool, int, float, str, bytes)
+
+Attributes = dict[str, Any]
+
+
+def key_of(cls: type) -> str:
+    """The key of a class among a call's bindings. No global has such a name."""
+    return f"class {id(cls)}"
+
+
+def as_seen(attributes: Mapping[str, Any]) -> Attributes:
+    """The entries of a class's dict, as the current call sees them."""
+    return _unwrap(attributes, AttributeByCall.for_this_call)
+
+
+def _unwrap(attributes: Mapping[str, Any], read: Callable[[AttributeByCall], Any]) -> Attributes:
+    values = {name: read(each) if _is_by_call(each) else each for name, each in dict(attributes).items()}
+    return {name: value for name, value in values.items() if value is not MISSING}
+
+
+def _is_by_call(value: object) -> bool:
+    return issubclass(type(value), AttributeByCall)
+
+
+def of(cls: type) -> Attributes:
+    """The changeable attributes of a class, as the current call sees them."""
+    return changeable(cls, as_seen(vars(cls)))
+
+
+def changeable(cls: type, attributes: Attributes) -> Attributes:
+    """The attributes that can differ from call to call."""
+    fixed = {*CACHES, *(cls.__members__ if isinstance(cls, EnumType) else ())}
+    return {name: value for name, value in attributes.items() if name not in fixed and _can_change(name, value)}
+
+
+def _can_change(name: str, value: object) -> bool:
+    """Python reads slots, and data such as `__module__` or an enum's `_member_map_`, straight from the class's dict."""
+    if name.startswith("_") and name.endswith("_"):
+        return type(value) in (FunctionType, classmethod, staticmethod)
+    return type(value) is not MemberDescriptorType
+
+
+class AttributeByCall:
+    """Stands in a class's dict for an attribute that differs between the calls that are running."""
+
+    def __init__(self, cls: type, name: str, latest: Any) -> None:
+        self._cls: Any = cls
+        self._key = key_of(cls)
+        self._name = name
+        self.latest = latest
+
+    def for_this_call(self) -> Any:
+        bindings = of_call.get()
+        binding = bindings.get(self._key) if bindings else None
+        if binding is None or binding.replaced_value is MISSING:
+            return self.latest
+        return binding.replaced_value.get(self._name, MISSING)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        value = self.for_this_call()
+        if value is MISSING:
+            return getattr(super(self._cls, owner if instance is None else instance), self._name)
+        bind = getattr(type(value), "__get__", None)
+        return value if bind is None else bind(value, instance, owner)
+
+    def __reduce__(self) -> Reduced:
+        return identity, (getattr(self._cls, self._name, None),)
+
+    def __repr__(self) -> str:
+        return f"<{self._cls.__name__}.{self._name}, which differs between running calls: read it with getattr>"
+
+
+class PropertyByCall(AttributeByCall):
+    """For an attribute that is a data descriptor in some version, and so comes before an instance's dict."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        own = getattr(instance, "__dict__", {})
+        if self._name in own and not _is_data_descriptor(self.for_this_call()):
+            return own[self._name]
+        return super().__get__(instance, owner)
+
+    def __set__(self, instance: Any, new_value: Any) -> None:
+        value = self.for_this_call()
+        if _is_data_descriptor(value):
+            value.__set__(instance, new_value)
+        else:
+            vars(instance)[self._name] = new_value
+
+    def __delete__(self, instance: Any) -> None:
+        value = self.for_this_call()
+        if _is_data_descriptor(value):
+            value.__delete__(instance)
+        elif vars(instance).pop(self._name, MISSING) is MISSING:
+            raise AttributeError(self._name)
+
+
+def _is_data_descriptor(value: object) -> bool:
+    return hasattr(type(value), "__set__")
+
+
+def _are_alike(first: object, second: object) -> bool:
+    """Equal lists or models are not, since a running call may go on to change its own."""
+    return first is second or (type(first) is type(second) and type(first) in _SCALARS and repr(first) == repr(second))
+
+
+class ReplacedVersions:
+    """The replaced versions of one class that calls still hold. The class is plain again when the last has gone."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._held: set[weakref.ref[Binding]] = set()
+
+    @locked
+    def replace(self, cls: type, binding: Binding, names: set[str], arrived: Attributes) -> None:
+        """`binding` stands for the attributes with these names, which `arrived` takes the place of."""
+        latest = _unwrap(vars(cls), lambda each: each.latest)
+        replaced = changeable(cls, {name: latest[name] for name in names & latest.keys()})
+        self._hold(cls, binding, replaced)  # First, so that no reader sees a new value before its own is kept.
+        for name in replaced.keys() | arrived.keys():
+            _set_by_call(cls, name, arrived.get(name, MISSING), latest.get(name, MISSING))
+
+    @locked
+    def add_late(self, cls: type, binding: Binding, names: set[str], arrived: Attributes) -> None:
+        """`binding` stands for `arrived`, which is older than the attributes with these names."""
+        latest = _unwrap(vars(cls), lambda each: each.latest)
+        self._hold(cls, binding, arrived)
+        for name in (names & changeable(cls, latest).keys()) | arrived.keys():
+            _set_by_call(cls, name, latest.get(name, MISSING), arrived.get(name, MISSING))
+
+    def _hold(self, cls: type, binding: Binding, attributes: Attributes) -> None:
+        binding.replaced_value = attributes
+        self._held.add(weakref.ref(binding, partial(self._forget, cls)))
+
+    @locked
+    def _forget(self, cls: type, reference: weakref.ref[Binding]) -> None:
+        self._held.discard(reference)
+        if self._held:
+            return
+        for name, value in vars(cls).copy().items():
+            if _is_by_call(value) and value.latest is MISSING:
+                delattr(cls, name)
+            elif _is_by_call(value):
+                setattr(cls, name, value.latest)
+
+
+def _set_by_call(cls: type, name: str, latest: Any, other: Any) -> None:
+    present = vars(cls).get(name)
+    if _is_by_call(present) or not _are_alike(latest, other):
+        kind = PropertyByCall if any(map(_is_data_descriptor, (present, latest, other))) else AttributeByCall
+        setattr(cls, name, kind(cls, name, latest))

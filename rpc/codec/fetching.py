@@ -1,0 +1,141 @@
+"""Fetches the functions and classes of `__main__` that this process lacks, as happens when they come from a notebook.
+
+A message only names such a definition and its version. `Fetched` asks the sender for it with a `Wanted`, and
+`definitions.pack` answers there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from types import FunctionType
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from farcall.backends.locks import locked
+from farcall.rref.handle import RRef
+
+from . import class_versions, decoder, lookup, names, thread_globals
+from .class_versions import ClassBinding, Version
+from .shared_globals import Bindings, SharedGlobals
+
+
+class Wanted(NamedTuple):
+    version: int
+    present: list[str]  # The names that the receiver has in its own `__main__`.
+    stamps: dict[str, int]  # The latest state of each global that it has fetched. See `watching.GlobalState`.
+    held_stamps: Collection[int] = ()  # Those stamps, and the earlier ones that its calls still hold.
+    objects: Collection[int] = ()  # The numbers of the objects that came with those states, and that it still has.
+    class_versions: Collection[Version] = ()  # The versions of classes that it holds.
+
+
+class PackedDefinition(NamedTuple):
+    data: bytes
+    parts: list[bytearray | torch.Tensor]
+    handles: Sequence[RRef[Any]]
+    stamps: dict[str, int]  # The state of each global that a call of the definition must see.
+    own_stamp: int  # The state of the definition, if that is itself a global. Otherwise 0.
+
+
+Needs = tuple[dict[str, tuple[int, Any]], list[type]]  # Globals by name, each with its stamp; and classes.
+
+
+def set_function_state(function: FunctionType, arrival: tuple[Any, ...]) -> None:
+    set_state, state, needs = arrival
+    set_state(function, state)
+    bind_needs(function, needs)
+
+
+def bind_needs(definition: object, needs: Needs) -> None:
+    """The classes among the needs have been bound as they were unpickled."""
+    changed, _ = needs
+    message = decoder.this_message()
+    for name, (stamp, value) in changed.items():
+        message.bindings[name] = message.sender.shared_globals.bind(name, stamp, value)
+
+
+def held_global(name: str) -> Any:
+    return dict.__getitem__(decoder.globals_of_sender(), name)
+
+
+def held_object(number: int) -> Any:
+    return cast("Fetched", decoder.this_message().sender).objects[number]
+
+
+def present_names() -> list[str]:
+    return [each for each in list(vars(sys.modules[names.MAIN])) if not each.startswith("__")]
+
+
+class _FetchedVersion(NamedTuple):
+    number: int
+    value: Any
+    bindings: Bindings
+
+
+class Fetched:
+    """What this process has fetched from one sender."""
+
+    def __init__(
+        self, ask: Callable[[Wanted], PackedDefinition], waiting: Callable[[str], AbstractContextManager[None]]
+    ) -> None:
+        self._ask = ask
+        self._waiting = waiting
+        self.shared_globals = SharedGlobals()
+        self.lock = threading.RLock()  # One fetch at a time, since each says what the ones before it have brought.
+        self.objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._by_name: dict[str, _FetchedVersion] = {}
+
+    def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
+        known = self._by_name.get(name)
+        if known is None or known.number != version:
+            with self._waiting(f"the definition of {name}"):
+                known = self._fetch_once(name, version)
+        bindings.update(known.bindings)
+        return known.value
+
+    @locked
+    def _fetch_once(self, name: str, version: int) -> _FetchedVersion:
+        known = self._by_name.get(name)
+        if known is not None and known.number == version:
+            return known
+        # The copies keep these alive until the answer, which may refer to them, has been unpacked.
+        objects = dict(self.objects)
+        bindings = dict(self.shared_globals.by_stamp)
+        classes = class_versions.held()
+        stamps = {each: binding.stamp for each, binding in self.shared_globals.latest.items()}
+        packed = self._ask(Wanted(version, present_names(), stamps, set(bindings), list(objects), set(classes)))
+        return self._unpack(name, version, packed)
+
+    def _unpack(self, name: str, version: int, packed: PackedDefinition) -> _FetchedVersion:
+        thread_globals.install()
+        scope = self.shared_globals
+        parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
+        incoming = decoder.Incoming(self, parts, packed.handles, None)
+        # Signals stay deferred, since the globals are bound one by one, and some before they are whole.
+        value, sent, objects = incoming.decode(packed.data)
+        lookup.fetched.update(sent)
+        is_latest = _has_only_latest(incoming.bindings)
+        for number, each in objects.items():
+            if is_latest or number not in self.objects:
+                with contextlib.suppress(TypeError):  # It may arrive as a type that allows no weak reference.
+                    self.objects[number] = each
+        if packed.own_stamp:  # If it was here already, it keeps its cache, closure and attributes.
+            own = scope.bind(name, packed.own_stamp, value)
+            value = dict.get(scope, name, value) if own.replaced_value is names.MISSING else own.replaced_value
+        found = {each: scope.by_stamp.get(stamp) for each, stamp in packed.stamps.items()}
+        bindings = {each: binding for each, binding in found.items() if binding is not None}
+        bindings |= {key: binding for key, binding in incoming.bindings.items() if isinstance(binding, ClassBinding)}
+        fetched = _FetchedVersion(version, value, bindings)
+        self._by_name[name] = fetched
+        # A replaced value may be large, and must be freed with the last call that reads it.
+        self._by_name = {each: kept for each, kept in self._by_name.items() if _has_only_latest(kept.bindings)}
+        return fetched
+
+
+def _has_only_latest(bindings: Bindings) -> bool:
+    return all(each.replaced_value is names.MISSING for each in bindings.values())
