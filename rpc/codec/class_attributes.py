@@ -45,7 +45,7 @@ def _is_by_call(value: object) -> bool:
     return issubclass(type(value), AttributeByCall)
 
 
-def of(cls: type) -> Attributes:
+def changeable_of(cls: type) -> Attributes:
     """The changeable attributes of a class, as the current call sees them."""
     return changeable(cls, as_seen(vars(cls)))
 
@@ -83,38 +83,64 @@ class AttributeByCall:
         value = self.for_this_call()
         if value is MISSING:
             return getattr(super(self._cls, owner if instance is None else instance), self._name)
-        bind = getattr(type(value), "__get__", None)
-        return value if bind is None else bind(value, instance, owner)
+        return type(value).__get__(value, instance, owner) if _is_descriptor(value) else value
 
-    def __reduce__(self) -> Reduced:
-        return identity, (getattr(self._cls, self._name, None),)
+    # `vars(cls)` gives this object itself. It acts as the call's value wherever Python's default would silently be
+    # wrong, and any other use, such as arithmetic, raises.
+
+    def _value(self) -> Any:
+        return getattr(self._cls, self._name, None)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self) if _is_descriptor(self.for_this_call()) else type(self._value())
+
+    def __reduce_ex__(self, protocol: object) -> Reduced:
+        return identity, (self._value(),)
+
+    def __bool__(self) -> bool:
+        return bool(self._value())
+
+    def __eq__(self, other: object) -> Any:
+        return self._value() == other
 
     def __repr__(self) -> str:
-        return f"<{self._cls.__name__}.{self._name}, which differs between running calls: read it with getattr>"
+        return repr(self._value())
+
+    def __str__(self) -> str:
+        return str(self._value())
 
 
 class PropertyByCall(AttributeByCall):
     """For an attribute that is a data descriptor in some version, and so comes before an instance's dict."""
 
+    def _own_or_inherited(self) -> Any:
+        inherited = (vars(base).get(self._name, MISSING) for base in self._cls.__mro__[1:])
+        return next((each for each in (self.for_this_call(), *inherited) if each is not MISSING), MISSING)
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         own = getattr(instance, "__dict__", {})
-        if self._name in own and not _is_data_descriptor(self.for_this_call()):
+        if self._name in own and not _is_data_descriptor(self._own_or_inherited()):
             return own[self._name]
         return super().__get__(instance, owner)
 
     def __set__(self, instance: Any, new_value: Any) -> None:
-        value = self.for_this_call()
+        value = self._own_or_inherited()
         if _is_data_descriptor(value):
             value.__set__(instance, new_value)
         else:
             vars(instance)[self._name] = new_value
 
     def __delete__(self, instance: Any) -> None:
-        value = self.for_this_call()
+        value = self._own_or_inherited()
         if _is_data_descriptor(value):
             value.__delete__(instance)
         elif vars(instance).pop(self._name, MISSING) is MISSING:
             raise AttributeError(self._name)
+
+
+def _is_descriptor(value: object) -> bool:
+    return hasattr(type(value), "__get__")
 
 
 def _is_data_descriptor(value: object) -> bool:
@@ -149,6 +175,18 @@ class ReplacedVersions:
         self._hold(cls, binding, arrived)
         for name in (names & changeable(cls, latest).keys()) | arrived.keys():
             _set_by_call(cls, name, latest.get(name, MISSING), arrived.get(name, MISSING))
+
+    @locked
+    def renew_methods(self, cls: type, binding: Binding, arrived: Attributes) -> None:
+        """`arrived` is another copy of the binding's version. What calls have kept in the other attributes stays."""
+        methods = {name: value for name, value in arrived.items() if _is_descriptor(value)}
+        if binding.replaced_value is not MISSING:
+            binding.replaced_value |= methods
+            return
+        for name, method in methods.items():
+            _set_by_call(cls, name, method, method)
+            if not _is_by_call(vars(cls).get(name)):
+                setattr(cls, name, method)
 
     def _hold(self, cls: type, binding: Binding, attributes: Attributes) -> None:
         binding.replaced_value = attributes

@@ -7,7 +7,6 @@ this process does not hold that version, and never in the process that defined t
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -19,17 +18,17 @@ from farcall.backends.locks import locked
 from . import class_attributes, lookup
 from .class_attributes import Attributes
 from .contents import Contents
-from .shared_globals import Binding, run_with
+from .origins import Process, this_process
+from .shared_globals import Binding, of_call, run_with
 
-_Process = tuple[int, bytes]  # Its pid, which tells forks apart, and a random token, which tells hosts apart.
-Version = tuple[_Process, int]  # The process that renewed it, and a number that rises there.
+Version = tuple[Process, int]  # The process that renewed it, and a number that rises there.
 
-_token = os.urandom(8)
 _numbers = itertools.count(1)
 
 
 class ClassState(NamedTuple):
     version: Version
+    is_relayed: bool  # Then its methods have their own copies of the globals, which the notebook does not update.
     attributes: Attributes
     rest: Any  # What `set_state` takes beside the attributes.
     set_state: Callable[[type, tuple[Attributes, Any]], object]
@@ -38,12 +37,17 @@ class ClassState(NamedTuple):
 class ClassBinding(Binding):
     """One version of one class. Once it is replaced, its value is a dict of the changeable attributes."""
 
-    def __init__(self, cls: type, version: Version) -> None:
-        _, number = version
+    def __init__(self, cls: type, state: ClassState) -> None:
+        _, number = state.version
         super().__init__(None, number)
-        self.version = version
+        self.version = state.version
+        self.is_relayed = state.is_relayed
+        self.is_outdated = False  # Whether a later version has come from the same process.
         self.cls = weakref.ref(cls)
         self.key = class_attributes.key_of(cls)
+
+    def is_senders_latest(self) -> bool:
+        return not self.is_outdated
 
 
 bindings: weakref.WeakValueDictionary[Version, ClassBinding] = weakref.WeakValueDictionary()
@@ -55,51 +59,66 @@ class _ClassHistory:
     def __init__(self, is_defined_here: bool) -> None:
         self.is_defined_here = is_defined_here
         self.lock = threading.RLock()
-        self._arrived: set[str] = set()  # The attributes that came with the latest version.
         self._fingerprint: bytes | None = None
         self._version: Version = ((0, b""), 0)  # The version that the fingerprint stands for.
-        self._newest: dict[_Process, int] = {}
-        self._latest: ClassBinding | None = None  # For the version that was applied last.
+        self._applied: ClassBinding | None = None  # The version that code sees if its call holds none.
+        self._applied_names: set[str] = set()  # The attributes that came with it.
+        self._latest_of: dict[Process, ClassBinding] = {}  # Held, so that each sender's calls keep their state in it.
         self._replaced = class_attributes.ReplacedVersions()
 
     @locked
-    def version_at(self, fingerprint: bytes) -> Version:
+    def version_at(self, cls: type, fingerprint: bytes) -> Version:
         if fingerprint != self._fingerprint:
-            self._record(fingerprint, (os.getpid(), _token), next(_numbers))
+            self._fingerprint = fingerprint
+            self._version = (this_process(), next(_numbers))
+            seen = (of_call.get() or {}).get(class_attributes.key_of(cls))
+            if isinstance(seen, ClassBinding):  # If the class comes back, it stands for what this call sees.
+                bindings[self._version] = seen
         return self._version
 
     @locked
     def bind(self, cls: type, state: ClassState) -> ClassBinding | None:
         process, number = state.version
-        if process == (os.getpid(), _token):
-            return None  # The class has come back as it left this process.
         binding = bindings.get(state.version)
-        if binding is None:
-            binding = ClassBinding(cls, state.version)
-            if number >= self._newest.get(process, 0):
-                self._apply(cls, state, binding)
-            else:
-                self._replaced.add_late(cls, binding, self._arrived, class_attributes.changeable(cls, state.attributes))
-            bindings[state.version] = binding
+        if process == this_process() and self._applied is not None:  # Otherwise the original has been freed.
+            return binding
+        changeable = class_attributes.changeable(cls, state.attributes)
+        if binding is not None:
+            if binding.is_relayed and not state.is_relayed:
+                binding.is_relayed = False
+                self._replaced.renew_methods(cls, binding, changeable)
+            return binding
+        binding = ClassBinding(cls, state)
+        if process in self._latest_of and number < self._latest_of[process].stamp:
+            binding.is_outdated = True
+            self._replaced.add_late(cls, binding, self._applied_names, changeable)
+        else:
+            self._apply(cls, state, binding, changeable)
+        bindings[state.version] = binding
         return binding
 
-    def _apply(self, cls: type, state: ClassState, binding: ClassBinding) -> None:
-        by_call: Attributes = {}
-        if self._latest is not None:
-            by_call = class_attributes.changeable(cls, state.attributes)
-            self._replaced.replace(cls, self._latest, self._arrived, by_call)
-        others = {name: value for name, value in state.attributes.items() if name not in by_call}
-        state.set_state(cls, (others, state.rest))
-        self._latest = binding  # If no call holds the one before, the class becomes plain again here.
-        for name in (self._arrived - state.attributes.keys()) & run_with(None, attributes_of, cls).keys():
-            delattr(cls, name)
-        self._arrived = set(state.attributes)
-        self._record(run_with(None, _fingerprint, cls), *state.version)
+    def _apply(self, cls: type, state: ClassState, binding: ClassBinding, changeable: Attributes) -> None:
+        process, _ = state.version
+        attributes = state.attributes
+        if self._applied is not None:
+            self._replaced.replace(cls, self._applied, self._applied_names, changeable)
+            attributes = {name: value for name, value in attributes.items() if name not in changeable}
+        state.set_state(cls, (attributes, state.rest))
+        if process in self._latest_of:
+            self._latest_of[process].is_outdated = True
+        self._latest_of[process] = binding
+        self._applied = binding  # If nothing holds a replaced version now, the class becomes plain again.
 
-    def _record(self, fingerprint: bytes, process: _Process, number: int) -> None:
-        self._fingerprint = fingerprint
-        self._version = (process, number)
-        self._newest[process] = number
+        present = run_with(None, attributes_of, cls)
+        for name in (self._applied_names - state.attributes.keys()) & present.keys():
+            delattr(cls, name)  # The sender has deleted it. `replace` has seen to the changeable ones.
+            del present[name]
+        # What this worker has added counts as a change. Reading it here could wait for a @serial object.
+        for name in class_attributes.changeable(cls, present).keys() - changeable.keys():
+            del present[name]
+        self._applied_names = set(state.attributes)
+        self._fingerprint = _fingerprint(cls, present)
+        self._version = state.version
 
 
 _histories: weakref.WeakKeyDictionary[type, _ClassHistory] = weakref.WeakKeyDictionary()
@@ -107,7 +126,12 @@ _histories: weakref.WeakKeyDictionary[type, _ClassHistory] = weakref.WeakKeyDict
 
 def version_of(cls: type) -> Version:
     """It is new whenever the class is found changed, even if that is back to an earlier state."""
-    return _histories.setdefault(cls, _ClassHistory(is_defined_here=True)).version_at(_fingerprint(cls))
+    history = _histories.setdefault(cls, _ClassHistory(is_defined_here=True))
+    return history.version_at(cls, _fingerprint(cls, attributes_of(cls)))
+
+
+def has_arrived(cls: type) -> bool:
+    return cls in _histories and not _histories[cls].is_defined_here
 
 
 def bind(cls: type, state: ClassState) -> ClassBinding | None:
@@ -117,23 +141,24 @@ def bind(cls: type, state: ClassState) -> ClassBinding | None:
 
 
 def held() -> dict[Version, tuple[type, ClassBinding]]:
-    """The versions that this process holds. They stay for as long as the result is kept."""
+    """The versions that need not be sent again. They stay for as long as the result is kept."""
     found = {}
     for reference in bindings.valuerefs():  # That is a copy, so other threads may add to the dict meanwhile.
         binding = reference()
         cls = None if binding is None else binding.cls()
-        if binding is not None and cls is not None:
+        if binding is not None and cls is not None and not binding.is_relayed:
             found[binding.version] = (cls, binding)
     return found
 
 
 def attributes_of(cls: type) -> Attributes:
+    """All that count towards a version, as the current call sees them."""
     seen = class_attributes.as_seen(vars(cls))
     return {name: value for name, value in seen.items() if name not in class_attributes.CACHES}
 
 
-def _fingerprint(cls: type) -> bytes:
+def _fingerprint(cls: type, attributes: Attributes) -> bytes:
     """A hash of the attributes and of all that they hold. It means nothing in another process."""
     members = list(map(vars, cls.__members__.values())) if isinstance(cls, EnumType) else []
     # The globals of a notebook's class are left out, since `watching` keeps those up to date.
-    return Contents((attributes_of(cls), members), with_main_globals=not lookup.importable(cls)).digest
+    return Contents((attributes, members), with_main_globals=not lookup.importable(cls)).digest

@@ -44,7 +44,10 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         self._aside: list[Any] = []  # Tensors, references and definitions, which the pickle only refers to by index.
         self._insides: list[object] = []  # What those hold, as far as it is yet to be read.
         self.size = 0  # The size of the pickle, which leaves out tensors and arrays.
-        self._own_object_count = 0  # How many of `objects` are in the value's own pickle.
+        # A snapshot needs only the first of the objects, the asides and the buffers: those of the value's own pickle.
+        self._own_object_count = 0
+        self._own_aside_count = 0
+        self._own_buffer_count = 0
         self.is_readable = True
         self.snapshot: Snapshot | None = None
         self.objects: list[object] = []  # All that it reaches, except builtin scalars and containers.
@@ -73,6 +76,8 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(value)
         self.size = self._file.tell()
         self._own_object_count = len(self.objects)
+        self._own_aside_count = len(self._aside)
+        self._own_buffer_count = len(self._buffers)
         while self._insides:
             self.dump(self._insides.pop())
         for buffer in self._buffers:
@@ -138,14 +143,16 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _copy(self, most_bytes: int) -> Snapshot | None:
         """None if the value is larger than that, or cannot be copied."""
+        own_aside = self._aside[: self._own_aside_count]
+        own_buffers = self._buffers[: self._own_buffer_count]
         try:
-            size = self.size + sum(each.raw().nbytes for each in self._buffers)
-            size += sum(map(snapshots.size_of, self._aside))
+            size = self.size + sum(each.raw().nbytes for each in own_buffers)
+            size += sum(map(snapshots.size_of, own_aside))
             if size > most_bytes:
                 return None
             copies: dict[int, Any] = {}
             with torch.inference_mode(False):
-                aside = [snapshots.copy_of(each, copies) for each in self._aside]
+                aside = [snapshots.copy_of(each, copies) for each in own_aside]
         except Exception:
             return None
         numbered = {snapshots.number_of(each): each for each in self.objects[: self._own_object_count]}
@@ -154,7 +161,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(numbered)  # The objects are in the pickler's memo, so this only refers to them.
         written = self._file.getbuffer()
         data = bytes(written[: self.size]) + bytes(written[start:])
-        return Snapshot(data, [bytes(each.raw()) for each in self._buffers], aside, size)
+        return Snapshot(data, [bytes(each.raw()) for each in own_buffers], aside, size)
 
 
 def _inside_of(function: Any, with_main_globals: bool) -> object:

@@ -18,7 +18,7 @@ from farcall.rpc import streams
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
-from . import code, device_buffers, failures, lookup, tensors, versions
+from . import code, device_buffers, failures, lookup, origins, tensors, versions
 from .reducing import PickledCall, Reduced
 from .shared_globals import Bindings, SharedGlobals
 
@@ -84,8 +84,12 @@ def handle(index: int) -> RRef[Any]:
     return _this_thread.message.handles[index]
 
 
-def from_main(name: str, version: int) -> Any:
-    found = lookup.find(sys.modules[lookup.MAIN], name.split("."))
+def from_main(name: str, version: int, origin: origins.Origin | None) -> Any:
+    process, number = origin or (None, 0)
+    if process is not None and process == origins.this_process():
+        found = origins.sent.get(number, lookup.MISSING)
+    else:
+        found = lookup.find(sys.modules[lookup.MAIN], name.split("."))
     if found is not lookup.MISSING:
         return found
     message = _this_thread.message
@@ -104,7 +108,7 @@ def reduce_main(value: object) -> Reduced | None:
     name = lookup.main_name(value)
     if name is None:
         return None
-    return from_main, (name, versions.definitions.of(name, value).version)
+    return from_main, (name, versions.definitions.of(name, value).version, origins.of_fetched.get(value))
 
 
 def this_message() -> Incoming:

@@ -8,22 +8,12 @@ from collections.abc import Hashable, Iterable
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import torch
 
 from farcall.backends.datapath.buffers import size_text
 from farcall.rpc.errors import SerializationError
 
-from . import (
-    decoder,
-    failures,
-    fetching,
-    local_classes,
-    lookup,
-    names,
-    pickling_thread,
-    versions,
-)
+from . import decoder, failures, fetching, local_classes, lookup, names, origins, pickling_thread, versions
 from .contents import Contents
 from .device_buffers import DeviceBuffer
 from .encoder import Encoder, Terms
@@ -60,7 +50,7 @@ class _DefinitionEncoder(Encoder):
         self._numbers_of_copies: dict[int, int] = {}  # For the objects in snapshots, by their ids.
         self._copies: list[object] = []  # They are held so that no other object gets one of those ids.
         self._read_in_place: list[object] = []  # The functions and classes that no snapshot stands in for.
-        self._sent: list[object] = []  # The functions and classes that are sent.
+        self._sent: list[tuple[object, origins.Origin]] = []  # The functions and classes that are sent.
         self._objects: dict[int, object] = {}  # The other objects that are sent, by number.
         held = self._held_globals()
         self._held_objects = {number for state in held.values() for number in state.numbers} & set(wanted.objects)
@@ -94,12 +84,13 @@ class _DefinitionEncoder(Encoder):
         return super().reducer_override(value)
 
     def encode_definition(self, terms: Terms) -> Encoded:
+        """If the receiver has the definition itself, only its needs are sent, and the value arrives as None."""
         value = self._definition.value
         if type(value) is Methods:
-            value = PickledCall(fetching.bind_needs, None, self._needs_of(value))
+            value = PickledCall(fetching.bind, self._needs_of(value))
         elif self._watch.own_stamp in self._wanted.held_stamps:
             own_state = self._watch.states[self._definition.name]
-            value = PickledCall(fetching.bind_needs, None, self._needs_of(own_state.definitions))
+            value = PickledCall(fetching.bind, self._needs_of(own_state.definitions))
         # The last two fill while the value is pickled, and are pickled after it.
         return self.encode((value, self._sent, self._objects), terms)
 
@@ -113,25 +104,32 @@ class _DefinitionEncoder(Encoder):
     def _reduce_main(self, value: Any) -> Reduced | None:
         if self._has_its_own(value):
             return super()._reduce_main(value)
-        self._sent.append(value)
-        if not self._is_notebook_function(value):
-            return None
-        make, args, (attributes, slots), _, _, set_state = cloudpickle.Pickler.reducer_override(self, value)
-        slots["__globals__"] = {}  # They go among the needs, each with its stamp.
-        earlier = self._earlier_settings(value)
-        if earlier is not None:
-            attributes, slots["__defaults__"], slots["__kwdefaults__"], slots["__closure__"] = earlier
-        state = (set_state, (attributes, slots), self._needs_of([value]))
-        return make, args, state, None, None, fetching.set_function_state
+        self._sent.append((value, origins.of(value)))
+        return None
 
-    def _add_version(self, value: Any, reduced: Any) -> Any:
-        version = self._watch.versions.get(value) if isinstance(value, type) else None
+    def _by_value(self, value: Any, reduced: Any) -> Any:
+        if reduced is NotImplemented:
+            return reduced
+        if isinstance(value, FunctionType):
+            return self._function_by_value(value, reduced)
+        version = self._watch.versions.get(value)
         if version is None:
-            return super()._add_version(value, reduced)
+            return super()._by_value(value, reduced)
         if version in self._wanted.class_versions:
             needs = self._needs_of(self._watch.in_class[value])
-            return local_classes.held_class, (version,), needs, None, None, fetching.bind_needs
+            return local_classes.held_class, (version,), needs, None, None, fetching.set_class_needs
         return local_classes.versioned(value, reduced, version, self._earlier_settings(value))
+
+    def _function_by_value(self, function: FunctionType, reduced: Reduced) -> Reduced:
+        make, args, (attributes, slots), _, _, set_state = reduced
+        earlier = self._earlier_settings(function)
+        if earlier is not None:
+            attributes, slots["__defaults__"], slots["__kwdefaults__"], slots["__closure__"] = earlier
+        if not self._is_notebook_function(function):
+            return make, args, (attributes, slots), None, None, set_state
+        slots["__globals__"] = {}  # They go among the needs, each with its stamp.
+        state = (set_state, (attributes, slots), self._needs_of([function]))
+        return make, args, state, None, None, fetching.set_function_state
 
     def _needs_of(self, definitions: Iterable[Any]) -> Needs:
         """What the receiver lacks to run these. A function that it has is not sent again, but its globals may be."""
@@ -149,9 +147,8 @@ class _DefinitionEncoder(Encoder):
                 state = self._state_of(name)
                 if self._is_wanted(name, state):
                     changed[name] = (state.stamp, self._value_of(name, state))
-                else:
-                    pending += state.definitions
-        return changed, classes
+                pending += state.definitions
+        return Needs(changed, classes)
 
     def _globals_of(self, definition: Any) -> list[str]:
         if not self._is_notebook_function(definition):

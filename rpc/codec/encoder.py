@@ -231,9 +231,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         wrapper = wrappers.reduce(value)
         if wrapper is not None:
             return wrapper
-        return self._add_version(value, super().reducer_override(value))
+        return self._by_value(value, super().reducer_override(value))
 
-    def _add_version(self, value: Any, reduced: Any) -> Any:
+    def _by_value(self, value: Any, reduced: Any) -> Any:
+        """`reduced` is cloudpickle's, for a function or a class."""
         return local_classes.versioned(value, reduced)
 
     def _reduce_main(self, value: Any) -> Reduced | None:

@@ -20,7 +20,7 @@ import torch
 from farcall.backends.locks import locked
 from farcall.rref.handle import RRef
 
-from . import class_versions, decoder, lookup, names, thread_globals
+from . import class_versions, decoder, names, origins, thread_globals
 from .class_versions import ClassBinding, Version
 from .shared_globals import Bindings, SharedGlobals
 
@@ -42,21 +42,28 @@ class PackedDefinition(NamedTuple):
     own_stamp: int  # The state of the definition, if that is itself a global. Otherwise 0.
 
 
-Needs = tuple[dict[str, tuple[int, Any]], list[type]]  # Globals by name, each with its stamp; and classes.
+class Needs(NamedTuple):
+    """What a receiver lacks to run some code."""
+
+    globals: dict[str, tuple[int, Any]]  # Each with its stamp.
+    classes: list[type]  # Unpickling them is all that it takes to bind them.
+
+
+def bind(needs: Needs) -> None:
+    message = decoder.this_message()
+    for name, (stamp, value) in needs.globals.items():
+        message.bindings[name] = message.sender.shared_globals.bind(name, stamp, value)
 
 
 def set_function_state(function: FunctionType, arrival: tuple[Any, ...]) -> None:
     set_state, state, needs = arrival
     set_state(function, state)
-    bind_needs(function, needs)
+    bind(needs)
 
 
-def bind_needs(definition: object, needs: Needs) -> None:
-    """The classes among the needs have been bound as they were unpickled."""
-    changed, _ = needs
-    message = decoder.this_message()
-    for name, (stamp, value) in changed.items():
-        message.bindings[name] = message.sender.shared_globals.bind(name, stamp, value)
+def set_class_needs(cls: type, needs: Needs) -> None:
+    """The needs are the state of a held class, so that pickle can handle those that lead back to the class."""
+    bind(needs)
 
 
 def held_global(name: str) -> Any:
@@ -103,23 +110,31 @@ class Fetched:
         known = self._by_name.get(name)
         if known is not None and known.number == version:
             return known
-        # The copies keep these alive until the answer, which may refer to them, has been unpacked.
+        # These three locals keep their contents alive until the answer, which may refer to them, has been unpacked.
         objects = dict(self.objects)
         bindings = dict(self.shared_globals.by_stamp)
         classes = class_versions.held()
         stamps = {each: binding.stamp for each, binding in self.shared_globals.latest.items()}
         packed = self._ask(Wanted(version, present_names(), stamps, set(bindings), list(objects), set(classes)))
-        return self._unpack(name, version, packed)
+        return self._unpack(name, version, packed, is_whole=False)
 
-    def _unpack(self, name: str, version: int, packed: PackedDefinition) -> _FetchedVersion:
+    @locked
+    def unpack_stored(self, name: str, version: int, packed: PackedDefinition, bindings: Bindings) -> Any:
+        """Like `fetch`, from an earlier answer to a receiver that had nothing."""
+        fetched = self._unpack(name, version, packed, is_whole=True)
+        bindings.update(fetched.bindings)
+        return fetched.value
+
+    def _unpack(self, name: str, version: int, packed: PackedDefinition, is_whole: bool) -> _FetchedVersion:
         thread_globals.install()
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
         incoming = decoder.Incoming(self, parts, packed.handles, None)
         # Signals stay deferred, since the globals are bound one by one, and some before they are whole.
         value, sent, objects = incoming.decode(packed.data)
-        lookup.fetched.update(sent)
-        is_latest = _has_only_latest(incoming.bindings)
+        origins.of_fetched.update(sent)
+        # A whole definition may bring second copies of objects that are in use here.
+        is_latest = not is_whole and _has_only_latest(incoming.bindings)
         for number, each in objects.items():
             if is_latest or number not in self.objects:
                 with contextlib.suppress(TypeError):  # It may arrive as a type that allows no weak reference.
@@ -138,4 +153,4 @@ class Fetched:
 
 
 def _has_only_latest(bindings: Bindings) -> bool:
-    return all(each.replaced_value is names.MISSING for each in bindings.values())
+    return all(each.is_senders_latest() for each in bindings.values())

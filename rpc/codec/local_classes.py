@@ -9,7 +9,7 @@ from .class_attributes import Attributes
 from .class_versions import ClassBinding, ClassState, Version
 
 
-def versioned(cls: Any, reduced: Any, version: Version | None = None, changeable: Attributes | None = None) -> Any:
+def versioned(cls: Any, reduced: Any, version: Version | None = None, earlier: Attributes | None = None) -> Any:
     """`reduced` is cloudpickle's. For a class by value, it makes or finds the class and then sets its state.
 
     The version and the changeable attributes are the present ones, unless earlier ones are given.
@@ -21,8 +21,9 @@ def versioned(cls: Any, reduced: Any, version: Version | None = None, changeable
     for name in class_attributes.changeable(cls, attributes):
         del attributes[name]
     # These are read again, since cloudpickle leaves out any that a base class happens to have too.
-    attributes |= class_attributes.of(cls) if changeable is None else changeable
-    state = ClassState(version or class_versions.version_of(cls), attributes, rest, set_state)
+    attributes |= class_attributes.changeable_of(cls) if earlier is None else earlier
+    version = version or class_versions.version_of(cls)
+    state = ClassState(version, class_versions.has_arrived(cls), attributes, rest, set_state)
     return make, args, state, None, None, _set_state
 
 

@@ -6,19 +6,17 @@ import dis
 import functools
 import re
 import sys
-import weakref
 from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
+
+from . import origins
 
 MAIN = "__main__"
 MAIN_MODULES = (MAIN, "__mp_main__")  # multiprocessing runs the script under the second name.
 MISSING: Any = object()
 ASSIGN_A_GLOBAL = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _USE_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", *ASSIGN_A_GLOBAL)
-
-# Definitions that came from other workers. They go back by name, or the receiver's own would be overwritten.
-fetched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def find(module: object, path: Iterable[str]) -> Any:
@@ -84,4 +82,4 @@ def main_name(value: object) -> str | None:
         _, name = found
         return name
     name = getattr(value, "__qualname__", "<")
-    return name if "<" not in name and value in fetched else None
+    return name if "<" not in name and value in origins.of_fetched else None

@@ -47,14 +47,14 @@ def size_of(value: object) -> int:
     return value.nbytes() if isinstance(value, torch.UntypedStorage) else 0
 
 
-class _WeakHandle(weakref.ref[RRef[Any]]):
-    """A snapshot must not keep a reference's value alive."""
+class _Weak(weakref.ref[Any]):
+    """A snapshot must not keep a reference's value alive, nor a class that the notebook has defined anew."""
 
 
 def copy_of(value: Any, copies: dict[int, Any]) -> Any:
     """Copies an object that was set aside. `copies` keeps tied tensors tied."""
-    if isinstance(value, RRef):
-        return _WeakHandle(value)
+    if isinstance(value, RRef | type | FunctionType | Cached):
+        return _Weak(value)
     if type(value) is torch.Tensor and not vars(value):  # This leaves its gradient and its graph behind.
         return copy.deepcopy(value.detach(), copies).requires_grad_(value.requires_grad)
     if isinstance(value, torch.Tensor | torch.UntypedStorage | torch.jit.ScriptModule):
@@ -72,7 +72,7 @@ class Snapshot(NamedTuple):
 
     def restore(self) -> tuple[Any, dict[int, object]]:
         """The value, and its objects by their originals' numbers. The value is MISSING if a reference in it is gone."""
-        aside = [each() if type(each) is _WeakHandle else each for each in self.aside]
+        aside = [each() if type(each) is _Weak else each for each in self.aside]
         if any(each is None for each in aside):
             return MISSING, {}
         unpickler = _SnapshotUnpickler(self, aside)

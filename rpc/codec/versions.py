@@ -24,6 +24,7 @@ from .watching import DefinitionWatch, Methods, receivers
 _MAIN_LABEL = f"{MAIN}:".encode()
 _METHODS = "/methods/"
 _KEPT_VERSIONS = 1024
+_KEPT_REDEFINITIONS = 8  # An old version keeps old classes alive, with all that they hold.
 _MOST_IN_A_MESSAGE = 256
 
 given_to_all: set[str] = set()  # The names that a launcher put into the `__main__` of each of its workers.
@@ -47,6 +48,12 @@ class Definition:
     def is_current(self, value: object) -> bool:
         return self.value is value and (self.watch is None or self.watch.is_current())
 
+    def reaches_all_of(self, earlier: Definition) -> bool:
+        """False if a function or a class has been defined anew since."""
+        if self.watch is None or earlier.watch is None:
+            return True
+        return self.watch.reached.keys() >= earlier.watch.reached.keys()
+
     def watched(self) -> DefinitionWatch:
         if self.watch is None:
             self.watch = DefinitionWatch(self.name, self.value)
@@ -57,7 +64,7 @@ class _Mentions(threading.local):
     """The watched definitions that this thread has lately named in messages, each with the `mark` at that moment."""
 
     def __init__(self) -> None:
-        self.recent: deque[tuple[int, Definition]] = deque(maxlen=_MOST_IN_A_MESSAGE)
+        self.recent: deque[tuple[int, weakref.ref[Definition]]] = deque(maxlen=_MOST_IN_A_MESSAGE)
 
 
 def methods_in(named: Sequence[Definition], called: object) -> Definition | None:
@@ -97,11 +104,13 @@ class Definitions:
         self.mark = 0  # It rises with each mention of a watched definition, on any thread.
         self._mentions = _Mentions()
         self._latest: dict[str, Definition] = {}
-        self._recent: deque[Definition] = deque(maxlen=_KEPT_VERSIONS)
+        self._latest_methods: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+        self._redefinitions = 0
+        self._replaced: deque[tuple[int, Definition]] = deque(maxlen=_KEPT_VERSIONS)  # Each with that count.
         self._by_version: weakref.WeakValueDictionary[int, Definition] = weakref.WeakValueDictionary()
 
     def of(self, name: str, value: object) -> Definition:
-        definition = self._latest.get(name)
+        definition = self.latest(name)
         was_watched = definition is not None and definition.watch is not None
         if definition is None or not definition.is_current(value):
             definition = Definition(name, value, next(_versions), weakly(of_call.get()))
@@ -115,13 +124,14 @@ class Definitions:
     @locked
     def mention(self, definition: Definition) -> None:
         self.mark += 1
-        self._mentions.recent.append((self.mark, definition))
+        self._mentions.recent.append((self.mark, weakref.ref(definition)))
 
     def named_since(self, mark: int, label: bytes = b"") -> list[Definition]:
         """The watched definitions in a message that this thread has encoded since the mark, and in its label."""
         named = []
         if mark != self.mark:
-            named = [definition for at, definition in self._mentions.recent if at > mark]
+            mentioned = [definition() for at, definition in self._mentions.recent if at > mark]
+            named = [each for each in mentioned if each is not None]
         if label.startswith(_MAIN_LABEL):
             called = self._by_version.get(int(label.rpartition(b":")[2]))
             if called is not None and called.watch is not None:
@@ -129,20 +139,31 @@ class Definitions:
         return named
 
     def latest(self, name: str) -> Definition | None:
-        return self._latest.get(name)
+        return self._latest.get(name) or self._latest_methods.get(name)
 
     @locked
     def _add(self, definition: Definition) -> None:
-        self._latest[definition.name] = definition
         self._by_version[definition.version] = definition
-        self._recent.append(definition)
+        if type(definition.value) is Methods:  # Only calls name it, and they hold their versions.
+            definition.value.latest = definition
+            self._latest_methods[definition.name] = definition
+            return
+        earlier = self._latest.get(definition.name)
+        self._latest[definition.name] = definition
+        if earlier is None:
+            return
+        self._replaced.append((self._redefinitions, earlier))
+        if not definition.reaches_all_of(earlier):
+            self._redefinitions += 1
+            while self._replaced[0][0] < self._redefinitions - _KEPT_REDEFINITIONS:
+                self._replaced.popleft()
 
     def at(self, version: int) -> Definition:
         definition = self._by_version.get(version)
         if definition is None:
             raise SerializationError(
-                f"It names a function or class of __main__ whose globals have changed over {_KEPT_VERSIONS} times "
-                "since it was sent. Pass what changes as an argument."
+                f"It names a function or class of __main__. Since it was sent, globals have changed over "
+                f"{_KEPT_VERSIONS} times, or definitions over {_KEPT_REDEFINITIONS}. Pass what changes as an argument."
             )
         return definition
 

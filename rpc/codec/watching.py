@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from farcall.backends.locks import locked
 
-from . import class_attributes, class_versions, lookup
+from . import class_attributes, class_versions, lookup, wrappers
 from .contents import Contents
 from .snapshots import Snapshot, number_of
 
@@ -53,7 +53,7 @@ class Settings(NamedTuple):
 
 def settings_of(definition: Any) -> Any:
     if isinstance(definition, type):
-        return class_attributes.of(definition)
+        return class_attributes.changeable_of(definition)
     return vars(definition), definition.__defaults__, definition.__kwdefaults__, definition.__closure__
 
 
@@ -156,6 +156,8 @@ receivers = _Receivers()
 class Methods(tuple[Any, ...]):
     """The classes and functions that an object on another worker may use once it is built."""
 
+    latest: object  # Its latest `versions.Definition`, which so lives as long as some such object's handle.
+
 
 class DefinitionWatch:
     """The state of all that one function or class uses, directly or through others."""
@@ -196,9 +198,11 @@ class DefinitionWatch:
             return []
         if isinstance(definition, type):
             return self._add_class(definition)
-        if type(definition) is not FunctionType or definition.__globals__ is not scope:
+        if type(definition) is not FunctionType or wrappers.reduce(definition) is not None:
             return []
         self.settings[definition] = main_globals.look_at_settings(definition)
+        if definition.__globals__ is not scope:
+            return []
         if type(self._definition) is Methods and definition.__name__ == "__init__":
             return []  # A constructor often reads large data, which each call of a method would have to hash.
         self.assigned.update(lookup.globals_in(definition.__code__, lookup.ASSIGN_A_GLOBAL))
@@ -227,9 +231,6 @@ class DefinitionWatch:
     def has_changed(self, definition: object) -> bool:
         return Contents(settings_of(definition)).digest != self.settings[definition].digest
 
-    def are_classes_current(self) -> bool:
-        return all(class_versions.version_of(cls) == known for cls, known in self.versions.items())
-
     def is_current(self) -> bool:
         if not self._skipped.issubset(receivers.all_have or ()):
             return False
@@ -237,11 +238,7 @@ class DefinitionWatch:
             return False
         if any(main_globals.look_at(name).state.stamp != state.stamp for name, state in self.states.items()):
             return False
-        if type(self._definition) is Methods:  # No global stands for its functions.
-            functions = self.settings.keys() - self.versions.keys()
-            if any(map(self.has_changed, functions)):
-                return False
-        if not self.are_classes_current():
+        if any(class_versions.version_of(cls) != known for cls, known in self.versions.items()):
             return False
         self._retake_snapshots()
         return True

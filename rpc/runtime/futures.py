@@ -229,7 +229,7 @@ class Future(torch.futures.Future[T], activities.Watched):
             pool.submit(pool.nested, self._run_callbacks, pool)
         thread = this_thread()
         is_own_wait = self._made_notifier is not None and thread.waiting_on is self._made_notifier
-        if is_own_wait or (thread.is_in_task() and not pool.urgent):
+        if is_own_wait or (thread.is_in_task() and thread.may_wait() and not pool.urgent):
             self._finish_base()
         else:
             # The base class lets go of the GIL, which would wake a waiter once for each of many replies. It also runs

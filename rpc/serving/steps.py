@@ -235,7 +235,7 @@ class Backlog:
 
     @hooks.on_default_streams
     def add_and_work(self, action: Callable[[], object]) -> None:
-        """Like `add`, but saves waking a pool thread if this one may do the work. The actions must never wait."""
+        """Like `add`, but saves waking a pool thread if this one may do the work. No action here may ever wait."""
         thread = this_thread()
         if not thread.may_wait():
             self.add(action)

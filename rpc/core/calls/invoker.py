@@ -78,6 +78,7 @@ class Invoker:
             return
         request.note_time()
         token = shared_globals.of_call.set(invocation.bindings) if invocation.bindings else None
+        invocation.bindings = None  # Only the context holds them, so that the reply can let them go.
         try:
             self._call(request, slot, invocation)
         except BaseException as error:
@@ -169,8 +170,10 @@ class Invoker:
         # The arguments are freed before the reply leaves, so that the caller can count on their memory.
         invocation.args = ()
         invocation.kwargs = None
-        if invocation.bindings and request.creates is not None and issubclass(type(result), Iterator | AsyncIterator):
-            request.creates.bindings = invocation.bindings
+        if request.creates is not None:
+            bindings = shared_globals.of_call.get()
+            if bindings and issubclass(type(result), Iterator | AsyncIterator):
+                request.creates.bindings = bindings
         if type(result) is CoroutineType:
             self._await(request, result)
         elif ASYNC_MARK in _attributes_of(function):

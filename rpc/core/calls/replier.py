@@ -14,14 +14,14 @@ from farcall.backends.base import Backend, Frame, Part, SendError
 from farcall.backends.datapath.buffers import NoMemoryError
 from farcall.backends.interrupts import CriticalSection
 from farcall.rpc import streams, timing
-from farcall.rpc.codec import encoder, failures
+from farcall.rpc.codec import encoder, failures, shared_globals
 from farcall.rpc.codec.decoder import Undelivered
 from farcall.rpc.codec.message import NOTHING, Encoded
 from farcall.rpc.core.status import Status
 from farcall.rpc.core.values.references import References
 from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError, RpcTimeoutError
 from farcall.rpc.protocol import frames
-from farcall.rpc.protocol.states import ANSWERED
+from farcall.rpc.protocol.states import ANSWERED, RUNNING
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.outcome import NO_RESULT, Outcome
@@ -152,9 +152,12 @@ class Replier:
         with CriticalSection(state_lock):
             if request.state == ANSWERED:
                 return
+            is_on_its_thread = request.state == RUNNING
             request.state = ANSWERED
             # It is counted before the reply leaves, so that a caller who has the reply finds the call in the stats.
             request.stats.count(monotonic() - request.arrived, request.size, encoded.size, has_failed)
+        if is_on_its_thread and shared_globals.of_call.get() is not None:
+            shared_globals.of_call.set(None)  # Or the caller's next call could overlap with this one's globals.
         reply = self._frame(request, frames.FAILURE if has_failed else frames.RESULT, encoded, baggage)
         if request.creates is not None:
             request.creates.fill(outcome.result, outcome.error, outcome.marks)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
-from farcall.rpc.codec import failures, fetching, shared_globals, versions
+from farcall.rpc.codec import failures, fetching, shared_globals
 from farcall.rpc.codec.decoder import Sender, decoding_error
 from farcall.rpc.codec.parcels import Parcel
 from farcall.rpc.codec.shared_globals import Bindings
@@ -17,7 +17,6 @@ from farcall.rpc.core.calls.bookkeeping import serve_definition
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.messages import ServiceEntry, Version
-from farcall.rpc.runtime import waits
 from farcall.rpc.serving.completion import as_completed, wait
 from farcall.rpc.serving.steps import Backlog
 
@@ -52,6 +51,25 @@ class _RecordingSender:
         return self._sender.fetch(name, version, bindings)
 
 
+class _RecallingSender:
+    """Falls back on the stored definitions when the creator is gone, or no longer has their versions.
+
+    The creator is asked first, since it leaves out what this worker has, and so keeps shared objects shared.
+    """
+
+    def __init__(self, creator: Peer, fetched: fetching.Fetched, recipe: Recipe) -> None:
+        self._creator = creator
+        self._fetched = fetched
+        self._stored = recipe.definitions
+        self.shared_globals = fetched.shared_globals
+
+    def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
+        if not self._creator.gone:
+            with contextlib.suppress(RpcError):
+                return self._fetched.fetch(name, version, bindings)
+        return self._fetched.unpack_stored(name, version, self._stored[version], bindings)
+
+
 def build(name: str, recipe: Recipe, is_first_time: bool) -> object:
     """A constructor from a notebook sees the globals as they were when the service was made."""
     bindings: Bindings = {}
@@ -69,22 +87,10 @@ def _open_recipe(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindi
             wanted = fetching.Wanted(version, fetching.present_names(), {})
             recipe.definitions[version] = agent.caller.sync(creator, serve_definition, (wanted,))
         return construct
-    # The creator's present definitions are preferred, since they share their globals with all else that it sends. If a
-    # class has changed there, they would build a different service, so the stored ones are used.
-    if not creator.gone:
-        try:
-            if not recipe.definitions or agent.caller.sync(creator, _are_current, (list(recipe.definitions),)):
-                return _open(name, recipe, creator.definitions, bindings)
-        except Exception:  # After many changes the creator no longer has these versions.
-            if not recipe.definitions:
-                raise
-    stored = fetching.Fetched(lambda wanted: recipe.definitions[wanted.version], waits.blocked_on)
-    return _open(name, recipe, stored, bindings)
-
-
-@hooks.bookkeeping
-def _are_current(numbers: list[int]) -> bool:
-    return all(versions.definitions.at(version).watched().are_classes_current() for version in numbers)
+    if not recipe.definitions:
+        return _open(name, recipe, creator.definitions, bindings)
+    fetched = hooks.state(Recipes).fetched_from.setdefault(creator.uid, creator.definitions)
+    return _open(name, recipe, _RecallingSender(creator, fetched, recipe), bindings)
 
 
 def _open(name: str, recipe: Recipe, sender: Sender, bindings: Bindings) -> Callable[[], object]:
@@ -105,6 +111,8 @@ class Recipes:
         self._names = hooks.state(Names)
         self._by_id: dict[int, _StoredRecipe] = {}
         self._fetches = Backlog()
+        # By the creator's uid. A lost creator has no lasting `Peer`, and its services must still share their globals.
+        self.fetched_from: dict[int, fetching.Fetched] = {}
 
     def replicas(self, entry: ServiceEntry) -> list[Peer]:
         others = [each for each in list(self._membership.live.values()) if each.name != entry.worker and not each.gone]

@@ -429,7 +429,7 @@ def test_calls_with_different_globals_are_not_batched_together(farcall_job):
 
 
 def test_a_sweep_may_be_longer_than_the_versions_that_are_kept(farcall_job, monkeypatch):
-    monkeypatch.setattr(versions.definitions, "_recent", collections.deque(maxlen=1))
+    monkeypatch.setattr(versions.definitions, "_replaced", collections.deque(maxlen=1))
     scope = run("def read(): return rate")
     futures = [rpc.rpc_async(1, apply, (Delay(), scope["read"])) for scope["rate"] in range(4)]
     rpc.rpc_sync(1, set_event, ("go on",))
@@ -532,6 +532,7 @@ SETTINGS = [
     ("class Model: pass", "Model().rate", "Model.rate = property(lambda self, rate=number: rate)"),
     ("import enum\nclass Mode(enum.Enum): FIT = 1", "Mode.FIT.rate", "Mode.rate = number"),
     ("config = {}\ndef rate(given=config): return given['rate']", "rate()", "config['rate'] = number"),
+    ("@torch.no_grad()\ndef helper(): pass", "helper.rate", "helper.rate = number"),
     ("def helper(): pass", "helper.rate", "helper.rate = number"),
     ("rates = []\nlast = (lambda rates: lambda: rates[-1])(rates)", "last()", "rates.append(number)"),
 ]
@@ -576,6 +577,140 @@ def test_a_class_is_plain_again_when_the_calls_no_longer_overlap(farcall_job):
     """)
     assert sweep(scope["read"], "Config.rate = number") == [0, 1, 2]
     assert eventually(lambda: call("kind") is int)
+
+
+def test_vars_of_a_class_gives_the_calls_values(farcall_job):
+    scope = run("""
+        from support import wait_event
+        class Config: pass
+        def read(event):
+            wait_event(event)
+            return [(each, bool(each), each == 2, f"{each}") for each in vars(Config).values() if isinstance(each, int)]
+    """)
+    results = sweep(scope["read"], "Config.rate = number")
+    assert [each[-1] for each in results] == [(0, False, False, "0"), (1, True, False, "1"), (2, True, True, "2")]
+
+
+def test_calls_that_follow_each_other_see_a_plain_class(farcall_job):
+    scope = run("class Config: pass\ndef kind(): return type(vars(Config)['rate'])")
+    assert {call("kind") for scope["Config"].rate in range(200)} == {int}
+
+
+def test_an_earlier_call_uses_the_setter_that_it_inherited(farcall_job):
+    scope = run("""
+        from support import wait_event
+        class Base: size = property(lambda self: self.own, lambda self, value: setattr(self, "own", -value))
+        class Model(Base): pass
+        def read(event): wait_event(event); model = Model(); model.size = 1; return model.size
+    """)
+    assert sweep(scope["read"], "if number: Model.size = property(lambda _: 7, lambda *_: None)") == [-1, 7, 7]
+
+
+def test_a_call_to_its_own_worker_sees_the_class_of_its_caller(farcall_job):
+    scope = run("""
+        from farcall import rpc
+        from support import wait_event
+        class Config: pass
+        def helper(): return Config.rate
+        def read(event): wait_event(event); return rpc.rpc_sync(1, helper)
+    """)
+    assert sweep(scope["read"], "Config.rate = number") == [0, 1, 2]
+
+
+def test_a_held_object_in_a_changed_global_sees_the_changes_to_its_class(farcall_job):
+    run("""
+        class Model:
+            rate = 1
+            def read(self): return scale, self.rate
+        scale, model = 1, Model()
+        state = {"model": model, "step": 0}
+        def hold(): return type(model).__name__
+        def read(): return state["model"].read()
+    """)
+    call("hold")
+    call("read")
+    run("scale = Model.rate = state['step'] = 2")
+    assert call("read") == (2, 2)
+
+
+@pytest.mark.farcall(world_size=3)
+def test_a_class_that_a_worker_has_passed_on_follows_the_notebooks_globals(farcall_job):
+    scope = run("""
+        from farcall import rpc
+        factor = 1
+        class Model:
+            def read(self): return factor
+        def read(): return Model().read()
+        def relay(): return rpc.rpc_sync(2, read)
+    """)
+    call("relay")
+    assert [rpc.rpc_sync(2, scope["read"]) for scope["factor"] in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.farcall(world_size=3)
+def test_a_class_keeps_its_state_when_another_worker_sends_its_own_version(farcall_job):
+    scope = run("""
+        from farcall import rpc
+        class Log: seen = []
+        def note(value): Log.seen.append(value); return Log.seen
+        def relay(): note("worker1"); return rpc.rpc_sync(2, note, ("relayed",))
+        def unrelated(): pass
+    """)
+    rpc.rpc_sync(2, scope["note"], (1,))
+    assert call("relay") == ["worker1", "relayed"]
+    rpc.rpc_sync(2, scope["unrelated"])
+    assert rpc.rpc_sync(2, scope["note"], (2,)) == [1, 2]
+
+
+def test_a_fetch_does_not_wait_for_an_object_that_its_class_holds(farcall_job):
+    scope = run("""
+        from farcall import rpc
+        from support import wait_event
+        @rpc.serial
+        class Trainer:
+            def __init__(self): Trainer.current = self
+            def train(self): wait_event("go on")
+        def read(): return Trainer.rate
+    """)
+    training = rpc.remote(1, scope["Trainer"]).rpc_async().train()
+    until_started(1, "go on")
+    run("Trainer.rate = 2")
+    assert call("read") == 2
+    rpc.rpc_sync(1, set_event, ("go on",))
+    training.wait()
+
+
+def test_a_default_is_kept_once_among_the_snapshots(farcall_job, monkeypatch):
+    monkeypatch.setattr(watching, "SNAPSHOT_BYTES", 600_000)
+    scope = run("step = 0\ndef helper(table=torch.zeros(100_000)): return step\ndef read(): return helper()")
+    assert late_call(scope["read"], "step = 1") == 0
+
+
+MODEL = "def activate(x): return x * {0}\nclass Model:\n  def __call__(self, x): return self.activate(x) * {0}"
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_an_object_comes_back_with_the_definitions_that_it_was_made_with(farcall_job, is_forgotten):
+    scope = run(f"{MODEL.format(2)}\ndef make(): model = Model(); model.activate = activate; return model")
+    model = rpc.remote(1, scope["make"])
+    model.rpc_sync()(1)
+    old_class = weakref.ref(scope["Model"])
+    run(MODEL.format(100))
+    if is_forgotten:
+        model._methods = None
+        for kept in (versions.definitions._latest, versions.definitions._replaced, watching.main_globals._states):
+            kept.clear()
+        assert eventually(lambda: gc.collect() is not None and old_class() is None)
+    assert model.to_here()(1) == 4
+
+
+@pytest.mark.parametrize("use", ["rpc.rpc_sync(1, read)", "rpc.remote(1, Model).rpc_sync().read()"])
+def test_the_notebook_lets_go_of_classes_that_it_has_defined_anew(farcall_job, use):
+    cell = f"from farcall import rpc\nclass Model:\n  def read(self): pass\ndef read(): Model().read()\n{use}"
+    first = weakref.ref(run(cell)["Model"])
+    for _ in range(10):
+        run(cell)
+    assert eventually(lambda: gc.collect() is not None and first() is None)
 
 
 def test_a_property_can_be_set_while_calls_overlap(farcall_job):

@@ -241,6 +241,34 @@ def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_jo
     assert service.rpc_sync().read() == 2
 
 
+SWEPT = """
+class Settings: pass
+class Swept:
+    def __init__(self): self.first = Settings.rate, swept_size
+    def read(self): return self.first, (Settings.rate, swept_size)
+"""
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_services_of_one_class_are_each_rebuilt_with_their_own_settings(farcall_job, monkeypatch, is_forgotten):
+    notebook = sys.modules["__main__"]
+    monkeypatch.delattr(notebook, "__file__", raising=False)
+    for name in ("Settings", "Swept", "swept_size"):
+        monkeypatch.setattr(notebook, name, None, raising=False)
+    exec(SWEPT, vars(notebook))
+    services = []
+    for number in (1, 2):
+        notebook.Settings.rate = notebook.swept_size = number
+        services.append(rpc.service(f"swept {number}", "worker1", notebook.Swept))
+    notebook.Settings.rate = notebook.swept_size = 3
+    if is_forgotten:
+        services[0].rpc_sync().read()
+        versions.definitions._replaced.clear()
+        versions.definitions._latest.clear()
+    renew(farcall_job, "worker1")
+    assert [each.rpc_sync().read() for each in services] == [((1, 1), (3, 3)), ((2, 2), (3, 3))]
+
+
 SHARING = """
 import torch
 shared_model, width = torch.nn.Linear(1, 1), [1]
