@@ -20,7 +20,8 @@ from .lookup import MISSING
 from .reducing import Reduced, identity
 from .shared_globals import Binding, of_call
 
-CACHES = ("__slotnames__", "_abc_impl")  # Python fills these in as a class is used.
+# Python keeps these for itself, and fills most of them in as a class is used.
+CACHES = ("__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__")
 _SCALARS = (type(None), bool, int, float, str, bytes)
 
 Attributes = dict[str, Any]

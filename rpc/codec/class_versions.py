@@ -42,12 +42,8 @@ class ClassBinding(Binding):
         super().__init__(None, number)
         self.version = state.version
         self.is_relayed = state.is_relayed
-        self.is_outdated = False  # Whether a later version has come from the same process.
         self.cls = weakref.ref(cls)
         self.key = class_attributes.key_of(cls)
-
-    def is_senders_latest(self) -> bool:
-        return not self.is_outdated
 
 
 bindings: weakref.WeakValueDictionary[Version, ClassBinding] = weakref.WeakValueDictionary()
@@ -63,7 +59,7 @@ class _ClassHistory:
         self._version: Version = ((0, b""), 0)  # The version that the fingerprint stands for.
         self._applied: ClassBinding | None = None  # The version that code sees if its call holds none.
         self._applied_names: set[str] = set()  # The attributes that came with it.
-        self._latest_of: dict[Process, ClassBinding] = {}  # Held, so that each sender's calls keep their state in it.
+        self._newest: dict[Process, int] = {}
         self._replaced = class_attributes.ReplacedVersions()
 
     @locked
@@ -89,24 +85,20 @@ class _ClassHistory:
                 self._replaced.renew_methods(cls, binding, changeable)
             return binding
         binding = ClassBinding(cls, state)
-        if process in self._latest_of and number < self._latest_of[process].stamp:
-            binding.is_outdated = True
+        if number < self._newest.get(process, 0):
             self._replaced.add_late(cls, binding, self._applied_names, changeable)
         else:
+            self._newest[process] = number
             self._apply(cls, state, binding, changeable)
         bindings[state.version] = binding
         return binding
 
     def _apply(self, cls: type, state: ClassState, binding: ClassBinding, changeable: Attributes) -> None:
-        process, _ = state.version
         attributes = state.attributes
         if self._applied is not None:
             self._replaced.replace(cls, self._applied, self._applied_names, changeable)
             attributes = {name: value for name, value in attributes.items() if name not in changeable}
         state.set_state(cls, (attributes, state.rest))
-        if process in self._latest_of:
-            self._latest_of[process].is_outdated = True
-        self._latest_of[process] = binding
         self._applied = binding  # If nothing holds a replaced version now, the class becomes plain again.
 
         present = run_with(None, attributes_of, cls)

@@ -85,9 +85,8 @@ def handle(index: int) -> RRef[Any]:
 
 
 def from_main(name: str, version: int, origin: origins.Origin | None) -> Any:
-    process, number = origin or (None, 0)
-    if process is not None and process == origins.this_process():
-        found = origins.sent.get(number, lookup.MISSING)
+    if origin is not None and origin.process == origins.this_process():
+        found = origins.sent.get(origin.number, lookup.MISSING)
     else:
         found = lookup.find(sys.modules[lookup.MAIN], name.split("."))
     if found is not lookup.MISSING:

@@ -95,6 +95,9 @@ class _DefinitionEncoder(Encoder):
         return self.encode((value, self._sent, self._objects), terms)
 
     def _has_its_own(self, definition: object) -> bool:
+        origin = origins.of_fetched.get(definition)
+        if origin is not None and origin.process == self._wanted.process:  # Its name may stand for a new one there.
+            return False
         top_name = (lookup.main_name(definition) or "").partition(".")[0]
         return top_name in self._present and definition is not self._definition.value
 

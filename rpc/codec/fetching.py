@@ -22,7 +22,7 @@ from farcall.rref.handle import RRef
 
 from . import class_versions, decoder, names, origins, thread_globals
 from .class_versions import ClassBinding, Version
-from .shared_globals import Bindings, SharedGlobals
+from .shared_globals import Binding, Bindings, SharedGlobals
 
 
 class Wanted(NamedTuple):
@@ -32,6 +32,7 @@ class Wanted(NamedTuple):
     held_stamps: Collection[int] = ()  # Those stamps, and the earlier ones that its calls still hold.
     objects: Collection[int] = ()  # The numbers of the objects that came with those states, and that it still has.
     class_versions: Collection[Version] = ()  # The versions of classes that it holds.
+    process: origins.Process | None = None
 
 
 class PackedDefinition(NamedTuple):
@@ -81,7 +82,13 @@ def present_names() -> list[str]:
 class _FetchedVersion(NamedTuple):
     number: int
     value: Any
-    bindings: Bindings
+    bindings: dict[str, weakref.ref[Binding]]  # A replaced value must be freed with the last call that reads it.
+
+    def held_bindings(self) -> Bindings | None:
+        """None if one of them has been freed."""
+        found = {key: reference() for key, reference in self.bindings.items()}
+        held = {key: binding for key, binding in found.items() if binding is not None}
+        return held if len(held) == len(found) else None
 
 
 class Fetched:
@@ -98,34 +105,42 @@ class Fetched:
         self._by_name: dict[str, _FetchedVersion] = {}
 
     def fetch(self, name: str, version: int, bindings: Bindings) -> Any:
+        value = self._recall(name, version, bindings)
+        if value is not names.MISSING:
+            return value
+        with self._waiting(f"the definition of {name}"):
+            return self._fetch_once(name, version, bindings)
+
+    def _recall(self, name: str, version: int, bindings: Bindings) -> Any:
         known = self._by_name.get(name)
         if known is None or known.number != version:
-            with self._waiting(f"the definition of {name}"):
-                known = self._fetch_once(name, version)
-        bindings.update(known.bindings)
+            return names.MISSING
+        held = known.held_bindings()
+        if held is None:
+            return names.MISSING
+        bindings.update(held)
         return known.value
 
     @locked
-    def _fetch_once(self, name: str, version: int) -> _FetchedVersion:
-        known = self._by_name.get(name)
-        if known is not None and known.number == version:
-            return known
+    def _fetch_once(self, name: str, version: int, bindings: Bindings) -> Any:
+        value = self._recall(name, version, bindings)
+        if value is not names.MISSING:
+            return value
         # These three locals keep their contents alive until the answer, which may refer to them, has been unpacked.
         objects = dict(self.objects)
-        bindings = dict(self.shared_globals.by_stamp)
+        by_stamp = dict(self.shared_globals.by_stamp)
         classes = class_versions.held()
         stamps = {each: binding.stamp for each, binding in self.shared_globals.latest.items()}
-        packed = self._ask(Wanted(version, present_names(), stamps, set(bindings), list(objects), set(classes)))
-        return self._unpack(name, version, packed, is_whole=False)
+        asker = origins.this_process()
+        packed = self._ask(Wanted(version, present_names(), stamps, set(by_stamp), list(objects), set(classes), asker))
+        return self._unpack(name, version, packed, bindings, is_whole=False)
 
     @locked
     def unpack_stored(self, name: str, version: int, packed: PackedDefinition, bindings: Bindings) -> Any:
         """Like `fetch`, from an earlier answer to a receiver that had nothing."""
-        fetched = self._unpack(name, version, packed, is_whole=True)
-        bindings.update(fetched.bindings)
-        return fetched.value
+        return self._unpack(name, version, packed, bindings, is_whole=True)
 
-    def _unpack(self, name: str, version: int, packed: PackedDefinition, is_whole: bool) -> _FetchedVersion:
+    def _unpack(self, name: str, version: int, packed: PackedDefinition, bindings: Bindings, is_whole: bool) -> Any:
         thread_globals.install()
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
@@ -134,7 +149,7 @@ class Fetched:
         value, sent, objects = incoming.decode(packed.data)
         origins.of_fetched.update(sent)
         # A whole definition may bring second copies of objects that are in use here.
-        is_latest = not is_whole and _has_only_latest(incoming.bindings)
+        is_latest = not is_whole and all(each.replaced_value is names.MISSING for each in incoming.bindings.values())
         for number, each in objects.items():
             if is_latest or number not in self.objects:
                 with contextlib.suppress(TypeError):  # It may arrive as a type that allows no weak reference.
@@ -143,14 +158,10 @@ class Fetched:
             own = scope.bind(name, packed.own_stamp, value)
             value = dict.get(scope, name, value) if own.replaced_value is names.MISSING else own.replaced_value
         found = {each: scope.by_stamp.get(stamp) for each, stamp in packed.stamps.items()}
-        bindings = {each: binding for each, binding in found.items() if binding is not None}
-        bindings |= {key: binding for key, binding in incoming.bindings.items() if isinstance(binding, ClassBinding)}
-        fetched = _FetchedVersion(version, value, bindings)
-        self._by_name[name] = fetched
-        # A replaced value may be large, and must be freed with the last call that reads it.
-        self._by_name = {each: kept for each, kept in self._by_name.items() if _has_only_latest(kept.bindings)}
-        return fetched
-
-
-def _has_only_latest(bindings: Bindings) -> bool:
-    return all(each.is_senders_latest() for each in bindings.values())
+        own_bindings = {each: binding for each, binding in found.items() if binding is not None}
+        own_bindings |= {key: each for key, each in incoming.bindings.items() if isinstance(each, ClassBinding)}
+        bindings.update(own_bindings)
+        references = {key: weakref.ref(each) for key, each in own_bindings.items()}
+        self._by_name = {each: kept for each, kept in self._by_name.items() if kept.held_bindings() is not None}
+        self._by_name[name] = _FetchedVersion(version, value, references)
+        return value

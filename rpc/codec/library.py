@@ -177,6 +177,8 @@ _REDUCERS: dict[type, Callable[[Any], Reduced]] = {
     functools.singledispatchmethod: lambda value: _rebuilt(
         value, functools.singledispatchmethod, value.func, without={"_method_cache"}
     ),
+    # From Python 3.14 its `__new__` needs arguments.
+    functools.partialmethod: lambda value: _rebuilt(value, object),
     weakref.WeakKeyDictionary: _reduce_weak_dict,
     weakref.WeakValueDictionary: _reduce_weak_dict,
     contextvars.ContextVar: _reduce_context_variable,

@@ -9,10 +9,15 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 Process = tuple[int, bytes]  # Its pid, which tells forks apart, and a random token, which tells hosts apart.
-Origin = tuple[Process, int]
+
+
+class Origin(NamedTuple):
+    process: Process
+    number: int
+
 
 _token = os.urandom(8)
 _next_numbers = itertools.count(1)
@@ -32,4 +37,4 @@ def of(definition: object) -> Origin:
         return of_fetched[definition]
     number = _numbers.setdefault(definition, next(_next_numbers))
     sent[number] = definition
-    return this_process(), number
+    return Origin(this_process(), number)

@@ -33,9 +33,6 @@ class Binding:
     stamp: int
     replaced_value: Any = MISSING  # While the binding is the latest, its value is in the scope itself.
 
-    def is_senders_latest(self) -> bool:
-        return self.replaced_value is MISSING
-
 
 Bindings = dict[str, Binding]
 of_call: ContextVar[Bindings | None] = ContextVar("farcall_bindings", default=None)

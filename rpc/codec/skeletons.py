@@ -49,6 +49,9 @@ def reduce(cls: type, by_cloudpickle: Reduced) -> tuple[Callable[..., type], Any
         args = (metaclass, name, bases, {**namespace, "__slots__": vars(cls)["__slots__"]}, *others)
     attributes = {name: value for name, value in attributes.items() if name not in slots}
     attributes["__qualname__"] = cls.__qualname__
+    if "__annotate_func__" in vars(cls):  # From Python 3.14 annotations are made on demand, and cloudpickle drops them.
+        with contextlib.suppress(NameError):
+            attributes["__annotations__"] = cls.__annotations__
     return _find_or_make, (_id_of(cls), type(cls), cls.__bases__, make, args), (attributes, rest), set_state
 
 

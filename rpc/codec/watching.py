@@ -106,7 +106,10 @@ class _MainGlobals:
 
     @locked
     def _keep(self, key: Hashable, snapshot: Snapshot | None) -> None:
-        if snapshot is not None and self.snapshot_at(key) is None:
+        if snapshot is not None:
+            earlier = self._snapshots.pop(key, None)  # The functions that it refers to may have been freed.
+            if earlier is not None:
+                self._snapshot_bytes -= earlier.size + _SNAPSHOT_OVERHEAD
             self._snapshots[key] = snapshot
             self._snapshot_bytes += snapshot.size + _SNAPSHOT_OVERHEAD
         while self._snapshot_bytes > SNAPSHOT_BYTES:

@@ -12,6 +12,7 @@ import numpy as np
 from farcall.rpc import hooks, timing
 from farcall.rpc.codec import encoder
 from farcall.rpc.codec.device_buffers import DeviceBuffer
+from farcall.rpc.codec.versions import definitions
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.request import this_request
 from farcall.rpc.core.cluster.peer import Peer
@@ -49,11 +50,13 @@ class LatestState(owned_state.OwnedState):
     def publish(self, value: object) -> int:
         """The copy takes long, so it is made without the lock."""
         self._check_open()
+        mark = definitions.mark
         encoded = self._serving.encode(value, "the published value")
         if DeviceBuffer in map(type, encoded.parts):
             stored = StoredVersion(PublishedVersion(on_gpu=hooks.Handover(self._serving.copy(encoded))))
         else:
             stored = self._memory.store([*encoded.parts, encoder.apart(encoded.data)], encoded.handles)
+            stored.definitions = definitions.named_since(mark)
         with hooks.Deferred():
             self._replace_newest(stored)
         return stored.published.version

@@ -16,6 +16,7 @@ from farcall.backends.datapath.segment_reader import SegmentReader
 from farcall.backends.datapath.segments import SegmentLocation
 from farcall.backends.timing import IDLE_MEMORY
 from farcall.rpc import hooks
+from farcall.rpc.codec.versions import Definition
 from farcall.rpc.serving.steps import DeadlineTimer, ServingContext
 from farcall.rref.handle import RRef
 
@@ -35,6 +36,7 @@ class StoredVersion:
     """If the version is in a segment, readers can map that for as long as this object lives."""
 
     published: PublishedVersion
+    definitions: Sequence[Definition] = ()  # From a notebook. A reader may yet have to fetch them.
 
 
 class VersionMemory:

@@ -89,7 +89,7 @@ CELLS = {
         class Box(typing.Generic[T, P]):
             class Lid: pass
         Pair = collections.namedtuple("Pair", "a b")
-        def probe(): return Row(Id(1)), Id, Options.__optional_keys__, Box.Lid.__qualname__, Pair(1, 2), P
+        def probe(): return Row(Id(1)), Id, Options.__annotations__, Box.Lid.__qualname__, Pair(1, 2), P
     """,
     "abstract class": """
         class Shape(abc.ABC):

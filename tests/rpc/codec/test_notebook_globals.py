@@ -585,10 +585,11 @@ def test_vars_of_a_class_gives_the_calls_values(farcall_job):
         class Config: pass
         def read(event):
             wait_event(event)
-            return [(each, bool(each), each == 2, f"{each}") for each in vars(Config).values() if isinstance(each, int)]
+            rate = vars(Config)["rate"]
+            return rate, isinstance(rate, int) and bool(rate), rate == 2, f"{rate}"
     """)
     results = sweep(scope["read"], "Config.rate = number")
-    assert [each[-1] for each in results] == [(0, False, False, "0"), (1, True, False, "1"), (2, True, True, "2")]
+    assert results == [(0, False, False, "0"), (1, True, False, "1"), (2, True, True, "2")]
 
 
 def test_calls_that_follow_each_other_see_a_plain_class(farcall_job):
@@ -648,18 +649,47 @@ def test_a_class_that_a_worker_has_passed_on_follows_the_notebooks_globals(farca
 
 
 @pytest.mark.farcall(world_size=3)
-def test_a_class_keeps_its_state_when_another_worker_sends_its_own_version(farcall_job):
+def test_each_sender_of_a_class_finds_its_own_version_and_a_plain_class(farcall_job):
     scope = run("""
         from farcall import rpc
-        class Log: seen = []
-        def note(value): Log.seen.append(value); return Log.seen
-        def relay(): note("worker1"); return rpc.rpc_sync(2, note, ("relayed",))
-        def unrelated(): pass
+        class Config: rate = 1
+        def read(): return vars(Config)["rate"] + 0
+        def relay(): Config.rate = 2; return rpc.rpc_sync(2, read)
     """)
-    rpc.rpc_sync(2, scope["note"], (1,))
-    assert call("relay") == ["worker1", "relayed"]
-    rpc.rpc_sync(2, scope["unrelated"])
-    assert rpc.rpc_sync(2, scope["note"], (2,)) == [1, 2]
+    assert [(rpc.rpc_sync(2, scope["read"]), call("relay")) for _ in range(2)] == [(1, 2)] * 2
+
+
+def test_a_sweep_over_functions_can_be_run_again(farcall_job):
+    scope = run("class Model: pass\ndef read(): return Model.act()\nact = lambda rate: staticmethod(lambda: rate)")
+    for rate in range(12):
+        scope["Model"].act = scope["act"](rate)
+        call("read")
+    gc.collect()
+    scope["Model"].act = scope["act"](0)
+    assert late_call(scope["read"], "Model.act = None") == 0
+
+
+def test_a_published_value_keeps_its_definitions(farcall_job):
+    scope = run("rate = 1\nclass Policy:\n  def read(self): return rate")
+    latest = rpc.Latest()
+    latest.publish(scope["Policy"]())
+    for _ in range(12):
+        run("class Policy: pass")
+        rpc.rpc_sync(1, callable, (scope["Policy"],))
+    assert rpc.rpc_sync(1, lambda: hasattr(latest.get()[1], "read"))
+
+
+def test_an_object_comes_back_with_forgotten_classes_that_refer_to_each_other(farcall_job):
+    cell = "class Base: pass\nclass Model(Base): pass\nBase.kinds = [Model]\ndef make(): return Model()"
+    scope = run(cell)
+    model = rpc.rpc_sync(1, lambda make: rpc.RRef(make()), (scope["make"],))
+    old_class = weakref.ref(scope["Model"])
+    for _ in range(12):
+        run(cell)
+        call("make")
+    assert eventually(lambda: gc.collect() is not None and old_class() is None)
+    returned = model.to_here()
+    assert returned.kinds == [type(returned)]
 
 
 def test_a_fetch_does_not_wait_for_an_object_that_its_class_holds(farcall_job):
