@@ -143,6 +143,7 @@ def test_another_destructor_in_the_same_cycle_still_finds_the_thread():
     del counter
     eventually(lambda: gc.collect() < 0 or threads)
     assert threads == [thread]
+    eventually(lambda: gc.collect() < 0 or not thread.is_alive())
 
 
 def test_the_destructor_of_a_later_base_class_runs_on_the_thread():
