@@ -35,6 +35,7 @@ class CallSequencer:
         agent = current.agent()
         self._run = agent.callee.enqueue
         self._fail = agent.replier.fail
+        self._live = agent.membership.live
         self._cycles = hooks.state(CycleBreaker)
         self.lock = threading.RLock()
         self._with_parked: dict[_Order, Peer] = {}
@@ -42,11 +43,12 @@ class CallSequencer:
 
     @critical
     def admit(self, request: Request, slot: Slot) -> None:
-        if slot.orders is None:
-            slot.orders = {}
-        order = slot.orders.get(request.peer.uid)
+        orders = slot.orders or {}
+        order = orders.get(request.peer.uid)
         if order is None:
             order = _Order(lock_of(slot.value))
+            # A value can outlive any number of callers, so the lost ones are dropped as new ones come.
+            slot.orders = {uid: each for uid, each in orders.items() if uid in self._live or each.parked}
             slot.orders[request.peer.uid] = order
         order.parked[request.id] = request
         if len(order.parked) == 1 or _is_next(order, request):

@@ -338,3 +338,17 @@ def test_a_new_incarnation_knows_who_was_lost_before_it(farcall_job, lost):
         renew(farcall_job, "worker1")
         with pytest.raises(rpc.WorkerLostError, match="'worker2' is lost"):
             rpc.rpc_sync("worker1", rpc.rpc_sync, (lost, int))
+
+
+@rpc.serial
+class Visited:
+    def visit(self):
+        pass
+
+
+def test_a_serial_object_forgets_its_lost_callers(farcall_job):
+    visited = rpc.RRef(Visited())
+    for _ in range(3):
+        renew(farcall_job, "worker1")
+        rpc.rpc_sync("worker1", lambda: visited.rpc_sync().visit())
+    assert len(visited._slot.orders) == 1
