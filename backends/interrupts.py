@@ -44,6 +44,7 @@ class Interrupts:
         self.is_critical = False  # See `CriticalSection`.
         self.is_waiting = False  # See `wait_unless_signalled`.
         self.signalled_at = 0.0
+        self.raised: list[BaseException] | None = None  # See `Reraising`.
         self.pending: list[int | BaseException] = []  # Signals whose handlers are yet to run, and errors to raise.
 
 
@@ -91,6 +92,23 @@ class Allowed:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._state.is_deferring = self._was_deferring
+
+
+class Reraising:
+    """A block that a handler's error leaves even if the code in it swallows all errors, as pickle does in places."""
+
+    def __init__(self) -> None:
+        self._state = of_this_thread()
+        self._outer = self._state.raised
+
+    def __enter__(self) -> None:
+        self._state.raised = []
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        raised = self._state.raised
+        self._state.raised = self._outer
+        if raised and raised[-1] is not error:
+            raise raised.pop()
 
 
 class CriticalSection:
@@ -159,6 +177,9 @@ def _run_handler(number: int, frame: object) -> None:
         _handlers[number](number, frame)
     except BaseException as error:
         _attributes_of(error)[_MARK] = id(error)  # A copy of the error has another id, and so does not count.
+        raised = of_this_thread().raised
+        if raised is not None:
+            raised.append(error)
         raise
 
 

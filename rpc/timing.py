@@ -1,7 +1,7 @@
 """How long `farcall.rpc` waits, in seconds, and why. `backends/timing.py` has those of the connections."""
 
 from collections.abc import Iterator
-from time import monotonic
+from time import monotonic, thread_time
 
 NEVER = float("inf")
 # Locks and queues refuse a timeout beyond some limit, so a longer wait is made of several.
@@ -157,6 +157,9 @@ def poll_pauses() -> Iterator[float]:
         pause = min(pause * 1.25, LONGEST_POLL_PAUSE)
 
 
-def next_scan(began: float, ended: float) -> float:
-    """When a search through all calls may be repeated, so that such searches take a twentieth of the time at most."""
-    return began + 20 * (ended - began)
+def next_scan(thread_time_before: float) -> float:
+    """When a search through all calls may be repeated, so that such searches take a twentieth of the time at most.
+
+    Only the thread's own time counts, or one wait for the GIL would put off the next search by twenty times as long.
+    """
+    return monotonic() + 19 * (thread_time() - thread_time_before)

@@ -16,7 +16,7 @@ import torch
 
 from farcall.backends import interrupts
 from farcall.backends.datapath.buffers import all_memory
-from farcall.backends.interrupts import Allowed, Deferred
+from farcall.backends.interrupts import Allowed, Deferred, Reraising
 from farcall.rref.handle import RRef
 
 from . import library, lookup, modules, pickling_thread, snapshots, tensors, wrappers
@@ -58,7 +58,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         with Deferred():
             this_thread.encoder = self
             try:
-                with Allowed():
+                with Reraising(), Allowed():
                     self.digest = self._read(value)
                     if copy_up_to and self.digest != unless_digest:
                         self.snapshot = self._copy(copy_up_to)

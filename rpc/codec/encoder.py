@@ -16,7 +16,7 @@ import torch
 
 from farcall.backends.base import DeviceMap
 from farcall.backends.datapath.buffers import NoMemoryError, all_memory, size_of
-from farcall.backends.interrupts import Allowed, Deferred
+from farcall.backends.interrupts import Allowed, Deferred, Reraising
 from farcall.rpc.devices import CPU, reverse
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
@@ -115,7 +115,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         with Deferred():
             this_thread.encoder = self
             try:
-                with Allowed():
+                with Reraising(), Allowed():
                     data = self._pickle(value)
                 if not (self._met_objects or self._buffers) and len(data) <= terms.max_message_bytes:
                     return only_pickle(data)

@@ -112,7 +112,8 @@ class Handles:
     def _fetch_from_owner(self, handle: RRef[Any], mode: Mode, timeout: float) -> Any:
         """The value may have been made just too late, when the program has already been told that it was not."""
         creation = handle._creation
-        if creation is not None and creation.has_failed_on_caller and isinstance(creation.error, RpcTimeoutError):
+        is_refused = creation is not None and creation.has_failed_on_caller and not creation.has_been_used
+        if is_refused and isinstance(creation.error, RpcTimeoutError):
             raise self._references.creation_error(handle._id, failures.describe(creation.error))
         return self.call(handle, mode, frames.FETCH, frames.PROMPT, frames.FETCH_LABEL, None, timeout)
 

@@ -52,7 +52,10 @@ Tickets = Sequence[tuple[int, int, int]]  # The fields of a ledger's `Ticket`, f
 
 
 class Extras:
-    """What only some calls have, beside the pickle. Baggage is state that nested calls inherit, and the rest is not."""
+    """What only some calls have, beside the pickle. Baggage is state that nested calls inherit, and the rest is not.
+
+    They are unpickled on the polling thread and count against no limit, so they hold only small builtin values.
+    """
 
     def __init__(self, tickets: Tickets, baggage: bytes | None, origin: Origin | None) -> None:
         self.tickets = tickets

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -33,3 +33,4 @@ class Baggage(Protocol):
 
 
 baggage: ContextVar[Baggage | None] = ContextVar("farcall_baggage", default=None)
+request: ContextVar[Any] = ContextVar("farcall_request", default=None)  # `core/calls/request.py` gives it its type.

@@ -34,12 +34,12 @@ _POLLS_A_YIELD = 64
 
 
 class _Callback(Waitable):
-    """It runs with the context of whoever added it, and until then counts as that task's pending operation."""
+    """It runs with the baggage and globals of whoever added it, and until then is pending for that task."""
 
     def __init__(self, function: Callable[[Any], object], child: Future[Any] | None, is_users: bool = True) -> None:
         if not callable(function):
             raise TypeError(f"A callback must be callable, not {function!r}.")
-        self._function = function
+        self.function = function
         self._child = child
         self._is_users = is_users
         self._baggage = context.baggage.get()
@@ -72,7 +72,7 @@ class _Callback(Waitable):
             with contextlib.suppress(torch.AcceleratorError):  # The callback gets it from `value`.
                 outcome.marks.follow(outcome.result)
         with Allowed() if self._is_users else Deferred():
-            result = self._function(future)
+            result = self.function(future)
         if self._child is not None:
             self._child._finish(result, None, pool, streams.mark())
 
@@ -167,6 +167,13 @@ class Future(torch.futures.Future[T], activities.Watched):
         """For a callback of farcall's, which no signal interrupts."""
         self._add(_Callback(callback, None, is_users=False))
 
+    def _remove_own_callback(self, callback: Callable[[Future[T]], object]) -> None:
+        with CriticalSection(state_lock):
+            added = next((each for each in self._callbacks if each.function is callback), None)
+            if added is not None and self._outcome is None:  # Otherwise it has run, or is about to.
+                self._callbacks.remove(added)
+                added.pending.pop(added, None)
+
     def set_result(self, result: T) -> None:
         self._set(result, None)
 
@@ -254,11 +261,13 @@ class Future(torch.futures.Future[T], activities.Watched):
         callbacks = self._callbacks
         self._callbacks = []
         interruptions = []
+        outer_request = context.request.set(None)  # They are no part of a call that happens to finish the future.
         for callback in callbacks:
             try:
                 callback.run(self, pool)
             except BaseException as interruption:  # It must not keep the later callbacks from running.
                 interruptions.append(interruption)
+        context.request.reset(outer_request)
         while interruptions:
             interrupts.pass_on(interruptions.pop())
 

@@ -21,7 +21,7 @@ from farcall.rpc.protocol.states import ENTERED_FROM
 from farcall.rpc.timing import NEVER
 
 # Guards the states of calls, requests, futures, slots and tickets. Nothing waits or takes another lock under it, and
-# each use is a few statements, so one lock serves the whole process.
+# all uses but the rare scan for overdue calls are a few statements, so one lock serves the whole process.
 state_lock: Final = threading.RLock()
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
+import numbers
 import operator
 import threading
 from collections import deque
@@ -40,7 +41,7 @@ def deadline_after(timeout: Seconds | None) -> float:
         return timing.NEVER
     if isinstance(timeout, bool):
         raise TypeError("`timeout` is seconds. There is no `block`: pass timeout=0 not to wait, or None for no limit.")
-    if isinstance(timeout, int | float) and not timeout >= 0:
+    if isinstance(timeout, numbers.Real) and not float(timeout) >= 0:
         raise ValueError(
             f"`timeout` must be non-negative, not {timeout!r}. Here 0 does not wait, and None is no limit."
         )

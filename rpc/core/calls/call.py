@@ -59,6 +59,7 @@ class Creation:
         self.ref = ref
         self.error: BaseException | None = None
         self.has_failed_on_caller = False  # As by a timeout. The owner may have made the value all the same.
+        self.has_been_used = False  # Whether a fetch or a method has succeeded, which shows that it was made.
         self._future: Future[None] | None = None
 
     def finish(self, error: BaseException | None, pool: Executor) -> None:

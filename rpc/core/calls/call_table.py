@@ -15,7 +15,7 @@ room in the window and its target, until that reply comes and is dropped.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from farcall.backends.base import Part
@@ -40,6 +40,11 @@ from farcall.rref.handle import RRef
 
 from . import packer, results
 from .call import Call, Reply
+
+
+def _count(call: Call, outcome: Outcome) -> None:
+    stats = call.peer.called.of(call.label)
+    stats.count(monotonic() - call.started, call.reply_size, call.size, outcome.error is not None)
 
 
 class CallTable:
@@ -137,6 +142,8 @@ class CallTable:
         call = self.by_id.get(call_id)
         if call is None or handles is None:
             return
+        if kind == frames.RESULT and call.target is not None and call.target._creation is not None:
+            call.target._creation.has_been_used = True
         reply = Reply(kind == frames.FAILURE, head[start:], parts, handles, baggage)
         call.reply_size = len(reply.data) + (size_of(parts) if parts else 0)
         if flags & frames.PICKLE_APART:
@@ -168,31 +175,31 @@ class CallTable:
         if reply is not None:
             self.end(call, results.decode(call, reply))
 
-    def end(self, call: Call, outcome: Outcome, is_given_up: bool = False) -> bool:
-        """Give the call its outcome, unless it has one. Returns whether this was it.
-
-        It runs twice for a call that is given up: first to tell the program, and at the reply to release the call.
-        """
+    def end(self, call: Call, outcome: Outcome) -> bool:
+        """Take the call out of the table. Returns whether this was its outcome, which it is not if it had one."""
         with CriticalSection(state_lock):
             was = call.state
-            if was == ENDED or (is_given_up and was != SENT):
+            if was == ENDED:
                 return False
-            call.state = GIVEN_UP if is_given_up else ENDED
-            if not is_given_up:
-                del self.by_id[call.id]
+            call.state = ENDED
+            del self.by_id[call.id]
             if was != GIVEN_UP:
-                stats = call.peer.called.of(call.label)
-                stats.count(monotonic() - call.started, call.reply_size, call.size, outcome.error is not None)
-        # A failure that the owner reports passes through REPLIED, so the owner does not know of this one.
-        if was == SENT and call.creation is not None and outcome.error is not None:
-            call.creation.has_failed_on_caller = True
-            self._references.abort_creation(call.creation.ref, failures.describe(outcome.error))
-        if was != REPLIED and not is_given_up:  # `_keep_for_decoding` has released a call that is REPLIED.
+                _count(call, outcome)
+        # An error that ends a SENT call has arisen here, since `decode_if_simple` takes none of the callee's.
+        if was == SENT and outcome.error is not None:
+            self._abort_creation(call, outcome.error)
+        if was != REPLIED:  # `_keep_for_decoding` has released a call that is REPLIED.
             self._release(call)
         if was == GIVEN_UP:
             return False
         self._hand_over(call, outcome)
         return True
+
+    def _abort_creation(self, call: Call, error: BaseException) -> None:
+        """For a `remote` call, tell the owner of an error that it cannot know of."""
+        if call.creation is not None:
+            call.creation.has_failed_on_caller = True
+            self._references.abort_creation(call.creation.ref, failures.describe(error))
 
     def _release(self, call: Call) -> None:
         """The callee is done with the call."""
@@ -237,10 +244,16 @@ class CallTable:
 
     def give_up(self, call: Call, error: BaseException, cancel: bool = False) -> bool:
         """End the program's wait. The callee is told, so that it does not start the call."""
-        gave_up = self.end(call, Outcome(None, error), is_given_up=True)
-        if gave_up:
-            self._control_plane.post(call.peer.uid, Withdraw(call.id, cancel, call.previous_id))
-        return gave_up
+        outcome = Outcome(None, error)
+        with CriticalSection(state_lock):
+            if call.state != SENT:
+                return False
+            call.state = GIVEN_UP
+            _count(call, outcome)
+        self._abort_creation(call, error)
+        self._hand_over(call, outcome)
+        self._control_plane.post(call.peer.uid, Withdraw(call.id, cancel, call.previous_id))
+        return True
 
     def cancel(self, call: Call) -> bool:
         error = RpcCancelledError(f"The call of {call.describe()} was cancelled.")
@@ -253,7 +266,7 @@ class CallTable:
         # A later call may name this one as the one before it.
         self._control_plane.post(call.peer.uid, Withdraw(call.id, False, call.previous_id))
 
-    def abandon(self, call: Call) -> None:
+    def fail_half_made(self, call: Call) -> None:
         """Its thread has raised an error in the middle of making it."""
         if call.state == PREPARING:
             self._release(call)
@@ -288,6 +301,7 @@ class CallTable:
     def _tick(self, now: float) -> float:
         """One scan of all calls is cheaper than a heap, as long as it is done rarely."""
         if now >= self._next_deadline and now >= self._next_scan:
+            began = thread_time()
             with CriticalSection(state_lock):
                 self._next_deadline = timing.NEVER  # First, since a destructor may make a call during the scan.
                 calls = [call for call in self.by_id.copy().values() if call.state == SENT and call.mode != "rpc_sync"]
@@ -296,7 +310,7 @@ class CallTable:
             overdue = [call for call in calls if call.deadline <= now]
             if overdue:
                 self._executor.submit(self._executor.urgent, self._time_out, overdue)
-            self._next_scan = timing.next_scan(now, monotonic())
+            self._next_scan = timing.next_scan(began)
         return max(self._next_deadline, self._next_scan)
 
     def _time_out(self, calls: list[Call]) -> None:

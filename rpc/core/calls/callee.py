@@ -152,7 +152,7 @@ class Callee:
         if request.interest != WANTED or request.began > request.deadline or is_orphaned:
             self._invoker.turn_down(request)
             return
-        if request.began > request.due:
+        if request.began > request.likely_deadline:
             self._deadline_check.check(request)
             return
         if self._may_hold_others_up(request):
@@ -232,8 +232,7 @@ class Callee:
         for listener in self.on_withdrawal:
             listener(peer)
 
-    def abandon(self, peer: Peer) -> None:
-        """The caller is lost."""
+    def on_caller_lost(self, peer: Peer) -> None:
         for request in peer.serving.copy().values():
             if request.creates is None:  # Otherwise the caller may have passed the reference on.
                 self._lose_interest(request, CANCELLED)

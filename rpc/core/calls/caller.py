@@ -179,7 +179,7 @@ class Caller:
             return returned
         except BaseException:
             # The stack or the memory may have run out, so another thread cleans up.
-            self._timer.soon(partial(self._table.abandon, call))
+            self._timer.soon(partial(self._table.fail_half_made, call))
             raise
 
     def _encode(self, call: Call, body: object) -> tuple[Encoded, bytes | None]:

@@ -23,7 +23,7 @@ class CurrentCall:
     @property
     def deadline(self) -> float | None:
         """When the caller stops waiting, on this worker's `time.monotonic()`. None if it never does."""
-        return None if self._request.deadline == NEVER else self._request.deadline
+        return None if self._request.deadline == NEVER else self._request.likely_deadline
 
     @property
     def cancelled(self) -> bool:

@@ -64,5 +64,5 @@ class DeadlineCheck:
         for request in held:
             if offset is not None:
                 request.deadline = min(request.deadline, request.callers_deadline + offset)
-                request.due = request.deadline
+                request.likely_deadline = request.deadline
             self._resume(request)

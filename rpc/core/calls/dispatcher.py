@@ -67,7 +67,7 @@ class Dispatcher:
         control_plane.subscribe(PeerLost, self._review_early)
         control_plane.subscribe(PeerLeaving, self._on_leaving)
         membership.watchers.append(call_table.fail_calls_to)
-        membership.watchers.append(callee.abandon)
+        membership.watchers.append(callee.on_caller_lost)
 
     def serve(self) -> None:
         self._control_plane.run(self._begin_serving)

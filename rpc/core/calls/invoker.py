@@ -208,8 +208,11 @@ class Invoker:
             future.add_done_callback(resolved)
         elif request.flags & frames.PROMPT and not future.done():
             # A callback would wait for a user thread, which this reply must not.
-            future._listen(partial(self._executor.submit, self._executor.urgent, resolved, future))
+            listener = partial(self._executor.submit, self._executor.urgent, resolved, future)
+            request.stop_deferring = partial(future._stop_listening, listener)
+            future._listen(listener)
         else:
+            request.stop_deferring = partial(future._remove_own_callback, resolved)
             future._add_own_callback(resolved)
         if ticket is not None:  # Only now, so that the result of a finished future is copied under the object's lock.
             ticket.end()
@@ -236,8 +239,11 @@ class Invoker:
         running = request.running
         if request.interest == CANCELLED and running is not None:
             running.stop()
-        elif request.interest != WANTED and request.state == DEFERRED and request.creates is None:
-            self._replier.dismiss(request)  # Its future may never finish.
+        elif request.interest != WANTED and request.state == DEFERRED:  # Its future may never finish.
+            stop_deferring = request.stop_deferring
+            self._replier.dismiss(request)
+            if stop_deferring is not None:
+                stop_deferring()
 
 
 def _method_of(value: Any, name: str) -> Any:

@@ -172,7 +172,7 @@ class Replier:
             ticket.end()
         if request.creates is not None and request.is_small and not has_failed:
             # Programs seldom wait to hear that a value was made, so this goes out with the next tick, which flushes.
-            # A value that is made within a tick of its deadline can therefore still time out on the caller.
+            # If that tick comes after the deadline, the call times out on the caller although the value was made.
             reply.more = True
             self._timer.soon(partial(self._transports.send, reply))
         else:

@@ -14,6 +14,7 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.values.slot import Slot
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.states import ARRIVED, NEEDS_TICKET, NEEDS_VALUE, QUEUED, RUNNING
+from farcall.rpc.runtime import context
 from farcall.rpc.runtime.activities import OnThread
 from farcall.rpc.runtime.context import Baggage
 from farcall.rpc.runtime.event_loop import RunningCoroutine
@@ -61,14 +62,15 @@ class Request(Stateful):
             self.data, self.parts = split_pickle(parts)
         self.stats = peer.served.of(self.label)
 
-        # The caller has stopped waiting for certain by `deadline`, and probably by `due`. See `deadline_check.py`.
+        # By `deadline` the caller has stopped waiting for certain, and by `likely_deadline` probably. The two are on
+        # this worker's clock, and `callers_deadline` is on the caller's. See `deadline_check.py`.
         self.arrived = monotonic()
         self.began = self.arrived
         self.callers_deadline: float = deadline
         self.deadline: float = self.arrived + left if left else NEVER
         if left:
             peer.clock_offset = min(peer.clock_offset, self.deadline - self.callers_deadline)
-        self.due = self.callers_deadline + peer.clock_offset
+        self.likely_deadline = self.callers_deadline + peer.clock_offset
 
         self.handles: Sequence[RRef[Any]] = ()
         self.packed_baggage: bytes | None = None
@@ -79,6 +81,7 @@ class Request(Stateful):
         self.thread: ThreadState | None = None  # The one that runs it, since `began`.
         self.running: RunningCoroutine | None = None  # While it is awaiting.
         self.future: Waitable | None = None  # While it is deferred, if the future is farcall's.
+        self.stop_deferring: Callable[[], object] | None = None  # Takes its callback off that future.
         self.times: list[float] | None = None  # Only while someone observes.
         self.last_search: object = None  # The latest search for a cycle that has passed through it.
         self.on_unwanted: Callable[[], object] | None = None
@@ -98,6 +101,7 @@ class Request(Stateful):
         self.lock_ticket = None
         self.running = None
         self.future = None
+        self.stop_deferring = None
 
     def note_time(self) -> None:
         if self.times is not None:
@@ -139,7 +143,7 @@ class Request(Stateful):
 
 
 # The request that the running code serves. A context variable, so that it follows `async def` handlers too.
-current_request: Final[ContextVar[Request | None]] = ContextVar("farcall_request", default=None)
+current_request: Final[ContextVar[Request | None]] = context.request
 
 
 def this_request() -> Request:

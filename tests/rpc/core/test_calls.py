@@ -16,6 +16,8 @@ import torch
 from support import echo, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.rpc import timing
+from farcall.rpc.core import current
 
 pytestmark = pytest.mark.also_on_carrier
 
@@ -334,3 +336,67 @@ def test_numpy_integers_are_counts(farcall_job):
     queue = rpc.Queue(two)
     queue.put(1)
     assert queue.get() == 1
+
+
+def hold_the_timer():
+    current.agent().timer.soon(lambda: wait_event("timer"))
+
+
+def test_a_value_that_was_fetched_stays_good_when_its_owner_is_late_to_confirm_it(farcall_job):
+    rpc.rpc_sync(1, hold_the_timer)
+    until_started(1, "timer")
+    ref = rpc.remote(1, echo, (1,), timeout=1)
+    ref.to_here()
+    with pytest.raises(rpc.RpcTimeoutError):
+        ref._get_future().wait()
+    rpc.rpc_sync(1, set_event, ("timer",))
+    assert ref.to_here() == 1
+
+
+NEVER_FINISHED = rpc.Future()
+
+
+@rpc.functions.async_execution
+def wait_for_ever():
+    return NEVER_FINISHED
+
+
+@pytest.mark.parametrize("mode", ["rpc_async", "remote"])
+def test_a_deferred_call_that_times_out_keeps_nothing(farcall_job, mode):
+    calls = [getattr(rpc, mode)(1, wait_for_ever, timeout=0.05) for _ in range(5)]
+    rpc.wait(calls, count=len(calls))
+    eventually(lambda: not current.agent().call_table.by_id)
+    eventually(lambda: rpc.rpc_sync(1, count_callbacks) == 0)
+
+
+def count_callbacks():
+    return len(NEVER_FINISHED._callbacks)
+
+
+def finish_a_future_with_a_callback():
+    future = rpc.Future()
+    seen = future.then(lambda _: rpc.current_call())
+    future.set_result(None)
+    return seen.wait(), rpc.current_call() is not None
+
+
+def test_a_callback_is_no_part_of_the_call_that_finishes_its_future(farcall_job):
+    assert rpc.rpc_sync(1, finish_a_future_with_a_callback) == (None, True)
+
+
+def test_a_wait_for_the_gil_does_not_put_off_the_next_scan(monkeypatch):
+    monkeypatch.setattr(timing, "monotonic", lambda: 100.0)
+    monkeypatch.setattr(timing, "thread_time", lambda: 2.0)
+    assert timing.next_scan(2.0) == 100.0
+
+
+class Swallowing:
+    def __reduce__(self):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGINT)
+        return int, ()
+
+
+def test_ctrl_c_is_raised_even_if_pickling_swallows_it(farcall_job):
+    with pytest.raises(KeyboardInterrupt):
+        rpc.rpc_sync(1, echo, (Swallowing(),))
