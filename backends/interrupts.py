@@ -108,6 +108,7 @@ class Reraising:
         raised = self._state.raised
         self._state.raised = self._outer
         if raised and raised[-1] is not error:
+            del raised[:-1]
             raise raised.pop()
 
 
@@ -177,10 +178,15 @@ def _run_handler(number: int, frame: object) -> None:
         _handlers[number](number, frame)
     except BaseException as error:
         _attributes_of(error)[_MARK] = id(error)  # A copy of the error has another id, and so does not count.
-        raised = of_this_thread().raised
-        if raised is not None:
-            raised.append(error)
+        _note_raised(error)
         raise
+
+
+def _note_raised(error: BaseException) -> None:
+    """A function of its own, since the error's traceback must hold no frame that holds the list."""
+    raised = of_this_thread().raised
+    if raised is not None:
+        raised.append(error)
 
 
 def is_interruption(error: BaseException) -> bool:

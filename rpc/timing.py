@@ -1,7 +1,7 @@
 """How long `farcall.rpc` waits, in seconds, and why. `backends/timing.py` has those of the connections."""
 
 from collections.abc import Iterator
-from time import monotonic, thread_time
+from time import monotonic
 
 NEVER = float("inf")
 # Locks and queues refuse a timeout beyond some limit, so a longer wait is made of several.
@@ -157,9 +157,10 @@ def poll_pauses() -> Iterator[float]:
         pause = min(pause * 1.25, LONGEST_POLL_PAUSE)
 
 
-def next_scan(thread_time_before: float) -> float:
-    """When a search through all calls may be repeated, so that such searches take a twentieth of the time at most.
+def next_scan(began: float) -> float:
+    """When a search through all calls may be repeated, so that such searches take about a twentieth of the time.
 
-    Only the thread's own time counts, or one wait for the GIL would put off the next search by twenty times as long.
+    The pause has a limit, since a wait for the GIL or a garbage collection may have made this search seem slow.
     """
-    return monotonic() + 19 * (thread_time() - thread_time_before)
+    ended = monotonic()
+    return ended + min(19 * (ended - began), LONGEST_POLL_PAUSE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -33,4 +33,5 @@ class Baggage(Protocol):
 
 
 baggage: ContextVar[Baggage | None] = ContextVar("farcall_baggage", default=None)
-request: ContextVar[Any] = ContextVar("farcall_request", default=None)  # `core/calls/request.py` gives it its type.
+# A future's callbacks are no part of the call that happens to finish it, so `current_call` must not show that one.
+is_in_callback = ContextVar("farcall_in_callback", default=False)

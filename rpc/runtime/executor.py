@@ -15,7 +15,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from time import monotonic, thread_time
+from time import monotonic
 from typing import Any, Final
 
 from torch import cuda, init_num_threads
@@ -409,14 +409,13 @@ class Executor:
         """The last threads go to the calls that may set the others free. With none left, hopeless calls are refused."""
         if now < self._next_triage:
             return
-        began = thread_time()
         if free > 0:
             for task in self._take_out(lambda task, _: triage.may_help(task), free):
                 self.urgent.append(Task(self._run_from_reserve, task))
         else:
             hopeless = self._take_out(lambda task, nested: stall.gives_up_on(task, triage.may_wait(task, nested), now))
             self.nested.extend([task for task in hopeless if not self._refuse(task)])
-        self._next_triage = timing.next_scan(began)
+        self._next_triage = timing.next_scan(now)
 
     def _run_from_reserve(self, task: Task) -> None:
         me = this_thread()

@@ -39,7 +39,8 @@ class _Callback(Waitable):
     def __init__(self, function: Callable[[Any], object], child: Future[Any] | None, is_users: bool = True) -> None:
         if not callable(function):
             raise TypeError(f"A callback must be callable, not {function!r}.")
-        self.function = function
+        self._function = function
+        self.key = id(self) if is_users else function  # One of farcall's is removed by its function.
         self._child = child
         self._is_users = is_users
         self._baggage = context.baggage.get()
@@ -72,7 +73,7 @@ class _Callback(Waitable):
             with contextlib.suppress(torch.AcceleratorError):  # The callback gets it from `value`.
                 outcome.marks.follow(outcome.result)
         with Allowed() if self._is_users else Deferred():
-            result = self.function(future)
+            result = self._function(future)
         if self._child is not None:
             self._child._finish(result, None, pool, streams.mark())
 
@@ -103,7 +104,7 @@ class Future(torch.futures.Future[T], activities.Watched):
         _Base.__init__(self, [])
         self._outcome: Outcome | None = None
         self._source: Waitable | None = None  # The call, or other work of farcall's, that will finish it.
-        self._callbacks: list[_Callback] = []
+        self._callbacks: dict[object, _Callback] = {}
         self._made_notifier: Notifier | None = None
         self._polls = 0
 
@@ -169,9 +170,8 @@ class Future(torch.futures.Future[T], activities.Watched):
 
     def _remove_own_callback(self, callback: Callable[[Future[T]], object]) -> None:
         with CriticalSection(state_lock):
-            added = next((each for each in self._callbacks if each.function is callback), None)
-            if added is not None and self._outcome is None:  # Otherwise it has run, or is about to.
-                self._callbacks.remove(added)
+            if self._outcome is None and callback in self._callbacks:  # Otherwise it has run, or is about to.
+                added = self._callbacks.pop(callback)
                 added.pending.pop(added, None)
 
     def set_result(self, result: T) -> None:
@@ -190,7 +190,7 @@ class Future(torch.futures.Future[T], activities.Watched):
         with Deferred():
             with CriticalSection(state_lock):
                 if self._outcome is None:
-                    self._callbacks.append(callback)
+                    self._callbacks[callback.key] = callback
                     callback.pending[callback] = monotonic()
                     return
             callback.run(self, None)
@@ -259,15 +259,15 @@ class Future(torch.futures.Future[T], activities.Watched):
     def _run_callbacks(self, pool: Executor | None) -> None:
         """On a pool, the callbacks of `then`'s futures are queued too, so that no chain overflows the stack."""
         callbacks = self._callbacks
-        self._callbacks = []
+        self._callbacks = {}
         interruptions = []
-        outer_request = context.request.set(None)  # They are no part of a call that happens to finish the future.
-        for callback in callbacks:
+        token = context.is_in_callback.set(True)
+        for callback in callbacks.values():
             try:
                 callback.run(self, pool)
             except BaseException as interruption:  # It must not keep the later callbacks from running.
                 interruptions.append(interruption)
-        context.request.reset(outer_request)
+        context.is_in_callback.reset(token)
         while interruptions:
             interrupts.pass_on(interruptions.pop())
 

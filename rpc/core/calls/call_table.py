@@ -1,5 +1,6 @@
-"""The calls that this worker has made and that are not over. `add` enters a call, and `end` is the one way out.
+"""The calls that this worker has made and that are not over. `add` enters a call, and `end` takes it out.
 
+`give_up` tells the program of a timeout or a cancellation, and `end` of any other outcome.
 A reply, a timeout, a cancellation and a worker's loss may race to end a call, on different threads. Each moves the
 call's state under `state_lock`, and the first decides the outcome.
 
@@ -15,7 +16,7 @@ room in the window and its target, until that reply comes and is dropped.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from time import monotonic, thread_time
+from time import monotonic
 from typing import Any
 
 from farcall.backends.base import Part
@@ -121,7 +122,7 @@ class CallTable:
             if call.target is not None:
                 call.previous_id = self._last_call_to.get(call.target._id, 0)
                 self._last_call_to[call.target._id] = call.id
-            # A synchronous call is timed by its own thread, in `Caller._sleep_until_ended`.
+            # A synchronous call is timed by its own thread, in `Backend.exchange` and `Caller._sleep_until_ended`.
             is_next_due = call.mode != "rpc_sync" and call.deadline < self._next_deadline
             if is_next_due:
                 self._next_deadline = call.deadline
@@ -301,7 +302,6 @@ class CallTable:
     def _tick(self, now: float) -> float:
         """One scan of all calls is cheaper than a heap, as long as it is done rarely."""
         if now >= self._next_deadline and now >= self._next_scan:
-            began = thread_time()
             with CriticalSection(state_lock):
                 self._next_deadline = timing.NEVER  # First, since a destructor may make a call during the scan.
                 calls = [call for call in self.by_id.copy().values() if call.state == SENT and call.mode != "rpc_sync"]
@@ -310,7 +310,7 @@ class CallTable:
             overdue = [call for call in calls if call.deadline <= now]
             if overdue:
                 self._executor.submit(self._executor.urgent, self._time_out, overdue)
-            self._next_scan = timing.next_scan(began)
+            self._next_scan = timing.next_scan(now)
         return max(self._next_deadline, self._next_scan)
 
     def _time_out(self, calls: list[Call]) -> None:

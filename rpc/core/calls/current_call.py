@@ -22,8 +22,8 @@ class CurrentCall:
 
     @property
     def deadline(self) -> float | None:
-        """When the caller stops waiting, on this worker's `time.monotonic()`. None if it never does."""
-        return None if self._request.deadline == NEVER else self._request.likely_deadline
+        """The latest that the caller stops waiting, on this worker's `time.monotonic()`. None if it never does."""
+        return None if self._request.deadline == NEVER else self._request.deadline
 
     @property
     def cancelled(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import AsyncIterator, Container, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Container, Coroutine, Iterator
 from functools import partial
 from pickle import loads
 from time import monotonic
@@ -13,7 +13,7 @@ from typing import Any, Final
 import torch
 
 from farcall.backends import interrupts
-from farcall.backends.interrupts import Deferred
+from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.rpc.codec import names, shared_globals
 from farcall.rpc.codec.decoder import MEMOIZED, SELF_CONTAINED, Incoming, decoding_error
 from farcall.rpc.codec.shared_globals import Bindings
@@ -21,12 +21,13 @@ from farcall.rpc.core.status import Status
 from farcall.rpc.core.values.slot import Slot
 from farcall.rpc.errors import RpcCancelledError, RpcError, RpcTimeoutError
 from farcall.rpc.protocol import frames
-from farcall.rpc.protocol.states import AWAITING, DEFERRED
+from farcall.rpc.protocol.states import ANSWERED, AWAITING, DEFERRED
 from farcall.rpc.runtime import context, waits
 from farcall.rpc.runtime.event_loop import EventLoop
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.exits import end_forked_child
 from farcall.rpc.runtime.futures import Future
+from farcall.rpc.runtime.waits import state_lock
 from farcall.rref.proxy import not_a_method_error
 
 from .packer import unpack_baggage
@@ -201,31 +202,43 @@ class Invoker:
                 "Return one, or remove @rpc.functions.async_execution."
             )
         ticket = request.lock_ticket
-        resolved = partial(self._resolved, request)
         request.future = future._notifier if isinstance(future, Future) else None
         request.move(DEFERRED)
-        if not isinstance(future, Future):
-            future.add_done_callback(resolved)
-        elif request.flags & frames.PROMPT and not future.done():
-            # A callback would wait for a user thread, which this reply must not.
-            listener = partial(self._executor.submit, self._executor.urgent, resolved, future)
-            request.stop_deferring = partial(future._stop_listening, listener)
-            future._listen(listener)
-        else:
-            request.stop_deferring = partial(future._remove_own_callback, resolved)
-            future._add_own_callback(resolved)
+        stop_deferring = self._answer_when_done(request, future)
+        with CriticalSection(state_lock):
+            is_open = request.state != ANSWERED
+            if is_open:
+                request.stop_deferring = stop_deferring
+        if not is_open:
+            stop_deferring()
         if ticket is not None:  # Only now, so that the result of a finished future is copied under the object's lock.
             ticket.end()
         self.stop_if_unwanted(request)
 
-    def _resolved(self, request: Request, future: Any) -> None:
+    def _answer_when_done(self, request: Request, future: Any) -> Callable[[], object]:
+        """Returns a function that makes the future let go of the request."""
+        waiting = [request]
+        resolved = partial(self._resolved, waiting)
+        if not isinstance(future, Future):
+            future.add_done_callback(resolved)  # torch has no way to remove it.
+            return waiting.clear
+        if request.flags & frames.PROMPT and not future.done():
+            # A callback would wait for a user thread, which this reply must not.
+            listener = partial(self._executor.submit, self._executor.urgent, resolved, future)
+            future._listen(listener)
+            return partial(future._stop_listening, listener)
+        future._add_own_callback(resolved)
+        return partial(future._remove_own_callback, resolved)
+
+    def _resolved(self, waiting: list[Request], future: Any) -> None:
         """This may run on the program's own thread, which has finished the future."""
-        with Deferred():
-            try:
-                self._replier.succeed(request, future.wait())
-            except BaseException as error:
-                interrupts.pass_on(error)
-                self._replier.raised(request, error)
+        for request in waiting.copy():
+            with Deferred():
+                try:
+                    self._replier.succeed(request, future.wait())
+                except BaseException as error:
+                    interrupts.pass_on(error)
+                    self._replier.raised(request, error)
 
     def _await(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
         request.move(AWAITING)
@@ -240,10 +253,7 @@ class Invoker:
         if request.interest == CANCELLED and running is not None:
             running.stop()
         elif request.interest != WANTED and request.state == DEFERRED:  # Its future may never finish.
-            stop_deferring = request.stop_deferring
             self._replier.dismiss(request)
-            if stop_deferring is not None:
-                stop_deferring()
 
 
 def _method_of(value: Any, name: str) -> Any:

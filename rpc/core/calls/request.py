@@ -14,7 +14,6 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.values.slot import Slot
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.states import ARRIVED, NEEDS_TICKET, NEEDS_VALUE, QUEUED, RUNNING
-from farcall.rpc.runtime import context
 from farcall.rpc.runtime.activities import OnThread
 from farcall.rpc.runtime.context import Baggage
 from farcall.rpc.runtime.event_loop import RunningCoroutine
@@ -81,7 +80,7 @@ class Request(Stateful):
         self.thread: ThreadState | None = None  # The one that runs it, since `began`.
         self.running: RunningCoroutine | None = None  # While it is awaiting.
         self.future: Waitable | None = None  # While it is deferred, if the future is farcall's.
-        self.stop_deferring: Callable[[], object] | None = None  # Takes its callback off that future.
+        self.stop_deferring: Callable[[], object] | None = None  # Makes its future let go of it.
         self.times: list[float] | None = None  # Only while someone observes.
         self.last_search: object = None  # The latest search for a cycle that has passed through it.
         self.on_unwanted: Callable[[], object] | None = None
@@ -101,7 +100,9 @@ class Request(Stateful):
         self.lock_ticket = None
         self.running = None
         self.future = None
-        self.stop_deferring = None
+        if self.stop_deferring is not None:
+            self.stop_deferring()
+            self.stop_deferring = None
 
     def note_time(self) -> None:
         if self.times is not None:
@@ -143,7 +144,8 @@ class Request(Stateful):
 
 
 # The request that the running code serves. A context variable, so that it follows `async def` handlers too.
-current_request: Final[ContextVar[Request | None]] = context.request
+# New calls take their depth from it, and that decides how they are scheduled.
+current_request: Final[ContextVar[Request | None]] = ContextVar("farcall_request", default=None)
 
 
 def this_request() -> Request:

@@ -369,6 +369,26 @@ def test_a_deferred_call_that_times_out_keeps_nothing(farcall_job, mode):
     eventually(lambda: rpc.rpc_sync(1, count_callbacks) == 0)
 
 
+NEVER_FINISHED_OF_TORCH = torch.futures.Future()
+deferred_requests = weakref.WeakSet()
+
+
+@rpc.functions.async_execution
+def wait_for_ever_in_torch():
+    deferred_requests.add(rpc.current_call()._request)
+    return NEVER_FINISHED_OF_TORCH
+
+
+def count_deferred_requests():
+    return len(deferred_requests)
+
+
+def test_a_future_of_torchs_lets_go_of_a_call_that_timed_out(farcall_job):
+    with pytest.raises(rpc.RpcTimeoutError):
+        rpc.rpc_sync(1, wait_for_ever_in_torch, timeout=0.2)
+    eventually(lambda: rpc.rpc_sync(1, count_deferred_requests) == 0)
+
+
 def count_callbacks():
     return len(NEVER_FINISHED._callbacks)
 
@@ -384,10 +404,8 @@ def test_a_callback_is_no_part_of_the_call_that_finishes_its_future(farcall_job)
     assert rpc.rpc_sync(1, finish_a_future_with_a_callback) == (None, True)
 
 
-def test_a_wait_for_the_gil_does_not_put_off_the_next_scan(monkeypatch):
-    monkeypatch.setattr(timing, "monotonic", lambda: 100.0)
-    monkeypatch.setattr(timing, "thread_time", lambda: 2.0)
-    assert timing.next_scan(2.0) == 100.0
+def test_a_slow_scan_does_not_put_off_the_next_for_long():
+    assert timing.next_scan(time.monotonic() - 10) < time.monotonic() + 1
 
 
 class Swallowing:
