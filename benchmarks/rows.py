@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import calls, counts, load, resources, split_model, traffic, training
+from benchmarks import calls, conditions, counts, load, resources, split_model, traffic, training
 from benchmarks.calls import KIB, MIB
 from benchmarks.links import FARCALL, IMPLS, RPCS
 from benchmarks.measure import Context, Series
@@ -34,6 +34,10 @@ _WITH_PORTAL = (*RPCS, "portal")
 ROWS = (
     Row("observation", traffic.observation),
     Row("transitions", traffic.transitions),
+    Row("named-tuples", traffic.named_tuples),
+    Row("gaps", traffic.rows_with_gaps),
+    Row("module", traffic.module),
+    Row("20mib", traffic.weights_to_one),
     Row("state-dict", traffic.state_dict),
     Row("rollout", traffic.rollout),
     Row("weights", traffic.weights, world_size=5, alone=True),
@@ -50,6 +54,10 @@ ROWS = (
     Row("lambda", calls.by_value),
     Row("remote", calls.remote_to_here),
     Row("proxy", calls.proxy_method),
+    Row("pause", conditions.after_a_pause),
+    Row("threads", conditions.many_threads),
+    Row("busy", partial(conditions.busy_worker, "a small call to a worker that trains", conditions.train), alone=True),
+    Row("busy-python", partial(conditions.busy_worker, "the same while it loops in Python", conditions.loop_in_python)),
     Row("dict", partial(calls.echo, "200 x 16 KiB", 16 * KIB, 200), IMPLS, cuda=True),
     Row("1mib", partial(calls.echo, "1 MiB", MIB, 1), IMPLS, cuda=True),
     Row("64mib", partial(calls.echo, "64 MiB", 64 * MIB, 1), IMPLS, slow=("portal",), cuda=True),
@@ -77,6 +85,8 @@ GROUPS = {
     "system-calls": ["system-calls"],
     "counts": ["python-calls", "system-calls"],
     "jobs": ["observation", "transitions", "state-dict", "rollout", "weights", "observers", "train"],
+    "conditions": ["pause", "threads", "busy", "busy-python"],
+    "classes": ["named-tuples", "gaps", "module"],
     "steps": ["step1", "step4"],
     "small": ["noop", "floats", "async", "wait", "lambda", "remote", "proxy"],
     "bulk": ["dict", "1mib", "64mib"],

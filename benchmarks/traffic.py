@@ -3,7 +3,7 @@
 import itertools
 import time
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,6 +45,34 @@ def observation(context: Context) -> list[Series]:
 def transitions(context: Context) -> list[Series]:
     value = [(torch.rand(4), torch.tensor(step % 2), 1.0, torch.rand(4), False) for step in range(256)]
     return _sent(context, "256 transitions", value, len)
+
+
+class Transition(NamedTuple):
+    state: torch.Tensor
+    action: torch.Tensor
+    next_state: torch.Tensor
+    reward: torch.Tensor
+
+
+def named_tuples(context: Context) -> list[Series]:
+    value = [Transition(torch.rand(4), torch.tensor(step % 2), torch.rand(4), torch.rand(1)) for step in range(256)]
+    return _sent(context, "256 named tuples", value, len)
+
+
+def rows_with_gaps(context: Context) -> list[Series]:
+    return _sent(context, "256 rows with gaps", list(torch.rand(256, 16)[:, ::2]), len)
+
+
+def module(context: Context) -> list[Series]:
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(12)))
+    series = timed(context, "a module of 12 layers", partial(context.link.call, len, (model,)))
+    _check("a module", model.state_dict(), context.link.call(remote.echo, (model,)).state_dict())
+    return series
+
+
+def weights_to_one(context: Context) -> list[Series]:
+    value = {f"layer{index}": torch.rand(128 << 10) for index in range(40)}
+    return _sent(context, "20 MiB of weights", value, remote.keep_weights)
 
 
 def state_dict(context: Context) -> list[Series]:
