@@ -26,7 +26,7 @@ from .shared_globals import Bindings, SharedGlobals
 # are passed to `loads` as the first buffers, and each pickle begins by putting them in its memo. The fast pickler's C
 # code relies on the places of the first two.
 MEMOIZED: tuple[Callable[..., Any], ...] = (tensors.dense, np.ndarray, code.make_function)
-PROLOGUE = (pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP) * len(MEMOIZED)
+PROLOGUE: bytes = (pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP) * len(MEMOIZED)
 # This byte ends a pickle that names nothing else. Loading it runs no user code, and needs no `Incoming`.
 SELF_CONTAINED = 0
 MAKE_ROOM = "Send it in pieces, or free some memory there."

@@ -36,6 +36,20 @@ def reduce(module: nn.Module) -> Any:
     return NotImplemented
 
 
+def reduce_ordinary(module: nn.Module) -> Reduced:
+    """For the fast pickler, which does not track buffers. So a module that may have some sees to them on arrival."""
+    reduced: Any = module.__reduce_ex__(5)
+    attributes = vars(module)
+    if attributes.get("_buffers") or Tensor in map(type, attributes.values()):
+        return *reduced, _set_state_with_buffers
+    return tuple(reduced)
+
+
+def _set_state_with_buffers(module: nn.Module, state: dict[str, Any]) -> None:
+    make_resizable(_buffers_among(state))
+    module.__setstate__(state)
+
+
 def _reduce_parametrized(module: Any) -> Reduced:
     """torch gives each such module a class of its own, which refuses to be pickled. The receiver makes its own."""
     original_class: Any = type(module).__bases__[0]
@@ -109,7 +123,10 @@ def _operator(path: str) -> Any:
 
 def buffers_of(module: nn.Module) -> list[Tensor]:
     """The tensors that it may resize: its own buffers, and those that it holds as ordinary attributes."""
-    attributes = vars(module)
+    return _buffers_among(vars(module))
+
+
+def _buffers_among(attributes: dict[str, Any]) -> list[Tensor]:
     held = [*attributes.get("_buffers", {}).values(), *attributes.values()]
     with torch._C.DisableTorchFunctionSubclass():
         return [each for each in held if _is_buffer(each)]

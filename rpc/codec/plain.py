@@ -9,12 +9,17 @@ from __future__ import annotations
 import copyreg
 import functools
 import importlib
+import operator
 import pickle
 import sys
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from pathlib import PosixPath
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
+from uuid import UUID
 
 import cloudpickle
 import numpy as np
@@ -23,7 +28,7 @@ import torch
 from farcall.backends.datapath import compiled
 from farcall.rref.handle import RRef
 
-from . import code, decoder, library, lookup, names, tensors
+from . import code, decoder, library, lookup, modules, names, tensors
 from .cached import Cached
 from .encoder import SPECIAL, Terms
 from .message import Encoded
@@ -31,11 +36,14 @@ from .message import Encoded
 # Up to this many bytes of a message's tensors go into the pickle, which saves taking shared memory for them.
 _INLINE_A_MESSAGE = 32 << 10
 _HEAP_TYPE = 1 << 9
+# Their reducers are the library's, and may run twice.
 _HARMLESS = frozenset({OrderedDict, defaultdict, deque, set, frozenset, slice, range, bytearray, functools.partial})
+_HARMLESS |= {Counter, SimpleNamespace, date, datetime, timedelta, timezone, Decimal, PosixPath, UUID}
 _HARMLESS |= {torch.Size, torch.device}
 _PICKLE_COMPLEX = copyreg.dispatch_table[complex]
 _SCALARS = frozenset(np.dtype(each).type for each in "?bBhHiIlLefd")
 _FOR_THE_ENCODER = frozenset({*SPECIAL, Cached, *library.KINDS})
+_REDUCE_BY_DEFAULT = operator.methodcaller("__reduce_ex__", 5)
 _known_to_cloudpickle = cloudpickle.Pickler.dispatch_table.maps[0]
 _registered = copyreg.dispatch_table
 _are_modules_by_value = cloudpickle.list_registry_pickle_by_value
@@ -45,7 +53,10 @@ _ARRAY = np.ndarray
 
 
 def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Tensor]) -> object:
-    """Returns what `__reduce__` would, or opcodes to write as they are, or None to give up."""
+    """Returns what `__reduce__` would, or opcodes to write as they are, or None to give up.
+
+    It may also return a function that does the same for every value of this type in the message.
+    """
     kind: Any = type(value)
     if kind in _registered:
         return (complex, (value.real, value.imag)) if _registered[kind] is _PICKLE_COMPLEX else None
@@ -54,12 +65,16 @@ def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Ten
     if kind is FunctionType or kind is BuiltinFunctionType or issubclass(kind, type):
         return _OPCODES.get(id(value)) or _reduce_definition(value)
     if kind in _HARMLESS or _pickles_by_default(kind) or kind.__reduce_ex__ is Enum.__reduce_ex__:
-        return value.__reduce_ex__(5)
+        return _REDUCE_BY_DEFAULT
+    if _is_ordinary_module(kind):
+        return modules.reduce_ordinary
     if kind is RRef:
         handles.append(value)
         return decoder.handle, (len(handles) - 1,)
     if kind in _SCALARS and value == value:  # A NaN's bits might change on the way through a Python float.
         return kind, (value.item(),)
+    if kind is int:  # It is beyond 64 bits, as a seed may be.
+        return int, (hex(value), 16)
     if kind is torch.dtype:
         return _by_name(f"torch:{tensors.DTYPE_NAMES[value]}".encode())
     if kind is ModuleType:
@@ -93,6 +108,17 @@ def _pickles_by_default(kind: Any) -> bool:
         and kind.__getstate__ is object.__getstate__
         and kind not in _known_to_cloudpickle
         and _FOR_THE_ENCODER.isdisjoint(kind.__mro__)
+    )
+
+
+def _is_ordinary_module(kind: Any) -> bool:
+    """Whether it is an `nn.Module` that leaves its pickling to torch."""
+    return (
+        issubclass(kind, torch.nn.Module)
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and kind.__getstate__ is torch.nn.Module.__getstate__
+        and _FOR_THE_ENCODER.intersection(kind.__mro__) == {torch.nn.Module}
     )
 
 

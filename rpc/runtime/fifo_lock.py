@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 
+from mypy_extensions import mypyc_attr
+
 from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.rpc.protocol.states import HOLDING, LET_PAST, OVER, WAITING
 
@@ -15,6 +17,7 @@ from .waits import Stateful, Waitable, state_lock
 _ids = itertools.count(1)
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class LockTicket(Stateful):
     """One place in a lock's queue. Either `begin` is called, once, when its turn comes, or else `refuse` is."""
 

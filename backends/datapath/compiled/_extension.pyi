@@ -41,9 +41,10 @@ def dump(
     Otherwise it returns a pickle, its parts, the total size of both, and the two lists that `reduce` has filled.
 
     `reduce` is asked about every other kind of object and about tensors that require grad, and is given two lists for
-    setting things aside. It returns what `__reduce__` would, or opcodes that push the object, or None to give up. A
-    tensor goes into the pickle if it has up to `small` bytes, or else while all that are there have up to `inline`. If
-    `reduce` was never asked, a zero byte follows the pickle.
+    setting things aside. It returns what `__reduce__` would, or opcodes that push the object, or None to give up, or
+    a function of the object alone that answers for its whole type. A tensor goes into the pickle if it has up to
+    `small` bytes, or else while all that are there have up to `inline`. If `reduce` was never asked, a zero byte
+    follows the pickle.
     """
 
 def scatter(memory: Buffer, starts: Iterable[int], parts: Iterable[Buffer], is_long: bool, /) -> None:

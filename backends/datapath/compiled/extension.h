@@ -43,8 +43,9 @@ typedef struct {
 
 extern PyObject *tensor_type, *array_type;
 
-// True also if asking raised an exception.
+// Each is true also if asking raised an exception.
 bool may_require_grad(PyObject *tensor);
+bool has_attributes(PyObject *value);
 // Each returns false for one that is not plain, and with an exception if Python code under a torch mode raised one.
 bool describe_tensor(PyObject *tensor, Plain *plain);
 bool describe_array(PyObject *array, Plain *plain);

@@ -7,12 +7,13 @@
 #define MOST_DEPTH 100
 #define FIRST_BYTES 4096
 #define FIRST_ENTRIES 32
+#define MOST_REDUCERS 32
 
 enum {
     MARK = '(', STOP = '.', POP = '0', BINBYTES = 'B', BINFLOAT = 'G', BININT = 'J', BININT1 = 'K', NONE = 'N',
     REDUCE = 'R', BINUNICODE = 'X', EMPTY_LIST = ']', BUILD = 'b', APPENDS = 'e', BINGET = 'h', LONG_BINGET = 'j',
     TUPLE = 't', SETITEMS = 'u', EMPTY_DICT = '}', EMPTY_TUPLE = ')', TUPLE1 = 0x85, NEWTRUE = 0x88,
-    NEWFALSE = 0x89, LONG1 = 0x8a, MEMOIZE = 0x94, BYTEARRAY8 = 0x96, NEXT_BUFFER = 0x97,
+    NEWFALSE = 0x89, LONG1 = 0x8a, MEMOIZE = 0x94, BYTEARRAY8 = 0x96, NEXT_BUFFER = 0x97, EMPTY_SET = 0x8f,
 };
 
 // The places in the memo that the prologue fills.
@@ -34,6 +35,7 @@ typedef struct {
     uint32_t memo_count;
     int depth;
     PyObject *reduce, *parts, *handles, *differentiable;
+    PyObject *reducers;  // Types, each followed by the function that `reduce` has given for all its instances.
     Py_ssize_t always_inline, inline_left, part_bytes, most_bytes, tensor_count;
     char first_bytes[FIRST_BYTES];
     Entry first_entries[FIRST_ENTRIES];
@@ -41,7 +43,7 @@ typedef struct {
 
 static bool save(Pickler *pickler, PyObject *value);
 
-static bool put(Pickler *pickler, const void *data, size_t size)
+static bool make_room(Pickler *pickler, size_t size)
 {
     if (size > pickler->capacity - pickler->size) {
         size_t capacity = 2 * pickler->capacity + size;
@@ -53,6 +55,13 @@ static bool put(Pickler *pickler, const void *data, size_t size)
             memcpy(larger, pickler->first_bytes, pickler->size);
         pickler->bytes = larger, pickler->capacity = capacity;
     }
+    return true;
+}
+
+static bool put(Pickler *pickler, const void *data, size_t size)
+{
+    if (!make_room(pickler, size))
+        return false;
     if (size)
         memcpy(pickler->bytes + pickler->size, data, size);
     pickler->size += size;
@@ -185,6 +194,30 @@ static bool save_dict(Pickler *pickler, PyObject *dict, bool is_shared)
     return saved && put_op(pickler, SETITEMS);
 }
 
+// Copies the elements along this axis and the later ones, and returns the end of what it has written.
+static char *copy_axis(char *to, const char *from, const Plain *plain, int axis)
+{
+    if (axis == plain->ndim)
+        return (char *)memcpy(to, from, plain->itemsize) + plain->itemsize;
+    for (int64_t at = 0; at < plain->shape[axis]; at++)
+        to = copy_axis(to, from + at * plain->strides[axis] * plain->itemsize, plain, axis + 1);
+    return to;
+}
+
+// For a tiny tensor with gaps, this costs far less than asking torch for a contiguous copy.
+static bool save_gathered(Pickler *pickler, PyObject *tensor, Plain *plain)
+{
+    if (!has_all_elements(tensor, plain) || !put_with(pickler, BYTEARRAY8, plain->size, 8) ||
+        !make_room(pickler, plain->size))
+        return false;
+    copy_axis(pickler->bytes + pickler->size, plain->data, plain, 0);
+    pickler->size += plain->size;
+    pickler->inline_left -= plain->size;
+    pickler->tensor_count++;
+    plain->layout = IN_ORDER;
+    return true;
+}
+
 static bool save_memory(Pickler *pickler, PyObject *value, const Plain *plain)
 {
     pickler->tensor_count++;
@@ -206,6 +239,8 @@ static bool save_elements(Pickler *pickler, PyObject *value, Plain *plain)
 {
     if (plain->layout != SCATTERED)
         return save_memory(pickler, value, plain);
+    if (plain->size <= pickler->always_inline && plain->ndim < 4 && (PyObject *)Py_TYPE(value) == tensor_type)
+        return save_gathered(pickler, value, plain);
     bool fits = plain->size <= pickler->most_bytes - pickler->part_bytes - (Py_ssize_t)pickler->size;
     PyObject *copy = fits ? copy_in_order(value, plain) : NULL;
     bool saved = copy && save_memory(pickler, copy, plain);
@@ -281,12 +316,28 @@ static bool save_reduced(Pickler *pickler, PyObject *value, PyObject *reduced, b
            save_held(pickler, state) && put_op(pickler, TUPLE1 + 1) && put_op(pickler, REDUCE) && put_op(pickler, POP);
 }
 
-static bool save_other(Pickler *pickler, PyObject *value, bool is_shared)
+// Asks `reduce`, unless that has given a function for the value's type already.
+static PyObject *how_to_save(Pickler *pickler, PyObject *value)
 {
-    if (!pickler->handles && !((pickler->differentiable = PyList_New(0)) && (pickler->handles = PyList_New(0))))
-        return false;
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(pickler->reducers); at += 2)
+        if (PyList_GET_ITEM(pickler->reducers, at) == (PyObject *)Py_TYPE(value))
+            return PyObject_CallOneArg(PyList_GET_ITEM(pickler->reducers, at + 1), value);
     PyObject *how =
         PyObject_CallFunctionObjArgs(pickler->reduce, value, pickler->handles, pickler->differentiable, NULL);
+    if (!how || !PyCallable_Check(how))
+        return how;
+    bool failed = PyList_GET_SIZE(pickler->reducers) < 2 * MOST_REDUCERS &&
+                  (PyList_Append(pickler->reducers, (PyObject *)Py_TYPE(value)) || PyList_Append(pickler->reducers, how));
+    Py_SETREF(how, failed ? NULL : PyObject_CallOneArg(how, value));
+    return how;
+}
+
+static bool save_other(Pickler *pickler, PyObject *value, bool is_shared)
+{
+    if (!pickler->handles && !((pickler->differentiable = PyList_New(0)) && (pickler->reducers = PyList_New(0)) &&
+                               (pickler->handles = PyList_New(0))))
+        return false;
+    PyObject *how = how_to_save(pickler, value);
     bool saved = false;
     if (how && PyBytes_CheckExact(how))
         saved = put(pickler, PyBytes_AS_STRING(how), PyBytes_GET_SIZE(how)) && memoize(pickler, value, is_shared);
@@ -312,6 +363,10 @@ static bool save_object(Pickler *pickler, PyObject *value, bool is_shared)
         saved = text && put_sized(pickler, BINUNICODE, text, size);
     } else if (type == &PyBytes_Type)
         saved = put_sized(pickler, BINBYTES, PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
+    else if (type == &PySet_Type && !PySet_GET_SIZE(value))
+        saved = put_op(pickler, EMPTY_SET);
+    else if (type == &PyODict_Type && !PyDict_GET_SIZE(value) && !has_attributes(value))  // A module has a dozen.
+        saved = save_held(pickler, (PyObject *)type) && put_op(pickler, EMPTY_TUPLE) && put_op(pickler, REDUCE);
     else if ((PyObject *)type == tensor_type && !may_require_grad(value))
         saved = save_tensor(pickler, value);
     else if ((PyObject *)type == array_type)
@@ -331,7 +386,7 @@ static bool save(Pickler *pickler, PyObject *value)
     if (PyLong_CheckExact(value)) {
         int overflow;
         long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-        return !overflow && put_integer(pickler, number);
+        return overflow ? save_other(pickler, value, false) : put_integer(pickler, number);
     }
     if (PyFloat_CheckExact(value)) {
         char bytes[9] = {BINFLOAT};
@@ -371,6 +426,7 @@ static void finish(Pickler *pickler)
     Py_XDECREF(pickler->parts);
     Py_XDECREF(pickler->handles);
     Py_XDECREF(pickler->differentiable);
+    Py_XDECREF(pickler->reducers);
 }
 
 PyObject *dump(PyObject *module, PyObject *const *args, Py_ssize_t count)

@@ -39,9 +39,9 @@ static bool is_false(PyObject *taken)
     return result;
 }
 
-static bool has_attributes(PyObject *tensor)
+bool has_attributes(PyObject *value)
 {
-    PyObject *attributes = PyObject_GenericGetDict(tensor, NULL);
+    PyObject *attributes = PyObject_GenericGetDict(value, NULL);
     bool result = !attributes || PyDict_GET_SIZE(attributes);
     Py_XDECREF(attributes);
     return result;

@@ -218,11 +218,14 @@ class Invoker:
     def _answer_when_done(self, request: Request, future: Any) -> Callable[[], object]:
         """Returns a function that makes the future let go of the request."""
         waiting = [request]
+        if isinstance(future, Future) and future.done():
+            self._resolved(waiting, future)
+            return waiting.clear
         resolved = partial(self._resolved, waiting)
         if not isinstance(future, Future):
             future.add_done_callback(resolved)  # torch has no way to remove it.
             return waiting.clear
-        if request.flags & frames.PROMPT and not future.done():
+        if request.flags & frames.PROMPT:
             # A callback would wait for a user thread, which this reply must not.
             listener = partial(self._executor.submit, self._executor.urgent, resolved, future)
             future._listen(listener)

@@ -45,6 +45,9 @@ class Getter(Waiter[Any]):
         self.deadline = deadline
         super().__init__(gets.what, future=_ItemFuture())
 
+    def poll(self) -> None:
+        self._gets.poll()
+
     def give_up(self, error: BaseException) -> bool:
         gave_up = super().give_up(error)
         self._gets.remove(self)
@@ -82,6 +85,13 @@ class PendingGets:
 
     def add(self, getter: Getter) -> None:
         self._backlog.add_and_work(partial(self._change, self._enter, getter))
+
+    def poll(self) -> None:
+        """Read the answer to a take on this thread if it comes soon, which saves waking two others."""
+        call = self._call
+        source = None if call is None or self._is_watching else call._source
+        if source is not None:
+            source.poll()
 
     def remove(self, getter: Getter) -> None:
         self._backlog.add(partial(self._change, self._forget, getter))
@@ -200,4 +210,4 @@ class PendingGets:
             else:
                 self._asked_at = monotonic()
                 self._call = owned_state.call(self._ref, "take")
-            self._call._listen(self._backlog.callback(self._review))
+            self._call._listen(partial(self._backlog.add_and_work, self._review))

@@ -79,9 +79,13 @@ def _has_own_thread(instance: object) -> bool:
     return getattr(type(instance), _ON_OWN_THREAD, False)
 
 
+def is_serial(value: object) -> bool:
+    return hasattr(type(value), ADMITTER)
+
+
 def when_granted(value: object, then: Callable[[LockTicket | None], object]) -> None:
     """Queue for the value's lock, if it has one. `then` is quick, and must get the ticket to `run_with_ticket`."""
-    if not hasattr(type(value), ADMITTER):
+    if not is_serial(value):
         then(None)
         return
     ticket = _DirectTicket(lock_of(value), _STEP)
@@ -104,7 +108,7 @@ def run_with_ticket(value: object, ticket: LockTicket | None, step: Callable[[],
 
 
 async def await_with_ticket(value: object, step: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-    if not hasattr(type(value), ADMITTER):
+    if not is_serial(value):
         return await step()
     return await _await_alone(value, _STEP, step)
 

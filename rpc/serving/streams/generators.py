@@ -10,14 +10,17 @@ import asyncio
 import contextvars
 import threading
 import types
+from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
 
-from farcall.rpc import hooks, streams
-from farcall.rpc.codec import failures, shared_globals
+from farcall.rpc import hooks, streams, timing
+from farcall.rpc.codec import failures, plain, shared_globals
+from farcall.rpc.codec.decoder import SELF_CONTAINED
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.bookkeeping import internal
 from farcall.rpc.core.calls.request import Request, this_request
@@ -34,9 +37,10 @@ from farcall.rpc.serving.serial import serial_objects
 from farcall.rpc.serving.steps import ServingContext
 from farcall.rref.handle import RRef
 
-from .item_buffers import RETURN_VALUE, deliver
+from .item_buffers import RETURN_VALUE, deliver, deliver_batch
 
 _EXHAUSTED = object()
+_LARGEST_IN_BATCH = 4096
 
 
 class _StreamCall(NamedTuple):
@@ -63,6 +67,9 @@ class _Producer:
         self._allowed = call.prefetch
         self._sent = 0
         self._undelivered: dict[int, Future[None]] = {}
+        self._batch: deque[tuple[int, bytes]] = deque()  # Pickled items that have yet to leave, with their indices.
+        self._is_flush_due = False
+        self._last_sent_at = 0.0
         self._is_stopped = False
         self._is_over = False
         self._context = contextvars.copy_context()
@@ -96,6 +103,55 @@ class _Producer:
             )
         if self._is_stopped:
             return
+        now = monotonic()
+        is_quick = now - self._last_sent_at < timing.QUICK_FUNCTION
+        if is_returned or not self._add_to_batch(item):
+            self._flush()
+            self._send_alone(item, is_returned)
+        elif is_quick and self._sent < self._allowed:
+            self._flush_soon()
+        else:
+            self._flush()
+        self._last_sent_at = monotonic()
+
+    def _add_to_batch(self, item: object) -> bool:
+        """Returns False if it is large, or needs more than a pickle."""
+        if self._agent.packer.updates.is_guarding():
+            return False
+        try:
+            encoded = plain.encode(item, self.request.peer.request_terms)
+        except Exception:  # The attempt to send it alone says what is wrong.
+            return False
+        if encoded is None or encoded.parts or encoded.size > _LARGEST_IN_BATCH or encoded.data[-1] != SELF_CONTAINED:
+            return False
+        self._batch.append((self._sent, encoded.data))
+        self._sent += 1
+        return True
+
+    def _flush_soon(self) -> None:
+        """The next item will probably come at once and join the batch. If it does not, a tick sends what there is."""
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._serving.later(timing.TICK, self._flush_when_due)
+
+    def _flush_when_due(self) -> None:
+        self._is_flush_due = False  # First, so that an item that is added meanwhile is either sent or asks again.
+        self._flush()
+
+    @hooks.locked
+    def _flush(self) -> None:
+        batch = [self._batch.popleft() for _ in range(len(self._batch))]
+        if not batch:
+            return
+        first_index, _ = batch[0]
+        arguments = self._number, first_index, [data for _, data in batch]
+        try:
+            self._follow(first_index, self._agent.caller.start(self.request.peer, deliver_batch, arguments, None, 0))
+        except RpcError as error:
+            self._errors.setdefault(first_index, failures.bare(error))
+            self.stop()
+
+    def _send_alone(self, item: object, is_returned: bool) -> None:
         index = self._sent
         arguments = self._number, RETURN_VALUE if is_returned else index, item
         try:
@@ -105,8 +161,11 @@ class _Producer:
             what = "the return value" if is_returned else f"item {index}"
             error.add_note(f"That call carries {what} of a stream, which ends here.")
             raise
-        self._undelivered[index] = delivery
         self._sent += 1
+        self._follow(index, delivery)
+
+    def _follow(self, index: int, delivery: Future[None]) -> None:
+        self._undelivered[index] = delivery
         delivery._listen(partial(self._on_delivery, index))
 
     def _on_delivery(self, index: int) -> None:
@@ -129,6 +188,7 @@ class _Producer:
 
     @hooks.locked
     def _finish(self, error: BaseException | None) -> None:
+        self._flush()
         if error is not None:
             self._errors.setdefault(self._sent, error)
         self._is_over = True
@@ -155,7 +215,7 @@ class _StreamReader(Waitable):
 
 
 class _PlainProducer(_Producer):
-    """Each step is a task of its own, so a generator holds no thread while it is ahead or its object is busy."""
+    """A generator holds no thread while it is ahead or its object is busy, since each step or batch is a task."""
 
     def __init__(self, iterable: Iterable[Any], call: _StreamCall) -> None:
         super().__init__(call)
@@ -181,6 +241,8 @@ class _PlainProducer(_Producer):
         was_profiling = torch.autograd._profiler_enabled()
         while self._take_step(ticket):
             has_profiler = torch.autograd._profiler_enabled() and not was_profiling
+            if self._may_step_at_once():
+                continue
             if not (has_profiler or self._modes.have_guard_on_thread()):
                 self._go_on(None)
                 return
@@ -188,6 +250,12 @@ class _PlainProducer(_Producer):
             self._go_on(next_ticket)
             next_ticket._notifier.wait_until(next_ticket.done, on=_StreamReader())
             ticket = next_ticket.value()
+
+    def _may_step_at_once(self) -> bool:
+        """A batch is filling, and no other function or method is waiting for this thread or for the object."""
+        has_room = bool(self._batch) and self._sent < self._allowed
+        is_serial = serial_objects.is_serial(self._subject)
+        return has_room and not is_serial and not self._serving.pool.has_functions_queued()
 
     def _take_step(self, ticket: LockTicket | None) -> bool:
         """Returns whether there are more."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
 from farcall.backends.interrupts import CriticalSection
 from farcall.rpc import hooks
+from farcall.rpc.codec.decoder import MEMOIZED
 from farcall.rpc.core import current
 from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.runtime.futures import Future
@@ -71,4 +73,14 @@ def deliver(number: int, index: int, item: object) -> None:
     buffer = hooks.state(ItemBuffers).by_number.get(number)
     if buffer is not None:
         buffer.items[index] = hooks.Handover(item)
+        buffer.changed.notify()
+
+
+@hooks.bookkeeping
+def deliver_batch(number: int, first_index: int, pickles: list[bytes]) -> None:
+    """Each is a self-contained pickle, which names no class and so cannot fail to load."""
+    buffer = hooks.state(ItemBuffers).by_number.get(number)
+    if buffer is not None:
+        for index, data in enumerate(pickles, first_index):
+            buffer.items[index] = hooks.Handover(pickle.loads(data, buffers=MEMOIZED))
         buffer.changed.notify()

@@ -27,6 +27,31 @@ T = TypeVar("T")
 _NOT_YET = object()
 
 
+class _Allowance:
+    """Tells a generator how many items it may have made in all. It must not keep its `Stream` alive."""
+
+    def __init__(self, owner: int, number: int, buffer: ItemBuffer, prefetch: int) -> None:
+        self._agent = current.agent()
+        self._owner = owner
+        self._number = number
+        self._buffer = buffer
+        self._prefetch = prefetch
+        self._is_due = False
+
+    def post(self) -> None:
+        arguments = self._agent.uid, self._number, self._buffer.next_index + self._prefetch
+        self._agent.control_plane.post(self._owner, Notify(pickle.dumps((generators.allow, arguments))))
+
+    def post_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._agent.timer.soon(self._post_when_due)
+
+    def _post_when_due(self) -> None:
+        self._is_due = False  # First, so that an item that is taken meanwhile is either counted or told later.
+        self.post()
+
+
 class Stream(Generic[T]):
     """The items of a generator on another worker, for `for` and `async for`. `stream` makes one."""
 
@@ -40,6 +65,7 @@ class Stream(Generic[T]):
         self._returned: hooks.Handover[Any] | None = None
         self._buffer = ItemBuffer(f"an item from {self._owner.name!r}")
         self._buffers = hooks.state(ItemBuffers)
+        self._allowance = _Allowance(self._owner.uid, self._number, self._buffer, prefetch)
         with hooks.Deferred():
             self._buffers.by_number[self._number] = self._buffer
             weakref.finalize(self, self._buffers.drop, self._number).atexit = False
@@ -69,13 +95,13 @@ class Stream(Generic[T]):
         return _NOT_YET
 
     def _allow_more(self) -> None:
-        """Tell the generator how many items it may have made in all."""
-        taken = self._buffer.next_index
-        allowance = generators.allow, (self._agent.uid, self._number, taken + self._prefetch)
-        self._agent.control_plane.post(self._owner.uid, Notify(pickle.dumps(allowance)))
-        # The message waits for a tick, which a quick stream must not. Two in each `prefetch` keep the generator busy.
-        if taken % max(self._prefetch // 2, 1) == 0:
-            self._agent.timer.wake()
+        """Two messages in each `prefetch` keep a quick generator busy. The rest is told at the next tick."""
+        with hooks.Deferred():
+            if self._buffer.next_index % max(self._prefetch // 2, 1) == 0 and waits.this_thread().may_wait():
+                self._allowance.post()
+                self._agent.control_plane.send_messages()
+            else:
+                self._allowance.post_soon()
 
     def _raise_ending(self, end: type[Exception]) -> NoReturn:
         """The stream counts as over only at the last moment, so that Ctrl-C loses neither an error nor a result."""

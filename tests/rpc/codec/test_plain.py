@@ -3,10 +3,15 @@
 import collections
 import copyreg
 import dataclasses
+import datetime
+import decimal
 import enum
 import functools
+import pathlib
 import pickle
 import sys
+import types
+import uuid
 import xml.dom.minidom
 from unittest import mock
 
@@ -194,6 +199,52 @@ def test_a_view_takes_the_quick_way_and_arrives_as_it_does_by_the_other(view):
     wanted = decode(encoder.Encoder().encode(view, TERMS))
     assert outline(arrived := fast_round_trip(view), {}) == outline(wanted, {})
     assert isinstance(view, np.ndarray) or arrived.stride() == wanted.stride()
+
+
+def test_a_module_takes_the_quick_way_and_its_buffers_can_be_resized():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Conv1d(3, 3, 1)).eval()
+    model.table = torch.ones(2)
+    mean, arrived = fast_round_trip((model[1].running_mean, model))
+    inputs = torch.rand(3, 2)
+    assert torch.equal(arrived(inputs), model(inputs))
+    assert arrived[1].running_mean is mean
+    assert mean.resize_(5).shape == arrived.table.resize_(5).shape
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        -(2**70),
+        2**63,
+        datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC),
+        datetime.date(2020, 1, 2),
+        datetime.timedelta(1),
+        pathlib.Path("runs"),
+        decimal.Decimal("0.10"),
+        uuid.UUID(int=5),
+        collections.Counter("aab"),
+        types.SimpleNamespace(rate=1),
+    ],
+    ids=repr,
+)
+def test_the_librarys_values_do_not_send_a_message_the_slow_way(value):
+    arrived = fast_round_trip(value)
+    assert (type(arrived), arrived) == (type(value), value)
+
+
+def test_empty_containers_keep_their_identity_and_attributes():
+    shared, marked = collections.OrderedDict(), collections.OrderedDict()
+    marked.note = 1
+    arrived = fast_round_trip([shared, shared, collections.OrderedDict(), marked, set(), set()])
+    assert [id(each) for each in arrived].count(id(arrived[0])) == 2
+    assert arrived[3].note == 1
+    assert arrived[4] is not arrived[5]
+
+
+def test_a_message_may_have_any_number_of_classes():
+    kinds = [each for each in vars(torch.nn).values() if isinstance(each, type) and issubclass(each, torch.nn.Module)]
+    values = [each.__new__(each) for each in kinds * 2 if each.__module__.endswith(("loss", "pooling", "padding"))]
+    assert list(map(type, fast_round_trip(values))) == list(map(type, values))
 
 
 def test_a_view_that_repeats_itself_beyond_the_limit_is_not_copied():

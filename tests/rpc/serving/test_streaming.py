@@ -312,3 +312,31 @@ def leave_a_stream_open(rank, size, url):
     wait_event("ended")
     with pytest.raises((rpc.ClosedError, rpc.WorkerLostError)):
         list(items)
+
+
+def quick_and_then_stuck():
+    yield from range(3)
+    wait_event("go on")
+    yield torch.ones(10_000)
+    yield 4
+
+
+def test_quick_items_arrive_while_the_generator_is_stuck(farcall_job):
+    items = rpc.stream(1, quick_and_then_stuck)
+    assert [next(items) for _ in range(3)] == [0, 1, 2]
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert [len(next(items)), *items] == [10_000, 4]
+
+
+def counting_in_place(count):
+    item = torch.zeros(1)
+    for _ in range(count):
+        yield item.add_(1)
+    raise KeyError("after the items")
+
+
+def test_each_item_of_a_batch_is_copied_when_it_is_yielded(farcall_job):
+    items = rpc.stream(1, counting_in_place, (100,), prefetch=64)
+    assert [next(items).item() for _ in range(100)] == list(range(1, 101))
+    with pytest.raises(KeyError, match="after the items"):
+        next(items)
