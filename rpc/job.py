@@ -10,12 +10,11 @@ from . import hooks
 from .codec import names
 from .core import current
 from .core.calls.current_call import CurrentCall
-from .core.calls.request import current_request
+from .core.calls.request import served_request
 from .errors import RpcTimeoutError, WorkerLostError
 from .observe import inspection
 from .observe.values import RRefInfo
 from .options import Seconds, to_seconds
-from .runtime import context
 from .runtime.waits import Notifier
 from .timing import deadline_in
 from .worker_info import WorkerInfo, check_name
@@ -98,8 +97,8 @@ def register(name: str, fn: Callable[..., Any]) -> None:
 
 def current_call() -> CurrentCall | None:
     """The call that the running function serves, or None outside one."""
-    request = current_request.get()
-    return None if request is None or context.is_in_callback.get() else CurrentCall(request)
+    request = served_request()
+    return None if request is None else CurrentCall(request)
 
 
 def stats() -> dict[str, Any]:

@@ -57,6 +57,10 @@ def changeable(cls: type, attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if name not in fixed and _can_change(name, value)}
 
 
+def data_among(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if not _is_descriptor(value)}
+
+
 def _can_change(name: str, value: object) -> bool:
     """Python reads slots, and data such as `__module__` or an enum's `_member_map_`, straight from the class's dict."""
     if name.startswith("_") and name.endswith("_"):

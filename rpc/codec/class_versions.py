@@ -60,6 +60,8 @@ class _ClassHistory:
         self._applied: ClassBinding | None = None  # The version that code sees if its call holds none.
         self._applied_names: set[str] = set()  # The attributes that came with it.
         self._newest: dict[Process, int] = {}
+        # The defining process's version and the data that its calls have kept in it, while a relayed one is applied.
+        self._set_aside: dict[Version, Attributes] = {}
         self._replaced = class_attributes.ReplacedVersions()
 
     @locked
@@ -89,14 +91,23 @@ class _ClassHistory:
             self._replaced.add_late(cls, binding, self._applied_names, changeable)
         else:
             self._newest[process] = number
-            self._apply(cls, state, binding, changeable)
+            self._apply(cls, state, binding, changeable | self._take_set_aside(state))
         bindings[state.version] = binding
         return binding
+
+    def _take_set_aside(self, state: ClassState) -> Attributes:
+        if state.is_relayed:
+            return {}
+        data = self._set_aside.get(state.version, {})
+        self._set_aside = {}
+        return data
 
     def _apply(self, cls: type, state: ClassState, binding: ClassBinding, changeable: Attributes) -> None:
         attributes = state.attributes
         if self._applied is not None:
             self._replaced.replace(cls, self._applied, self._applied_names, changeable)
+            if state.is_relayed and not self._applied.is_relayed:
+                self._set_aside = {self._applied.version: class_attributes.data_among(self._applied.replaced_value)}
             attributes = {name: value for name, value in attributes.items() if name not in changeable}
         state.set_state(cls, (attributes, state.rest))
         self._applied = binding  # If nothing holds a replaced version now, the class becomes plain again.

@@ -37,17 +37,18 @@ def reduce(module: nn.Module) -> Any:
 
 
 def reduce_ordinary(module: nn.Module) -> Reduced:
-    """For the fast pickler, which does not track buffers. So a module that may have some sees to them on arrival."""
+    """For the fast pickler, which does not track buffers. They arrive before the module, and are made resizable."""
     reduced: Any = module.__reduce_ex__(5)
+    make, args, *rest = reduced
     attributes = vars(module)
     if attributes.get("_buffers") or Tensor in map(type, attributes.values()):
-        return *reduced, _set_state_with_buffers
-    return tuple(reduced)
+        return _make_after_buffers, (buffers_of(module), make, args), *rest
+    return make, args, *rest
 
 
-def _set_state_with_buffers(module: nn.Module, state: dict[str, Any]) -> None:
-    make_resizable(_buffers_among(state))
-    module.__setstate__(state)
+def _make_after_buffers(buffers: list[Tensor], make: Callable[..., nn.Module], args: Any) -> nn.Module:
+    make_resizable(buffers)
+    return make(*args)
 
 
 def _reduce_parametrized(module: Any) -> Reduced:
@@ -123,10 +124,7 @@ def _operator(path: str) -> Any:
 
 def buffers_of(module: nn.Module) -> list[Tensor]:
     """The tensors that it may resize: its own buffers, and those that it holds as ordinary attributes."""
-    return _buffers_among(vars(module))
-
-
-def _buffers_among(attributes: dict[str, Any]) -> list[Tensor]:
+    attributes = vars(module)
     held = [*attributes.get("_buffers", {}).values(), *attributes.values()]
     with torch._C.DisableTorchFunctionSubclass():
         return [each for each in held if _is_buffer(each)]

@@ -163,7 +163,7 @@ _SMALL = tensors.INLINE_BYTES
 
 def encode(value: object, terms: Terms) -> Encoded | None:
     """None if the value is not plain or is over a limit, or if the extension was not built."""
-    if terms.maps_the_cpu or _TENSOR in _registered or _ARRAY in _registered:
+    if terms.maps_the_cpu or _TENSOR in _registered or _ARRAY in _registered or OrderedDict in _registered:
         return None
     fields = _dump(
         _reduce, _PROLOGUE, _MEMO_SIZE, _SMALL, _INLINE_A_MESSAGE, value, terms.max_message_bytes, terms.max_tensors

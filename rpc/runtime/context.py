@@ -33,5 +33,4 @@ class Baggage(Protocol):
 
 
 baggage: ContextVar[Baggage | None] = ContextVar("farcall_baggage", default=None)
-# A future's callbacks are no part of the call that happens to finish it, so `current_call` must not show that one.
-is_in_callback = ContextVar("farcall_in_callback", default=False)
+is_in_callback = ContextVar("farcall_in_callback", default=False)  # See `served_request`.

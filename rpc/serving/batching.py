@@ -17,7 +17,7 @@ from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.codec.shared_globals import Binding
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.invoker import ASYNC_MARK
-from farcall.rpc.core.calls.request import DISMISSED, Request, current_request
+from farcall.rpc.core.calls.request import DISMISSED, Request, served_request
 from farcall.rpc.errors import RpcError
 from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.runtime import context, fifo_lock, modes
@@ -149,7 +149,7 @@ class _Batcher:
         bindings = shared_globals.of_call.get() if self.max_wait != NEVER else None
         instance_id = id(args[0]) if self._bound else 0
         key = _BatchKey(self, instance_id, context.baggage.get(), frozenset(bindings.values() if bindings else ()))
-        row = _Row(args[self._bound :], Future(), current_request.get(), streams.mark())
+        row = _Row(args[self._bound :], Future(), served_request(), streams.mark())
         row.future._notifier.what = f"a batch of {self._function.__qualname__}"
         with Deferred():
             full = hooks.state(_OpenBatches).join(key, args[: self._bound], row)

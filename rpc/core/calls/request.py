@@ -14,6 +14,7 @@ from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.core.values.slot import Slot
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.states import ARRIVED, NEEDS_TICKET, NEEDS_VALUE, QUEUED, RUNNING
+from farcall.rpc.runtime import context
 from farcall.rpc.runtime.activities import OnThread
 from farcall.rpc.runtime.context import Baggage
 from farcall.rpc.runtime.event_loop import RunningCoroutine
@@ -146,6 +147,11 @@ class Request(Stateful):
 # The request that the running code serves. A context variable, so that it follows `async def` handlers too.
 # New calls take their depth from it, and that decides how they are scheduled.
 current_request: Final[ContextVar[Request | None]] = ContextVar("farcall_request", default=None)
+
+
+def served_request() -> Request | None:
+    """Like `current_request`, but None in a future's callback, which is no part of the call that has finished it."""
+    return None if context.is_in_callback.get() else current_request.get()
 
 
 def this_request() -> Request:

@@ -20,6 +20,7 @@ from farcall.rpc.errors import ClosedError, RpcCancelledError, RpcError, WorkerL
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.outcome import Outcome
 from farcall.rpc.runtime.timer_thread import Scheduled
+from farcall.rpc.runtime.waits import this_thread
 from farcall.rpc.serving import owned_state
 from farcall.rpc.serving.steps import Backlog, Waiter, shut_down_error
 from farcall.rref.handle import RRef
@@ -200,6 +201,9 @@ class PendingGets:
             self._call.cancel()
             self._call = None
         if self._call is not None:
+            return
+        if self._spare and not this_thread().may_wait():  # Pickling an item may have to wait.
+            self._backlog.later(0, self._review)
             return
         while self._spare:
             owned_state.call(self._ref, "give_back", self._spare.pop())

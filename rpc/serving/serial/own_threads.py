@@ -198,20 +198,23 @@ def finalize(instance: object, destructor: Callable[[], object]) -> None:
     finished = threading.Event()
     _unfinished_destructors.add(finished)
     try:
-        thread.post(partial(_run_destructor, destructor, type(instance).__name__, finished))
+        thread.post(partial(_run_destructor, destructor, type(instance).__name__))
+        thread.post(partial(_report_end, finished))  # A job of its own, so that the object's attributes go first.
     except BaseException:
         _unfinished_destructors.discard(finished)
         raise
 
 
-def _run_destructor(destructor: Callable[[], object], class_name: str, finished: threading.Event) -> None:
+def _run_destructor(destructor: Callable[[], object], class_name: str) -> None:
     try:
         destructor()
     except BaseException:
         log.exception("The __del__ method of a %s failed.", class_name)
-    finally:
-        _unfinished_destructors.discard(finished)
-        finished.set()
+
+
+def _report_end(finished: threading.Event) -> None:
+    _unfinished_destructors.discard(finished)
+    finished.set()
 
 
 @atexit.register

@@ -28,7 +28,7 @@ from farcall.rpc.runtime.waits import this_thread
 from . import own_threads
 from .cycles import CycleBreaker
 from .sequencer import CallSequencer
-from .serial_state import REPORTS_END, forget_when_freed, lock_of, state_of
+from .serial_state import REPORTS_END, forget_when_freed, lock_of
 
 C = TypeVar("C", bound=type)
 _ON_OWN_THREAD = "_farcall_own_thread"
@@ -180,19 +180,20 @@ def _reduce_between_methods(instance: object, reduce: Callable[[], Any]) -> Any:
 
 
 def _destruct(instance: object, destructor: Callable[[], object] | None) -> None:
-    if destructor is not None and hasattr(destructor, REPORTS_END):  # A @serial base class does all that follows.
+    if destructor is None:
+        forget_when_freed(instance)
+        return
+    if hasattr(destructor, REPORTS_END):  # It is that of a @serial base class, which does all that follows.
         destructor()
         return
 
     def destruct_and_forget() -> None:
         try:
-            if destructor is not None:
-                destructor()
+            destructor()
         finally:
             forget_when_freed(instance)
 
-    # A thread takes this over even with no destructor, since Python 3.14 drops weak references made in a collection.
-    if _has_own_thread(instance) and (destructor is not None or state_of(instance).thread is not None):
+    if _has_own_thread(instance):
         own_threads.finalize(instance, destruct_and_forget)
     else:
         destruct_and_forget()

@@ -5,6 +5,7 @@ An entry is found by the object's id, and is removed before another object can h
 
 from __future__ import annotations
 
+import gc
 import inspect
 import weakref
 from functools import partial
@@ -39,8 +40,7 @@ def state_of(instance: object) -> SerialState:
     if state is not None:
         return state
 
-    for other in list(_destructed):
-        _forget_if_freed(other)
+    _sweep()
     state = SerialState()
     destructor = inspect.getattr_static(type(instance), "__del__", None)  # Its metaclass is user code.
     if not hasattr(destructor, REPORTS_END):
@@ -60,6 +60,20 @@ def forget_when_freed(instance: object) -> None:
         _states.pop(key, None)
     else:
         _destructed[key] = watcher
+        if _sweep_once not in gc.callbacks:
+            gc.callbacks.append(_sweep_once)
+
+
+def _sweep_once(phase: str, _: object) -> None:
+    """It does not stay among the collector's callbacks, since Python ignores a Ctrl-C that comes in one."""
+    if phase == "stop":
+        gc.callbacks[:] = [each for each in gc.callbacks if each is not _sweep_once]
+        _sweep()
+
+
+def _sweep() -> None:
+    for key in list(_destructed):
+        _forget_if_freed(key)
 
 
 def _watcher_of(instance: object) -> weakref.ref[object] | None:

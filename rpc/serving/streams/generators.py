@@ -41,6 +41,7 @@ from .item_buffers import RETURN_VALUE, deliver, deliver_batch
 
 _EXHAUSTED = object()
 _LARGEST_IN_BATCH = 4096
+_MOST_IN_BATCH = 64
 
 
 class _StreamCall(NamedTuple):
@@ -68,6 +69,7 @@ class _Producer:
         self._sent = 0
         self._undelivered: dict[int, Future[None]] = {}
         self._batch: deque[tuple[int, bytes]] = deque()  # Pickled items that have yet to leave, with their indices.
+        self._may_batch = True  # Until an item does not fit, since each such item is pickled twice.
         self._is_flush_due = False
         self._last_sent_at = 0.0
         self._is_stopped = False
@@ -105,10 +107,11 @@ class _Producer:
             return
         now = monotonic()
         is_quick = now - self._last_sent_at < timing.QUICK_FUNCTION
-        if is_returned or not self._add_to_batch(item):
+        self._may_batch = self._may_batch and not is_returned and self._add_to_batch(item)
+        if not self._may_batch:
             self._flush()
             self._send_alone(item, is_returned)
-        elif is_quick and self._sent < self._allowed:
+        elif is_quick and self._sent < self._allowed and len(self._batch) < _MOST_IN_BATCH:
             self._flush_soon()
         else:
             self._flush()
@@ -118,11 +121,13 @@ class _Producer:
         """Returns False if it is large, or needs more than a pickle."""
         if self._agent.packer.updates.is_guarding():
             return False
+        terms = self.request.peer.request_terms
         try:
-            encoded = plain.encode(item, self.request.peer.request_terms)
+            encoded = plain.encode(item, terms)
         except Exception:  # The attempt to send it alone says what is wrong.
             return False
-        if encoded is None or encoded.parts or encoded.size > _LARGEST_IN_BATCH or encoded.data[-1] != SELF_CONTAINED:
+        largest = min(_LARGEST_IN_BATCH, terms.max_message_bytes // (2 * _MOST_IN_BATCH))
+        if encoded is None or encoded.parts or encoded.size > largest or encoded.data[-1] != SELF_CONTAINED:
             return False
         self._batch.append((self._sent, encoded.data))
         self._sent += 1

@@ -659,6 +659,19 @@ def test_each_sender_of_a_class_finds_its_own_version_and_a_plain_class(farcall_
     assert [(rpc.rpc_sync(2, scope["read"]), call("relay")) for _ in range(2)] == [(1, 2)] * 2
 
 
+@pytest.mark.farcall(world_size=3)
+def test_a_class_keeps_its_state_when_another_worker_sends_its_own_version(farcall_job):
+    scope = run("""
+        from farcall import rpc
+        class Log: seen, count = [], 0
+        def note(value): Log.seen.append(value); Log.count += 1; return Log.seen, Log.count
+        def relay(): note("worker1"); return rpc.rpc_sync(2, note, ("relayed",))
+    """)
+    rpc.rpc_sync(2, scope["note"], (1,))
+    assert call("relay") == (["worker1", "relayed"], 2)
+    assert rpc.rpc_sync(2, scope["note"], (2,)) == ([1, 2], 2)
+
+
 def test_a_sweep_over_functions_can_be_run_again(farcall_job):
     scope = run("class Model: pass\ndef read(): return Model.act()\nact = lambda rate: staticmethod(lambda: rate)")
     for rate in range(12):

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import echo, eventually, owned_count, suspend
+from support import echo, eventually, owned_count, set_event, suspend, until_started, wait_event
 
 from farcall import rpc
 from farcall.rpc import constants, timing
@@ -405,3 +405,28 @@ def test_a_destructor_that_gets_in_the_middle_of_a_get_raises(farcall_job, monke
     monkeypatch.setattr(PendingGets, "_enter", enter_with_garbage)
     assert items.get() == 1
     assert ["a __del__ method has interrupted" in each for each in errors] == [True]
+
+
+@rpc.serial(own_thread=True)
+class SlowToArrive:
+    def __getstate__(self):
+        return {"size": 1}
+
+    def __setstate__(self, state):
+        if rpc.get_rank() == 0:
+            wait_event("arrive")
+
+
+def queue_with_a_slow_item():
+    items = rpc.Queue()
+    items.put(SlowToArrive())
+    return items
+
+
+def test_a_cancelled_get_gives_back_an_item_whose_pickling_waits(farcall_job):
+    items = rpc.rpc_sync(1, queue_with_a_slow_item)
+    getting = items.get_async()
+    until_started(0, "arrive")
+    getting.cancel()
+    set_event("arrive")
+    eventually(lambda: items.qsize() == 1)

@@ -10,7 +10,7 @@ import pytest
 from support import PATIENCE, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
-from farcall.rpc.serving.serial import serial_state
+from farcall.rpc.serving.serial import own_threads, serial_state
 
 
 @rpc.serial
@@ -158,3 +158,26 @@ def test_the_destructor_of_a_later_base_class_runs_on_the_thread():
 
     thread = Both().thread()
     assert eventually(lambda: threads) == [thread]
+
+
+@rpc.serial(own_thread=True)
+class WithDestructor:
+    def __del__(self):
+        pass
+
+
+def test_exit_waits_until_the_attributes_of_an_object_have_gone():
+    seen = []
+
+    class Attribute:
+        def __del__(self):
+            seen.append(len(own_threads._unfinished_destructors))
+
+    instance = WithDestructor()
+    instance.attribute = Attribute()
+    release = threading.Event()
+    own_threads.thread_of(instance).post(release.wait)
+    del instance
+    release.set()
+    own_threads._wait_for_destructors()
+    assert seen == [1]

@@ -339,3 +339,30 @@ def test_stacks_show_what_each_thread_waits_on(farcall_job):
     assert eventually(lambda: all(map(shown().__contains__, expected)))
     rpc.rpc_sync(1, set_event, ("slow",))
     rpc.wait_all(waiting)
+
+
+@rpc.batched(max_size=2, max_wait=math.inf)
+def doubled_in_pairs(numbers):
+    return [2 * each for each in numbers]
+
+
+rows_of_callbacks = []
+
+
+@rpc.functions.async_execution
+def run_a_callback_and_never_answer():
+    gate = rpc.Future()
+    gate.add_done_callback(lambda _: rows_of_callbacks.append(doubled_in_pairs(21)))
+    gate.set_result(None)
+    return rpc.Future()
+
+
+def fill_the_batch():
+    doubled_in_pairs(0)
+    return rows_of_callbacks.pop().wait()
+
+
+def test_a_callbacks_row_outlives_the_call_that_ran_the_callback(farcall_job):
+    with pytest.raises(rpc.RpcTimeoutError):
+        rpc.rpc_sync(1, run_a_callback_and_never_answer, timeout=0.3)
+    assert rpc.rpc_sync(1, fill_the_batch) == 42

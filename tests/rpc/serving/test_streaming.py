@@ -340,3 +340,9 @@ def test_each_item_of_a_batch_is_copied_when_it_is_yielded(farcall_job):
     assert [next(items).item() for _ in range(100)] == list(range(1, 101))
     with pytest.raises(KeyError, match="after the items"):
         next(items)
+
+
+@pytest.mark.farcall(max_message_bytes=32 << 10)
+def test_a_batch_stays_within_the_limit_for_a_message(farcall_job):
+    for size in (200, 3000):
+        assert len(list(rpc.stream(1, itertools.repeat, (bytes(size), 500), prefetch=500))) == 500
