@@ -13,6 +13,7 @@ import errno
 import socket
 import struct
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Final, TypeAlias
 
@@ -27,6 +28,7 @@ MAX_RECORD_BYTES: Final = 1 << 20
 # The receiver can decrypt one record while the sender encrypts the next, so longer data is cut into several.
 _RECORDS_IN_FLIGHT: Final = 4
 _UNCUT_BYTES: Final = 192 << 10
+_JOINED_BELOW: Final = 128 << 10  # Copying less than this is quicker than giving it a record of its own.
 _SHORT_BELOW: Final = 16 << 10  # Copying less than this is quicker than making a buffer to encrypt into.
 _HEADER: Final = struct.Struct("<ii")
 _HEADER_BYTES: Final = _HEADER.size
@@ -35,22 +37,40 @@ _OVERHEAD_BYTES: Final = _HEADER_BYTES + TAG_BYTES
 Bytes: TypeAlias = bytes | memoryview
 
 
-def _uninitialized(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
+# Fresh memory of a record's size costs more in page faults than the cipher does, so all sockets share a few buffers.
+_spare: Final[deque[memoryview]] = deque(maxlen=4)
+
+
+def _borrow(size: int) -> memoryview:
+    try:
+        return _spare.pop()[:size]
+    except IndexError:
+        return np.empty(MAX_RECORD_BYTES + _OVERHEAD_BYTES, np.uint8).data[:size]
+
+
+def _give_back(buffer: Bytes) -> None:
+    """`buffer` is any part of what `_borrow` gave, or else a short record."""
+    if isinstance(buffer, memoryview):
+        _spare.append(memoryview(buffer.obj))
 
 
 def _next_plaintext(buffers: list[Bytes]) -> Bytes:
-    """As much from the start of the buffers as fits in a record."""
+    """As much from the start of the buffers as fits in a record. Only small ones are joined.
+
+    A large one has records of its own, so that it is encrypted and decrypted in place.
+    """
     if len(buffers) == 1 and len(buffers[0]) <= _UNCUT_BYTES:
         return buffers[0]
-    pieces = []
     room = min(max(sum(map(len, buffers)) // _RECORDS_IN_FLIGHT, _UNCUT_BYTES), MAX_RECORD_BYTES)
+    if len(buffers[0]) >= _JOINED_BELOW:
+        return memoryview(buffers[0])[:room]
+    pieces = []
     for buffer in buffers:
+        if not room or len(buffer) >= _JOINED_BELOW:
+            break
         pieces.append(memoryview(buffer)[:room])
         room -= len(pieces[-1])
-        if not room:
-            break
-    return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+    return b"".join(pieces)
 
 
 class EncryptedSocket:
@@ -103,6 +123,7 @@ class EncryptedSocket:
         if self._sent < len(self._record):
             raise BlockingIOError
         self._send_number += 1
+        _give_back(self._record)
         self._record = b""
         return self._sent - _OVERHEAD_BYTES
 
@@ -112,7 +133,7 @@ class EncryptedSocket:
         nonce = nonce_of(self._send_number)
         if size < _SHORT_BELOW:
             return header + self._sending.encrypt(nonce, plaintext, None)
-        record = _uninitialized(size + _OVERHEAD_BYTES)
+        record = _borrow(size + _OVERHEAD_BYTES)
         record[:_HEADER_BYTES] = header
         self._sending.encrypt_into(nonce, plaintext, None, record[_HEADER_BYTES:])
         return record
@@ -168,7 +189,9 @@ class EncryptedSocket:
             except InvalidTag:
                 raise self._tampered() from None
             self._receive_number += 1
+            _give_back(record)
             if fits:
+                _give_back(spare)
                 return (len(plaintext),)
             self._decrypted = plaintext
         before = len(self._decrypted)
@@ -177,7 +200,8 @@ class EncryptedSocket:
             target[: len(piece)] = piece
             self._decrypted = self._decrypted[len(piece) :]
             if not self._decrypted:
-                self._decrypted = memoryview(b"")  # An empty slice would keep the buffer.
+                _give_back(self._decrypted)
+                self._decrypted = memoryview(b"")
                 break
         return (before - len(self._decrypted),)
 
@@ -192,11 +216,10 @@ class EncryptedSocket:
                 return None
             size = self._size_in(self._header, 0)
             try:  # If this fails, the unread record keeps the socket readable, so the reader tries again.
-                both = _uninitialized(2 * size + TAG_BYTES)
+                self._buffers = (_borrow(size + TAG_BYTES), _borrow(size))
             except MemoryError:
                 time.sleep(timing.READ_AFTER_SHORTAGE)
                 raise BlockingIOError from None
-            self._buffers = (both[size:], both[:size])
             self._unfilled = self._buffers[0]
         if not self._fill():
             return None
