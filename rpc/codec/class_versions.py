@@ -96,10 +96,9 @@ class _ClassHistory:
         return binding
 
     def _take_set_aside(self, state: ClassState) -> Attributes:
-        if state.is_relayed:
-            return {}
-        data = self._set_aside.get(state.version, {})
-        self._set_aside = {}
+        data = self._set_aside.pop(state.version, {})
+        if not state.is_relayed:  # The defining process has gone on to another version.
+            self._set_aside = {}
         return data
 
     def _apply(self, cls: type, state: ClassState, binding: ClassBinding, changeable: Attributes) -> None:
