@@ -84,7 +84,7 @@ def handle(index: int) -> RRef[Any]:
     return _this_thread.message.handles[index]
 
 
-def from_main(name: str, version: int, origin: origins.Origin | None) -> Any:
+def from_main(name: str, version: int, origin: origins.DefinitionId | None) -> Any:
     if origin is not None and origin.process == origins.this_process():
         found = origins.sent.get(origin.number, lookup.MISSING)
     else:

@@ -50,7 +50,7 @@ class _DefinitionEncoder(Encoder):
         self._numbers_of_copies: dict[int, int] = {}  # For the objects in snapshots, by their ids.
         self._copies: list[object] = []  # They are held so that no other object gets one of those ids.
         self._read_in_place: list[object] = []  # The functions and classes that no snapshot stands in for.
-        self._sent: list[tuple[object, origins.Origin]] = []  # The functions and classes that are sent.
+        self._sent: list[tuple[object, origins.DefinitionId]] = []  # The functions and classes that are sent.
         self._objects: dict[int, object] = {}  # The other objects that are sent, by number.
         held = self._held_globals()
         self._held_objects = {number for state in held.values() for number in state.numbers} & set(wanted.objects)

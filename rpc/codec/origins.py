@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 Process = tuple[int, bytes]  # Its pid, which tells forks apart, and a random token, which tells hosts apart.
 
 
-class Origin(NamedTuple):
+class DefinitionId(NamedTuple):
     process: Process
     number: int
 
@@ -23,7 +23,7 @@ _token = os.urandom(8)
 _next_numbers = itertools.count(1)
 _numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-of_fetched: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+of_fetched: weakref.WeakKeyDictionary[Any, DefinitionId] = weakref.WeakKeyDictionary()
 sent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # This process's own, by their numbers.
 
 
@@ -31,10 +31,10 @@ def this_process() -> Process:
     return os.getpid(), _token
 
 
-def of(definition: object) -> Origin:
+def of(definition: object) -> DefinitionId:
     """For a definition that is being sent."""
     if definition in of_fetched:
         return of_fetched[definition]
     number = _numbers.setdefault(definition, next(_next_numbers))
     sent[number] = definition
-    return Origin(this_process(), number)
+    return DefinitionId(this_process(), number)

@@ -43,7 +43,7 @@ class GlobalNow(NamedTuple):
     state: GlobalState
 
 
-class Settings(NamedTuple):
+class SettingsState(NamedTuple):
     """One state of what a program can set on a function or a class. It is also the key of that state's snapshot."""
 
     definition_id: int
@@ -98,9 +98,9 @@ class _MainGlobals:
         self._keep(state.stamp, contents.snapshot)
         return state
 
-    def look_at_settings(self, definition: object) -> Settings:
+    def look_at_settings(self, definition: object) -> SettingsState:
         contents = Contents(settings_of(definition), copy_up_to=LARGEST_SNAPSHOT)
-        settings = Settings(id(definition), contents.digest, contents.snapshot is not None)
+        settings = SettingsState(id(definition), contents.digest, contents.snapshot is not None)
         self._keep(settings, contents.snapshot)
         return settings
 
@@ -123,7 +123,7 @@ class _MainGlobals:
 
     @locked
     def snapshot_at(self, key: Hashable) -> Snapshot | None:
-        """The key is a global's stamp, or `Settings`."""
+        """The key is a global's stamp, or `SettingsState`."""
         if key in self._snapshots:
             self._snapshots.move_to_end(key)
         return self._snapshots.get(key)
@@ -170,7 +170,7 @@ class DefinitionWatch:
         self.assigned: set[str] = set()  # The globals that its code assigns or deletes.
         self.named_in_strings: dict[FunctionType, list[str]] = {}  # What each seems to ask `globals` or `eval` for.
         self.reached: dict[int, Any] = {}  # The functions and classes, by their ids.
-        self.settings: dict[Any, Settings] = {}  # For each of those.
+        self.settings: dict[Any, SettingsState] = {}  # For each of those.
         self.versions: dict[type, class_versions.Version] = {}
         self.in_class: dict[type, list[Any]] = {}  # The functions and classes that each class holds.
         self.own_stamp = 0  # It stays 0 unless the definition is itself a global.

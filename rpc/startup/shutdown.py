@@ -75,6 +75,7 @@ class Shutdown:
                 self._phases.reach(GATHERED)
             if previous_stage < RELEASING <= stage:
                 self._phases.reach(DRAINED)
+                self._call_table.release_given_up()
                 reports_leaks = self._termination.check_leaks
                 if not reports_leaks:
                     reports_leaks = plan.release()

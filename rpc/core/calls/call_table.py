@@ -291,6 +291,12 @@ class CallTable:
             if call.peer is peer and call.state != REPLIED:
                 self.end(call, Outcome(None, call.lost_error()))
 
+    def release_given_up(self) -> None:
+        """At shutdown. Their replies may still be on the way, and what they hold meanwhile would count as leaked."""
+        for call in self.by_id.copy().values():
+            if call.state == GIVEN_UP:
+                self.end(call, NO_RESULT)
+
     def fail_all(self, peers: list[Peer], reason: str) -> None:
         for peer in peers:
             for window in peer.windows.copy().values():

@@ -243,7 +243,7 @@ def test_empty_containers_keep_their_identity_and_attributes():
 
 def test_a_message_may_have_any_number_of_classes():
     kinds = [each for each in vars(torch.nn).values() if isinstance(each, type) and issubclass(each, torch.nn.Module)]
-    values = [each.__new__(each) for each in kinds * 2 if each.__module__.endswith(("loss", "pooling", "padding"))]
+    values = [each.__new__(each) for each in kinds * 2 if each.__module__.endswith(("activation", "pooling"))]
     assert list(map(type, fast_round_trip(values))) == list(map(type, values))
 
 

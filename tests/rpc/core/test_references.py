@@ -204,3 +204,13 @@ def test_await_agrees_with_to_here_about_a_value_that_was_made_too_late(farcall_
         ref._get_future().wait()
     with pytest.raises(rpc.RpcTimeoutError):
         asyncio.run(fetch(ref))
+
+
+def test_a_value_whose_reply_is_late_is_released_for_the_leak_check(farcall_job):
+    ref = rpc.remote(1, wait_event, ("go on",), timeout=0.1)
+    with pytest.raises(rpc.RpcTimeoutError):
+        ref._get_future().wait()
+    del ref
+    rpc.api._get_current_rpc_agent().call_table.release_given_up()
+    eventually(lambda: gc.collect() is not None and rpc.rpc_sync(1, owned_count) == 0)
+    rpc.rpc_sync(1, set_event, ("go on",))
