@@ -237,9 +237,9 @@ class Caller:
         return handle
 
     def _why_unsent(self, call: Call) -> RpcError:
-        if call.peer.gone:
-            return call.lost_error()
-        return RpcError(self._status.closed) if self._status.closed else call.timeout_error(_NO_ROOM)
+        if self._status.closed:  # This comes first, since peers that have shut down with this worker may count as lost.
+            return RpcError(self._status.closed)
+        return call.lost_error() if call.peer.gone else call.timeout_error(_NO_ROOM)
 
     def _frame(self, call: Call, encoded: Encoded, baggage: bytes | None, origin: Origin | None) -> Outgoing:
         tickets = self._references.pin(encoded.handles, call.peer) if encoded.handles else ()
