@@ -13,7 +13,7 @@ from torch import Tensor
 from farcall.backends.interrupts import Allowed, Deferred, is_interruption
 from farcall.backends.locks import locked
 
-from . import streams
+from . import streams, thread_variables
 from .codec import encoder, tensors
 from .codec.device_buffers import AlongAnyMap
 from .constants import UNSET_RPC_TIMEOUT
@@ -55,6 +55,7 @@ __all__ = [
     "on_default_streams",
     "on_rref_backward",
     "options",
+    "pass_baggage_to_threads",
     "prompt",
     "state",
     "update_tensors",
@@ -123,6 +124,11 @@ def update_tensors(change: Callable[[], T], timeout: Seconds = UNSET_RPC_TIMEOUT
     """
     agent = current.agent()
     return agent.packer.updates.update(change, deadline_in(agent.caller.seconds(timeout)))
+
+
+def pass_baggage_to_threads(inherit: Callable[[Baggage | None], Baggage | None]) -> None:
+    """From now on a new thread, or a task of a `ThreadPoolExecutor`, starts with `inherit` of its starter's baggage."""
+    thread_variables.pass_on(baggage, for_thread=inherit, for_task=inherit)
 
 
 def before_waiting() -> None:

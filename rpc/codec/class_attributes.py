@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from enum import EnumType
+from enum import Enum, EnumType
 from functools import partial
 from types import FunctionType, MemberDescriptorType
 from typing import Any
@@ -22,6 +21,9 @@ from .shared_globals import Binding, of_call
 
 # Python keeps these for itself, and fills most of them in as a class is used.
 CACHES = ("__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__")
+# An enum's members have attributes of their own. Among those of the class, they are one dict with this name.
+MEMBERS = "attributes of members"
+_SET_BY_ENUM = frozenset({"_name_", "_value_", "__objclass__", "_sort_order_", "_inverted_"})
 _SCALARS = (type(None), bool, int, float, str, bytes)
 
 Attributes = dict[str, Any]
@@ -32,14 +34,42 @@ def key_of(cls: type) -> str:
     return f"class {id(cls)}"
 
 
-def as_seen(attributes: Mapping[str, Any]) -> Attributes:
-    """The entries of a class's dict, as the current call sees them."""
-    return _unwrap(attributes, AttributeByCall.for_this_call)
+def as_seen(cls: type) -> Attributes:
+    """The attributes of a class, as the current call sees them."""
+    return _attributes_in(cls, _replaced_version(key_of(cls)))
 
 
-def _unwrap(attributes: Mapping[str, Any], read: Callable[[AttributeByCall], Any]) -> Attributes:
-    values = {name: read(each) if _is_by_call(each) else each for name, each in dict(attributes).items()}
+def _replaced_version(key: str) -> Attributes | None:
+    """The changeable attributes of the current call's version of a class. None if that is the latest."""
+    bindings = of_call.get()
+    binding = bindings.get(key) if bindings else None
+    if binding is None or binding.replaced_value is MISSING:
+        return None
+    version: Attributes = binding.replaced_value
+    return version
+
+
+def _attributes_in(cls: type, version: Attributes | None) -> Attributes:
+    values = {name: each.value_in(version) if _is_by_call(each) else each for name, each in vars(cls).copy().items()}
+    if isinstance(cls, EnumType):
+        values[MEMBERS] = _members_of(cls) if version is None else version[MEMBERS]
     return {name: value for name, value in values.items() if value is not MISSING}
+
+
+def _members_of(cls: Any) -> dict[str, Attributes]:
+    return {member._name_: _own_attributes(member) for member in cls.__members__.values()}
+
+
+def _own_attributes(member: Enum) -> Attributes:
+    return {name: value for name, value in vars(member).copy().items() if name not in _SET_BY_ENUM}
+
+
+def set_members(cls: Any, members: dict[str, Attributes]) -> None:
+    for member_name, attributes in members.items():
+        member = cls[member_name]
+        vars(member).update(attributes)
+        for name in _own_attributes(member).keys() - attributes.keys():
+            del vars(member)[name]
 
 
 def _is_by_call(value: object) -> bool:
@@ -48,13 +78,18 @@ def _is_by_call(value: object) -> bool:
 
 def changeable_of(cls: type) -> Attributes:
     """The changeable attributes of a class, as the current call sees them."""
-    return changeable(cls, as_seen(vars(cls)))
+    return changeable(cls, as_seen(cls))
 
 
 def changeable(cls: type, attributes: Attributes) -> Attributes:
     """The attributes that can differ from call to call."""
     fixed = {*CACHES, *(cls.__members__ if isinstance(cls, EnumType) else ())}
     return {name: value for name, value in attributes.items() if name not in fixed and _can_change(name, value)}
+
+
+def unchangeable(cls: type, attributes: Attributes) -> Attributes:
+    left_out = changeable(cls, attributes)
+    return {name: value for name, value in attributes.items() if name not in left_out and not _is_by_call(value)}
 
 
 def data_among(attributes: Attributes) -> Attributes:
@@ -78,11 +113,10 @@ class AttributeByCall:
         self.latest = latest
 
     def for_this_call(self) -> Any:
-        bindings = of_call.get()
-        binding = bindings.get(self._key) if bindings else None
-        if binding is None or binding.replaced_value is MISSING:
-            return self.latest
-        return binding.replaced_value.get(self._name, MISSING)
+        return self.value_in(_replaced_version(self._key))
+
+    def value_in(self, version: Attributes | None) -> Any:
+        return self.latest if version is None else version.get(self._name, MISSING)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         value = self.for_this_call()
@@ -117,14 +151,21 @@ class AttributeByCall:
 
 
 class PropertyByCall(AttributeByCall):
-    """For an attribute that is a data descriptor in some version, and so comes before an instance's dict."""
+    """Comes before an instance's dict. It is for a data descriptor, and for an attribute of an enum's members."""
+
+    def _dict_of(self, instance: Any) -> Attributes:
+        own: Attributes = getattr(instance, "__dict__", {})
+        version = _replaced_version(self._key)
+        if version is not None and type(instance) is self._cls and isinstance(instance, Enum):
+            own = version[MEMBERS].get(instance._name_, own)
+        return own
 
     def _own_or_inherited(self) -> Any:
         inherited = (vars(base).get(self._name, MISSING) for base in self._cls.__mro__[1:])
         return next((each for each in (self.for_this_call(), *inherited) if each is not MISSING), MISSING)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        own = getattr(instance, "__dict__", {})
+        own = self._dict_of(instance)
         if self._name in own and not _is_data_descriptor(self._own_or_inherited()):
             return own[self._name]
         return super().__get__(instance, owner)
@@ -134,13 +175,13 @@ class PropertyByCall(AttributeByCall):
         if _is_data_descriptor(value):
             value.__set__(instance, new_value)
         else:
-            vars(instance)[self._name] = new_value
+            self._dict_of(instance)[self._name] = new_value
 
     def __delete__(self, instance: Any) -> None:
         value = self._own_or_inherited()
         if _is_data_descriptor(value):
             value.__delete__(instance)
-        elif vars(instance).pop(self._name, MISSING) is MISSING:
+        elif self._dict_of(instance).pop(self._name, MISSING) is MISSING:
             raise AttributeError(self._name)
 
 
@@ -167,18 +208,21 @@ class ReplacedVersions:
     @locked
     def replace(self, cls: type, binding: Binding, names: set[str], arrived: Attributes) -> None:
         """`binding` stands for the attributes with these names, which `arrived` takes the place of."""
-        latest = _unwrap(vars(cls), lambda each: each.latest)
+        latest = _attributes_in(cls, None)
         replaced = changeable(cls, {name: latest[name] for name in names & latest.keys()})
         self._hold(cls, binding, replaced)  # First, so that no reader sees a new value before its own is kept.
-        for name in replaced.keys() | arrived.keys():
+        _set_members_by_call(cls, latest, arrived)
+        for name in (replaced.keys() | arrived.keys()) - {MEMBERS}:
             _set_by_call(cls, name, arrived.get(name, MISSING), latest.get(name, MISSING))
+        set_members(cls, arrived.get(MEMBERS, {}))
 
     @locked
     def add_late(self, cls: type, binding: Binding, names: set[str], arrived: Attributes) -> None:
         """`binding` stands for `arrived`, which is older than the attributes with these names."""
-        latest = _unwrap(vars(cls), lambda each: each.latest)
+        latest = _attributes_in(cls, None)
         self._hold(cls, binding, arrived)
-        for name in (names & changeable(cls, latest).keys()) | arrived.keys():
+        _set_members_by_call(cls, latest, arrived)
+        for name in ((names & changeable(cls, latest).keys()) | arrived.keys()) - {MEMBERS}:
             _set_by_call(cls, name, latest.get(name, MISSING), arrived.get(name, MISSING))
 
     @locked
@@ -189,8 +233,10 @@ class ReplacedVersions:
             binding.replaced_value |= methods
             return
         for name, method in methods.items():
-            _set_by_call(cls, name, method, method)
-            if not _is_by_call(vars(cls).get(name)):
+            present: Any = vars(cls).get(name)
+            if _is_by_call(present):
+                present.latest = method
+            else:
                 setattr(cls, name, method)
 
     def _hold(self, cls: type, binding: Binding, attributes: Attributes) -> None:
@@ -207,6 +253,12 @@ class ReplacedVersions:
                 delattr(cls, name)
             elif _is_by_call(value):
                 setattr(cls, name, value.latest)
+
+
+def _set_members_by_call(cls: type, latest: Attributes, other: Attributes) -> None:
+    for members in (latest.get(MEMBERS, {}), other.get(MEMBERS, {})):
+        for name in {name for attributes in members.values() for name in changeable(cls, attributes)}:
+            setattr(cls, name, PropertyByCall(cls, name, latest.get(name, MISSING)))
 
 
 def _set_by_call(cls: type, name: str, latest: Any, other: Any) -> None:

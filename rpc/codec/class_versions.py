@@ -10,7 +10,6 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from enum import EnumType
 from typing import Any, NamedTuple
 
 from farcall.backends.locks import locked
@@ -38,8 +37,7 @@ class ClassBinding(Binding):
     """One version of one class. Once it is replaced, its value is a dict of the changeable attributes."""
 
     def __init__(self, cls: type, state: ClassState) -> None:
-        _, number = state.version
-        super().__init__(None, number)
+        super().__init__()
         self.version = state.version
         self.is_relayed = state.is_relayed
         self.cls = weakref.ref(cls)
@@ -155,12 +153,11 @@ def held() -> dict[Version, tuple[type, ClassBinding]]:
 
 def attributes_of(cls: type) -> Attributes:
     """All that count towards a version, as the current call sees them."""
-    seen = class_attributes.as_seen(vars(cls))
+    seen = class_attributes.as_seen(cls)
     return {name: value for name, value in seen.items() if name not in class_attributes.CACHES}
 
 
 def _fingerprint(cls: type, attributes: Attributes) -> bytes:
     """A hash of the attributes and of all that they hold. It means nothing in another process."""
-    members = list(map(vars, cls.__members__.values())) if isinstance(cls, EnumType) else []
     # The globals of a notebook's class are left out, since `watching` keeps those up to date.
-    return Contents((attributes, members), with_main_globals=not lookup.importable(cls)).digest
+    return Contents(attributes, with_main_globals=not lookup.importable(cls)).digest

@@ -14,7 +14,6 @@ from farcall.backends.datapath.buffers import size_text
 from farcall.rpc.errors import SerializationError
 
 from . import decoder, failures, fetching, local_classes, lookup, names, origins, pickling_thread, versions
-from .contents import Contents
 from .device_buffers import DeviceBuffer
 from .encoder import Encoder, Terms
 from .fetching import Needs, PackedDefinition, Wanted
@@ -22,7 +21,7 @@ from .message import Encoded
 from .reducing import PickledCall, Reduced, identity
 from .shared_globals import Deleted, run_with
 from .snapshots import number_of
-from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, GlobalState, Methods, main_globals, receivers, settings_of
+from .watching import LARGEST_SNAPSHOT, SNAPSHOT_BYTES, GlobalState, Methods, main_globals, receivers
 
 
 class _ChangedSinceCallError(Exception):
@@ -166,10 +165,7 @@ class _DefinitionEncoder(Encoder):
         at_call = self._watch.settings.get(definition)
         if at_call is None:
             return None
-        present = Contents(settings_of(definition))
-        if not present.is_readable:  # The attempt to send them says what is wrong.
-            return None
-        if present.digest == at_call.digest:
+        if not self._watch.has_changed(definition):
             self._read_in_place.append(definition)
             return None
         return self._restore(f"An attribute or a default of {definition.__qualname__}", at_call)

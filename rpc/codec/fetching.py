@@ -20,9 +20,9 @@ import torch
 from farcall.backends.locks import locked
 from farcall.rref.handle import RRef
 
-from . import class_versions, decoder, names, origins, thread_globals
+from . import class_versions, decoder, names, origins, shared_globals
 from .class_versions import ClassBinding, Version
-from .shared_globals import Binding, Bindings, SharedGlobals
+from .shared_globals import Bindings, SharedGlobals, weakly
 
 
 class Wanted(NamedTuple):
@@ -82,13 +82,13 @@ def present_names() -> list[str]:
 class _FetchedVersion(NamedTuple):
     number: int
     value: Any
-    bindings: dict[str, weakref.ref[Binding]]  # A replaced value must be freed with the last call that reads it.
+    bindings: Bindings  # They are held weakly, since a replaced value must be freed with the last call that reads it.
+    binding_count: int
 
     def held_bindings(self) -> Bindings | None:
         """None if one of them has been freed."""
-        found = {key: reference() for key, reference in self.bindings.items()}
-        held = {key: binding for key, binding in found.items() if binding is not None}
-        return held if len(held) == len(found) else None
+        held = dict(self.bindings.items())
+        return held if len(held) == self.binding_count else None
 
 
 class Fetched:
@@ -141,7 +141,7 @@ class Fetched:
         return self._unpack(name, version, packed, bindings, is_whole=True)
 
     def _unpack(self, name: str, version: int, packed: PackedDefinition, bindings: Bindings, is_whole: bool) -> Any:
-        thread_globals.install()
+        shared_globals.pass_to_threads()
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
         incoming = decoder.Incoming(self, parts, packed.handles, None)
@@ -161,7 +161,6 @@ class Fetched:
         own_bindings = {each: binding for each, binding in found.items() if binding is not None}
         own_bindings |= {key: each for key, each in incoming.bindings.items() if isinstance(each, ClassBinding)}
         bindings.update(own_bindings)
-        references = {key: weakref.ref(each) for key, each in own_bindings.items()}
         self._by_name = {each: kept for each, kept in self._by_name.items() if kept.held_bindings() is not None}
-        self._by_name[name] = _FetchedVersion(version, value, references)
+        self._by_name[name] = _FetchedVersion(version, value, weakly(own_bindings) or {}, len(own_bindings))
         return value

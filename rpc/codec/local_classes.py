@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import class_attributes, class_versions, decoder, skeletons, thread_globals
+from . import class_attributes, class_versions, decoder, shared_globals, skeletons
 from .class_attributes import Attributes
 from .class_versions import ClassBinding, ClassState, Version
 
@@ -17,10 +17,8 @@ def versioned(cls: Any, reduced: Any, version: Version | None = None, earlier: A
     if not issubclass(type(cls), type) or reduced is NotImplemented or len(reduced) <= 2:
         return reduced
     make, args, (attributes, rest), set_state = skeletons.reduce(cls, reduced)
-    attributes = class_attributes.as_seen(attributes)
-    for name in class_attributes.changeable(cls, attributes):
-        del attributes[name]
-    # These are read again, since cloudpickle leaves out any that a base class happens to have too.
+    attributes = class_attributes.unchangeable(cls, attributes)
+    # These are read from the class, since cloudpickle leaves out any that a base class happens to have too.
     attributes |= class_attributes.changeable_of(cls) if earlier is None else earlier
     version = version or class_versions.version_of(cls)
     state = ClassState(version, class_versions.has_arrived(cls), attributes, rest, set_state)
@@ -43,5 +41,5 @@ def held_class(version: Version) -> type | None:
 def _add_to_message(binding: ClassBinding) -> None:
     message = decoder.this_message()
     if message is not None:  # A launcher sends classes too.
-        thread_globals.install()
+        shared_globals.pass_to_threads()
         message.bindings[binding.key] = binding

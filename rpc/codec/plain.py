@@ -64,9 +64,9 @@ def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Ten
         return _reduce_tensor(value, kind is _PARAMETER, differentiable)
     if kind is FunctionType or kind is BuiltinFunctionType or issubclass(kind, type):
         return _OPCODES.get(id(value)) or _reduce_definition(value)
-    if kind in _HARMLESS or _pickles_by_default(kind) or kind.__reduce_ex__ is Enum.__reduce_ex__:
+    if kind in _HARMLESS or _pickles_as(object, kind) or kind.__reduce_ex__ is Enum.__reduce_ex__:
         return _REDUCE_BY_DEFAULT
-    if _is_ordinary_module(kind):
+    if issubclass(kind, torch.nn.Module) and _pickles_as(torch.nn.Module, kind):
         return modules.reduce_ordinary
     if kind is RRef:
         handles.append(value)
@@ -100,25 +100,15 @@ def _reduce_tensor(tensor: torch.Tensor, is_parameter: bool, differentiable: lis
     return decoder.retyped, (tensor.detach(), is_parameter, index)
 
 
-def _pickles_by_default(kind: Any) -> bool:
+def _pickles_as(base: Any, kind: Any) -> bool:
+    """Whether a class leaves its pickling to this base class."""
     return bool(
         kind.__flags__ & _HEAP_TYPE
         and kind.__reduce_ex__ is object.__reduce_ex__
         and kind.__reduce__ is object.__reduce__
-        and kind.__getstate__ is object.__getstate__
+        and kind.__getstate__ is base.__getstate__
         and kind not in _known_to_cloudpickle
-        and _FOR_THE_ENCODER.isdisjoint(kind.__mro__)
-    )
-
-
-def _is_ordinary_module(kind: Any) -> bool:
-    """Whether it is an `nn.Module` that leaves its pickling to torch."""
-    return (
-        issubclass(kind, torch.nn.Module)
-        and kind.__reduce_ex__ is object.__reduce_ex__
-        and kind.__reduce__ is object.__reduce__
-        and kind.__getstate__ is torch.nn.Module.__getstate__
-        and _FOR_THE_ENCODER.intersection(kind.__mro__) == {torch.nn.Module}
+        and _FOR_THE_ENCODER.intersection(kind.__mro__) <= {base}
     )
 
 

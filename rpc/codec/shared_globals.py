@@ -15,8 +15,10 @@ from typing import Any, TypeVar, cast
 
 from farcall.backends.interrupts import Deferred
 from farcall.backends.locks import locked
+from farcall.rpc import thread_variables
 
 from .lookup import MAIN, MISSING
+from .reducing import identity
 
 T = TypeVar("T")
 
@@ -27,10 +29,10 @@ class Deleted:
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Binding:
-    """One state of one global, or of a class. A later state has a higher stamp."""
+    """One state of one global, or of a class."""
 
-    scope: SharedGlobals | None  # None for a class.
-    stamp: int
+    scope: SharedGlobals | None = None  # A class has neither a scope nor a stamp.
+    stamp: int = 0  # A later state has a higher one.
     replaced_value: Any = MISSING  # While the binding is the latest, its value is in the scope itself.
 
 
@@ -41,6 +43,11 @@ of_call: ContextVar[Bindings | None] = ContextVar("farcall_bindings", default=No
 def weakly(bindings: Bindings | None) -> Bindings | None:
     """A copy that keeps no replaced value alive. Once no call holds such a value, the copy reads the latest."""
     return cast(Bindings, weakref.WeakValueDictionary(bindings)) if bindings else None
+
+
+def pass_to_threads() -> None:
+    """A thread may outlive its call and work for later ones, so it must not keep a replaced value alive."""
+    thread_variables.pass_on(of_call, for_thread=weakly, for_task=identity)
 
 
 def run_with(bindings: Bindings | None, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

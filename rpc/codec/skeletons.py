@@ -20,9 +20,9 @@ from cloudpickle.cloudpickle import _lookup_class_or_track as _track
 
 from farcall.backends.interrupts import Deferred
 
+from .class_attributes import MEMBERS, set_members
 from .reducing import Reduced
 
-_SET_BY_ENUM = frozenset({"_name_", "_value_", "__objclass__", "_sort_order_", "_inverted_"})
 _made_here: weakref.WeakSet[type] = weakref.WeakSet()
 _hiding_hooks = threading.RLock()
 
@@ -41,7 +41,7 @@ def reduce(cls: type, by_cloudpickle: Reduced) -> tuple[Callable[..., type], Any
         make = _make_enum
         args = (type(cls), cls.__name__, cls.__qualname__, cls.__bases__, [_member(*each) for each in members.items()])
         attributes = {name: value for name, value in attributes.items() if name not in members}
-        state = (attributes, (set_state, {name: _attributes_of(member) for name, member in members.items()}))
+        state = (attributes, set_state)
         return _find_or_make, (_id_of(cls), type(cls), cls.__bases__, make, args), state, _set_enum_state
     slots = {name for name, value in vars(cls).items() if _is_slot_of(cls, value)}
     if "__slots__" in vars(cls) and not hasattr(cls, "_field_defaults"):  # `NamedTuple` sets its own.
@@ -97,10 +97,6 @@ def _member(name: str, member: Any) -> _EnumMember:
     return _EnumMember(name, member._value_, data)
 
 
-def _attributes_of(member: Enum) -> dict[str, Any]:
-    return {name: value for name, value in vars(member).items() if name not in _SET_BY_ENUM}
-
-
 def _make_enum(metaclass: Any, name: str, qualname: str, bases: tuple[type, ...], members: list[_EnumMember]) -> type:
     """The members are made from their data, since the arguments that the class's own `__new__` took are gone."""
     remaining = iter(members)
@@ -127,7 +123,6 @@ def _make_enum(metaclass: Any, name: str, qualname: str, bases: tuple[type, ...]
 
 
 def _set_enum_state(cls: Any, state: Any) -> None:
-    attributes, (set_state, members) = state
-    set_state(cls, (attributes, {}))
-    for name, own in members.items():
-        vars(cls[name]).update(own)
+    attributes, set_state = state
+    set_state(cls, ({name: value for name, value in attributes.items() if name != MEMBERS}, {}))
+    set_members(cls, attributes.get(MEMBERS, {}))

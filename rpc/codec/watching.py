@@ -232,7 +232,9 @@ class DefinitionWatch:
         return self.in_class[cls]
 
     def has_changed(self, definition: object) -> bool:
-        return Contents(settings_of(definition)).digest != self.settings[definition].digest
+        """False also if its settings cannot be read, since the attempt to send them says what is wrong."""
+        present = Contents(settings_of(definition))
+        return present.is_readable and present.digest != self.settings[definition].digest
 
     def is_current(self) -> bool:
         if not self._skipped.issubset(receivers.all_have or ()):

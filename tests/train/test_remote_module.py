@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -33,6 +35,42 @@ def test_it_runs_on_its_owner_from_any_worker(farcall_job):
     assert torch.equal(rpc.rpc_sync("worker2", module, (batch(0),)), expected)
     with pytest.raises(RuntimeError, match="can only be pickled when using RPC"):
         pickle.dumps(module)
+
+
+def on_a_new_thread(function, *args):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function(*args)))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def train_once(module, forward):
+    optimizer = DistributedOptimizer(torch.optim.SGD, module.remote_parameters(), lr=1.0)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [forward(module, batch(0)).sum()])
+        optimizer.step(context_id)
+    return module.get_module_rref().to_here().bias
+
+
+def test_a_forward_pass_on_a_new_thread_trains(farcall_job):
+    bias = train_once(RemoteModule("worker1", linear, (0,)), on_a_new_thread)
+    assert torch.allclose(bias, linear(0).bias - 5)
+
+
+def test_a_forward_pass_in_a_thread_pool_trains_in_each_context(farcall_job):
+    module = RemoteModule("worker1", linear, (0,))
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            bias = train_once(module, lambda *call: pool.submit(*call).result())
+    assert torch.allclose(bias, linear(0).bias - 10)
+
+
+def test_a_thread_that_is_started_in_a_context_may_open_its_own(farcall_job):
+    module = RemoteModule("worker1", linear, (0,))
+    with autograd.context():
+        bias = on_a_new_thread(train_once, module, lambda function, argument: function(argument))
+    assert torch.allclose(bias, linear(0).bias - 5)
 
 
 def test_a_parent_sets_its_mode_and_sees_only_local_parameters(farcall_job):

@@ -7,7 +7,7 @@ reports to the creator.
 from __future__ import annotations
 
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -121,6 +121,21 @@ class _Unlinked(NamedTuple):
         return header._replace(computed=frozenset(index for index, each in enumerate(tensors) if not each.is_leaf))
 
 
+class _Inherited(NamedTuple):
+    """The baggage of a thread that was started inside a context. The thread may still open a context of its own."""
+
+    baggage: Context | _Unlinked
+
+    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _ContextHeader | None:
+        return self.baggage.pack(to, tensors)
+
+
+def _inherit(baggage: hooks.Baggage | None) -> _Inherited | None:
+    if _context_in(baggage) is None:
+        return None
+    return baggage if isinstance(baggage, _Inherited) else _Inherited(cast(Context | _Unlinked, baggage))
+
+
 class _ContextHeader(NamedTuple):
     """What a message carries of its context."""
 
@@ -163,6 +178,7 @@ class Contexts:
         self._version = 0
         self._snapshots: dict[Incarnation, OpenContexts] = {}
         hooks.watch_losses(self._on_loss)
+        hooks.pass_baggage_to_threads(_inherit)
 
     @hooks.locked
     def open(self) -> Context:
@@ -281,6 +297,15 @@ def find(context_id: int) -> Context:
 
 
 def current() -> Context | None:
-    baggage = hooks.baggage.get()
+    return _context_in(hooks.baggage.get())
+
+
+def may_open() -> bool:
+    return current() is None or isinstance(hooks.baggage.get(), _Inherited)
+
+
+def _context_in(baggage: hooks.Baggage | None) -> Context | None:
+    if isinstance(baggage, _Inherited):
+        baggage = baggage.baggage
     context = baggage.context if isinstance(baggage, _Unlinked) else baggage
     return context if isinstance(context, Context) and not context.released else None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from farcall.rpc import hooks, streams, timing
+from farcall.rpc.codec.encoder import WithMethods
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.bookkeeping import internal
 from farcall.rpc.core.calls.request import WANTED, current_request
@@ -28,6 +30,9 @@ from farcall.rref.ledger import make_id
 from .names import KnownService, Names
 from .rebuilds import Rebuilds
 from .recipes import Recipe, Recipes, build
+from .service_calls import ServiceCalls
+
+log = logging.getLogger("farcall")
 
 
 def taken_error(entry: ServiceEntry) -> RpcError:
@@ -136,7 +141,10 @@ class ServiceHost:
         recipe = self._recipes.obtain(entry)
         if recipe is None:
             raise RpcError("Every worker that kept its class and arguments is lost.")
-        return self._build(entry, recipe, is_first_time=False)
+        rebuilt = self._build(entry, recipe, is_first_time=False)
+        if recipe.definitions:
+            _catch_up_with_creator(entry, recipe)
+        return rebuilt
 
     @hooks.locked
     def end(self, service: int) -> Slot | None:
@@ -177,6 +185,22 @@ class ServiceHost:
         if latest is not None and not latest.gone:
             return f"being built again, after {entry.failure}" if entry.failure else "being built again"
         return "lost for good" if agent.restarts.is_gone_for_good(entry.worker) else "waiting for its worker"
+
+
+def _catch_up_with_creator(entry: ServiceEntry, recipe: Recipe) -> None:
+    """The constructor has brought a notebook's globals as they first were. Other workers' calls bring no later ones."""
+    agent = current.agent()
+    try:
+        agent.caller.sync(agent.membership.peer_of(recipe.creator), _present_globals, (entry.id,))
+    except RpcError as error:
+        log.warning("Service %r has the globals that it was first built with. %s", entry.name, error)
+
+
+@hooks.bookkeeping
+def _present_globals(service: int) -> object:
+    """Unpickling the reply fetches them."""
+    methods = hooks.state(ServiceCalls).methods.get(service)
+    return None if methods is None else WithMethods(None, methods)
 
 
 def _check_wanted(name: str) -> None:

@@ -499,6 +499,34 @@ def test_threads_and_look_ups_see_the_globals_of_their_call(farcall_job, body):
     call("close")
 
 
+MODES = "import enum\nfrom support import wait_event\nclass Mode(enum.Enum): FIT = 1; TEST = 2\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("Mode.FIT.rate = number", [0, 1, 2]),
+        ("Mode.rate = 'default'\nif number: Mode.FIT.rate = number", ["default", 1, 2]),
+        ("Mode.FIT.rate = number\nif number == 2: del Mode.FIT.rate", [0, 1, None]),
+        ("if number == 2: Mode.FIT.rate = number", [None, None, 2]),
+    ],
+)
+def test_overlapping_calls_each_see_their_own_attributes_of_an_enums_member(farcall_job, change, expected):
+    scope = run(f"{MODES}def read(event): wait_event(event); return getattr(Mode.FIT, 'rate', None)")
+    assert sweep(scope["read"], change) == expected
+
+
+def test_a_change_to_an_enums_member_after_the_call_is_not_seen(farcall_job):
+    scope = run(f"{MODES}Mode.FIT.rate = [1]\ndef read(): return Mode.FIT.rate")
+    assert late_call(scope["read"], "Mode.FIT.rate[0] = 2") == [1]
+
+
+def test_an_enum_is_plain_again_when_its_calls_have_ended(farcall_job):
+    scope = run(f"{MODES}def read(event): wait_event(event); return Mode.FIT\ndef has(): return 'rate' in vars(Mode)")
+    sweep(scope["read"], "Mode.FIT.rate = number")
+    eventually(lambda: not call("has"))
+
+
 def test_a_thread_that_outlives_its_call_sees_the_latest_globals(farcall_job):
     run("""
         from multiprocessing.pool import ThreadPool

@@ -241,6 +241,20 @@ def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_jo
     assert service.rpc_sync().read() == 2
 
 
+@pytest.mark.farcall(world_size=3)
+def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(farcall_job, monkeypatch):
+    notebook = sys.modules["__main__"]
+    monkeypatch.delattr(notebook, "__file__", raising=False)
+    monkeypatch.setattr(notebook, "Shared", None, raising=False)
+    monkeypatch.setattr(notebook, "shared_rate", 1, raising=False)
+    exec("class Shared:\n def read(self): return shared_rate", vars(notebook))
+    service = rpc.service("shared", "worker1", notebook.Shared)
+    notebook.shared_rate = 2
+    service.rpc_sync().read()
+    renew(farcall_job, "worker1")
+    assert rpc.rpc_sync("worker2", lambda: service.rpc_sync().read()) == 2
+
+
 SWEPT = """
 class Settings: pass
 class Swept:
