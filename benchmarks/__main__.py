@@ -40,7 +40,8 @@ def parse() -> tuple[argparse.Namespace, list[Row], list[str]]:
 
     def choose(words: list[str], known: list[str]) -> list[str]:
         names = list(dict.fromkeys(",".join(words).lower().split(",")))
-        if unknown := [name for name in names if name not in known]:
+        unknown = [name for name in names if name not in known]
+        if unknown:
             parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(known)}")
         return names
 
@@ -53,10 +54,8 @@ def parse() -> tuple[argparse.Namespace, list[Row], list[str]]:
     if args.netns:  # The others would read the peer's memory, which real hosts cannot.
         impls = [impl for impl in impls if impl not in TUNINGS or impl == "torch-uv-basic"]
     if args.device == "cuda":
-        rows, impls = (
-            [row for row in rows if row.cuda],
-            [impl for impl in impls if impl in RPCS and impl not in TUNINGS],
-        )
+        rows = [row for row in rows if row.cuda]
+        impls = [impl for impl in impls if impl in RPCS and impl not in TUNINGS]
     if not any(impl in row.impls for row in rows for impl in impls):
         parser.error("none of these rows runs on these implementations and this device")
     return args, rows, impls
@@ -69,7 +68,8 @@ def schedule(rows: list[Row], impls: list[str], rounds: int) -> Iterator[tuple[i
         first = index % len(impls)
         for rows_of_job in jobs:
             for impl in impls[first:] + impls[:first]:
-                if due := [row for row in rows_of_job if impl in row.impls and not (index and impl in row.slow)]:
+                due = [row for row in rows_of_job if impl in row.impls and not (index and impl in row.slow)]
+                if due:
                     yield index, impl, due
 
 
@@ -84,7 +84,8 @@ def main() -> int:
     with netns.pair() if args.netns else contextlib.nullcontext() as namespaces:
         settings = job.Settings(args.seconds, args.timeout, args.device, args.transports, namespaces)
         for index, impl, due in schedule(rows, impls, args.rounds):
-            label, start = f"{impl}: {' '.join(row.name for row in due)}", time.monotonic()
+            label = f"{impl}: {' '.join(row.name for row in due)}"
+            start = time.monotonic()
             if label in failures:
                 continue
             try:
@@ -95,7 +96,8 @@ def main() -> int:
                 print(f"FAILED {label}: {error}", file=sys.stderr)
 
     results.sort(key=lambda result: [row.name for row in ROWS].index(result[1].row))
-    lines, machine = report.summarize(results), report.machine()
+    lines = report.summarize(results)
+    machine = report.machine()
     where = "two network namespaces" if args.netns else "one host"
     caption = "{}, {cores} cores of {processor}, {}, Python {python}, torch {torch}".format(
         where, args.device, **machine

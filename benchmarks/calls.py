@@ -12,7 +12,8 @@ from benchmarks import remote
 from benchmarks.links import SERVER, TORCH
 from benchmarks.measure import Context, Series, timed
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
+MIB = 1 << 20
 
 
 def noop(context: Context) -> list[Series]:
@@ -31,13 +32,15 @@ def async_calls(context: Context) -> list[Series]:
 
 
 def async_wait(context: Context) -> list[Series]:
-    start, args = context.link.rpc.rpc_async, (torch.rand(4),)
+    start = context.link.rpc.rpc_async
+    args = (torch.rand(4),)
     return timed(context, "one rpc_async(...).wait()", lambda: start(SERVER, remote.echo, args).wait())
 
 
 def by_value(context: Context) -> list[Series]:
     """torch cannot send a lambda, so there it is a named function."""
-    call, step = context.link.call, 1
+    call = context.link.call
+    step = 1
     if context.place.impl in TORCH:
         return timed(context, "a lambda", lambda: call(operator.add, (2, step)))
     return timed(context, "a lambda", lambda: call(lambda number: number + step, (2,)))
@@ -55,7 +58,8 @@ def proxy_method(context: Context) -> list[Series]:
 
 def echo(title: str, nbytes: int, count: int, context: Context) -> list[Series]:
     """Send a tensor, or a dict of `count` tensors, and get it back."""
-    link, device = context.link, context.place.device
+    link = context.link
+    device = context.place.device
     tensors = [torch.rand(nbytes // 4).to(device) for _ in range(count)]
     if context.place.impl == "floor" and nbytes > KIB:
         return timed(context, title, _two_warm_copies(nbytes * count))

@@ -8,7 +8,8 @@ BASELINES = {"against torch's default settings": "#0072b2", "against its best fo
 
 
 def _ratios(line: Line) -> tuple[float, float] | None:
-    ours, best = line.cells.get("tensorpipe"), line.cells.get(line.best_torch() or "torch")
+    ours = line.cells.get("tensorpipe")
+    best = line.cells.get(line.best_torch() or "torch")
     if line.unit in ("us", "/s") and ours and ours.ratio and best and best.ratio:
         return ours.ratio, ours.ratio / best.ratio
     return None

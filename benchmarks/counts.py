@@ -22,7 +22,9 @@ _python_calls = [0]
 
 
 def _operations(context: Context) -> dict[str, Callable[[], object]]:
-    call, start, small = context.link.call, context.link.rpc.rpc_async, (torch.rand(4),)
+    call = context.link.call
+    start = context.link.rpc.rpc_async
+    small = (torch.rand(4),)
     return {
         "no-op": partial(call, remote.noop),
         "4 floats": partial(call, remote.echo, small),
@@ -62,7 +64,8 @@ def python_calls(context: Context) -> list[Series]:
 
 def system_calls(context: Context) -> list[Series]:
     """Needs `perf`, the right to use it, and a mounted tracefs."""
-    pids, series = f"{remote.pid()},{context.link.call(remote.pid)}", []
+    pids = f"{remote.pid()},{context.link.call(remote.pid)}"
+    series = []
     for title, operation in _operations(context).items():
         command = ["perf", "stat", "-x,", "-e", ",".join(_EVENTS), "-p", pids, "sh", "-c", "echo; cat"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as perf:

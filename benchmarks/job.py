@@ -41,7 +41,8 @@ def run(impl: str, rows: Sequence[Row], settings: Settings) -> list[Series]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     barrier = _fork.Barrier(world_size - 1)
-    processes, pipes = [], []
+    processes = []
+    pipes = []
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         try:
             for rank in range(world_size):
@@ -68,7 +69,8 @@ def run(impl: str, rows: Sequence[Row], settings: Settings) -> list[Series]:
 def _collect(pipes: list[Connection], needed: list[Connection], timeout: float) -> list[Series]:
     """Wait for the reports, adding up what several callers report under one title."""
     merged: dict[tuple[str, str], Series] = {}
-    waiting, deadline = set(needed), time.monotonic() + timeout
+    waiting = set(needed)
+    deadline = time.monotonic() + timeout
     while waiting:
         ready = multiprocessing.connection.wait(pipes, max(0, deadline - time.monotonic()))
         if not ready:
@@ -84,7 +86,8 @@ def _collect(pipes: list[Connection], needed: list[Connection], timeout: float) 
                 raise JobError(f"rank {rank} failed:\n{report}")
             waiting.discard(pipe)
             for series in report:
-                if (earlier := merged.setdefault((series.title, series.unit), series)) is not series:
+                earlier = merged.setdefault((series.title, series.unit), series)
+                if earlier is not series:
                     earlier.samples[0] += series.samples[0]
     return list(merged.values())
 
@@ -113,7 +116,8 @@ def _rank(context: Context, rows: Sequence[Row], settings: Settings, results: Co
 
 def _check_tensors_use_the_network(context: Context) -> None:
     """The namespaces share a kernel, so an implementation could find a way round the veth pair."""
-    tensor, before = torch.rand(1 << 20), netns.bytes_sent()
+    tensor = torch.rand(1 << 20)
+    before = netns.bytes_sent()
     context.link.call(remote.echo, (context.link.convert(tensor),))
     if netns.bytes_sent() - before < tensor.nbytes:
         raise AssertionError("a tensor reached the other namespace without crossing the network")

@@ -13,11 +13,13 @@ BATCH = 1000  # The load is built in steps, so that it is not a test of queue li
 
 def many_callers(context: Context) -> list[Series]:
     """Runs on every caller at once. The job adds up their rates."""
-    call, callers = context.link.call, context.place.world_size - 1
+    call = context.link.call
+    callers = context.place.world_size - 1
     for _ in range(20):
         call(remote.noop)
     context.barrier()
-    calls, start = 0, time.perf_counter()
+    calls = 0
+    start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < 2 * context.seconds:
         call(remote.noop)
         calls += 1

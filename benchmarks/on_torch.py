@@ -33,7 +33,8 @@ def _init_rpc(tuning: Tuning, name: str, *, rank: int, unresponsive_timeout: flo
         kwargs["rpc_backend_options"] = torch_rpc.TensorPipeRpcBackendOptions(**options)
     if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         # torch's own store would listen on every interface. It shares this one, which does not.
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        host = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
         listener = socket.create_server((host, port)).detach()
         _stores.append(
             torch.distributed.TCPStore(
@@ -56,7 +57,8 @@ def _spawn(fn: Any, size: int, args: Any, *, names: list[str], max_restarts: int
     with socket.create_server(("127.0.0.1", 0)) as probe:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
     with tempfile.TemporaryDirectory() as folder:
-        arguments = fn, args, names, options, (results := Path(folder, "result"))
+        results = Path(folder, "result")
+        arguments = fn, args, names, options, results
         torch.multiprocessing.start_processes(_run_rank, arguments, size, start_method="fork")
         return [pickle.loads(results.read_bytes())]
 
@@ -80,7 +82,9 @@ class _Service(Generic[T]):
     """A service on the caller's own worker. Its methods are plain calls, which torch makes faster than an RRef's."""
 
     def __init__(self, name: str, owner: int, send: Any = None) -> None:
-        self._name, self._owner, self._send = name, owner, send
+        self._name = name
+        self._owner = owner
+        self._send = send
 
     def rpc_sync(self) -> Any:
         return _Service(self._name, self._owner, torch_rpc.rpc_sync)
@@ -116,7 +120,8 @@ def install(tuning: Tuning = None) -> None:
         lookup=lambda name: _Service(name, torch_rpc.rpc_sync(0, _rank_of, (name,))),
         WorkerLostError=RuntimeError,
     )
-    sys.modules["farcall.rpc"] = vars(farcall)["rpc"] = alias
+    sys.modules["farcall.rpc"] = alias
+    vars(farcall)["rpc"] = alias
 
 
 def run_script(script: Path, *args: str) -> None:

@@ -32,7 +32,8 @@ def resident_mib(field: str) -> int:
 
 def offer(rank: int, calls: int, size: int, seconds: float) -> tuple[int, float]:
     torch.set_num_threads(1)
-    before, began = resident_mib("VmRSS"), time.monotonic()
+    before = resident_mib("VmRSS")
+    began = time.monotonic()
     rpc.barrier()
     if rank == 0:
         served = 0

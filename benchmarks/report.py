@@ -59,7 +59,8 @@ def summarize(results: list[tuple[str, Series]]) -> list[Line]:
 
 def _cell(rounds: list[list[float]], unit: Unit, baseline: float | None) -> Cell:
     medians = [statistics.median(samples) for samples in rounds]
-    median, pooled = statistics.median(medians), np.concatenate(rounds)
+    median = statistics.median(medians)
+    pooled = np.concatenate(rounds)
     ratio = None
     if baseline and median > 0 and unit != "% CPU":  # A ratio of two near-zero figures says nothing.
         ratio = median / baseline if unit == "/s" else baseline / median
@@ -72,9 +73,11 @@ def tables(lines: list[Line]) -> list[str]:
 
 
 def _against_best(line: Line) -> list[str]:
-    if (best := line.best_torch()) is None:
+    best = line.best_torch()
+    if best is None:
         return ["", ""]
-    theirs, ours = line.cells[best], line.cells.get("tensorpipe")
+    theirs = line.cells[best]
+    ours = line.cells.get("tensorpipe")
     ratio = f"{ours.ratio / theirs.ratio:.2f}x" if ours and ours.ratio and theirs.ratio else ""
     return [f"{_number(theirs.median)} {best.partition('-')[2] or 'default'}", ratio]
 

@@ -31,7 +31,8 @@ def peak_memory(context: Context) -> list[Series]:
     def total() -> float:
         return proc_mib("meminfo", "Shmem") + sum(proc_mib(f"{pid}/status", "RssAnon") for pid in pids.values())
 
-    totals, done = [total()], threading.Event()
+    totals = [total()]
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.001):
@@ -59,7 +60,8 @@ def idle_cpu(context: Context) -> list[Series]:
     for _ in range(100):
         call(remote.noop)
     time.sleep(0.2)  # Spinning briefly after a call is not idling.
-    before, start = call(remote.cpu_seconds) + remote.cpu_seconds(), time.perf_counter()
+    before = call(remote.cpu_seconds) + remote.cpu_seconds()
+    start = time.perf_counter()
     time.sleep(4 * context.seconds)
     used = remote.cpu_seconds() + call(remote.cpu_seconds) - before
     return [Series("idle worker", "% CPU", [100 * float(used) / 2 / (time.perf_counter() - start)])]

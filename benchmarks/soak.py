@@ -70,12 +70,14 @@ def marked(size: int, mark: int) -> np.ndarray:
 
 
 def is_spoiled(value: Any, mark: int) -> bool:
-    return not np.array_equal(array := np.asarray(value), marked(len(array), mark))
+    array = np.asarray(value)
+    return not np.array_equal(array, marked(len(array), mark))
 
 
 def check_and_keep_one(values: list[Any], mark: int) -> None:
     count("wrong results", sum(is_spoiled(each, mark) for each in values))
-    if len(chosen := random.choice(values)) < SIZES[-1]:  # Those would hide a leak in their coming and going.
+    chosen = random.choice(values)
+    if len(chosen) < SIZES[-1]:  # Those would hide a leak in their coming and going.
         with _lock:
             oldest = _replay[0] if _replay else (chosen, mark)
             _replay.append((chosen, mark))
@@ -93,7 +95,8 @@ def relay(token: bytes, to: int, values: list[Any], mark: int) -> Any:
 
 def check_in_a_child() -> None:
     """It looks at what it has inherited while the parent's calls go on, and then spoils it."""
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         time.sleep(0.05)
         spoiled = any(is_spoiled(*each) for each in _replay)
         for value, _ in _replay:
@@ -104,10 +107,12 @@ def check_in_a_child() -> None:
 
 
 def marked_items(mark: int, size: int) -> Iterator[np.ndarray]:
-    _generators.add(token := object())
+    token = object()
+    _generators.add(token)
     try:
         for number in itertools.count():
-            yield (item := marked(size, mark + number))
+            item = marked(size, mark + number)
+            yield item
             item[:] = -1
     finally:
         _generators.remove(token)
@@ -123,7 +128,9 @@ def read_a_stream(rng: random.Random, to: int, mark: int) -> None:
 
 def produce(producer: str, stop: Any) -> None:
     """Numbered items go to the last rank. A put that times out is made again, so each must arrive exactly once."""
-    items, number, rng = rpc.lookup("queues").rpc_sync().__getitem__(0), 0, random.Random(producer)
+    items = rpc.lookup("queues").rpc_sync().__getitem__(0)
+    number = 0
+    rng = random.Random(producer)
     while not stop.value:
         with contextlib.suppress(queue.Full):
             items.put((producer, number, marked(rng.choice((1, 20_000)), number)), rng.choice((0, 0.002, 1)))
@@ -153,10 +160,15 @@ def through_a_queue(to: int, sent: list[Any]) -> list[Any]:
 
 
 def step(rng: random.Random, size: int) -> None:
-    to, mark, place = rng.randrange(size), rng.randrange(1 << 30), rng.randrange(32)
+    to = rng.randrange(size)
+    mark = rng.randrange(1 << 30)
+    place = rng.randrange(32)
     arrays = [marked(rng.choice(SIZES), mark) for _ in range(rng.randint(1, 3))]
-    sent, token = [rng.choice((np.asarray, torch.from_numpy))(each) for each in arrays], os.urandom(12)
-    action, got, futures = rng.randrange(9), [], []
+    sent = [rng.choice((np.asarray, torch.from_numpy))(each) for each in arrays]
+    token = os.urandom(12)
+    action = rng.randrange(9)
+    got = []
+    futures = []
     if rng.randrange(FORK_EVERY) == 0:
         check_in_a_child()
     if action == 0:
@@ -179,12 +191,15 @@ def step(rng: random.Random, size: int) -> None:
     elif action == 4:
         rpc.rpc_sync(to, keep, (token, rng.randrange(32), _kept.pop(place, entry)))
     elif action == 5:
-        got, mark = [entry[0].to_here()], entry[1]
+        got = [entry[0].to_here()]
+        mark = entry[1]
     else:
-        got, mark = [entry[0].rpc_async().flatten().wait()], entry[1]
+        got = [entry[0].rpc_async().flatten().wait()]
+        mark = entry[1]
     for each in arrays:
         each[:] = -1
-    if got := got + [each for reply in rpc.wait_all(futures) for each in reply]:
+    got = got + [each for reply in rpc.wait_all(futures) for each in reply]
+    if got:
         check_and_keep_one(got, mark)
     count("calls")
 
@@ -212,7 +227,8 @@ def work(rank: int, life: int, args: argparse.Namespace, url: str, row: Any, sto
     seeds = [f"{args.seed} {rank} {life} {number}" for number in range(THREADS)]
     threads = [threading.Thread(target=churn, args=(seed, args.workers, stop)) for seed in seeds]
     if rank == args.workers - 1:
-        rpc.service("queues", rank, list, ([items := rpc.Queue[Any](4)],))
+        items = rpc.Queue[Any](4)
+        rpc.service("queues", rank, list, ([items],))
         threads.append(threading.Thread(target=consume, args=(items, stop)))
     else:
         threads.append(threading.Thread(target=produce, args=(f"{rank} {life}", stop)))
@@ -240,9 +256,12 @@ def used_mib(pid: int) -> float:
 
 def soak(args: argparse.Namespace, url: str) -> dict[str, Any]:
     """The last rank is never killed, so that its memory can be watched."""
-    context, rng = multiprocessing.get_context("fork"), random.Random(args.seed)
+    context = multiprocessing.get_context("fork")
+    rng = random.Random(args.seed)
     rows = [context.RawArray("q", len(COUNTS)) for _ in range(args.workers)]
-    stop, kills, memory = context.RawValue("b"), 0, []
+    stop = context.RawValue("b")
+    kills = 0
+    memory = []
 
     def start(rank: int) -> Any:
         process = context.Process(target=work, args=(rank, kills, args, url, rows[rank], stop), daemon=True)

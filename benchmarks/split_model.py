@@ -41,7 +41,8 @@ def _warm_step(context: Context) -> Callable[[], None]:
     second = module_class(f"{SERVER}/{device}", second_stage, (width,))
     parameters = [*map(rpc.RRef, first.parameters()), *second.remote_parameters()]
     optimizer = optimizer_class(torch.optim.SGD, parameters, lr=0.01)
-    inputs, labels = torch.rand(batch, width).to(device), torch.randint(10, (batch,)).to(device)
+    inputs = torch.rand(batch, width).to(device)
+    labels = torch.randint(10, (batch,)).to(device)
 
     def step() -> None:
         with autograd.context() as context_id:
@@ -88,6 +89,7 @@ def memory_growth(context: Context) -> list[Series]:
             step()
         return {side: proc_mib(f"{pid}/status", "VmRSS") for side, pid in pids.items()}
 
-    before, after = resident_after(500), resident_after(MEMORY_STEPS)
+    before = resident_after(500)
+    after = resident_after(MEMORY_STEPS)
     title = f"memory growth in {MEMORY_STEPS:,} training steps"
     return [Series(f"{title}, {side}", "MiB", [after[side] - before[side]]) for side in pids]

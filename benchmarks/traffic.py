@@ -105,7 +105,8 @@ def publishing(context: Context) -> list[Series]:
     rpc = context.link.rpc
     if context.place.rank != 1:
         return []
-    values, latest = {f"layer{index}": torch.rand(128 << 10) for index in range(80)}, rpc.Latest()
+    values = {f"layer{index}": torch.rand(128 << 10) for index in range(80)}
+    latest = rpc.Latest()
 
     def push() -> None:
         rpc.wait_all([rpc.rpc_async(rank, remote.use_weights, (values,)) for rank in (0, 2, 3, 4)])
@@ -127,7 +128,8 @@ def publishing(context: Context) -> list[Series]:
 
 
 def queue_items(context: Context) -> list[Series]:
-    rpc, item = context.link.rpc, torch.rand(4)
+    rpc = context.link.rpc
+    item = torch.rand(4)
     items = rpc.rpc_sync(0, rpc.Queue)
     series = timed(context, "a put and a get", lambda: (items.put(item), items.get()))
     with rpc.stream(0, itertools.repeat, (item,)) as stream:

@@ -36,7 +36,8 @@ _GPU_ROUTES = ["tensorpipe", "trusting"]  # The first stages GPU tensors, as DIR
 _ALL_ON_CARRIER = os.environ.get("FARCALL_CARRIER") == "tensorpipe"
 _PATIENCE = 3.0
 _MOST_SIDE_BY_SIDE = 4
-_CLONE_NEWNET, _CLONE_NEWNS = 0x40000000, 0x20000
+_CLONE_NEWNET = 0x40000000
+_CLONE_NEWNS = 0x20000
 _FAILED = pytest.StashKey[bool]()
 
 
@@ -59,8 +60,10 @@ def no_events_of_earlier_tests() -> None:
 
 @pytest.fixture
 def farcall_backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str | None:
-    if (chosen := getattr(request, "param", None)) == "carrier":
-        monkeypatch.setenv("FARCALL_CARRIER", chosen := "tensorpipe")
+    chosen = getattr(request, "param", None)
+    if chosen == "carrier":
+        chosen = "tensorpipe"
+        monkeypatch.setenv("FARCALL_CARRIER", chosen)
     if chosen == "tcp":  # With no Unix socket here, this process is to its workers as if on another host.
         monkeypatch.setattr("farcall.backends.net.network.has_local_sockets", lambda: False)
         return "tensorpipe"
@@ -149,7 +152,8 @@ def _processes() -> Iterator[str]:
 def _descriptors() -> Iterator[str]:
     for link in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
-            if (target := os.readlink(link)).startswith(("socket:", "anon_inode:", "/memfd:", "/dev/shm/")):
+            target = os.readlink(link)
+            if target.startswith(("socket:", "anon_inode:", "/memfd:", "/dev/shm/")):
                 yield f"descriptor {target}"
 
 

@@ -39,23 +39,30 @@ class Worker:
     """A model of an agent around the real control machine."""
 
     def __init__(self, world, uid, others, lost):
-        self.world, self.uid = world, uid
+        self.world = world
+        self.uid = uid
         self.control = Control(uid, others, lost, {each: f"inc{each}" for each in (*others, *lost)})
         self.ledger = self.control.ledger
-        self.serving = self.shutting_down = self.released = False
+        self.serving = False
+        self.shutting_down = False
+        self.released = False
         self.handles = []  # (ref, owner)
         self.calls = {}  # number: (callee, the reference that it creates, the handles that it keeps)
-        self.early, self.handlers, self.fetches = [], [], []
+        self.early = []
+        self.handlers = []
+        self.fetches = []
         self.values = {}  # ref: "made" or "failed"
         self.served = set()  # The fetches that have their slot filled, and keep it even if the ledger lets it go.
-        self.count, self.pins = 0, itertools.count(1)
+        self.count = 0
+        self.pins = itertools.count(1)
         self.name_requests = {}  # number: (kind, entry, who was serving then)
 
     def send(self, to, kind, *payload):
         self.world.send(self.uid, to, kind, payload)
 
     def follow(self):
-        instructions, self.control.instructions = self.control.instructions, []
+        instructions = self.control.instructions
+        self.control.instructions = []
         for each in instructions:
             if isinstance(each, WatchPeer):
                 self.world.link(self.uid, each.peer)
@@ -85,7 +92,8 @@ class Worker:
             self.world.end(self.uid)
 
     def follow_name_requests(self):
-        directory, world = self.control.directory, self.world
+        directory = self.control.directory
+        world = self.world
         while number := next((each for each in self.name_requests if each not in directory.requests), 0):
             kind, entry, witnesses = self.name_requests.pop(number)
             found = directory.entries.get(entry.name)
@@ -103,7 +111,8 @@ class Worker:
 
     def change_names(self):
         name = self.world.rng.choice("ab")
-        if (entry := self.control.directory.entries.get(name)) is not None and not entry.is_new:
+        entry = self.control.directory.entries.get(name)
+        if entry is not None and not entry.is_new:
             self.world.closing.add(entry.id)
             self.request_name_change(RELEASE, entry)
         else:
@@ -123,7 +132,10 @@ class Worker:
     def call(self, kind):
         world = self.world
         self.count += 1
-        number, to, ref, kept = self.count, world.rng.choice([*sorted(self.control.live), None]), None, []
+        number = self.count
+        to = world.rng.choice([*sorted(self.control.live), None])
+        ref = None
+        kept = []
         if kind == "fetch":
             kept = [handle for handle in self.handles if handle[1] in self.control.live][-1:]
             ref, to = kept[0] if kept else (None, None)
@@ -146,12 +158,14 @@ class Worker:
 
     def make_own(self):
         self.count += 1
-        self.handles.append((ref := make_id(self.uid, self.count), self.uid))
+        ref = make_id(self.uid, self.count)
+        self.handles.append((ref, self.uid))
         self.values[ref] = "made"
 
     def drop(self):
         kept = [handle for call in self.calls.values() for handle in call[2]]
-        if droppable := [index for index, handle in enumerate(self.handles) if handle not in kept]:
+        droppable = [index for index, handle in enumerate(self.handles) if handle not in kept]
+        if droppable:
             ref, owner = self.handles.pop(self.world.rng.choice(droppable))
             if owner != self.uid:
                 self.ledger.drop_handle(ref)
@@ -219,7 +233,9 @@ class Worker:
 
     def report(self):
         if self.control.termination.stage >= RELEASING and not self.released:
-            self.released, handles, self.handles = True, self.handles, []
+            self.released = True
+            handles = self.handles
+            self.handles = []
             for ref, _ in handles:
                 self.ledger.drop_handle(ref)
         if self.can_report():
@@ -240,13 +256,17 @@ class World:
         self.slowness = self.rng.choice((0, 0, 0.9))  # Functions may take far longer than messages.
         founders = set(range(1, self.size + 1))
         self.workers = {uid: Worker(self, uid, founders - {uid}, ()) for uid in sorted(founders)}
-        self.registered, self.replaced = set(founders), set()
-        self.network, self.links = [], set()
-        self.destroyed, self.finished = set(), set()
+        self.registered = set(founders)
+        self.replaced = set()
+        self.network = []
+        self.links = set()
+        self.destroyed = set()
+        self.finished = set()
         self.events = Counter()
         self.services = {}  # Each entry that was granted, with the workers that were alive while it was asked for.
         self.closing = set()  # The ids that some worker has asked to release.
-        self.stuck, self.evicted = {}, set()
+        self.stuck = {}
+        self.evicted = set()
         for worker in list(self.workers.values()):
             worker.control.found()
             worker.follow()
@@ -284,7 +304,8 @@ class World:
 
     def evict(self):
         """The victim is stuck, or else goes on until it hears."""
-        if len(serving := [worker for worker in self.workers.values() if worker.serving]) > 1:
+        serving = [worker for worker in self.workers.values() if worker.serving]
+        if len(serving) > 1:
             evictor, victim = self.rng.sample(serving, 2)
             if victim.uid in evictor.control.live and evictor.control.termination.stage < RELEASING:
                 self.events["eviction"] += 1
@@ -314,19 +335,23 @@ class World:
         return False
 
     def rejoin(self):
-        if dead := sorted(self.registered - set(self.workers) - set(self.stuck)):
+        dead = sorted(self.registered - set(self.workers) - set(self.stuck))
+        if dead:
             self.events["rejoin"] += 1
-            self.replaced.add(former := self.rng.choice(dead))
+            former = self.rng.choice(dead)
+            self.replaced.add(former)
             self.registered.remove(former)
             uid = len(self.registered) + len(self.replaced) + 1
-            worker = self.workers[uid] = Worker(self, uid, self.registered, self.replaced)
+            worker = Worker(self, uid, self.registered, self.replaced)
+            self.workers[uid] = worker
             self.registered.add(uid)
             worker.control.join(record_of(uid, self.size))
             worker.follow()
 
     def deliver(self, message):
         sender, to, kind, payload = message
-        if worker := self.workers.get(to):
+        worker = self.workers.get(to)
+        if worker:
             if kind == "closed":
                 worker.control.lose(sender, "its connection closed")
             else:
@@ -336,9 +361,11 @@ class World:
     def advance(self):
         """One step that needs no program. Returns False if there is none."""
         due_steps = [(worker, step) for worker in self.workers.values() for step in worker.due_steps()]
-        if not (choices := len(due_steps) + len(self.network)):
+        choices = len(due_steps) + len(self.network)
+        if not choices:
             return self.notice_the_stuck()
-        if (choice := self.rng.randrange(choices)) < len(due_steps):
+        choice = self.rng.randrange(choices)
+        if choice < len(due_steps):
             if due_steps[choice][1].__name__ == "work" and self.rng.random() < self.slowness:
                 return True
             due_steps[choice][1]()
@@ -447,7 +474,8 @@ def run(seed, crashes=True):
 
 class CountingStore:
     def __init__(self):
-        self._store, self.requests = dist.HashStore(), 0
+        self._store = dist.HashStore()
+        self.requests = 0
 
     def __getattr__(self, name):
         self.requests += 1
@@ -456,13 +484,15 @@ class CountingStore:
 
 def count_store_requests(size):
     """Every worker arrives within one polling interval of the first."""
-    store, joining = CountingStore(), deque()
+    store = CountingStore()
+    joining = deque()
     for rank in range(size):
         record = Record(f"worker{rank}", rank, f"inc{rank}", size, "DIRECT", "127.0.0.1", 1)
         rendezvous = Rendezvous(store, record, b"", lambda _: True, set(), hosts_store=rank == 0, in_file=False)
         joining.append((rendezvous, rendezvous.steps()))
     while joining:
-        rendezvous, steps = entry = joining.popleft()
+        entry = joining.popleft()
+        rendezvous, steps = entry
         if next(steps, "done") != "done":
             joining.append(entry)
         else:
@@ -482,7 +512,8 @@ def count_messages(size):
                     step()
                     worker.follow()
             while world.network:
-                messages, world.network = world.network, []
+                messages = world.network
+                world.network = []
                 for message in messages:
                     world.deliver(message)
         return world.events["batch"] - before

@@ -26,7 +26,8 @@ from farcall.rpc.codec import decoder, encoder
 PATIENCE = 30
 NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
-_M_ARENA_MAX, _CLONE_NEWNET = -8, 0x40000000
+_M_ARENA_MAX = -8
+_CLONE_NEWNET = 0x40000000
 _TERMS = encoder.Terms("a", "b", False, False, {}, 1 << 30, 1000)
 _events = collections.defaultdict(threading.Event)
 _context = multiprocessing.get_context("forkserver")
@@ -184,7 +185,8 @@ class Processes:
     """Runs functions in fresh processes. An exception is returned as the result."""
 
     def __init__(self):
-        self._started, self._pipes = [], []
+        self._started = []
+        self._pipes = []
         self.environment = {}
 
     def start(self, function, *args, **environment):
@@ -197,7 +199,8 @@ class Processes:
         return process
 
     def pipe(self):
-        self._pipes += (ends := _context.Pipe())
+        ends = _context.Pipe()
+        self._pipes += ends
         return ends
 
     def run(self, function, *argument_lists):
@@ -230,7 +233,8 @@ async def run_cell(code, directory):
     manager = AsyncKernelManager(transport="ipc", ip=str(directory / "k"), connection_file=str(directory / "k.json"))
     # Under pytest, ipykernel does not forward what child processes print.
     await manager.start_kernel(env={key: value for key, value in os.environ.items() if key != "PYTEST_CURRENT_TEST"})
-    client, messages = manager.client(), []
+    client = manager.client()
+    messages = []
     try:
         client.start_channels()
         await client.wait_for_ready(60)

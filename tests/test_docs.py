@@ -18,7 +18,9 @@ BLOCKS = {
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_block(name, tmp_path):
-    (path := tmp_path / "test_block.py").write_text(code := BLOCKS[name])
+    path = tmp_path / "test_block.py"
+    code = BLOCKS[name]
+    path.write_text(code)
     runner = ["-m", "pytest", "-q"] if re.search(r"^def test_", code, re.M) else []
     ran = subprocess.run([sys.executable, *runner, path], capture_output=True, text=True, cwd=tmp_path, timeout=100)
     assert ran.returncode == 0, ran.stdout + ran.stderr

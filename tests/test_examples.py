@@ -40,7 +40,8 @@ class Program:
         assert self.process.stdout
         for line in self.process.stdout:
             self.output += line
-            if match := re.search(pattern, line):
+            match = re.search(pattern, line)
+            if match:
                 return match
         pytest.fail(f"ended without printing {pattern!r}:\n{self.output}")
 
@@ -81,7 +82,8 @@ def start(tmp_path: Path) -> Iterator[Start]:
 
         def start(*args: str, backend: str, **env: str) -> Program:
             if backend == "carrier":
-                backend, env = "tensorpipe", env | {"FARCALL_CARRIER": "tensorpipe"}
+                backend = "tensorpipe"
+                env = env | {"FARCALL_CARRIER": "tensorpipe"}
             program = Program([*args, "--out", str(tmp_path)], {"FARCALL_BACKEND": backend, **env})
             cleanup.callback(program.close)
             return program

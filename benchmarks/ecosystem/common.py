@@ -12,7 +12,8 @@ from torch.distributed import rpc
 
 
 def report(work: Callable[[], list[float]]) -> None:
-    began, result = time.perf_counter(), work()
+    began = time.perf_counter()
+    result = work()
     seconds = time.perf_counter() - began
     agent = rpc.api._get_current_rpc_agent()
     ran_on = agent.record.backend.lower() if hasattr(agent, "record") else "torch"

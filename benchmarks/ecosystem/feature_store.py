@@ -8,17 +8,21 @@ from torch_geometric.distributed import rpc as pyg_rpc
 
 from .common import port, report
 
-NODES, PARTITIONS = 20_000, 2
+NODES = 20_000
+PARTITIONS = 2
 
 
 def main(rank: int) -> None:
     torch.manual_seed(0)
-    features, partition_of = torch.rand(NODES, 128), torch.arange(NODES) % PARTITIONS
+    features = torch.rand(NODES, 128)
+    partition_of = torch.arange(NODES) % PARTITIONS
     context = DistContext(rank, rank, PARTITIONS, PARTITIONS, "features")
     pyg_rpc.init_rpc(context, "127.0.0.1", port())
     own = (partition_of == rank).nonzero().flatten()
     store = LocalFeatureStore.from_data(own, features[own])
-    store.num_partitions, store.partition_idx, store.node_feat_pb = PARTITIONS, rank, partition_of
+    store.num_partitions = PARTITIONS
+    store.partition_idx = rank
+    store.node_feat_pb = partition_of
     store.meta = {"is_hetero": False}
     store.set_rpc_router(pyg_rpc.RPCRouter(pyg_rpc.rpc_partition_to_workers(context, PARTITIONS, rank)))
     pyg_rpc.global_barrier()

@@ -17,7 +17,8 @@ def drive() -> None:
     graph.add_sequence([RemoteModule(f"worker{rank}/cpu", nn.Linear, (32, 32)) for rank in (0, 1)], [0])
     pipeline = DistributedPipeline(graph, chunks=4, checkpoint="never")
     optimizer = DistributedOptimizer(torch.optim.SGD, pipeline.parameter_rrefs(), lr=0.5)
-    criterion, inputs = DistributedLoss(nn.MSELoss), torch.rand(64, 32)
+    criterion = DistributedLoss(nn.MSELoss)
+    inputs = torch.rand(64, 32)
 
     def step() -> float:
         with autograd.context() as context_id:

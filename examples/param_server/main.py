@@ -80,7 +80,8 @@ def watch(model: nn.Module, shards: Shards, args: argparse.Namespace) -> list[tu
     with tqdm(total=args.steps, desc="training", unit="step") as bar:
         while True:
             steps = max(call_all(shards, "count_steps"))
-            if over := steps >= args.steps or time.monotonic() >= deadline:
+            over = steps >= args.steps or time.monotonic() >= deadline
+            if over:
                 call_all(shards, "stop")
             load(model, call_all(shards, "pull"))
             with torch.no_grad():
@@ -98,7 +99,8 @@ def run(rank: int, args: argparse.Namespace) -> tuple[nn.Module, list[tuple[int,
     if rank < args.shards:  # After a restart the service exists, and this raises if it could not be built again.
         rpc.service(f"shard{rank}", rank, Shard, (rank, args), exist_ok=True).rpc_sync().count_steps()
     torch.manual_seed(1000 * args.seed + rank)
-    model, shards = make_model().to(args.device), [rpc.lookup(f"shard{index}") for index in range(args.shards)]
+    model = make_model().to(args.device)
+    shards = [rpc.lookup(f"shard{index}") for index in range(args.shards)]
     if rank == 0:
         start = time.perf_counter()
         curve = watch(model, shards, args)

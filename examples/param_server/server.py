@@ -38,7 +38,8 @@ class Shard:
         self.parameters = parameters_of(make_model().to(args.device), index, args.shards)
         self.optimizer = torch.optim.Adam(self.parameters.values(), lr=3e-3, fused=True)
         self.lock = threading.RLock()  # @rpc.serial would replace it, but async mode also runs on torch RPC.
-        self.steps, self.last_step = 0, args.steps
+        self.steps = 0
+        self.last_step = args.steps
         self.path = args.out / f"{args.mode}-seed{args.seed}-shard{index}of{args.shards}.ckpt"
         if self.path.exists():
             self.resume()
@@ -60,7 +61,8 @@ class Shard:
     def save(self) -> None:
         """The old file stays until the new one is whole."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial := self.path.with_suffix(".partial"), "wb") as file:
+        partial = self.path.with_suffix(".partial")
+        with open(partial, "wb") as file:
             torch.save({"parameters": self.pull(), "optimizer": self.optimizer.state_dict(), "steps": self.steps}, file)
             file.flush()
             os.fsync(file.fileno())

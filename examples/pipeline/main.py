@@ -57,7 +57,8 @@ def train(model: Pipeline, steps: int) -> list[tuple[int, float]]:
     optimizer = DistributedOptimizer(torch.optim.Adam, model.parameter_rrefs())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=2e-2, total_steps=steps)
     curve = []
-    for step in (bar := trange(1, steps + 1, desc="training", unit="step")):
+    bar = trange(1, steps + 1, desc="training", unit="step")
+    for step in bar:
         rows = torch.randint(len(labels), (BATCH_SIZE,))
         with autograd.context() as context_id:
             autograd.backward(context_id, [nn.functional.cross_entropy(model(images[rows]), labels[rows])])

@@ -14,7 +14,9 @@ STEPS_PER_ROUND = 2048
 
 class Agent:
     def __init__(self, observers: list[str], seed: int) -> None:
-        self.ppo, self.observers, self.seed = PPO(), observers, seed
+        self.ppo = PPO()
+        self.observers = observers
+        self.seed = seed
         self.policy = self.ppo.policy
 
     def act(self, state: State) -> int:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from farcall import rpc
 
-UNROLL, BATCH, TRACE_DECAY = 64, 4, 0.9
+UNROLL = 64
+BATCH = 4
+TRACE_DECAY = 0.9
 
 
 def act(seed: int) -> None:
@@ -27,9 +29,11 @@ def act(seed: int) -> None:
 
 class Learner:
     def __init__(self) -> None:
-        self.policy, self.value = new_policy(), new_value()
+        self.policy = new_policy()
+        self.value = new_value()
         self.optimizer = torch.optim.Adam([*self.policy.parameters(), *self.value.parameters()], lr=5e-3, fused=True)
-        self.rollouts, self.weights = rpc.Queue(maxsize=BATCH), rpc.Latest()
+        self.rollouts = rpc.Queue(maxsize=BATCH)
+        self.weights = rpc.Latest()
         self.weights.publish(self.policy.state_dict())
         rpc.kv.set("learner", (self.rollouts, self.weights))
 
@@ -39,7 +43,8 @@ class Learner:
         except queue.Empty:  # Every actor is gone, for now.
             return []
         batch = Rollout(*map(torch.stack, zip(*[rollout for rollout, _ in reports], strict=True)))
-        own_log_probs, values = log_probs(self.policy, batch.states, batch.actions), self.value(batch.states)[..., 0]
+        own_log_probs = log_probs(self.policy, batch.states, batch.actions)
+        values = self.value(batch.states)[..., 0]
         with torch.no_grad():
             ratios = (own_log_probs - torch.stack(actors_log_probs)).exp().clamp(max=1.0)
             targets, advantages = v_trace(batch, ratios, values, self.value(batch.next_states)[..., 0])
@@ -54,7 +59,9 @@ def v_trace(batch: Rollout, ratios: Tensor, values: Tensor, next_values: Tensor)
     """The value targets and the advantages, as in Espeholt et al. (2018). Each row is one rollout."""
     errors = batch.rewards + DISCOUNT * next_values * ~batch.terminated - values
     carried = DISCOUNT * TRACE_DECAY * ~batch.ended
-    advantages, later = torch.empty_like(values), torch.zeros(len(values))
+    advantages = torch.empty_like(values)
+    later = torch.zeros(len(values))
     for step in reversed(range(UNROLL)):
-        advantages[:, step] = later = ratios[:, step] * (errors[:, step] + carried[:, step] * later)
+        later = ratios[:, step] * (errors[:, step] + carried[:, step] * later)
+        advantages[:, step] = later
     return values + advantages, advantages

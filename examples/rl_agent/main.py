@@ -31,7 +31,8 @@ def make_agent(mode: str, observers: list[str], seed: int) -> Agent | impala.Lea
 
 
 def train(agent: Agent | impala.Learner, args: argparse.Namespace) -> list[tuple[int, float]]:
-    steps, running_reward = 0, 0.0
+    steps = 0
+    running_reward = 0.0
     curve = [(steps, running_reward)]
     deadline = time.monotonic() + args.max_seconds
     with tqdm(total=round(args.target), desc="running reward", bar_format="{l_bar}{bar}| {n}/{total}{postfix}") as bar:

@@ -22,7 +22,8 @@ class Observer:
         self.episode_reward = 0.0
 
     def play(self, act: Callable[[State], int], steps: int) -> Report:
-        rows, episode_rewards = [], []
+        rows = []
+        episode_rewards = []
         for _ in range(steps):
             action = act(torch.from_numpy(self.state))
             next_state, reward, terminated, truncated, _ = self.env.step(action)

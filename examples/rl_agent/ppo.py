@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-DISCOUNT, GAE_LAMBDA, CLIP = 0.98, 0.9, 0.2
-EPOCHS, MINIBATCHES = 10, 4
+DISCOUNT = 0.98
+GAE_LAMBDA = 0.9
+CLIP = 0.2
+EPOCHS = 10
+MINIBATCHES = 4
 
 State = Tensor
 
@@ -46,7 +49,8 @@ def sample(policy: nn.Module, states: Sequence[State]) -> list[int]:
 
 class PPO:
     def __init__(self) -> None:
-        self.policy, self.value = new_policy(), new_value()
+        self.policy = new_policy()
+        self.value = new_value()
         self.optimizer = torch.optim.Adam([*self.policy.parameters(), *self.value.parameters()], lr=5e-3, fused=True)
 
     def learn(self, rollouts: list[Rollout]) -> None:
@@ -72,7 +76,8 @@ class PPO:
         """Generalized advantage estimation."""
         future = self.value(rollout.next_states)[:, 0] * ~rollout.terminated
         errors = rollout.rewards + DISCOUNT * future - self.value(rollout.states)[:, 0]
-        advantages, advantage = [], 0.0
+        advantages = []
+        advantage = 0.0
         for error, ended in zip(reversed(errors.tolist()), reversed(rollout.ended.tolist()), strict=True):
             advantage = error + (0.0 if ended else DISCOUNT * GAE_LAMBDA * advantage)
             advantages.append(advantage)

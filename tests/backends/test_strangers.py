@@ -148,4 +148,5 @@ def test_listening_beyond_loopback_without_a_key_warns_once(monkeypatch, caplog,
     monkeypatch.setattr(lifecycle.network, "is_loopback", lambda _: False)
     rpc.init_rpc("w0", "direct", 0, 1, init_method=f"file://{tmp_path}/store", **options)
     rpc.shutdown()
-    assert caplog.text.count("can run code here") == len(caplog.records) == warnings
+    assert caplog.text.count("can run code here") == warnings
+    assert len(caplog.records) == warnings

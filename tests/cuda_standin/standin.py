@@ -21,7 +21,8 @@ _LEFT_ALONE = {
 
 _library = ctypes.CDLL(os.environ["CUDA_STANDIN"])
 _library.standin_count.restype = ctypes.c_long
-_launched, _numbers = {}, itertools.count()
+_launched = {}
+_numbers = itertools.count()
 _real_copy = torch.library.get_kernel("aten::copy_", "CUDA")
 
 
@@ -57,8 +58,10 @@ def _run(number):
 
 def _launch(gpu, kernel):
     """A kernel that is launched in inference mode may write to an inference tensor."""
-    _launched[number := next(_numbers)] = torch.inference_mode()(kernel)
-    if error := _library.standin_launch(*_stream(gpu), _run, ctypes.c_long(number)):
+    number = next(_numbers)
+    _launched[number] = torch.inference_mode()(kernel)
+    error = _library.standin_launch(*_stream(gpu), _run, ctypes.c_long(number))
+    if error:
         raise torch.AcceleratorError(f"CUDA error: {error}")
 
 
@@ -126,7 +129,8 @@ def _at_once(operator, gpu, args, kwargs):
     _library.standin_drain(*_stream(gpu))
 
     def moved(result):
-        if _is_on_gpu(output := _like(result, gpu)):
+        output = _like(result, gpu)
+        if _is_on_gpu(output):
             _on_host(output).copy_(result)
         return output
 
@@ -154,7 +158,8 @@ def _copy(keys, target, source, non_blocking=False):
 
 
 def _install():
-    registry, has_kernel = torch.library.Library("aten", "IMPL"), torch._C._dispatch_has_kernel_for_dispatch_key
+    registry = torch.library.Library("aten", "IMPL")
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     registry.impl("copy_", _copy, "CUDA", with_keyset=True)
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::") and has_kernel(name, "CUDA") and (has_kernel(name, "CPU") or "_foreach" in name):

@@ -49,7 +49,8 @@ def test_a_full_gpu_on_the_receiver_costs_one_call(farcall_job):
 
 @job()
 def test_a_sender_needs_no_room_on_its_gpu(farcall_job):
-    large, many = full(3, LARGE), [full(4, 1 << 17) for _ in range(64)]
+    large = full(3, LARGE)
+    many = [full(4, 1 << 17) for _ in range(64)]
     leave_free(0)
     remote_send(large, "worker1")
     assert on(1, lambda: value_of(remote_recv("worker0"))) == 3
@@ -85,7 +86,8 @@ def fail_and_return():
 
 @pytest.mark.parametrize("call_streams", [pytest.param(each, marks=job(call_streams=each)) for each in (False, True)])
 def test_after_a_sticky_error_calls_end_and_name_the_worker(farcall_job, call_streams):
-    on(1, value_of, on(1, full, 1)), on(1, allocated)  # The carrier is now in use, and must not abort the shutdown.
+    on(1, value_of, on(1, full, 1))  # The carrier is now in use, and must not abort the shutdown.
+    on(1, allocated)
     with pytest.raises(rpc.RpcError, match="GPU of 'worker1' has failed"):
         on(1, fail_and_return)
     for size in SIZES:

@@ -59,7 +59,8 @@ WAYS = (back_from_the_caller, back_past_a_skip, back_from_the_callee)
 )
 def test_gradients_are_right_on_any_stream(farcall_job, call_streams):
     for backward in WAYS:
-        assert value_of(gradient := gradient_by(backward)) == 6
+        gradient = gradient_by(backward)
+        assert value_of(gradient) == 6
         assert gradient.is_cuda
         assert on_a_side_stream(lambda backward: value_of(gradient_by(backward)), backward) == 6
 
@@ -70,7 +71,8 @@ def test_gradients_never_pass_through_the_host(farcall_job):
     gradient_by(back_from_the_caller)  # TensorPipe waits once, as it sets up.
     for worker in (0, 1):
         cost = counted(lambda: list(map(gradient_by, WAYS)), worker)
-        assert cost["bytes_to_host"] == cost["syncs"] == 0
+        assert cost["bytes_to_host"] == 0
+        assert cost["syncs"] == 0
 
 
 class Scale(torch.nn.Module):
@@ -89,7 +91,8 @@ class SlowSGD(torch.optim.SGD):
 
 
 def losses_of_training():
-    first, second = Scale().cuda(), RemoteModule("worker1/cuda:0", Scale)
+    first = Scale().cuda()
+    second = RemoteModule("worker1/cuda:0", Scale)
     optimizer = DistributedOptimizer(SlowSGD, [rpc.RRef(first.factor), *second.remote_parameters()], lr=0.5)
     losses = []
     for _ in range(3):

@@ -17,4 +17,5 @@ def test_a_cuda_value_outlives_the_worker_that_held_it():
         die()
     eventually(lambda: len(rpc.workers()) == 1, 60)
     value = rpc.kv.get("key")
-    assert (str(value.device), value.tolist()) == ("cuda:0", [7, 7, 7])
+    assert str(value.device) == "cuda:0"
+    assert value.tolist() == [7, 7, 7]

@@ -70,7 +70,8 @@ def boxed(value, size):
 
 
 def unbox(box):
-    tensor, box.tensor = box.tensor, None
+    tensor = box.tensor
+    box.tensor = None
     return tensor
 
 
@@ -97,7 +98,8 @@ HANDOVERS = [
 def test_the_memory_of_a_received_tensor_is_not_reused_while_its_stream_reads_it(farcall_job):
     for receive in HANDOVERS:
         for size in SIZES[:2]:
-            with torch.cuda.stream(side := torch.cuda.Stream()):
+            side = torch.cuda.Stream()
+            with torch.cuda.stream(side):
                 received = receive(1, size)
                 keep_busy(0.5)
                 copy = received + 0
@@ -156,7 +158,8 @@ class MovesItself:
 @job()
 def test_neither_a_tensor_that_is_dropped_nor_one_that_is_made_in_unpickling_is_spoilt(farcall_job):
     for size in SIZES:
-        future, others = send_and_drop(size), [full(9, size) for _ in range(8)]
+        future = send_and_drop(size)
+        others = [full(9, size) for _ in range(8)]
         assert value_of(future.wait()) == 1
         assert value_of(others[0]) == 9
     assert value_of(rpc.rpc_async(1, MovesItself).wait().total) == 2
@@ -188,7 +191,8 @@ async def stream_of_coroutine():
 @job(num_worker_threads=1)
 def test_functions_share_the_default_stream_so_serial_orders_their_kernels(farcall_job):
     on(1, full, 1, 4)
-    on(1, lambda: torch.cuda.set_stream(torch.cuda.Stream())), on(1, leave_a_stream_set)
+    on(1, lambda: torch.cuda.set_stream(torch.cuda.Stream()))
+    on(1, leave_a_stream_set)
     assert on(1, stream_in_use) == on(1, stream_of_coroutine) == torch.cuda.default_stream().cuda_stream
     counter = rpc.remote(1, Counter)
     assert list(map(value_of, rpc.wait_all([counter.rpc_async().add() for _ in range(8)]))) == list(range(1, 9))
@@ -201,7 +205,9 @@ def slow_result():
 
 @job(call_streams=True)
 def test_with_call_streams_a_reply_does_not_wait_for_another_calls_kernels(farcall_job):
-    on(1, lambda: keep("tensor", full(1))), on(1, full, 1, 4), on(1, full, 1, 1 << 14)  # The first of each may wait.
+    on(1, lambda: keep("tensor", full(1)))  # The first of each may wait.
+    on(1, full, 1, 4)
+    on(1, full, 1, 1 << 14)
     assert len({on(1, stream_in_use), on(1, stream_of_coroutine), torch.cuda.default_stream().cuda_stream}) == 3
     made = rpc.remote(1, slow_result)
     made._get_future().wait()

@@ -33,14 +33,17 @@ def fail_with(tensor):
 
 @job()
 def test_gpu_tensors_of_every_kind(farcall_job):
-    grid, large = torch.rand(50, 61).cuda(), torch.rand(1100, 1100).cuda()
+    grid = torch.rand(50, 61).cuda()
+    large = torch.rand(1100, 1100).cuda()
     sent = [grid, grid.t(), grid[::2], grid[3, 4], grid[:0], grid.half(), grid > 0.5, grid.to_sparse(), grid.cpu()]
     sent += [torch.nn.Parameter(grid), torch.rand(3, dtype=torch.complex64).cuda().conj(), large.t(), large[1:, 1:]]
     sent += [grid[:, :1].expand(2, 50, 9)]
     for to in (0, 1):
         for group in (sent, *([each] for each in sent)):
             for tensor, got in zip(group, on(to, echo, group), strict=True):
-                assert (type(got), got.device, got.dtype) == (type(tensor), tensor.device, tensor.dtype)
+                assert type(got) is type(tensor)
+                assert got.device == tensor.device
+                assert got.dtype == tensor.dtype
                 assert torch.equal(got.to_dense().cpu(), tensor.to_dense().cpu())
     with pytest.raises(ValueError) as raised:
         on(1, fail_with, full(3))
@@ -64,7 +67,10 @@ def test_cpu_on_either_side(farcall_job):
         for size in (0, *SIZES):
             sent = [full(1, size, device), full(2, 3, device)]
             seen, back = on(1, lambda got: (got[0].device.type, got), sent)
-            assert (seen, back[0].device.type, back[0].cpu().sum(), value_of(back[1])) == (there, device, size, 2)
+            assert seen == there
+            assert back[0].device.type == device
+            assert back[0].cpu().sum() == size
+            assert value_of(back[1]) == 2
 
 
 @job({0: 1})
@@ -73,9 +79,13 @@ def test_a_map_from_one_gpu_to_another(farcall_job):
     for to in (0, 1):
         for size in SIZES:
             seen, back = on(to, lambda got: (str(got.device), got + 1), slowly(1, size))
-            assert (seen, str(back.device), value_of(back)) == ("cuda:1", "cuda:0", 2)
+            assert seen == "cuda:1"
+            assert str(back.device) == "cuda:0"
+            assert value_of(back) == 2
             fetched = rpc.rpc_async(to, full, (3, size, "cuda:1")).wait()
-            assert (str(fetched.device), value_of(fetched), torch.cuda.current_device()) == ("cuda:0", 3, 0)
+            assert str(fetched.device) == "cuda:0"
+            assert value_of(fetched) == 3
+            assert torch.cuda.current_device() == 0
     with pytest.raises(rpc.RpcError, match="cuda:1, and there is no device mapping"):
         on(1, echo, full(1, 4, "cuda:1"))
 
@@ -89,7 +99,8 @@ def test_a_gpu_tensor_without_a_map_is_refused(farcall_job):
 
 
 def use_the_cpu():
-    rpc.remote(0, echo, (torch.ones(1 << 20),)).to_here(), rpc.RRef(1).local_value()
+    rpc.remote(0, echo, (torch.ones(1 << 20),)).to_here()
+    rpc.RRef(1).local_value()
     rpc.rpc_async(0, torch.ones, (1 << 20,)).then(id).wait()
 
 
@@ -110,12 +121,16 @@ def test_a_gpu_map_opens_no_port_of_tensorpipes(farcall_job):
 
 @job(backend="tensorpipe", trust_network=True)
 def test_the_carrier_takes_only_frames_with_large_gpu_tensors(farcall_job):
-    on(1, echo, torch.ones(1 << 20)), on(1, echo, full(1, 4))
-    assert frames_carried() == on(1, frames_carried) == 0
+    on(1, echo, torch.ones(1 << 20))
+    on(1, echo, full(1, 4))
+    assert frames_carried() == 0
+    assert on(1, frames_carried) == 0
     assert value_of(on(1, full, 2)) == 2
-    assert (frames_carried(), on(1, frames_carried)) == (1, 0)
+    assert frames_carried() == 1
+    assert on(1, frames_carried) == 0
     assert value_of(on(1, echo, full(3))) == 3
-    assert (frames_carried(), on(1, frames_carried)) == (2, 1)
+    assert frames_carried() == 2
+    assert on(1, frames_carried) == 1
 
 
 @job(backend="tensorpipe", carrier="tensorpipe")
@@ -134,7 +149,8 @@ def test_a_worker_that_joins_later_has_gpu_tensors_carried_both_ways(farcall_job
 @only_on_standin
 @job()
 def test_many_tensors_travel_as_one_buffer_and_large_ones_reuse_pinned_memory(farcall_job):
-    many, large = [full(1, 4096) for _ in range(200)], full(1, 16 << 20)
+    many = [full(1, 4096) for _ in range(200)]
+    large = full(1, 16 << 20)
     on(1, echo, many)
     for worker in (0, 1):
         cost = counted(lambda: on(1, echo, many), worker)
@@ -161,7 +177,8 @@ def test_a_reference_follows_its_value_and_keeps_nothing_else(farcall_job):
     assert value_of(cache.to_here()["large"]) == 1
     cache.rpc_sync().clear()
     eventually(lambda: on(1, allocated) == 0)
-    before, future = allocated(), rpc.rpc_async(1, lambda: [full(1)])
+    before = allocated()
+    future = rpc.rpc_async(1, lambda: [full(1)])
     future.wait().clear()
     eventually(lambda: allocated() <= before)
 

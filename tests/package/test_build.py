@@ -51,7 +51,8 @@ def test_the_sdist_builds_a_wheel_that_can_run_pytest(tmp_path):
 def test_it_builds_without_a_compiler_and_has_types_for_mypy_and_pyright(tmp_path):
     site = build_wheel(tmp_path, CC=str(tmp_path / "no-compiler"))
     assert not [*site.rglob("*.so")]
-    (project := tmp_path / "project").mkdir()
+    project = tmp_path / "project"
+    project.mkdir()
     shutil.copy(Path(__file__).with_name("typed_program.py"), project / "right.py")
     (project / "wrong.py").write_text(WRONG)
 

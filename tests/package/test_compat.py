@@ -48,12 +48,14 @@ rpc.shutdown()
 def test_a_program_written_for_torch_runs_on_farcall(tmp_path):
     command = [sys.executable, "-c", PROGRAM, f"file://{tmp_path}/store"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "-2\n"), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == "-2\n", done.stderr
 
 
 @pytest.mark.farcall_ranks(2, backend="tensorpipe")
 def test_it_names_the_modules_that_it_is_too_late_for():
-    early = sys.modules["early_library"] = types.ModuleType("early_library")
+    early = types.ModuleType("early_library")
+    sys.modules["early_library"] = early
     early.call = torch.distributed.rpc.rpc_sync
     with pytest.warns(RuntimeWarning, match="too late for early_library,"):
         compat.install()
@@ -74,7 +76,9 @@ def test_libraries_recognise_references_and_the_job():
     from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
     from torch.distributed.rpc import api
 
-    assert PyRRef is api.PyRRef is torch.distributed.rpc.PyRRef is rpc.RRef
+    assert PyRRef is rpc.RRef
+    assert api.PyRRef is rpc.RRef
+    assert torch.distributed.rpc.PyRRef is rpc.RRef
     assert "PyRRef" not in rpc.__all__
     guarded = api._require_initialized(lambda: api.UNSET_RPC_TIMEOUT)
     assert _is_current_rpc_agent_set()
@@ -128,7 +132,8 @@ def test_torchs_modules_name_by_name():
         name: dir(before[_torch_names.RPC][name]) for name in ("RRef", "WorkerInfo", "TensorPipeRpcBackendOptions")
     }
     compat.install()
-    kept, refused = set(), set()
+    kept = set()
+    refused = set()
     for module, names in before.items():
         for name in (name for name in names if not name.startswith("__")):
             value = getattr(importlib.import_module(module), name)

@@ -78,7 +78,8 @@ def training() -> None:
     options = rpc.TensorPipeRpcBackendOptions(num_worker_threads=4, rpc_timeout=5)
     device_map = {0: 1}
     options.set_device_map("w", device_map)
-    queue, weights = rpc.Queue(maxsize=4), rpc.Latest()
+    queue = rpc.Queue(maxsize=4)
+    weights = rpc.Latest()
     queue.put(weights.get()[1].anything)
     rpc.init_rpc("v", backend=rpc.BackendType.TENSORPIPE, rank=0, world_size=2, rpc_backend_options=options)
     module = RemoteModule("w/cpu", torch.nn.Linear, args=(2, 1))

@@ -13,7 +13,8 @@ from farcall.rpc import hooks
 
 @pytest.mark.farcall_ranks(1)
 def test_call_later_calls_after_its_delay_and_not_after_shutdown():
-    called, began = queue.SimpleQueue(), time.monotonic()
+    called = queue.SimpleQueue()
+    began = time.monotonic()
     hooks.call_later(0.1, lambda: called.put(("second", time.monotonic() - began >= 0.1)))
     hooks.call_later(0, lambda: 1 / 0)
     hooks.call_later(0.01, lambda: called.put(("first", rpc.rpc_sync(0, echo, (True,)))))
@@ -39,9 +40,11 @@ def test_is_sending_knows_farcalls_pickler_at_any_depth_of_calls(farcall_job):
 
 
 def test_a_signal_ends_a_wait_or_lets_it_time_out():
-    signal, state = hooks.Signal("a test"), []
+    signal = hooks.Signal("a test")
+    state = []
     assert not signal.wait_until(lambda: state, timeout=0.01)
-    (thread := threading.Thread(target=lambda: state.append(1) or signal.notify())).start()
+    thread = threading.Thread(target=lambda: state.append(1) or signal.notify())
+    thread.start()
     assert signal.wait_until(lambda: state)
     thread.join()
 

@@ -68,7 +68,8 @@ def test_the_configuration_folder_can_be_moved(monkeypatch, tmp_path):
 def race_for_the_key(home, count):
     os.environ["HOME"] = home
     context = multiprocessing.get_context("fork")
-    start, found = context.Barrier(count), context.SimpleQueue()
+    start = context.Barrier(count)
+    found = context.SimpleQueue()
 
     def rank():
         start.wait()

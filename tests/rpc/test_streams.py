@@ -12,11 +12,13 @@ class Hostile:
     def __getattribute__(self, name):
         raise AssertionError(name)
 
-    __hash__ = __iter__ = None
+    __hash__ = None
+    __iter__ = None
 
 
 def test_a_cycle_and_a_deep_nest_are_each_seen_once():
-    cycle, nest = [], torch.ones(1)
+    cycle = []
+    nest = torch.ones(1)
     cycle.append(cycle)
     for _ in range(50_000):
         nest = (nest,)

@@ -12,7 +12,8 @@ REF = make_id(2, 1)
 class Job:
     def __init__(self):
         self.messages = deque()
-        self.owner, self.sender, self.receiver = self.ledgers = [self._ledger(uid) for uid in (1, 2, 3)]
+        self.ledgers = [self._ledger(uid) for uid in (1, 2, 3)]
+        self.owner, self.sender, self.receiver = self.ledgers
         self.sender.begin_creation(REF, 1)
         self.owner.created(REF)
         self.sender.end_creation(REF)

@@ -7,7 +7,10 @@ from farcall.rref.mailbox import ControlMailbox
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=8), st.randoms(use_true_random=False))
 def test_mailbox_delivers_once_and_in_order(sizes, rng):
-    sender, receiver, batches, posted = ControlMailbox(), ControlMailbox(), [], []
+    sender = ControlMailbox()
+    receiver = ControlMailbox()
+    batches = []
+    posted = []
     for size in sizes:
         for _ in range(size):
             posted.append(("message", len(posted)))

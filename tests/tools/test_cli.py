@@ -22,7 +22,8 @@ from farcall.tools.testing import Job
 
 COMMAND = str(Path(sys.executable).with_name("farcall"))
 Run = Callable[..., tuple[int, str]]
-entered, released = threading.Event(), threading.Event()
+entered = threading.Event()
+released = threading.Event()
 
 
 @pytest.fixture
@@ -157,7 +158,8 @@ def test_a_job_with_a_secret_needs_it(farcall: Run, farcall_job: Job, monkeypatc
 
 def test_a_file_is_only_read(farcall: Run, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("TP_SOCKET_IFNAME", "lo")
-    (notes := tmp_path / "notes").write_text("not a store")
+    notes = tmp_path / "notes"
+    notes.write_text("not a store")
     assert farcall("stacks", notes.as_uri())[0] == 3
     assert notes.read_text() == "not a store"
     store = tmp_path / "store"

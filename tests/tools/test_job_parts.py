@@ -42,12 +42,14 @@ def second_life(namespace, servers_host):
         subprocess.run(["ip", "-n", servers_host, "link", "set", "eth0", state], check=True)
 
     join(namespace, "driver", 0)
-    where, items = rpc.lookup("where", 0), rpc.Queue(5)
+    where = rpc.lookup("where", 0)
+    items = rpc.Queue(5)
     before = where.rpc_sync().get()
     link("down")
     eventually(lambda: "server" not in [each.name for each in rpc.workers()], 30)
     link("up")
-    items.put(after := where.rpc_sync().get())
+    after = where.rpc_sync().get()
+    items.put(after)
     return before, after, "\n".join(status.render(hooks.inspect_job(STORE, "status", "ours")))
 
 

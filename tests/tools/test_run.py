@@ -46,7 +46,8 @@ def test_arguments_and_the_exit_code_pass_through(run, tmp_path, words):
 
 
 def test_a_shell_script_is_a_command(run, tmp_path):
-    (script := tmp_path / "go.sh").write_text('#!/bin/sh\necho "$1" "$PYTHONPATH"')
+    script = tmp_path / "go.sh"
+    script.write_text('#!/bin/sh\necho "$1" "$PYTHONPATH"')
     script.chmod(0o755)
     assert run("go.sh", "word").stdout.startswith(f"word {BOOT}")
 
@@ -64,7 +65,8 @@ def test_ranks_of_mp_spawn_run_on_the_backend_that_the_variable_names(run, tmp_p
     done = run(
         "job.py", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE="2", FARCALL_BACKEND="direct"
     )
-    assert (done.returncode, done.stdout.count("DIRECT")) == (0, 2), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("DIRECT") == 2, done.stderr
 
 
 def test_ranks_of_torchrun(run, tmp_path):
@@ -72,7 +74,8 @@ def test_ranks_of_torchrun(run, tmp_path):
     done = run(
         "torchrun", "--master-addr", "127.0.0.1", "--master-port", str(free_port()), "job.py", FARCALL_BACKEND=""
     )
-    assert (done.returncode, done.stdout) == (0, "TENSORPIPE\n"), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == "TENSORPIPE\n", done.stderr
 
 
 @pytest.mark.parametrize("first", ["import torch.distributed.nn.api.remote_module as home", "import farcall.train"])

@@ -21,7 +21,8 @@ three_workers = pytest.mark.farcall(world_size=3)
 
 runs = Counter()
 kept = {}
-entered, proceed = threading.Event(), threading.Event()
+entered = threading.Event()
+proceed = threading.Event()
 
 
 def leaf(*values):
@@ -70,7 +71,8 @@ def take_runs():
 
 
 def random_program(rng, inputs, depth):
-    steps, count = [], inputs
+    steps = []
+    count = inputs
     for _ in range(rng.randint(2, 6)):
         kind = rng.choice(["weigh", "add", "multiply", *(["sync", "async", "remote"] if depth else [])])
         if kind in ("weigh", "add", "multiply"):
@@ -124,7 +126,8 @@ def test_random_graphs_have_the_gradients_of_one_process_and_run_each_node_once(
     for seed in range(100):
         if seed == 50:
             on("worker1", treat_all_tensors_as_large)
-        program, inputs = random_program(random.Random(seed), 2, depth=2), [leaf(0.3, -1.1), leaf(0.9, 0.2)]
+        program = random_program(random.Random(seed), 2, depth=2)
+        inputs = [leaf(0.3, -1.1), leaf(0.9, 0.2)]
         take_runs()
         loss = sum(evaluate(program, inputs, "worker0", False)).sum()
         expected = torch.autograd.grad(loss, [*inputs, *own_weights().values()], allow_unused=True)
@@ -160,7 +163,9 @@ def test_a_deep_chain_of_skip_connections_runs_each_node_once(farcall_job):
 
 
 def test_a_plain_chain_takes_one_call_for_its_backward_pass(farcall_job, monkeypatch):
-    x, calls, call = leaf(1, 2), [], rpc.rpc_sync
+    x = leaf(1, 2)
+    calls = []
+    call = rpc.rpc_sync
     with autograd.context() as context_id:
         loss = on("worker1", torch.square, x * 3).sum()
         monkeypatch.setattr(rpc, "rpc_sync", lambda *args: calls.append(args) or call(*args))
@@ -174,7 +179,8 @@ def test_a_plain_chain_takes_one_call_for_its_backward_pass(farcall_job, monkeyp
 def test_an_unused_result_keeps_its_graph_for_a_later_pass(farcall_job):
     x = leaf(1, 2)
     with autograd.context() as context_id:
-        first, second = on("worker1", torch.square, x), on("worker1", torch.pow, x, 3)
+        first = on("worker1", torch.square, x)
+        second = on("worker1", torch.pow, x, 3)
         autograd.backward(context_id, [first.sum()])
         assert gradient(context_id, x) == [2, 4]
         autograd.backward(context_id, [second.sum()])
@@ -206,7 +212,8 @@ def test_sent_and_received_tensors_may_change_in_place(farcall_job, repeats):
 
 def test_a_leaf_frozen_after_the_forward_pass_gets_no_gradient(farcall_job):
     for skip in (0, 1):
-        x, frozen = leaf(2), leaf(3)
+        x = leaf(2)
+        frozen = leaf(3)
         with autograd.context() as context_id:
             result = on("worker1", torch.mul, x, frozen)
             frozen.requires_grad_(False)
@@ -215,7 +222,8 @@ def test_a_leaf_frozen_after_the_forward_pass_gets_no_gradient(farcall_job):
 
 
 def test_hooks_fire_once_with_the_whole_gradient(farcall_job):
-    x, seen = leaf(1), []
+    x = leaf(1)
+    seen = []
     x.register_hook(lambda gradient: gradient.clamp(max=100))
     with autograd.context() as context_id:
         shared = x * 10
@@ -242,7 +250,8 @@ def kept_bias_gradient(context_id):
 
 
 def test_a_module_sent_in_a_context_returns_gradients_and_outlives_it(farcall_job):
-    module, x = nn.Linear(2, 1).double(), leaf(3, 4)
+    module = nn.Linear(2, 1).double()
+    x = leaf(3, 4)
     with autograd.context() as context_id:
         autograd.backward(context_id, [on("worker1", keep_and_apply, module, x).sum() + module(x).sum()])
         assert gradient(context_id, module.weight) == [[6, 8]]
@@ -280,7 +289,8 @@ def weight_gradient(context_id):
 
 
 def test_concurrent_contexts_over_shared_parameters_stay_apart(farcall_job):
-    shared, together = leaf(1, 1), threading.Barrier(4)
+    shared = leaf(1, 1)
+    together = threading.Barrier(4)
 
     def train(scale):
         for repeat in range(10):
@@ -435,7 +445,8 @@ def test_a_call_with_gradients_off_links_nothing(farcall_job, mode):
             fetched = rpc.remote(1, torch.square, (x,)).to_here()
         assert not fetched.requires_grad
         assert had_gradients
-        assert sends() == rpc.rpc_sync(1, sends) == 0
+        assert sends() == 0
+        assert rpc.rpc_sync(1, sends) == 0
         autograd.backward(context_id, [x * product * fetched])
         assert gradient(context_id, x) == [54]
         assert len(autograd.get_gradients(context_id)) == 1
@@ -443,7 +454,8 @@ def test_a_call_with_gradients_off_links_nothing(farcall_job, mode):
 
 @rpc.functions.async_execution
 def square_and_finish_with_gradients_off(tensor):
-    result, future = tensor.square(), rpc.Future()
+    result = tensor.square()
+    future = rpc.Future()
     threading.Timer(0.01, torch.no_grad()(future.set_result), (result,)).start()
     return future
 
@@ -456,7 +468,8 @@ def test_a_reply_is_linked_whatever_mode_it_is_sent_in(farcall_job):
 
 
 def test_a_pass_that_waits_for_gradients_runs_all_nodes_on_its_own_thread(farcall_job):
-    x, seen = leaf(1), []
+    x = leaf(1)
+    seen = []
     with autograd.context() as context_id:
         hidden = x * 2
         hidden.register_hook(lambda _: seen.append(torch.autograd.is_multithreading_enabled()))

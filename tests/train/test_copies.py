@@ -269,7 +269,8 @@ class Pausing:
 
 
 def test_a_step_waits_for_a_copy_that_is_under_way(farcall_job, request):
-    model, event = model_of(1 << 18), request.node.name
+    model = model_of(1 << 18)
+    event = request.node.name
     optimizer = DistributedOptimizer(torch.optim.SGD, [rpc.RRef(model["weight"])], lr=1)
     with ThreadPoolExecutor(2) as pool:
         copying = pool.submit(fetched, (model.state_dict(), Pausing(event)))

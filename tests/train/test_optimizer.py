@@ -20,7 +20,8 @@ three_workers = pytest.mark.farcall(world_size=3)
 
 
 def stage(seed):
-    layer, generator = nn.Linear(4, 4, dtype=torch.float64), torch.Generator().manual_seed(seed)
+    layer = nn.Linear(4, 4, dtype=torch.float64)
+    generator = torch.Generator().manual_seed(seed)
     for parameter in layer.parameters():
         nn.init.normal_(parameter, generator=generator)
     return nn.Sequential(layer, nn.Tanh())
@@ -89,7 +90,8 @@ def test_weights_equal_those_of_one_process_after_100_steps(farcall_job):
 @three_workers
 def test_groups_schedulers_and_clipping_act_as_in_one_process(farcall_job):
     def train(run):
-        weights, biases = run.parameters[0::2], run.parameters[1::2]
+        weights = run.parameters[0::2]
+        biases = run.parameters[1::2]
         groups = [{"params": weights[:2], "weight_decay": 0.1}, {"params": biases[:1], "lr": 0.3}]
         optimizer = run.optimizer(SGD, groups, lr=0.1, momentum=0.5)
         optimizer.add_param_group({"params": weights[2:] + biases[1:], "nesterov": True})  # It brings a new owner.
@@ -139,7 +141,8 @@ def test_a_resumed_run_continues_exactly_also_in_one_process(farcall_job, tmp_pa
     [(LBFGS, {"max_iter": 4}), (LBFGS, {"max_iter": 4, "line_search_fn": "strong_wolfe"}), (Adam, {})],
 )
 def test_steps_with_a_closure_equal_those_of_one_process_also_when_resumed(farcall_job, kind, options):
-    whole, split = Whole(), Split()
+    whole = Whole()
+    split = Split()
 
     def here():
         whole.model.zero_grad()
@@ -155,11 +158,13 @@ def test_steps_with_a_closure_equal_those_of_one_process_also_when_resumed(farca
     def start(run):
         return run.optimizer(kind, run.parameters[::2] + run.parameters[1::2], lr=0.1, **options)
 
-    expected, found = start(whole), start(split)
+    expected = start(whole)
+    found = start(split)
     for rate in (0.1, 0.2, 0.05):
         expected.param_groups[0]["lr"] = rate
         found.param_groups[0]["lr"] = rate
-        state, found = found.state_dict(), start(split)
+        state = found.state_dict()
+        found = start(split)
         found.load_state_dict(state)
         assert found.step(across).item() == expected.step(here).item()
         assert_same_weights(whole, split)
@@ -349,7 +354,9 @@ def test_sparse_gradients_are_clipped_and_applied(farcall_job):
 
 
 def test_a_group_that_one_owner_refuses_is_added_nowhere(farcall_job):
-    remote, local, extra = rpc.remote("worker1", zero), zero(), zero()
+    remote = rpc.remote("worker1", zero)
+    local = zero()
+    extra = zero()
     optimizer = DistributedOptimizer(SGD, [remote, rpc.RRef(local)], lr=1)
     with pytest.raises(ValueError, match="more than one parameter group"):
         optimizer.add_param_group({"params": [rpc.RRef(extra), remote]})

@@ -16,7 +16,8 @@ from farcall.train import DistributedOptimizer, RemoteModule, autograd
 
 
 def linear(seed):
-    layer, generator = nn.Linear(3, 3, dtype=torch.float64), torch.Generator().manual_seed(seed)
+    layer = nn.Linear(3, 3, dtype=torch.float64)
+    generator = torch.Generator().manual_seed(seed)
     for parameter in layer.parameters():
         nn.init.normal_(parameter, generator=generator)
     return layer
@@ -28,7 +29,8 @@ def batch(seed):
 
 @pytest.mark.farcall(world_size=3)
 def test_it_runs_on_its_owner_from_any_worker(farcall_job):
-    module, expected = RemoteModule("rank:1/cpu", linear, kwargs={"seed": 1}), linear(1)(batch(0))
+    module = RemoteModule("rank:1/cpu", linear, kwargs={"seed": 1})
+    expected = linear(1)(batch(0))
     assert module.get_module_rref().owner_name() == "worker1"
     assert torch.equal(module(batch(0)), expected)
     assert torch.equal(module.forward_async(input=batch(0)).wait(), expected)
@@ -96,13 +98,15 @@ def test_it_trains_beside_ddp(tmp_path, monkeypatch):
     for options in ({}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}, {"static_graph": True}):
         # Each rank's remote layer is on the other rank. DDP's search for unused parameters cannot see through it.
         inside = "find_unused_parameters" not in options
-        remote, own = RemoteModule(f"worker{1 - rank}", linear, (10 + rank,)), linear(20 + rank)
+        remote = RemoteModule(f"worker{1 - rank}", linear, (10 + rank,))
+        own = linear(20 + rank)
         before, between = (own, remote) if inside else (nn.Sequential(own, remote), nn.Identity())
         model = DistributedDataParallel(nn.Sequential(linear(0), between, nn.Tanh(), linear(1)), **options)
         local = [*model.parameters(), *own.parameters()]
         optimizer = DistributedOptimizer(torch.optim.SGD, [*map(rpc.RRef, local), *remote.remote_parameters()], lr=0.1)
 
-        first, last = linear(0), linear(1)
+        first = linear(0)
+        last = linear(1)
         apart = [(linear(20 + r), linear(10 + r)) for r in range(2)]
         whole = [nn.Sequential(*((a, first, b) if inside else (a, b, first)), nn.Tanh(), last) for a, b in apart]
         groups = [{"params": [*first.parameters(), *last.parameters()], "lr": 0.05}]  # DDP averages.
@@ -177,7 +181,8 @@ def test_a_parent_s_state_dict_is_that_of_the_same_model_in_one_process(farcall_
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_checkpoint_moves_between_split_and_whole_parents(farcall_job, tmp_path, assign):
     for save, load in ((split_parent, split_parent), (split_parent, whole_parent), (whole_parent, split_parent)):
-        source, target = save(0), load(5)
+        source = save(0)
+        target = load(5)
         source(batch(1))  # It changes the buffers.
         torch.save(source.state_dict(), tmp_path / "saved")
         target.load_state_dict(torch.load(tmp_path / "saved"), assign=assign)

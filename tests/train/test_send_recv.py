@@ -62,8 +62,10 @@ def test_failures_cost_no_later_tensor(farcall_job):
         def clone(self):
             return self
 
-    unsendable, unreadable = torch.ones(1).as_subclass(Tagged), torch.ones(1).as_subclass(Tagged)
-    unsendable.extra, unreadable.extra = rpc.Future(), Unreadable()
+    unsendable = torch.ones(1).as_subclass(Tagged)
+    unreadable = torch.ones(1).as_subclass(Tagged)
+    unsendable.extra = rpc.Future()
+    unreadable.extra = Unreadable()
     with pytest.raises(rpc.SerializationError):
         remote_send(unsendable, "worker0")
     remote_send(unreadable, "worker0")

@@ -37,10 +37,13 @@ def test_a_local_class_that_comes_back_is_left_alone(farcall_job):
         type(probe).level = 99
         return probe
 
-    shared, note = Probe.shared, Probe.note
+    shared = Probe.shared
+    note = Probe.note
     assert type(rpc.rpc_sync(1, tamper, (Probe(),))) is Probe
     Probe().note()
-    assert (seen, Probe.level, Probe.note) == ([runs], 1, note)
+    assert seen == [runs]
+    assert Probe.level == 1
+    assert Probe.note == note
     assert Probe.registry is shared
     assert seen[0] is runs
 
@@ -52,13 +55,17 @@ class Settings:
 
 @pytest.mark.farcall(world_size=3)
 def test_elsewhere_a_local_class_changes_only_with_its_senders_definition(farcall_job):
-    step, table, weights, settings = 1, {"a": 0}, torch.zeros(2), Settings(0)
+    step = 1
+    table = {"a": 0}
+    weights = torch.zeros(2)
+    settings = Settings(0)
 
     class Color(enum.Enum):
         RED = 1
 
     class Counter(abc.ABC):  # noqa: B024
-        count = scale = 0
+        count = 0
+        scale = 0
 
         def bump(self):
             type(self).count += 1
@@ -71,9 +78,11 @@ def test_elsewhere_a_local_class_changes_only_with_its_senders_definition(farcal
     instances = [rpc.rpc_sync(to, rpc.RRef, (Counter(),)) for to in (1, 2)]
     assert bump() == (1, 1)
     rpc.rpc_sync(instances[0].owner(), gc.collect)
-    assert [bump(), bump()] == [(2, 1), (3, 1)]
+    assert bump() == (2, 1)
+    assert bump() == (3, 1)
     Counter.scale = 10
-    assert [bump(), bump()] == [(1, 11), (2, 11)]
+    assert bump() == (1, 11)
+    assert bump() == (2, 11)
     step = 2
     assert bump() == (1, 12)
     changes = [lambda: table.update(a=1), lambda: weights.data[0].add_(1), lambda: vars(settings).update(rate=1)]
@@ -116,11 +125,13 @@ def test_cached_functions_and_methods_go_wherever_plain_ones_do(farcall_job):
     assert rpc.rpc_sync(1, echo, (squared,)) is squared
     assert rpc.rpc_sync(1, fibonacci, (60,)) == 1548008755920
     assert round_trip(fibonacci).cache_info().maxsize == 7
-    assert rpc.rpc_sync(1, Table().look_up, (10,)) == rpc.remote(1, Table).rpc_sync().look_up(10) == 55
+    assert rpc.rpc_sync(1, Table().look_up, (10,)) == 55
+    assert rpc.remote(1, Table).rpc_sync().look_up(10) == 55
 
 
 def test_a_cached_method_of_a_serial_object_waits_for_its_other_methods():
-    inside, go_on = threading.Event(), threading.Event()
+    inside = threading.Event()
+    go_on = threading.Event()
 
     @rpc.serial
     class Store:
@@ -135,12 +146,16 @@ def test_a_cached_method_of_a_serial_object_waits_for_its_other_methods():
         def read(self):
             return self.value
 
-    (updating := threading.Thread(target=(store := Store()).update)).start()
+    store = Store()
+    updating = threading.Thread(target=store.update)
+    updating.start()
     inside.wait()
-    (timer := threading.Timer(0.05, go_on.set)).start()
+    timer = threading.Timer(0.05, go_on.set)
+    timer.start()
     assert store.read() == "whole"
     assert store.read.cache_info().misses == 1
-    updating.join(), timer.join()
+    updating.join()
+    timer.join()
 
 
 def test_a_notebooks_cached_function_can_be_spawned_and_called():

@@ -44,18 +44,20 @@ def raised_by(call):
 def test_the_cause_and_the_context_arrive_as_objects(farcall_job, call):
     error = raised_by(call)
     cause = error.__cause__
-    assert (type(cause), cause.errno, error.__context__, error.__suppress_context__) == (
-        FileNotFoundError,
-        2,
-        cause,
-        True,
-    )
+    assert type(cause) is FileNotFoundError
+    assert cause.errno == 2
+    assert error.__context__ == cause
+    assert error.__suppress_context__
     tensor, ref = cause.__context__.args
-    assert (tensor.sum(), ref.to_here(), cause.__cause__, cause.__suppress_context__) == (1000, "kept", None, False)
+    assert tensor.sum() == 1000
+    assert ref.to_here() == "kept"
+    assert cause.__cause__ is None
+    assert not cause.__suppress_context__
 
 
 def fail_from_a_private_module():
-    module = sys.modules["only_here"] = types.ModuleType("only_here")
+    module = types.ModuleType("only_here")
+    sys.modules["only_here"] = module
     module.DriverError = type("DriverError", (Exception,), {"__module__": "only_here"})
     raise ValueError("outer") from module.DriverError("inner")
 
@@ -75,7 +77,8 @@ def test_a_cause_that_cannot_be_loaded_costs_only_itself_also_in_a_group(farcall
 def fail_in_a_circle():
     chain = [ValueError(number) for number in range(5000)]
     for later, earlier in zip(chain, chain[1:], strict=False):  # noqa: RUF007
-        later.__context__, earlier.__cause__ = earlier, chain[0]
+        later.__context__ = earlier
+        earlier.__cause__ = chain[0]
     raise chain[0]
 
 
@@ -103,7 +106,8 @@ def test_a_stored_chain_holds_no_frames():
         except KeyError as error:
             raise ValueError from error
 
-    watched = weakref.ref(argument := torch.ones(1))
+    argument = torch.ones(1)
+    watched = weakref.ref(argument)
     stored = failures.stored(raised_by(lambda argument=argument: fail(argument)), "here")
     del argument
     gc.collect()

@@ -37,7 +37,8 @@ def test_a_resizable_buffer_stays_tied_to_its_state_dict(order):
 def test_a_quantization_observer_learns_its_channels():
     from torch.ao.quantization import default_per_channel_weight_fake_quant
 
-    sent, weight = default_per_channel_weight_fake_quant(), torch.randn(8, 3)
+    sent = default_per_channel_weight_fake_quant()
+    weight = torch.randn(8, 3)
     assert torch.equal(round_trip(sent)(weight), sent(weight))
 
 
@@ -49,7 +50,8 @@ def test_a_lazy_module_can_be_sent():
     "apply", [parametrizations.weight_norm, parametrizations.spectral_norm, parametrizations.orthogonal]
 )
 def test_a_parametrized_module_gives_the_same_output(farcall_job, apply):
-    sent, x = nn.Sequential(apply(nn.Linear(4, 4))).eval(), torch.randn(2, 4)
+    sent = nn.Sequential(apply(nn.Linear(4, 4))).eval()
+    x = torch.randn(2, 4)
     assert torch.equal(rpc.rpc_sync(1, echo, (sent,))(x), sent(x))
 
 
@@ -61,7 +63,8 @@ def test_a_received_parametrization_is_the_receivers_own():
 
 
 def test_a_compiled_module_gives_the_same_output(farcall_job):
-    sent, x = torch.compile(nn.Linear(4, 4), backend="eager"), torch.randn(2, 4)
+    sent = torch.compile(nn.Linear(4, 4), backend="eager")
+    x = torch.randn(2, 4)
     sent.register_forward_hook(lambda module, args, output: output + 1)
     assert torch.allclose(rpc.rpc_sync(1, sent, (x,)), sent(x))
 

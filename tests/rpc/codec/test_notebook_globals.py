@@ -858,7 +858,8 @@ def test_a_method_works_after_the_notebook_has_used_a_helper_of_its_constructor(
     actor = rpc.remote(1, scope["Actor"])
     actor.rpc_sync().read()
     scope["table"](5)
-    assert rpc.remote(1, scope["Actor"]).rpc_sync().read() == actor.rpc_sync().read() == 1
+    assert rpc.remote(1, scope["Actor"]).rpc_sync().read() == 1
+    assert actor.rpc_sync().read() == 1
 
 
 def test_a_deleted_global_is_gone_except_for_earlier_calls(farcall_job):

@@ -173,7 +173,8 @@ def test_the_two_codecs_agree():
     @settings(max_examples=300, derandomize=True, deadline=None, database=None)
     @given(values)
     def check(value):
-        reference, quick = encoder.Encoder().encode(value, TERMS), plain.encode(value, TERMS)
+        reference = encoder.Encoder().encode(value, TERMS)
+        quick = plain.encode(value, TERMS)
         outcomes[quick is not None] += 1
         assert quick is None or sorted(map(id, quick.differentiable)) == sorted(map(id, reference.differentiable))
         wanted = outline(decode(reference, tensors.dense_in_python), {})
@@ -197,7 +198,8 @@ def test_what_jobs_send_takes_the_quick_way():
 @given(views(plain_tensors | arrays))
 def test_a_view_takes_the_quick_way_and_arrives_as_it_does_by_the_other(view):
     wanted = decode(encoder.Encoder().encode(view, TERMS))
-    assert outline(arrived := fast_round_trip(view), {}) == outline(wanted, {})
+    arrived = fast_round_trip(view)
+    assert outline(arrived, {}) == outline(wanted, {})
     assert isinstance(view, np.ndarray) or arrived.stride() == wanted.stride()
 
 
@@ -229,11 +231,13 @@ def test_a_module_takes_the_quick_way_and_its_buffers_can_be_resized():
 )
 def test_the_librarys_values_do_not_send_a_message_the_slow_way(value):
     arrived = fast_round_trip(value)
-    assert (type(arrived), arrived) == (type(value), value)
+    assert type(arrived) is type(value)
+    assert arrived == value
 
 
 def test_empty_containers_keep_their_identity_and_attributes():
-    shared, marked = collections.OrderedDict(), collections.OrderedDict()
+    shared = collections.OrderedDict()
+    marked = collections.OrderedDict()
     marked.note = 1
     arrived = fast_round_trip([shared, shared, collections.OrderedDict(), marked, set(), set()])
     assert [id(each) for each in arrived].count(id(arrived[0])) == 2
@@ -253,7 +257,8 @@ def test_a_view_that_repeats_itself_beyond_the_limit_is_not_copied():
 
 
 def test_each_tensor_that_requires_grad_is_adopted_once_under_its_index():
-    weight, frozen = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+    weight = torch.nn.Parameter(torch.ones(2))
+    frozen = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
     output = weight * 3
     encoded = plain.encode([frozen, output, weight, output], TERMS)
     differentiable = encoded.differentiable
@@ -264,7 +269,8 @@ def test_each_tensor_that_requires_grad_is_adopted_once_under_its_index():
 
 
 def test_rarer_scalars_do_not_send_a_message_the_slow_way():
-    assert fast_round_trip(value := [Move.LEFT, 1j, bytearray(b"a")]) == value
+    value = [Move.LEFT, 1j, bytearray(b"a")]
+    assert fast_round_trip(value) == value
 
 
 def test_an_exception_under_a_torch_mode_is_not_swallowed():
@@ -330,7 +336,9 @@ class Counted:
 
 
 def test_the_fast_pickler_gives_up_without_running_the_programs_reducers():
-    tied, deep, named = torch.ones(2), [], torch.ones(2)
+    tied = torch.ones(2)
+    deep = []
+    named = torch.ones(2)
     for _ in range(200):
         deep = [deep]
     named.label = "a"
@@ -361,7 +369,8 @@ def test_it_gives_up_at_the_limits_and_for_registered_types(monkeypatch):
 
 
 def test_a_module_that_is_registered_by_value_is_left_to_cloudpickle():
-    cloudpickle.register_pickle_by_value(module := sys.modules[__name__])
+    module = sys.modules[__name__]
+    cloudpickle.register_pickle_by_value(module)
     try:
         assert [plain.encode(each, TERMS) for each in (Box(1), with_cycle, module)] == [None] * 3
     finally:

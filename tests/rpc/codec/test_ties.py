@@ -75,7 +75,8 @@ def test_a_models_ties_survive_a_call_and_a_checkpoint(farcall_job):
     model = torch.nn.Sequential(torch.nn.Embedding(300, 300), torch.nn.Linear(300, 300))
     model[1].weight = model[0].weight
     state = rpc.rpc_sync(1, lambda model: model.state_dict(), (model,))
-    torch.save(state, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(state, file)
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert shares(loaded["0.weight"], loaded["1.weight"])
     assert torch.equal(loaded["1.weight"], model[0].weight)

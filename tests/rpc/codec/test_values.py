@@ -64,7 +64,9 @@ def test_unusual_tensors_and_modules(farcall_job):
     linear = torch.nn.Linear(40, 40)
     tied = torch.nn.Sequential(linear, linear)
     got, meta, module = rpc.rpc_sync("worker1", echo, ((image, torch.empty(3, device="meta"), tied),))
-    assert (got.stride(), got.note, meta.device.type) == (image.stride(), "kept", "meta")
+    assert got.stride() == image.stride()
+    assert got.note == "kept"
+    assert meta.device.type == "meta"
     assert torch.equal(got, image)
     assert module[0].weight is module[1].weight
     assert torch.equal(module[0].weight, linear.weight)
@@ -88,7 +90,8 @@ def test_a_view_sends_only_its_own_elements(farcall_job):
 def test_an_expanded_tensor_arrives_expanded(farcall_job, make, stored):
     sent = make()
     got = rpc.rpc_sync(1, echo, (sent,))
-    assert (got.shape, got.untyped_storage().nbytes()) == (sent.shape, stored)
+    assert got.shape == sent.shape
+    assert got.untyped_storage().nbytes() == stored
     assert torch.equal(got[-2:], sent[-2:])
 
 
@@ -105,7 +108,9 @@ def test_the_gradient_of_a_sum_is_writable_where_it_returns(farcall_job):
 def test_an_untyped_storage_arrives_equal_and_resizable(farcall_job, size):
     sent = torch.arange(size).untyped_storage()
     got = rpc.rpc_sync(1, echo, (sent,))
-    assert (type(got), got.tolist(), got.resizable()) == (torch.UntypedStorage, sent.tolist(), True)
+    assert type(got) is torch.UntypedStorage
+    assert got.tolist() == sent.tolist()
+    assert got.resizable()
 
 
 def test_arrays_arrive_equal_and_writable(farcall_job):
@@ -116,7 +121,10 @@ def test_arrays_arrive_equal_and_writable(farcall_job):
     arrays += [np.zeros(900, [("a", "i1"), ("b", "f8")]), np.array([{}, 1]), np.arange(900).astype("M8[s]")]
     arrays += [np.array("x" * 1000), np.ma.array(grid), np.rec.fromarrays([grid[0]])]
     for sent, got in zip(arrays, rpc.rpc_sync("worker1", echo, (arrays,)), strict=True):
-        assert (type(got), got.dtype, got.shape, got.flags.writeable) == (type(sent), sent.dtype, sent.shape, True)
+        assert type(got) is type(sent)
+        assert got.dtype == sent.dtype
+        assert got.shape == sent.shape
+        assert got.flags.writeable
         assert np.array_equal(got, sent)
 
 
@@ -136,7 +144,10 @@ class Buffered:
 def test_large_pickles_and_other_libraries_buffers_travel_among_tensors(farcall_job):
     sent = [torch.ones(900), Buffered(b"read-only"), torch.zeros(900), "x" * 300_000, collections.deque(range(50_000))]
     got = rpc.rpc_sync("worker1", echo, (sent,))
-    assert (got[0].sum(), bytes(got[1].data), got[2].sum(), got[3:]) == (900, b"read-only", 0, sent[3:])
+    assert got[0].sum() == 900
+    assert bytes(got[1].data) == b"read-only"
+    assert got[2].sum() == 0
+    assert got[3:] == sent[3:]
 
 
 def train_on(tensors):
@@ -158,7 +169,8 @@ def test_received_tensors_are_independent_and_never_overwritten(farcall_job):
 
 def test_a_tensor_over_2_gib(farcall_job):
     sent = torch.empty((2 << 30) + 5, dtype=torch.uint8)  # Untouched pages cost the sender nothing.
-    sent[0], sent[-1] = 1, 2
+    sent[0] = 1
+    sent[-1] = 2
     assert rpc.rpc_sync("worker1", lambda got: (len(got), got[0].item(), got[-1].item()), (sent,)) == (len(sent), 1, 2)
 
 
@@ -181,7 +193,8 @@ def test_any_callable(farcall_job):
         def __call__(self, x):
             return x * factor
 
-    factor, x = 2, torch.ones(2)
+    factor = 2
+    x = torch.ones(2)
     scripted = [torch.jit.script(doubled), torch.jit.trace(torch.nn.Identity(), x)]
     for function in (lambda x: x * factor, Local(), Local().__call__, x.add, scripted[0]):
         assert rpc.rpc_sync("worker1", function, (x,)).tolist() == [2, 2]
@@ -193,7 +206,8 @@ def test_any_callable(farcall_job):
 
 
 def test_a_queued_part_keeps_its_memory_when_the_tensor_is_rebound():
-    tensor, parts = torch.ones(1 << 24), tensors.Parts()
+    tensor = torch.ones(1 << 24)
+    parts = tensors.Parts()
     tensors.reduce_dense(tensor, tensor.nbytes, parts)
     tensor.data = torch.zeros(1)
     assert np.frombuffer(parts.views[0], np.float32).all()
@@ -241,7 +255,8 @@ def test_a_gradient_that_could_not_return_is_refused(farcall_job):
 @pytest.mark.farcall_ranks(1)
 def test_a_messages_temporaries_are_out_of_the_collectors_sight_before_they_are_freed():
     """Another thread may collect whenever a tensor's destructor frees the GIL, and would read what is already freed."""
-    encoder, terms = Encoder(), Terms("a", "b", False, False, {}, 1 << 30, 1000)
+    encoder = Encoder()
+    terms = Terms("a", "b", False, False, {}, 1 << 30, 1000)
     in_sight = []
 
     class Temporary:

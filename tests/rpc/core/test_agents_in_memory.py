@@ -28,7 +28,8 @@ def on_each(sessions, action):
 
 @pytest.fixture
 def sessions():
-    hub, size = Hub(), 12
+    hub = Hub()
+    size = 12
     backends = {uid: MemoryBackend(hub) for uid in range(1, size + 1)}
     members = {
         uid: Record(f"w{uid - 1}", uid - 1, str(uid), size, "", "", each.contact.port) for uid, each in backends.items()

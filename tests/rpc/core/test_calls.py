@@ -35,7 +35,8 @@ def test_every_way_to_name_a_worker(farcall_job):
 class Picky(Exception):
     def __init__(self, code, *, detail):
         super().__init__(f"code {code}")
-        self.code, self.detail = code, detail
+        self.code = code
+        self.detail = detail
 
 
 class Unloadable:
@@ -144,7 +145,8 @@ def test_a_function_that_was_quick_and_now_blocks_stalls_nothing(farcall_job):
 
 
 def test_futures(farcall_job):
-    failing, slow = rpc.rpc_async(1, throw, (KeyError,)), rpc.rpc_async(1, wait_event, ("go", 1))
+    failing = rpc.rpc_async(1, throw, (KeyError,))
+    slow = rpc.rpc_async(1, wait_event, ("go", 1))
     with pytest.raises(KeyError):
         rpc.wait_all([slow, failing])
     with pytest.raises(KeyError):
@@ -157,7 +159,8 @@ def test_futures(farcall_job):
     assert [each.wait() for each in both.wait()] == [1, 3001]
     with pytest.raises(RuntimeError, match="only be marked completed once"):
         slow.set_exception(ValueError())
-    assert slow.wait() == torch.futures.wait_all([slow])[0] == 1
+    assert slow.wait() == 1
+    assert torch.futures.wait_all([slow])[0] == 1
 
 
 def test_a_failed_future_does_not_keep_its_waiters_locals(farcall_job):
@@ -279,7 +282,8 @@ def test_a_callback_that_raises_anything_leaves_the_worker_serving(farcall_job):
     future.add_done_callback(lambda _: throw(GeneratorExit))
     after = future.then(lambda _: 1)
     rpc.rpc_sync(1, set_event, ("go",))
-    assert after.wait() == rpc.rpc_async(1, echo, (1,)).wait() == 1
+    assert after.wait() == 1
+    assert rpc.rpc_async(1, echo, (1,)).wait() == 1
 
 
 def until_the_main_thread_is_not_writing():

@@ -46,7 +46,8 @@ def test_what_is_told_in_a_step_waits_for_its_end(control_plane):
 def test_notes_leave_and_instructions_reach_their_subscribers(control_plane, sent):
     lost = []
     control_plane.subscribe(PeerLost, lost.append)
-    control_plane.post(2, note := messages.Withdraw(1, True, 0))
+    note = messages.Withdraw(1, True, 0)
+    control_plane.post(2, note)
     assert sent.get(timeout=PATIENCE) == (2, [note])
     control_plane.run(control_plane.control.lose, 2, "a test says so")
     assert lost == [PeerLost(2, "a test says so", True)]

@@ -55,9 +55,11 @@ def test_small_tensors_share_a_buffer_and_each_arrives_in_its_own_memory():
 
 @pytest.mark.also_on_carrier
 def test_large_buffers_go_in_pieces_and_are_taken_when_they_are_sent():
-    tensor, array = torch.arange(IN_PIECES // 4), torch.ones(1 << 16).numpy()
+    tensor = torch.arange(IN_PIECES // 4)
+    array = torch.ones(1 << 16).numpy()
     future = rpc.rpc_async(1, echo, ((tensor, array, torch.ones(3)),))
-    tensor.zero_(), array.fill(0)
+    tensor.zero_()
+    array.fill(0)
     got = future.wait()
     assert torch.equal(got[0], torch.arange(IN_PIECES // 4))
     assert got[1].all()
@@ -89,7 +91,8 @@ def test_a_fault_on_either_side_costs_one_call_and_leaves_nothing(worker, step, 
 
 
 def test_a_refused_buffer_is_freed_without_the_collector(monkeypatch):
-    buffers, take = [], device_buffers.DeviceBufferBuilder.take
+    buffers = []
+    take = device_buffers.DeviceBufferBuilder.take
 
     def take_and_record(self):
         manifest, taken = take(self)

@@ -9,7 +9,8 @@ from farcall.rpc import devices
 from farcall.rpc.codec.encoder import Terms
 from farcall.rpc.devices import CPU, Declared
 
-GPU0, GPU1 = torch.device("cuda:0"), torch.device("cuda:1")
+GPU0 = torch.device("cuda:0")
+GPU1 = torch.device("cuda:1")
 
 
 def test_maps_add_up_and_stay_one_to_one():
@@ -47,7 +48,8 @@ def test_bad_maps_are_refused(a, b, phrase):
 
 
 def test_the_advice_for_a_missing_map_is_a_line_for_the_caller():
-    request, reply = Terms("a", "b", False, False, {}, 1, 1), Terms("a", "b", True, False, {}, 1, 1)
+    request = Terms("a", "b", False, False, {}, 1, 1)
+    reply = Terms("a", "b", True, False, {}, 1, 1)
     assert "on 'a' add options.set_device_map('b', {'cuda:1': 'cuda:1'})" in request.advice_for_unmapped(GPU1)
     assert "on 'b' add options.set_device_map('a', " in reply.advice_for_unmapped(GPU1)
 

@@ -18,7 +18,8 @@ def names():
 def test_a_stopped_worker_is_lost_to_all_and_does_no_harm_when_it_wakes(farcall_job):
     waiting = rpc.rpc_async(2, rpc.rpc_sync, (1, wait_event, ("never",)))
     until_started(1, "never")
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     rpc.evict("worker1")
     assert names() == ["worker0", "worker2"]
     with pytest.raises(rpc.WorkerLostError, match="'worker0' evicted it") as caught:
@@ -31,7 +32,8 @@ def test_a_stopped_worker_is_lost_to_all_and_does_no_harm_when_it_wakes(farcall_
     with pytest.raises(ValueError, match="itself"):
         rpc.evict("worker0")
     farcall_job.restart("worker1")
-    assert rpc.rpc_sync(1, names) == names() == ["worker0", "worker1", "worker2"]
+    assert rpc.rpc_sync(1, names) == ["worker0", "worker1", "worker2"]
+    assert names() == ["worker0", "worker1", "worker2"]
 
 
 @pytest.mark.farcall_ranks(4)

@@ -142,7 +142,8 @@ def test_stats_traces_gradients_and_forks_on_the_mailbox(tmp_path):
         return
     with rpc.trace(tmp_path / "trace.json"):
         for _ in range(50):
-            rpc.rpc_sync(1, torch.neg, (torch.ones(1),)), rpc.rpc_async(1, torch.neg, (torch.ones(1),)).wait()
+            rpc.rpc_sync(1, torch.neg, (torch.ones(1),))
+            rpc.rpc_async(1, torch.neg, (torch.ones(1),)).wait()
     (called,) = (each for name, each in rpc.stats()["peers"]["worker1"]["called"].items() if "neg" in name)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert called["calls"] == 100 <= sum("neg" in event.get("name", "") for event in events)
@@ -152,7 +153,8 @@ def test_stats_traces_gradients_and_forks_on_the_mailbox(tmp_path):
             kept = rpc.rpc_async(1, torch.neg, (rpc.rpc_sync(1, torch.mul, (leaf, 3)),)).wait()
             autograd.backward(context, [kept])
             assert autograd.get_gradients(context)[leaf] == -3
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             os._exit(int(kept != -3))
         assert os.waitpid(child, 0)[1] == 0
 
@@ -202,4 +204,5 @@ def test_a_job_may_mix_workers_with_and_without_it(processes, tmp_path):
     with_it = processes.start(exchange_with_the_other, 0, url)
     script = f"import test_fast_path; print(test_fast_path.exchange_with_the_other(1, {url!r}))"
     without = run_script(tmp_path, script, FARCALL_PURE_PYTHON="1", PYTHONPATH=os.pathsep.join(sys.path))
-    assert (with_it.result(), without.stdout) == ("", "FARCALL_PURE_PYTHON is set\n"), without.stderr
+    assert with_it.result() == "", without.stderr
+    assert without.stdout == "FARCALL_PURE_PYTHON is set\n", without.stderr

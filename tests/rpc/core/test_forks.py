@@ -12,7 +12,8 @@ from farcall import rpc
 
 
 def fork_then(ending):
-    if pid := os.fork():
+    pid = os.fork()
+    if pid:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     return ending()
 
@@ -68,7 +69,8 @@ def test_a_child_that_a_task_forked_ends_with_that_task(farcall_job, call_on_a_l
 
 
 async def fork_and_await():
-    if (code := fork_then(lambda: None)) is None:
+    code = fork_then(lambda: None)
+    if code is None:
         await asyncio.sleep(0)
     return code
 
@@ -80,7 +82,8 @@ def test_a_child_that_awaits_does_not_run_its_parents_loop(farcall_job, call_on_
 
 def fork_in_a_generator(ending):
     yield 0
-    if (code := fork_then(ending)) is not None:
+    code = fork_then(ending)
+    if code is not None:
         yield code
 
 
@@ -151,4 +154,6 @@ def test_a_child_of_a_rank_neither_reports_nor_traces_in_its_place(tmp_path, far
             print(rpc.spawn(main, 2, backend=sys.argv[1]))
     """
     ran = run_script(tmp_path, source, farcall_backend, tmp_path / "trace", PYTHONWARNINGS="ignore::DeprecationWarning")
-    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "[2, 2]\n", "")
+    assert ran.returncode == 0
+    assert ran.stdout == "[2, 2]\n"
+    assert ran.stderr == ""

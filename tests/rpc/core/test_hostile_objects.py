@@ -32,7 +32,8 @@ class AnswersNothing(Exception):
 
 
 class Unprintable(Exception):
-    __str__ = __repr__ = explode
+    __str__ = explode
+    __repr__ = explode
 
 
 class Falsy(Exception):
@@ -70,7 +71,8 @@ async def throw_later(kind):
 
 @rpc.functions.async_execution
 def throw_through_a_future(kind):
-    (future := rpc.Future()).set_exception(kind())
+    future = rpc.Future()
+    future.set_exception(kind())
     return future
 
 
@@ -116,7 +118,8 @@ class Secretive:
 
 def test_an_odd_value_can_be_called_and_reported(farcall_job):
     values = [rpc.remote(1, Settings), rpc.remote(1, Secretive), rpc.remote(1, Falsy)]
-    assert (values[0].rpc_sync().get(), rpc.rpc_sync(1, Secretive())) == (1, 2)
+    assert values[0].rpc_sync().get() == 1
+    assert rpc.rpc_sync(1, Secretive()) == 2
     with pytest.raises(KeyError, match="missing"):
         values[1].rpc_sync().missing()
     rpc.wait(values, count=len(values))

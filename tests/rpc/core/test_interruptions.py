@@ -44,7 +44,8 @@ def train_once():
 
 
 def actions():
-    theirs, mine = rpc.remote(1, Counter), Counter()
+    theirs = rpc.remote(1, Counter)
+    mine = Counter()
     return {
         "arguments": lambda: rpc.rpc_sync(1, len, ([rpc.RRef(1), rpc.remote(1, int)],)),
         "result": lambda: rpc.rpc_sync(1, references_from_both),
@@ -67,7 +68,8 @@ def leftovers():
 
 
 def on_another_thread(action):
-    (thread := threading.Thread(target=action, daemon=True)).start()
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
     thread.join(10)
     return not thread.is_alive()
 
@@ -78,7 +80,8 @@ def test_ctrl_c_at_any_point_leaks_no_value_and_no_lock():
     if rpc.get_rank() == 0:
         sys.unraisablehook = lambda _: None
         for name in list(actions()):
-            (action := actions()[name])()
+            action = actions()[name]
+            action()
             assert at_every_point(action, ctrl_c) > 10, name
             assert on_another_thread(action), name
             action()
@@ -124,7 +127,8 @@ def test_ctrl_c_in_set_result_leaves_no_later_future_unfinished():
     def finish():
         hook = sys.getprofile()
         sys.setprofile(None)
-        pairs.append((future := rpc.Future(), [future.then(id), future.then(id)]))
+        future = rpc.Future()
+        pairs.append((future, [future.then(id), future.then(id)]))
         sys.setprofile(hook)
         future.set_result(1)
 
@@ -171,7 +175,8 @@ def test_a_handler_that_waits_gets_its_answer():
 def test_real_interrupts_leak_no_value():
     """Only these land between `with lock:` and its body."""
     if rpc.get_rank() == 0:
-        armed, hits = [], 0
+        armed = []
+        hits = 0
         signal.signal(signal.SIGALRM, lambda *_: armed and (armed.clear() or ctrl_c()))
         signal.setitimer(signal.ITIMER_REAL, 0.001, 0.00037)
         while hits < 2000:
@@ -229,8 +234,10 @@ class Closer:
     """Garbage that uses its references as it is collected."""
 
     def __init__(self, results):
-        self.me, self.results = self, results
-        self.theirs, self.mine = rpc.remote(1, Counter), rpc.RRef(Counter())
+        self.me = self
+        self.results = results
+        self.theirs = rpc.remote(1, Counter)
+        self.mine = rpc.RRef(Counter())
         self.theirs.rpc_sync().add()
 
     def __del__(self):
@@ -243,7 +250,8 @@ class Closer:
 
 
 def test_a_destructor_in_a_cycle_can_still_use_its_references(farcall_job):
-    Closer(results := [])
+    results = []
+    Closer(results)
     gc.collect()
     assert rpc.wait_all(results) == [2, 1, rpc.RRef]
 
@@ -253,7 +261,8 @@ pending = []
 
 @rpc.functions.async_execution
 def wait_for_the_program():
-    pending.append(future := rpc.Future())
+    future = rpc.Future()
+    pending.append(future)
     set_event("pending")
     return future
 
@@ -265,7 +274,8 @@ def test_a_result_that_the_program_sets_is_taken_at_once():
     else:
         wait_event("pending")
         eventually(lambda: pending[0]._callbacks)
-        pending[0].set_result(result := torch.ones(1 << 20))
+        result = torch.ones(1 << 20)
+        pending[0].set_result(result)
         result.zero_()
 
 

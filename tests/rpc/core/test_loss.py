@@ -26,7 +26,8 @@ def names():
 def test_everything_that_waits_on_a_dead_worker_raises(farcall_job):
     lost = queue.Queue()
     rpc.on_worker_lost(lost.put)
-    made, unmade = rpc.remote(1, Box), rpc.remote(1, wait_event, ("never",))
+    made = rpc.remote(1, Box)
+    unmade = rpc.remote(1, wait_event, ("never",))
     waits = [rpc.rpc_async(1, wait_event, ("never", torch.ones(8 << 20))).wait, unmade.to_here]
     waits.append(rpc.rpc_async(2, rpc.RRef.to_here, (unmade,)).wait)
     until_started(1, "never")
@@ -117,7 +118,8 @@ def test_a_killed_worker_returns_as_a_new_incarnation(farcall_job):
 def test_a_stopped_worker_or_one_that_holds_the_gil_is_not_dead(farcall_job):
     rpc.rpc_sync(1, echo)
     holding = rpc.rpc_async(1, lambda: ctypes.PyDLL(None).sleep(1))
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     try:
         large = rpc.rpc_async(1, len, (torch.empty(600 << 20, dtype=torch.uint8),))
         with pytest.raises(rpc.RpcTimeoutError):
@@ -129,7 +131,8 @@ def test_a_stopped_worker_or_one_that_holds_the_gil_is_not_dead(farcall_job):
 
 
 def fork_a_lingering_child():
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         time.sleep(PATIENCE)
         os._exit(0)
     return pid
@@ -179,7 +182,8 @@ def test_a_forked_child_and_its_parent_do_not_change_each_others_received_tensor
     rpc.rpc_sync(1, echo)
     read, written = (rpc.rpc_sync(1, torch.full, ((100_000,), 1)).numpy() for _ in range(2))
     ready, go = os.pipe()
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         written[:] = 9
         os.read(ready, 1)
         os._exit(0 if (read == 1).all() else 1)

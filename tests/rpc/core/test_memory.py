@@ -54,7 +54,8 @@ def noted():
 
 def test_a_buffer_may_be_reused_at_once_also_while_the_callee_is_stopped(farcall_job, any_route):
     rpc.rpc_sync(1, echo, (torch.ones(MIB),))
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     try:
         results = []
         for buffer in [make(size) for size in SIZES for make in (np.ones, torch.ones)]:
@@ -80,7 +81,8 @@ class Camera:
 
     @rpc.functions.async_execution
     def next_later(self):
-        (future := rpc.Future()).set_result(self.next())
+        future = rpc.Future()
+        future.set_result(self.next())
         return future
 
 
@@ -121,9 +123,11 @@ def push(number, tensor):
 
 
 def push_until_told():
-    done, number = rpc.rpc_async(0, wait_event, ("enough",)), 0
+    done = rpc.rpc_async(0, wait_event, ("enough",))
+    number = 0
     while not done.done():
-        rpc.rpc_sync(0, push, (number := number + 1, torch.full((1 << 17,), number)))
+        number = number + 1
+        rpc.rpc_sync(0, push, (number, torch.full((1 << 17,), number)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -134,7 +138,8 @@ def test_a_forked_child_keeps_its_values_while_calls_arrive():
     wait_event("pushing")
     for _ in range(5):
         gate, opener = os.pipe()
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             os.read(gate, 1)
             os._exit(any(values_in(tensor) != [number] for number, tensor in kept))
         newest = kept[-1][0]
@@ -212,7 +217,8 @@ def test_a_sender_that_cannot_copy_fails_one_call(farcall_job, monkeypatch):
 
 @contextlib.contextmanager
 def no_descriptors():
-    limits, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    taken = []
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     with contextlib.suppress(OSError):
         while True:
@@ -340,7 +346,8 @@ def test_the_room_that_is_left_is_read_under_either_limit(kind, usage):
 
 
 def test_no_job_is_queued_for_an_own_thread_that_cannot_start(monkeypatch):
-    thread, checking = OwnThread("Renderer"), threading.Barrier(2)
+    thread = OwnThread("Renderer")
+    checking = threading.Barrier(2)
 
     def none_left():
         with contextlib.suppress(threading.BrokenBarrierError):

@@ -33,7 +33,8 @@ def look_in(name):
 
 
 def leave_open(name):
-    left_open.append(mode := MODES[name]())
+    mode = MODES[name]()
+    left_open.append(mode)
     mode.__enter__()
 
 
@@ -59,7 +60,8 @@ async def look_later():
 async def wait_in(name):
     with MODES[name]():
         await asyncio.to_thread(wait_event, name)
-        inside, [in_subtask] = look(), await asyncio.gather(look_later())
+        inside = look()
+        [in_subtask] = await asyncio.gather(look_later())
     return inside, in_subtask, await look_later()
 
 
@@ -76,7 +78,8 @@ def test_a_coroutine_keeps_its_own_modes_and_leaks_none(farcall_job):
 
 
 async def cast_before_and_after_an_update():
-    weight, seen = torch.ones(1, 1, requires_grad=True), []
+    weight = torch.ones(1, 1, requires_grad=True)
+    seen = []
     for _ in range(2):
         with torch.autocast("cpu"):
             seen.append((weight @ torch.ones(1, 1)).item())

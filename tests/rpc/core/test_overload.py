@@ -33,7 +33,8 @@ def test_a_full_window_blocks_the_sender_until_its_timeout_or_room(farcall_job):
 
 @pytest.mark.farcall(window_bytes=100 * 1024)
 def test_small_calls_are_bounded_too(farcall_job):
-    most, calls = 0, rpc.api._get_current_rpc_agent().call_table
+    most = 0
+    calls = rpc.api._get_current_rpc_agent().call_table
     for _ in range(3000):
         future = rpc.rpc_async(1, echo)
         most = max(most, sum(call.state == SENT for call in calls.awaited()))

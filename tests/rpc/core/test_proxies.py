@@ -16,7 +16,8 @@ def calls_made():
 
 @pytest.mark.parametrize("owner", [0, 1])
 def test_calling_indexing_and_length(farcall_job, owner):
-    layer, table = rpc.remote(owner, torch.nn.ReLU), rpc.remote(owner, dict, ([("a", 1), ((1, 2), 3)],))
+    layer = rpc.remote(owner, torch.nn.ReLU)
+    table = rpc.remote(owner, dict, ([("a", 1), ((1, 2), 3)],))
     for proxy, result_of in [("rpc_sync", echo), ("rpc_async", rpc.Future.wait), ("remote", rpc.RRef.to_here)]:
         assert result_of(getattr(layer, proxy)()(input=torch.tensor(-1.0))) == 0
         assert result_of(getattr(table, proxy)()[1, 2]) == 3
@@ -60,7 +61,8 @@ def test_a_methods_own_type_error_is_left_alone(farcall_job):
 
 @rpc.functions.async_execution
 def later(value):
-    (future := torch.futures.Future()).set_result(value)
+    future = torch.futures.Future()
+    future.set_result(value)
     return future
 
 
@@ -76,7 +78,8 @@ def test_a_data_loader_can_read_from_a_proxy(farcall_job):
 
 @pytest.mark.farcall_ranks(1, backend="direct")
 def test_compiled_code_can_make_calls():
-    ref, graphs = rpc.RRef(torch.ones(2)), []
+    ref = rpc.RRef(torch.ones(2))
+    graphs = []
 
     @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     def model(x):
@@ -91,7 +94,8 @@ def test_compiled_code_can_make_calls():
 
 def test_a_service_has_the_same_proxies(farcall_job):
     letters = rpc.service("letters", 1, list, ("abc",))
-    assert (len(letters.rpc_sync()), letters.rpc_async()[1:].wait()) == (3, ["b", "c"])
+    assert len(letters.rpc_sync()) == 3
+    assert letters.rpc_async()[1:].wait() == ["b", "c"]
     assert list(letters.stream().__iter__()) == ["a", "b", "c"]
 
 
@@ -112,7 +116,8 @@ def test_truth_copying_and_showing_make_no_call(farcall_job):
 
 @pytest.mark.parametrize("owner", [0, 1])
 def test_references_to_one_value_are_equal(farcall_job, owner):
-    ref, other = rpc.remote(owner, list), rpc.remote(owner, list)
+    ref = rpc.remote(owner, list)
+    other = rpc.remote(owner, list)
     returned = rpc.rpc_sync(1, echo, (ref,))
     assert returned == ref != other
     assert hash(returned) == hash(ref)
@@ -126,4 +131,5 @@ def test_a_reference_takes_attributes_and_knows_its_type(farcall_job):
     ref = rpc.remote(1, list)
     ref.label = "mine"
     assert ref.label == "mine"
-    assert ref._get_type() is ref._get_type(blocking=False).wait() is list
+    assert ref._get_type() is list
+    assert ref._get_type(blocking=False).wait() is list

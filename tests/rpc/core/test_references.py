@@ -44,11 +44,17 @@ def is_freed(worker):
 
 def test_the_handle(farcall_job):
     value = [1]
-    local, remote = rpc.RRef[list](value), rpc.remote("worker1", Box, (5,))
-    assert local.to_here() is local.local_value() is value
+    local = rpc.RRef[list](value)
+    remote = rpc.remote("worker1", Box, (5,))
+    assert local.to_here() is value
+    assert local.local_value() is value
     assert rpc.rpc_sync(1, echo, (local,)).local_value() is value
-    assert (local.is_owner(), remote.is_owner(), remote.owner().id, remote.owner_name()) == (True, False, 1, "worker1")
-    assert remote.remote().put(6).rpc_async().get().wait() == remote.rpc_sync().get() == 6
+    assert local.is_owner()
+    assert not remote.is_owner()
+    assert remote.owner().id == 1
+    assert remote.owner_name() == "worker1"
+    assert remote.remote().put(6).rpc_async().get().wait() == 6
+    assert remote.rpc_sync().get() == 6
     assert eventually(remote.confirmed_by_owner)
     with pytest.raises(RuntimeError, match="Use to_here"):
         remote.local_value()
@@ -119,14 +125,19 @@ def test_the_report(farcall_job):
     ref = rpc.remote(1, Box, ({"weights": torch.zeros(1000)},))
     ref.rpc_sync().get()
     [info] = rpc.rref_report()
-    assert (info.owner, info.type, info.tensor_bytes, info.holders) == ("worker1", "Box", 4000, ("worker0",))
+    assert info.owner == "worker1"
+    assert info.type == "Box"
+    assert info.tensor_bytes == 4000
+    assert info.holders == ("worker0",)
     assert info.age > 0
     assert info.source == f"{__file__}:{test_the_report.__code__.co_firstlineno + 1}"
 
 
 def table_sizes():
     agent = rpc.api._get_current_rpc_agent()
-    ledger, references, calls = agent.control.ledger, agent.references, agent.call_table
+    ledger = agent.control.ledger
+    references = agent.references
+    calls = agent.call_table
     tables = (
         ledger.owned,
         ledger.held,

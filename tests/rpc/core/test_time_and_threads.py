@@ -35,10 +35,12 @@ def misjudge_the_callers_clock(seconds):
 def test_a_call_that_timed_out_in_a_socket_does_not_start(farcall_job, disturb):
     rpc.rpc_sync(1, disturb, (1000,))
     assert [rpc.rpc_sync(1, echo, (1,), timeout=10) for _ in range(100)] == [1] * 100  # A wrong clock fails no call.
-    suspend(pid := farcall_job.pid("worker1"))
+    pid = farcall_job.pid("worker1")
+    suspend(pid)
     try:
         late = [rpc.rpc_async(1, note, (torch.zeros(size),), timeout=0.3) for size in (1, 256, 100_000) * 50]
-        made, on_time = rpc.remote(1, note, timeout=0.3), rpc.rpc_async(1, echo, (2,))
+        made = rpc.remote(1, note, timeout=0.3)
+        on_time = rpc.rpc_async(1, echo, (2,))
         with pytest.raises(rpc.RpcTimeoutError):
             rpc.rpc_sync(1, note, timeout=0.3)
         eventually(lambda: all(each.done() for each in (*late, made._get_future())))
@@ -122,7 +124,8 @@ def test_one_worker_thread_suits_sqlite(farcall_job):
     assert [journal.rpc_sync().read(pause) for pause in (0, 0.03) * 3] == [1] * 6
     futures = [journal.rpc_async().read(0.03) for _ in range(4)] + [journal.rpc_async().read_many(0)]
     assert rpc.wait_all(futures) == [1] * 5
-    assert journal.rpc_sync().wait_for_a_callback() == journal.rpc_sync().read(0) == 1
+    assert journal.rpc_sync().wait_for_a_callback() == 1
+    assert journal.rpc_sync().read(0) == 1
 
 
 def count_slowly(seconds):

@@ -31,7 +31,8 @@ def count_starts():
 
 
 def start_subprocess():
-    if (fork := os.fork()) == 0:
+    fork = os.fork()
+    if fork == 0:
         signal.pause()
     return os.getpid(), fork, subprocess.Popen(["sleep", "1000"], start_new_session=True).pid
 
@@ -148,7 +149,8 @@ def raise_or_outlive(rank):
 
 def test_an_exception_is_no_death_and_is_not_waited_for():
     raised, survivor = rpc.spawn(raise_or_outlive, 2, max_restarts=3, on_failure="continue")
-    assert (type(raised), survivor) == (KeyError, 1)
+    assert type(raised) is KeyError
+    assert survivor == 1
 
 
 PARENT = """

@@ -21,7 +21,8 @@ from farcall import rpc
 
 def greet(rank: int, shared: torch.Tensor, private: torch.Tensor, queue: SimpleQueue[int]) -> tuple[Any, ...]:
     dist.init_process_group("gloo")
-    shared[rank] = private[rank] = 1
+    shared[rank] = 1
+    private[rank] = 1
     queue.put(rank)
     dist.barrier()
     dist.destroy_process_group()
@@ -30,17 +31,21 @@ def greet(rank: int, shared: torch.Tensor, private: torch.Tensor, queue: SimpleQ
 
 def test_ranks_get_names_options_and_arguments(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    shared, private = torch.zeros(2).share_memory_(), torch.zeros(2)
+    shared = torch.zeros(2).share_memory_()
+    private = torch.zeros(2)
     queue = multiprocessing.get_context("spawn").SimpleQueue()
     results = rpc.spawn(greet, 2, (shared, private, queue), names=["a", "b"], rpc_timeout=7)
     assert results == [("b", 7, 1), ("a", 7, 1)]
-    assert (shared.tolist(), private.tolist(), {queue.get(), queue.get()}) == ([1, 1], [0, 0], {0, 1})
+    assert shared.tolist() == [1, 1]
+    assert private.tolist() == [0, 0]
+    assert {queue.get(), queue.get()} == {0, 1}
 
 
 class FussyError(Exception):
     def __init__(self, *, code: int) -> None:
         super().__init__(f"code {code}")
-        self.code, self.lock = code, threading.Lock()
+        self.code = code
+        self.lock = threading.Lock()
 
 
 def fail_or_wait(rank: int) -> None:
@@ -84,7 +89,9 @@ def outlive_the_others(rank: int) -> str:
 
 def test_the_rest_can_go_on() -> None:
     survivor, raised, killed = rpc.spawn(outlive_the_others, 3, on_failure="continue", backend="direct")
-    assert (survivor, type(raised), type(killed)) == ("survived", KeyError, rpc.WorkerLostError)
+    assert survivor == "survived"
+    assert type(raised) is KeyError
+    assert type(killed) is rpc.WorkerLostError
 
 
 @pytest.mark.parametrize(
@@ -151,7 +158,8 @@ if __name__ == "__main__":
 def test_a_scripts_functions_share_the_callees_globals(tmp_path: Path) -> None:
     (tmp_path / "script.py").write_text(SERVER)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     assert done.stdout.count("hello from a rank") == 2
     assert done.stdout.endswith("all shared\n")
 
@@ -182,7 +190,8 @@ if __name__ == "__main__":
 def test_a_function_under_a_scripts_guard_sees_the_globals_of_its_first_call(tmp_path: Path) -> None:
     (tmp_path / "script.py").write_text(SWEEP)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
 
 
 def test_a_script_without_the_guard_is_told_so(tmp_path: Path) -> None:

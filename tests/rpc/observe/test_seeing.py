@@ -17,12 +17,16 @@ def test_stats_count_both_sides(farcall_job):
     rpc.rpc_sync(1, time.sleep, (0.05,))
     with pytest.raises(TypeError):
         rpc.rpc_sync(1, echo, (1, 2))
-    mine, theirs = rpc.stats(), rpc.rpc_sync(1, rpc.stats)
+    mine = rpc.stats()
+    theirs = rpc.rpc_sync(1, rpc.stats)
     for counts in (mine["peers"]["worker1"]["called"], theirs["peers"]["worker0"]["served"]):
-        assert (counts["support.echo"]["calls"], counts["support.echo"]["errors"]) == (11, 1)
+        assert counts["support.echo"]["calls"] == 11
+        assert counts["support.echo"]["errors"] == 1
         assert min(counts["support.echo"]["bytes_sent"], counts["support.echo"]["bytes_received"]) > 40_000
         assert counts["time.sleep"]["p50"] > 0.04
-    assert (mine["references"], mine["reference_bytes"], mine["queue_depth"]) == (1, ref.local_value().nbytes, 0)
+    assert mine["references"] == 1
+    assert mine["reference_bytes"] == ref.local_value().nbytes
+    assert mine["queue_depth"] == 0
     assert json.loads(json.dumps(mine)) == mine
 
 

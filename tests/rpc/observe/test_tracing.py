@@ -21,7 +21,8 @@ def read_trace(path):
     assert all({"name", "pid", *FIELDS[each["ph"]]} <= each.keys() and each.get("ts", 0) >= 0 for each in events)
     enclosing = defaultdict(list)
     for each in (each for each in events if each["ph"] == "X"):
-        ends, end = enclosing[each["pid"], each["tid"]], each["ts"] + each["dur"]
+        ends = enclosing[each["pid"], each["tid"]]
+        end = each["ts"] + each["dur"]
         while ends and ends[-1] <= each["ts"] and ends[-1] < end:
             ends.pop()
         assert each["dur"] >= 0
@@ -165,4 +166,5 @@ def test_deliveries_may_come_twice_and_out_of_order():
     timeline = Timeline("worker")
     for number, ended, still_open in [(1, [second], [second]), (0, [first], [first, second]), (1, [second], [])]:
         timeline.add(Delivery(1, number, 10.0, ended, still_open), now=3.0 + number)
-    assert (sorted(timeline.spans()), timeline.clock_offset) == ([first, second], 7.0)
+    assert sorted(timeline.spans()) == [first, second]
+    assert timeline.clock_offset == 7.0

@@ -98,7 +98,8 @@ def test_simulation_catches_a_planted_bug(monkeypatch, plant, symptom):
 
 
 def test_start_up_and_shutdown_cost_messages_in_proportion_to_the_workers():
-    small, large = simulation.count_messages(100), simulation.count_messages(400)
+    small = simulation.count_messages(100)
+    large = simulation.count_messages(400)
     for phase in small:
         assert large[phase] < 4.2 * small[phase]
     assert simulation.count_store_requests(120) < 4.2 * simulation.count_store_requests(30)
@@ -109,7 +110,8 @@ def joined_world(before_join):
     world.settle()
     before_join(world)
     world.settle()
-    joiner = world.workers[4] = simulation.Worker(world, 4, {1, 2, 3}, ())
+    joiner = simulation.Worker(world, 4, {1, 2, 3}, ())
+    world.workers[4] = joiner
     joiner.control.join(simulation.record_of(4, 3))
     return world, joiner
 
@@ -155,13 +157,15 @@ def test_a_greeting_that_reveals_its_senders_own_loss_admits_nobody():
         2, ControlBatch(0, [messages.Lost({4: "it died"})], 0)
     )  # Not yet believed, since 1 is the coordinator.
     member.receive(4, ControlBatch(0, [messages.Join(simulation.record_of(4, 3), [1], {})], 0))
-    assert (member.live, member.lost) == ({2}, {1, 4})
+    assert member.live == {2}
+    assert member.lost == {1, 4}
 
 
 def test_a_reference_may_arrive_before_its_owners_greeting():
     world, joiner = joined_world(lambda world: None)
     holder = world.workers[2]
-    holder.ledger.receive(RefTicket(ref := make_id(1, 1), owner=4, pin=1), sender=1)
+    ref = make_id(1, 1)
+    holder.ledger.receive(RefTicket(ref, owner=4, pin=1), sender=1)
     assert not holder.control.mailbox.due  # The sender is not released yet.
     world.settle()
     assert joiner.ledger.owned[ref].holders == {2}
@@ -169,7 +173,8 @@ def test_a_reference_may_arrive_before_its_owners_greeting():
 
 def test_a_join_goes_on_without_a_busy_member_which_meets_the_joiner_when_it_wakes():
     world, joiner = joined_world(lambda world: None)
-    busy, unread = world.workers[3], []
+    busy = world.workers[3]
+    unread = []
     busy.receive = lambda *message: unread.append(message)
     world.settle()
     assert not joiner.serving
@@ -192,17 +197,20 @@ def test_a_worker_that_is_recorded_as_dead_is_greeted_only_if_a_member_vouches_f
     if is_dead:
         world.end(3)
         world.settle()
-    joiner = world.workers[4] = simulation.Worker(world, 4, {1, 2, 3}, ())
+    joiner = simulation.Worker(world, 4, {1, 2, 3}, ())
+    world.workers[4] = joiner
     joiner.control.join(simulation.record_of(4, 3), presumed_dead={3})
     world.settle()
     assert joiner.serving
-    assert ((4, 3) in world.links) == (3 in joiner.control.live) == (not is_dead)
+    assert ((4, 3) in world.links) == (not is_dead)
+    assert (3 in joiner.control.live) == (not is_dead)
 
 
 def test_every_kind_of_control_message_survives_the_wire_and_has_a_name_for_fault_injection():
     kinds = typing.get_args(messages.ControlMessage)
     batch = ControlBatch(3, [kind(*range(len(kind._fields))) for kind in kinds], 5)
-    arrived = messages.from_frame(frame := messages.to_frame(batch))
+    frame = messages.to_frame(batch)
+    arrived = messages.from_frame(frame)
     assert arrived == batch
     assert tuple(map(type, arrived.messages)) == kinds
     assert set(message_types.classify(frame)[0]) == {name for name in message_types.NAMES if "PYTHON" not in name}
@@ -211,12 +219,16 @@ def test_every_kind_of_control_message_survives_the_wire_and_has_a_name_for_faul
 def test_a_busy_owner_keeps_a_value_that_a_dead_member_passed_to_a_joiner():
     world = simulation.World(0, size=2, fault_rate=0.0)
     world.settle()
-    owner, passer = world.workers[1], world.workers[2]
-    owner.ledger.created(ref := make_id(2, 1))
-    joiner = world.workers[3] = simulation.Worker(world, 3, {1, 2}, ())
+    owner = world.workers[1]
+    passer = world.workers[2]
+    ref = make_id(2, 1)
+    owner.ledger.created(ref)
+    joiner = simulation.Worker(world, 3, {1, 2}, ())
+    world.workers[3] = joiner
     joiner.control.join(simulation.record_of(3, 2))
     joiner.flush()
-    world.network.remove(greeting := next(each for each in world.network if each[1] == 1))  # It is slow to arrive.
+    greeting = next(each for each in world.network if each[1] == 1)
+    world.network.remove(greeting)  # It is slow to arrive.
     world.settle()
     joiner.control.excuse([1])
     world.settle()

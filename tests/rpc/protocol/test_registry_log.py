@@ -65,7 +65,8 @@ def test_of_two_that_find_an_empty_log_only_one_begins_the_job():
 
     racing.compare_set = after_a_rival
     [loser] = enter(racing, [member(1)], bool)
-    assert (loser.admission.job, loser.admission.uid) == ("inc0", 2)
+    assert loser.admission.job == "inc0"
+    assert loser.admission.uid == 2
 
 
 def test_no_number_of_tries_with_the_wrong_key_displaces_a_running_job():
@@ -90,7 +91,8 @@ def enter(store, records, is_alive, **options):
 
 
 def test_a_returning_worker_probes_no_port_that_is_recorded_as_dead():
-    store, probed = dist.HashStore(), []
+    store = dist.HashStore()
+    probed = []
     first, *_ = enter(store, [member(rank, 3) for rank in range(3)], lambda _: True)
     for lost in ("inc1", "inc2"):
         first.write(Death(lost, "inc0"))
@@ -101,7 +103,8 @@ def test_a_returning_worker_probes_no_port_that_is_recorded_as_dead():
 
 
 def test_a_restart_begins_a_new_job_whatever_each_node_has_counted(monkeypatch):
-    store, everyone = dist.HashStore(), []
+    store = dist.HashStore()
+    everyone = []
     enter(store, [member(rank, 2) for rank in range(2)], lambda _: True)
     for rank in range(2):
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(rank))
@@ -114,7 +117,8 @@ def test_a_restart_begins_a_new_job_whatever_each_node_has_counted(monkeypatch):
 
 
 def test_what_torchrun_starts_probes_no_port_of_the_last_attempt():
-    store, probed = dist.HashStore(), []
+    store = dist.HashStore()
+    probed = []
     enter(store, [member(rank, 2) for rank in range(2)], lambda _: True)
     everyone = enter(
         store, [member(rank, 2, "b") for rank in range(2)], lambda each: not probed.append(each), never_rejoins=True
@@ -137,7 +141,8 @@ OTHER_SECRET = to_line(member(0, 3), b"other")
 
 def store_after(conflict, left=("inc1",)):
     """Rank 0 has clashed with rank 1."""
-    store, departures = dist.HashStore(), b"".join(to_line(Departure(each, "inc1"), b"") for each in left)
+    store = dist.HashStore()
+    departures = b"".join(to_line(Departure(each, "inc1"), b"") for each in left)
     store.append("farcall/job/0", to_line(member(1, 3), b"") + conflict + departures)
     store.set(CURRENT_LOG_KEY, "farcall/job/0")
     return store
@@ -160,19 +165,22 @@ def try_again(store, rank, secret=b""):
 
 
 def test_a_latecomer_follows_once_rank_0_tries_again():
-    try_again(store := store_after(NAME_CLASH, left=()), 0)
+    store = store_after(NAME_CLASH, left=())
+    try_again(store, 0)
     others = enter(store, [member(rank, 3, "b") for rank in (1, 2)], bool, goes_with_rank_0=True)
     assert [each.admission.job for each in others] == ["inc0b"] * 2
 
 
 def test_a_latecomer_does_not_follow_another_ranks_second_try():
-    try_again(store := store_after(NAME_CLASH), 1)
+    store = store_after(NAME_CLASH)
+    try_again(store, 1)
     with pytest.raises(RpcError, match="'w1' is not unique"):
         enter(store, [member(2, 3)], bool, goes_with_rank_0=True)
 
 
 def test_a_second_try_with_the_right_secret_leaves_the_first_behind():
-    try_again(store := store_after(OTHER_SECRET), 1, b"other")
+    store = store_after(OTHER_SECRET)
+    try_again(store, 1, b"other")
     assert Roster.replay(store.get("farcall/job/1"), parser(b"other")).first == member(1, 3, "b")
 
 
@@ -185,7 +193,10 @@ def with_maps_to_all(rank, size):
 
 def test_maps_between_512_workers_are_parsed_once_and_seldom_read(monkeypatch):
     first, *others, late = (with_maps_to_all(rank, 512) for rank in range(512))
-    store, read, parsed, from_line = dist.HashStore(), [], [], records_module.from_line
+    store = dist.HashStore()
+    read = []
+    parsed = []
+    from_line = records_module.from_line
     monkeypatch.setattr(
         records_module, "from_line", lambda line, secret: parsed.append(line) or from_line(line, secret)
     )

@@ -46,12 +46,15 @@ def test_one_that_leaves_the_line_lets_the_next_try():
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.sampled_from([1, LARGE - 1, LARGE, 7 * LARGE, 2 * LIMIT]), max_size=40), st.randoms())
 def test_every_call_gets_room_in_the_order_of_its_kind(sizes, rng):
-    window, open_calls, admitted = Window(LIMIT), [], []
+    window = Window(LIMIT)
+    open_calls = []
+    admitted = []
     calls = [type("Call", (), {"number": number, "size": size})() for number, size in enumerate(sizes)]
     for call in calls:
         window.line_up(call, call.size)
     while len(admitted) < len(calls):
-        if ready := [call for call in window.first_in_line() if window.take(call, call.size)]:
+        ready = [call for call in window.first_in_line() if window.take(call, call.size)]
+        if ready:
             for call in ready:
                 window.leave_line(call, call.size)
             open_calls += ready

@@ -115,14 +115,16 @@ def test_the_soft_limit_holds_up_plain_tasks_and_not_urgent_ones(start, release,
 
 
 def test_a_thread_that_waits_through_farcall_gives_up_its_place(start, no_stalls):
-    pool, last = start(2), Future()
+    pool = start(2)
+    last = Future()
     waiting = [pool.run(last.wait) for _ in range(6)]
     pool.run(lambda: last.set_result(1))
     assert [each.wait() for each in waiting] == [1] * 6
 
 
 def test_threads_that_wait_for_an_import_keep_their_places(start, release, no_stalls):
-    pool, arrived = start(2), threading.Semaphore(0)
+    pool = start(2)
+    arrived = threading.Semaphore(0)
 
     def wait_for_import():
         with blocked_on("an import"):
@@ -140,14 +142,16 @@ def test_threads_that_wait_for_an_import_keep_their_places(start, release, no_st
 
 def test_threads_that_block_unseen_stop_counting_and_end_when_idle(start, monkeypatch):
     monkeypatch.setattr(timing, "IDLE_THREAD", 0.01)
-    pool, meeting = start(2), threading.Barrier(6, timeout=PATIENCE)
+    pool = start(2)
+    meeting = threading.Barrier(6, timeout=PATIENCE)
     assert sorted(each.wait() for each in [pool.run(meeting.wait) for _ in range(6)]) == list(range(6))
     assert eventually(lambda: len(pool.threads) == 1)
 
 
 def test_a_thread_with_a_child_process_stays(start, monkeypatch):
     monkeypatch.setattr(timing, "IDLE_THREAD", 0.01)
-    pool, meeting = start(8), threading.Barrier(6, timeout=PATIENCE)
+    pool = start(8)
+    meeting = threading.Barrier(6, timeout=PATIENCE)
 
     def maybe_start_child():
         if meeting.wait() < 3:
@@ -188,7 +192,8 @@ def test_a_pinned_thread_that_stalls_on_its_own_call_is_helped_until_the_queue_i
     pinned = pool.run(threading.get_ident).wait()
 
     def stall():
-        this_thread().pending[call := Call()] = timing.NEVER
+        call = Call()
+        this_thread().pending[call] = timing.NEVER
         if is_seen:
             wait_on(call, release)
         else:
@@ -213,7 +218,8 @@ class ConcurrencyCounter:
     """Counts the tasks that are at work at once."""
 
     def __init__(self):
-        self.inside, self.most = [], 0
+        self.inside = []
+        self.most = 0
 
     def work(self, seconds):
         self.inside.append(None)
@@ -225,7 +231,8 @@ class ConcurrencyCounter:
 @pytest.mark.parametrize("limit", [1, 3])
 def test_a_strict_limit_holds_however_long_tasks_block(start, monkeypatch, limit):
     monkeypatch.setattr(timing, "LONG_STALL", timing.STALL)
-    pool, counter = start(limit, is_strict=True), ConcurrencyCounter()
+    pool = start(limit, is_strict=True)
+    counter = ConcurrencyCounter()
     for each in [pool.run(lambda: counter.work(8 * timing.STALL)) for _ in range(limit + 2)]:
         each.wait()
     assert counter.most <= limit
@@ -233,7 +240,9 @@ def test_a_strict_limit_holds_however_long_tasks_block(start, monkeypatch, limit
 
 @pytest.mark.parametrize("limit", [1, 3])
 def test_tasks_that_have_waited_go_on_within_a_strict_limit(start, limit):
-    pool, counter, last = start(limit, is_strict=True), ConcurrencyCounter(), Future()
+    pool = start(limit, is_strict=True)
+    counter = ConcurrencyCounter()
+    last = Future()
 
     def wait_and_work():
         last.wait()
@@ -247,7 +256,10 @@ def test_tasks_that_have_waited_go_on_within_a_strict_limit(start, limit):
 
 
 def test_a_task_that_has_waited_is_not_kept_out_by_those_who_want_its_lock(start):
-    pool, lock, answer, wanting = start(2, is_strict=True), threading.Lock(), Future(), []
+    pool = start(2, is_strict=True)
+    lock = threading.Lock()
+    answer = Future()
+    wanting = []
 
     def call_under_lock():
         wanting.append(None)
@@ -262,7 +274,9 @@ def test_a_task_that_has_waited_is_not_kept_out_by_those_who_want_its_lock(start
 
 def test_a_thread_that_the_system_refused_is_asked_for_again(start, monkeypatch):
     monkeypatch.setattr(timing, "RETRY_THREADS", 0.05)
-    pool, meeting, refusals = start(8), threading.Barrier(6, timeout=PATIENCE), [None] * 2
+    pool = start(8)
+    meeting = threading.Barrier(6, timeout=PATIENCE)
+    refusals = [None] * 2
     start_thread = executor.start_thread
 
     def refuse_at_first(thread, is_vital):
@@ -284,19 +298,23 @@ def test_who_is_refused_at_the_hard_limit_depends_on_what_the_threads_wait_for(
     start, release, monkeypatch, subject, refused
 ):
     monkeypatch.setattr(timing, "LONG_STALL", 0.01)
-    pool, seen = start(4, 4), queue.SimpleQueue()
+    pool = start(4, 4)
+    seen = queue.SimpleQueue()
     pool.refuse = lambda task: not seen.put(task.argument)
     for _ in range(4):
         pool.run(lambda: wait_on(subject, release) if subject else release.wait())
     eventually(lambda: not pool.plain)
     pool.run(int, pool.nested, Notifier("nested"))
     pool.run(int, pool.plain, Notifier("plain"))
-    pool.run(int, pool.plain, needed := Needed())  # Waiting for it would be in vain, so it is always refused.
+    needed = Needed()
+    pool.run(int, pool.plain, needed)  # Waiting for it would be in vain, so it is always refused.
     assert {each.describe() for each in iter(lambda: seen.get(timeout=PATIENCE), needed)} == refused
 
 
 def test_a_task_is_refused_only_when_it_has_been_without_hope_for_long():
-    stall, task, step = Stall(0, []), (print, None), timing.LONG_STALL * 0.6
+    stall = Stall(0, [])
+    task = (print, None)
+    step = timing.LONG_STALL * 0.6
     hopes = [True, True, True, False, False, True, False, False, False]
     assert [stall.gives_up_on(task, hope, n * step) for n, hope in enumerate(hopes)] == [False] * 8 + [True]
 
@@ -313,7 +331,8 @@ def test_threads_are_kept_for_a_task_that_may_make_the_awaited_value(start, rele
 
 @pytest.mark.parametrize("queue_name", ["plain", "urgent"])
 def test_a_task_does_not_inherit_the_modes_of_the_one_before(start, queue_name):
-    pool, left_open = start(1, is_strict=True), [torch.inference_mode(), torch.autocast("cpu")]
+    pool = start(1, is_strict=True)
+    left_open = [torch.inference_mode(), torch.autocast("cpu")]
     pool.run(lambda: [each.__enter__() for each in left_open], getattr(pool, queue_name)).wait()
     modes = pool.run(
         lambda: (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"))

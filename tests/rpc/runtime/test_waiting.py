@@ -17,7 +17,8 @@ from farcall.rpc.runtime.timer_thread import TimerThread
 
 
 def test_a_wait_shows_what_it_is_on_and_leaves_no_trace():
-    first, unrelated = Future(), Future()
+    first = Future()
+    unrelated = Future()
     waiter = threading.Thread(target=wait_all, args=([first.then(id)],))
     waiter.start()
     subject = eventually(
@@ -40,7 +41,8 @@ def test_a_wait_ends_at_its_deadline():
 
 
 def test_tickets_are_granted_in_order_and_may_be_ended_twice():
-    lock, begun = FifoLock(), []
+    lock = FifoLock()
+    begun = []
     tickets = [LockTicket(lock, name, False, lambda name=name: begun.append(name), print) for name in "abcd"]
     assert list(map(lock.enter, tickets)) == [True, False, False, False]
     assert list(waits.reach(tickets[3:])) == [tickets[3], tickets[0]]
@@ -54,7 +56,9 @@ def test_tickets_are_granted_in_order_and_may_be_ended_twice():
 
 def test_of_many_threads_one_finishes_a_future_and_each_callback_runs_once():
     for _ in range(100):
-        future, called, won = Future(), [], []
+        future = Future()
+        called = []
+        won = []
 
         def race(number, future=future, called=called, won=won):
             future.add_done_callback(lambda _: called.append(number))
@@ -74,7 +78,8 @@ def test_ctrl_c_in_one_callback_ends_the_futures_of_all():
         raise KeyboardInterrupt
 
     future = Future()
-    first, second = future.then(interrupted), future.then(lambda done: done.value() + 1)
+    first = future.then(interrupted)
+    second = future.then(lambda done: done.value() + 1)
     with pytest.raises(KeyboardInterrupt):
         future.set_result(1)
     with pytest.raises(RuntimeError, match="was interrupted"):
@@ -92,7 +97,8 @@ def test_a_callback_goes_with_a_future_that_never_finishes():
 
 
 def test_the_timer_thread_keeps_order_and_wakes_for_actions_and_timers():
-    timer, done = TimerThread(), queue.SimpleQueue()
+    timer = TimerThread()
+    done = queue.SimpleQueue()
     timer.start()
     try:
         eventually(lambda: timer._is_asleep)
@@ -123,7 +129,8 @@ def test_a_wait_ends_although_a_signal_handler_has_outlasted_its_deadline():
 
 
 def test_the_timer_thread_goes_on_when_a_timer_falls_due_just_as_it_begins_to_wait():
-    timer, over = TimerThread(), threading.Event()
+    timer = TimerThread()
+    over = threading.Event()
 
     def again(left):
         if left:

@@ -170,7 +170,8 @@ def test_a_round_that_a_loss_has_failed_does_not_meet_the_smaller_jobs_next(farc
     next_round = gather_on(0, "next")
     with pytest.raises(rpc.WorkerLostError, match="worker2"):
         gather_on(1, "failed").wait()
-    assert gather_on(1, "next").wait() == next_round.wait() == {"worker0": "next", "worker1": "next"}
+    assert gather_on(1, "next").wait() == {"worker0": "next", "worker1": "next"}
+    assert next_round.wait() == {"worker0": "next", "worker1": "next"}
 
 
 @pytest.mark.farcall(world_size=2, elastic=True)
@@ -183,4 +184,5 @@ def test_rounds_do_not_mix_when_a_job_comes_back_to_its_former_members(farcall_j
     eventually(waiting_count)
     with pytest.raises(rpc.RpcError):
         gather_on(1, "failed").wait()
-    assert gather_on(1, "next").wait() == next_round.wait() == {"worker0": "next", "worker1": "next"}
+    assert gather_on(1, "next").wait() == {"worker0": "next", "worker1": "next"}
+    assert next_round.wait() == {"worker0": "next", "worker1": "next"}

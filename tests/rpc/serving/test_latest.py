@@ -53,7 +53,9 @@ def test_each_reader_gets_the_newest_as_its_own(farcall_job):
     value = weights(1.0)
     assert latest.publish(value) == 1
     value["big"].zero_()
-    assert waiting.wait() == read_and_spoil(latest) == rpc.rpc_sync(1, read_and_spoil, (latest,)) == (1, {1})
+    assert waiting.wait() == (1, {1})
+    assert read_and_spoil(latest) == (1, {1})
+    assert rpc.rpc_sync(1, read_and_spoil, (latest,)) == (1, {1})
     kept = latest.get()[1]
     assert [latest.publish(weights(float(each))) for each in range(2, 8)] == [2, 3, 4, 5, 6, 7]
     assert rpc.rpc_sync(1, read_and_spoil, (latest, 1)) == (7, {7})

@@ -272,9 +272,11 @@ def test_services_of_one_class_are_each_rebuilt_with_their_own_settings(farcall_
     exec(SWEPT, vars(notebook))
     services = []
     for number in (1, 2):
-        notebook.Settings.rate = notebook.swept_size = number
+        notebook.Settings.rate = number
+        notebook.swept_size = number
         services.append(rpc.service(f"swept {number}", "worker1", notebook.Swept))
-    notebook.Settings.rate = notebook.swept_size = 3
+    notebook.Settings.rate = 3
+    notebook.swept_size = 3
     if is_forgotten:
         services[0].rpc_sync().read()
         versions.definitions._replaced.clear()

@@ -127,7 +127,8 @@ copies = []
 @rpc.serial
 class Account:
     def __init__(self):
-        self.paid, self.booked = torch.zeros(100_000), torch.zeros(100_000)
+        self.paid = torch.zeros(100_000)
+        self.booked = torch.zeros(100_000)
 
     def pay(self, pause=None):
         self.paid += 1
@@ -246,7 +247,8 @@ def test_a_copy_is_taken_between_methods(account):
         later = me.rpc_async().pay()
         rpc.rpc_sync(1, set_event, (name,))
         taken = copying.wait()
-        assert taken.paid.unique().tolist() == taken.booked.unique().tolist() == [2 * count + 1], name
+        assert taken.paid.unique().tolist() == [2 * count + 1], name
+        assert taken.booked.unique().tolist() == [2 * count + 1], name
         later.wait()
 
 
@@ -340,5 +342,6 @@ def test_a_member_may_call_the_object_while_it_is_copied(farcall_job):
 
 
 def test_a_cycle_with_a_copy_in_it_fails_no_method(account):
-    here, there = rpc.remote(0, Account), account()
+    here = rpc.remote(0, Account)
+    there = account()
     assert rpc.wait_all([here.rpc_async().meet_then(there, False), there.rpc_async().meet_then(here, True)]) == [0, 0]

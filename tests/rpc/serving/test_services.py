@@ -51,7 +51,9 @@ def lose(job, name):
 def test_a_service_is_made_found_and_closed(farcall_job):
     waiting = rpc.rpc_async("worker2", lambda: rpc.lookup("books").rpc_sync().read())
     books = rpc.service("books", "worker1", Ledger, (["opening"],))
-    assert waiting.wait() == books.rpc_async().read().wait() == books.remote().read().to_here() == ["opening"]
+    assert waiting.wait() == ["opening"]
+    assert books.rpc_async().read().wait() == ["opening"]
+    assert books.remote().read().to_here() == ["opening"]
     with pytest.raises(rpc.RpcError, match="taken.*worker1"):
         rpc.service("books", "worker2", Ledger)
     assert rpc.service("books", "worker2", Ledger, exist_ok=True).owner_name() == "worker1"

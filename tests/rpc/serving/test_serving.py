@@ -80,7 +80,8 @@ def test_cancelling_a_running_call(farcall_job, function, name):
 @rpc.serial
 class Log:
     def __init__(self):
-        self.items, self.inside = [], 0
+        self.items = []
+        self.inside = 0
 
     def add(self, item, padding=None):
         self.inside += 1
@@ -122,7 +123,8 @@ class Log:
 def test_cancelled_and_expired_calls_do_not_start(farcall_job):
     log = rpc.remote(1, Log)
     log.rpc_async().block("queue")
-    cancelled, expired = log.rpc_async().add("cancelled"), log.rpc_async(0.02).add("expired")
+    cancelled = log.rpc_async().add("cancelled")
+    expired = log.rpc_async(0.02).add("expired")
     assert cancelled.cancel()
     with pytest.raises(rpc.RpcTimeoutError):
         expired.wait()
@@ -154,7 +156,8 @@ def test_serial_methods_run_alone_and_in_each_callers_order(farcall_job):
 
 @pytest.mark.farcall(check_leaks=False)
 def test_a_cycle_into_a_serial_object_raises(farcall_job):
-    here, there = rpc.remote(0, Log), rpc.remote(1, Log)
+    here = rpc.remote(0, Log)
+    there = rpc.remote(1, Log)
     for cycle in [(there, "read"), (here, "call", there, "read")]:
         with pytest.raises(rpc.RpcError, match="cycle of calls"):
             there.rpc_sync().call(*cycle)
@@ -199,7 +202,8 @@ def test_a_partial_batch_runs_after_its_wait_and_for_its_own_instance(farcall_jo
 
 def test_calls_by_registered_name(farcall_job):
     rpc.rpc_sync(1, rpc.register, ("model: add\n✓", lambda a, b: a + b))
-    assert rpc.rpc_sync(1, "model: add\n✓", (1, 2)) == rpc.remote(1, "model: add\n✓", (2, 1)).to_here() == 3
+    assert rpc.rpc_sync(1, "model: add\n✓", (1, 2)) == 3
+    assert rpc.remote(1, "model: add\n✓", (2, 1)).to_here() == 3
     with pytest.raises(rpc.RpcError, match="No function is registered as 'sub'.*model: add"):
         rpc.rpc_sync(1, "sub")
 
@@ -207,7 +211,8 @@ def test_calls_by_registered_name(farcall_job):
 @rpc.serial
 class Weights:
     def __init__(self):
-        self.values, self.busy = torch.zeros(3 << 20), False
+        self.values = torch.zeros(3 << 20)
+        self.busy = False
 
     @rpc.batched(2, 0.001)
     def pull(self, askers):
@@ -299,7 +304,8 @@ def test_two_autograd_contexts_call_one_batched_function(farcall_job):
 
 
 def test_stacks_show_a_waiting_coroutine_and_who_has_the_lock(farcall_job):
-    log, sleeping = rpc.remote(1, Log), rpc.rpc_async(1, sleep_until_cancelled)
+    log = rpc.remote(1, Log)
+    sleeping = rpc.rpc_async(1, sleep_until_cancelled)
     queued = [log.rpc_async().block("turn"), log.rpc_async().read()]
     for name in ("sleep", "turn"):
         until_started(1, name)

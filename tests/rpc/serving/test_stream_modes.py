@@ -149,7 +149,8 @@ def test_a_coroutine_keeps_its_modes_to_itself(farcall_job):
         until_started(1, name)
         beside = rpc.rpc_sync(1, look_on_the_loop)
         rpc.rpc_sync(1, set_event, (name,))
-        assert (waiting.wait(), beside) == (look_in(name), look()), name
+        assert waiting.wait() == look_in(name), name
+        assert beside == look(), name
 
 
 def test_a_task_on_an_objects_own_thread_keeps_its_modes_to_itself(farcall_job):

@@ -127,7 +127,8 @@ def test_odd_generators(farcall_job):
     assert list(rpc.stream(1, without_gradients, prefetch=1)) == [False, False, False, True]
     for bad in (threading.Lock, Unreadable):
         items = rpc.stream(1, lambda bad=bad: (bad() if number == 2 else number for number in range(9)))
-        assert [next(items), next(items)] == [0, 1]
+        assert next(items) == 0
+        assert next(items) == 1
         with pytest.raises(rpc.SerializationError):
             next(items)
         assert list(items) == []
@@ -156,7 +157,8 @@ def test_yield_from_gives_the_return_value(farcall_job, value):
 
 def test_the_return_value_is_given_once(farcall_job):
     items = rpc.stream(1, returning, ("done",))
-    assert [result_of(items), result_of(items)] == ["done", None]
+    assert result_of(items) == "done"
+    assert result_of(items) is None
 
 
 def test_a_return_value_that_cannot_be_sent_raises(farcall_job):

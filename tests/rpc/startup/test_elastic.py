@@ -16,7 +16,8 @@ from farcall.rpc.startup import store
 
 def test_several_join_at_once(processes, farcall_backend):
     processes.environment["FARCALL_BACKEND"] = farcall_backend
-    url, names = f"tcp://127.0.0.1:{free_port()}", [f"w{rank}" for rank in range(6)]
+    url = f"tcp://127.0.0.1:{free_port()}"
+    names = [f"w{rank}" for rank in range(6)]
     assert processes.run(visit, *[(name, rank, url, names) for rank, name in enumerate(names)]) == names
 
 
@@ -77,7 +78,8 @@ def test_nobody_dials_the_port_of_a_member_that_left_or_died(farcall_job):
 
 @pytest.mark.farcall(world_size=3, elastic=True)
 def test_a_join_does_not_wait_for_a_stuck_member(farcall_job):
-    suspend(stuck := farcall_job.pid("worker1"))
+    stuck = farcall_job.pid("worker1")
+    suspend(stuck)
     try:
         farcall_job.add("newcomer", 9)
         assert rpc.rpc_sync("worker2", rpc.rpc_sync, ("newcomer", rpc.get_rank)) == 9
@@ -90,7 +92,8 @@ def test_a_join_does_not_wait_for_a_stuck_member(farcall_job):
 
 @pytest.mark.farcall(world_size=3)
 def test_a_worker_returns_while_another_is_stuck_and_all_shut_down_together(farcall_job):
-    suspend(stuck := farcall_job.pid("worker1"))
+    stuck = farcall_job.pid("worker1")
+    suspend(stuck)
     try:
         farcall_job.restart("worker2")
         assert rpc.rpc_sync("worker2", echo, (1,)) == 1

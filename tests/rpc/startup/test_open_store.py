@@ -134,7 +134,8 @@ def test_a_launcher_believes_only_what_was_signed_for_it_and_only_once():
     def worker_of(launcher):
         return Record("w", 0, "life", 0, "DIRECT", "127.0.0.1", 1, launcher=launcher)
 
-    opened, seen = dist.HashStore(), set()
+    opened = dist.HashStore()
+    seen = set()
     notices.post_loss(opened, b"key", worker_of("other"), "another job's", True)
     notices.post_loss(opened, b"wrong", worker_of("mine"), "forged", True)
     opened.append("farcall/losses/mine", opened.get("farcall/losses/other") + b'["w", 0, "unsigned", true]\n\xff')

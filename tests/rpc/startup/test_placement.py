@@ -57,7 +57,8 @@ rpc.shutdown()
 """
     command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", sys.executable, "-c", program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=90, cwd=tmp_path)
-    assert (done.returncode, done.stdout.count("[0, 1]")) == (0, 2), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("[0, 1]") == 2, done.stderr
 
 
 def join(on_torch, rank, size, url):
@@ -80,7 +81,8 @@ def test_a_job_with_ranks_on_torch_names_them(processes, tmp_path, on_torch, in_
 
 
 def test_an_elastic_job_warns_of_them(tmp_path, caplog):
-    (store := torch.distributed.FileStore(f"{tmp_path}/store", -1)).set("rpc_prefix_0/names/0", "w0")
+    store = torch.distributed.FileStore(f"{tmp_path}/store", -1)
+    store.set("rpc_prefix_0/names/0", "w0")
     with caplog.at_level(logging.WARNING, "farcall"):
         rpc.init_rpc("w1", rank=1, init_method=f"file://{store.path}")
         rpc.shutdown()

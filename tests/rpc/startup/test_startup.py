@@ -102,7 +102,8 @@ def beside_a_process_group(rank, url, group_first):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     for start in (group, farcall) if group_first else (farcall, group):
         start()
-    dist.all_reduce(total := rpc.rpc_sync(1 - rank, torch.ones, (1,)))
+    total = rpc.rpc_sync(1 - rank, torch.ones, (1,))
+    dist.all_reduce(total)
     rpc.shutdown()
     dist.barrier()
     return total.item()
@@ -299,7 +300,9 @@ def test_a_cpu_job_does_not_count_gpus_through_the_driver(monkeypatch, url):
 
 
 def with_uncounted_gpus(rank, url):
-    torch.backends.cuda.is_built, torch.cuda._device_count_nvml, torch.cuda.device_count = lambda: True, lambda: -1, int
+    torch.backends.cuda.is_built = lambda: True
+    torch.cuda._device_count_nvml = lambda: -1
+    torch.cuda.device_count = int
     return ring(rank, 2, url, None, {"device_maps": {"w0": {"cpu": 3}}} if rank else {})
 
 
@@ -371,15 +374,18 @@ def registered(url):
 
 
 def test_a_worker_that_dies_during_start_up_is_lost_and_the_rest_go_on(job, url):
-    first, doomed = job.start(survivor, 0, url), job.start(survivor, 1, url)
+    first = job.start(survivor, 0, url)
+    doomed = job.start(survivor, 1, url)
     eventually(lambda: registered(url) == ["w0", "w1"])
     doomed.kill()
     doomed.join()
-    assert [job.start(survivor, 2, url).result(), first.result()] == [2, 0]
+    assert job.start(survivor, 2, url).result() == 2
+    assert first.result() == 0
 
 
 def test_the_store_dying_during_start_up_is_explained(job, url):
-    host, other = job.start(survivor, 0, url), job.start(survivor, 1, url)
+    host = job.start(survivor, 0, url)
+    other = job.start(survivor, 1, url)
     eventually(lambda: registered(url) == ["w0", "w1"])
     host.kill()
     assert "its host is gone" in str(other.result())
@@ -391,7 +397,8 @@ def test_older_programs_and_a_torch_without_tensorpipe_run_on_direct(url, monkey
     rpc.init_rpc("w0", rpc.BackendType.PROCESS_GROUP, 0, 1, options)
     with pytest.raises(rpc.RpcError, match="is already initialized"):
         rpc.init_rpc("w0", rank=0, world_size=1, init_method=url)
-    assert (rpc.get_rpc_timeout(), rpc.api._get_current_rpc_agent().record.backend) == (5, "DIRECT")
+    assert rpc.get_rpc_timeout() == 5
+    assert rpc.api._get_current_rpc_agent().record.backend == "DIRECT"
     rpc.shutdown()
     assert not caplog.records
     monkeypatch.setattr(bindings, "available", lambda: False)
@@ -431,7 +438,8 @@ def test_a_shutdown_that_times_out_says_whom_it_waited_for():
 
 @pytest.mark.farcall_ranks(2)
 def test_a_shutdown_that_waits_keeps_saying_for_what():
-    timing.PROGRESS_REPORT, messages = 0.05, []
+    timing.PROGRESS_REPORT = 0.05
+    messages = []
 
     def keep_message(record):
         messages.append(record.getMessage())
@@ -481,4 +489,6 @@ def test_exit_without_shutdown_is_clean_even_with_stuck_and_busy_handlers(tmp_pa
     """
     ran = run_script(tmp_path, source, url, farcall_backend, PYTHONWARNINGS="ignore::DeprecationWarning")
     complaints = [line for line in ran.stderr.splitlines() if "has started TensorPipe" not in line]
-    assert (ran.returncode, ran.stdout, complaints) == (0, "", [])
+    assert ran.returncode == 0
+    assert ran.stdout == ""
+    assert complaints == []
