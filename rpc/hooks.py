@@ -13,11 +13,12 @@ from torch import Tensor
 from farcall.backends.interrupts import Allowed, Deferred, is_interruption
 from farcall.backends.locks import locked
 
-from . import streams, thread_variables
+from . import streams
 from .codec import encoder, tensors
 from .codec.device_buffers import AlongAnyMap
 from .constants import UNSET_RPC_TIMEOUT
 from .core import current
+from .core.calls import results
 from .core.calls.bookkeeping import bookkeeping, prompt
 from .core.handles import Backward, Handles
 from .observe.outside import advertised_address, inspect_job
@@ -55,11 +56,11 @@ __all__ = [
     "on_default_streams",
     "on_rref_backward",
     "options",
-    "pass_baggage_to_threads",
     "prompt",
     "state",
     "update_tensors",
     "watch_losses",
+    "watch_unlinked",
 ]
 
 log = logging.getLogger("farcall")
@@ -126,11 +127,6 @@ def update_tensors(change: Callable[[], T], timeout: Seconds = UNSET_RPC_TIMEOUT
     return agent.packer.updates.update(change, deadline_in(agent.caller.seconds(timeout)))
 
 
-def pass_baggage_to_threads(inherit: Callable[[Baggage | None], Baggage | None]) -> None:
-    """From now on a new thread, or a task of a `ThreadPoolExecutor`, starts with `inherit` of its starter's baggage."""
-    thread_variables.pass_on(baggage, for_thread=inherit, for_task=inherit)
-
-
 def before_waiting() -> None:
     """Call before a wait that other calls may have to end, and that does not go through a `Signal`."""
     waits.this_thread().before_waiting()
@@ -176,6 +172,16 @@ def watch_losses(callback: Callable[[WorkerInfo], object]) -> None:
     The worker may already have been replaced when it runs; compare incarnations.
     """
     current.agent().membership.watchers.append(lambda peer: callback(peer.info))
+
+
+def watch_unlinked(callback: Callable[[Tensor, float, str], object]) -> None:
+    """Hear of results whose graph stays behind on the callee, since their call had no baggage.
+
+    The callback gets each tensor that requires grad, the `time.monotonic` at which the call began, and words that name
+    the call. It must be quick, and stays for the life of the process.
+    """
+    if callback not in results.unlinked_watchers:
+        results.unlinked_watchers.append(callback)
 
 
 def on_rref_backward(function: Backward) -> None:

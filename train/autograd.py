@@ -21,7 +21,7 @@ class context(UndoneOnExit):
     """A block whose calls record a graph across workers. It yields the context's id, and its end frees the graph."""
 
     def __enter__(self) -> int:
-        if not contexts.may_open():
+        if contexts.current() is not None:
             raise rpc.RpcError(
                 "Already have an autograd context id for this thread. Contexts do not nest, and a function that is "
                 "called inside one is part of it. Use that context, or make the call outside it."

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from enum import Enum, EnumType
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
@@ -20,7 +20,7 @@ from .reducing import Reduced, identity
 from .shared_globals import Binding, of_call
 
 # Python keeps these for itself, and fills most of them in as a class is used.
-CACHES = ("__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__")
+CACHES = ("__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__", "_value2member_map_")
 # An enum's members have attributes of their own. Among those of the class, they are one dict with this name.
 MEMBERS = "attributes of members"
 _SET_BY_ENUM = frozenset({"_name_", "_value_", "__objclass__", "_sort_order_", "_inverted_"})
@@ -61,7 +61,11 @@ def _members_of(cls: Any) -> dict[str, Attributes]:
 
 
 def _own_attributes(member: Enum) -> Attributes:
-    return {name: value for name, value in vars(member).copy().items() if name not in _SET_BY_ENUM}
+    """They include its value if that can change in place, as a dict can."""
+    attributes = {name: value for name, value in vars(member).copy().items() if name not in _SET_BY_ENUM}
+    if type(member._value_).__hash__ is None:
+        attributes["_value_"] = member._value_
+    return attributes
 
 
 def set_members(cls: Any, members: dict[str, Attributes]) -> None:
@@ -98,7 +102,7 @@ def data_among(attributes: Attributes) -> Attributes:
 
 def _can_change(name: str, value: object) -> bool:
     """Python reads slots, and data such as `__module__` or an enum's `_member_map_`, straight from the class's dict."""
-    if name.startswith("_") and name.endswith("_"):
+    if name.startswith("_") and name.endswith("_") and name != "_value_":
         return type(value) in (FunctionType, classmethod, staticmethod)
     return type(value) is not MemberDescriptorType
 
@@ -168,6 +172,9 @@ class PropertyByCall(AttributeByCall):
         own = self._dict_of(instance)
         if self._name in own and not _is_data_descriptor(self._own_or_inherited()):
             return own[self._name]
+        value = self.for_this_call()
+        if type(value) is cached_property and isinstance(instance, Enum):  # It would write to the latest version.
+            return own.setdefault(self._name, value.func(instance))
         return super().__get__(instance, owner)
 
     def __set__(self, instance: Any, new_value: Any) -> None:
@@ -193,7 +200,7 @@ def _is_data_descriptor(value: object) -> bool:
     return hasattr(type(value), "__set__")
 
 
-def _are_alike(first: object, second: object) -> bool:
+def are_alike(first: object, second: object) -> bool:
     """Equal lists or models are not, since a running call may go on to change its own."""
     return first is second or (type(first) is type(second) and type(first) in _SCALARS and repr(first) == repr(second))
 
@@ -263,6 +270,7 @@ def _set_members_by_call(cls: type, latest: Attributes, other: Attributes) -> No
 
 def _set_by_call(cls: type, name: str, latest: Any, other: Any) -> None:
     present = vars(cls).get(name)
-    if _is_by_call(present) or not _are_alike(latest, other):
-        kind = PropertyByCall if any(map(_is_data_descriptor, (present, latest, other))) else AttributeByCall
+    if _is_by_call(present) or not are_alike(latest, other):
+        comes_first = isinstance(cls, EnumType) or any(map(_is_data_descriptor, (present, latest, other)))
+        kind = PropertyByCall if comes_first else AttributeByCall
         setattr(cls, name, kind(cls, name, latest))

@@ -47,6 +47,24 @@ class ClassBinding(Binding):
 bindings: weakref.WeakValueDictionary[Version, ClassBinding] = weakref.WeakValueDictionary()
 
 
+class _SetAside(NamedTuple):
+    """The data that calls have kept in the defining process's version of a class, while a relayed one is applied."""
+
+    version: Version
+    data: Attributes
+    relayed: Attributes  # The attributes of the applied version, as they arrived.
+    has_overlapped: bool = False  # Whether calls of both versions have run at once.
+
+    def with_assignments(self, cls: type) -> Attributes:
+        """Calls that overlap share what they assign, since Python does not say which call it was."""
+        if not self.has_overlapped:
+            return self.data
+        present = run_with(None, attributes_of, cls)
+        names = self.data.keys() & self.relayed.keys() & (present.keys() - {class_attributes.MEMBERS})
+        assigned = [name for name in names if not class_attributes.are_alike(present[name], self.relayed[name])]
+        return self.data | {name: present[name] for name in assigned}
+
+
 class _ClassHistory:
     """The versions of one class that this process has made or received."""
 
@@ -58,8 +76,7 @@ class _ClassHistory:
         self._applied: ClassBinding | None = None  # The version that code sees if its call holds none.
         self._applied_names: set[str] = set()  # The attributes that came with it.
         self._newest: dict[Process, int] = {}
-        # The defining process's version and the data that its calls have kept in it, while a relayed one is applied.
-        self._set_aside: dict[Version, Attributes] = {}
+        self._set_aside: _SetAside | None = None
         self._replaced = class_attributes.ReplacedVersions()
 
     @locked
@@ -79,6 +96,8 @@ class _ClassHistory:
         if process == this_process() and self._applied is not None:  # Otherwise the original has been freed.
             return binding
         changeable = class_attributes.changeable(cls, state.attributes)
+        if self._set_aside is not None and not state.is_relayed and state.version > self._set_aside.version:
+            self._set_aside = None  # The defining process has gone on.
         if binding is not None:
             if binding.is_relayed and not state.is_relayed:
                 binding.is_relayed = False
@@ -89,25 +108,20 @@ class _ClassHistory:
             self._replaced.add_late(cls, binding, self._applied_names, changeable)
         else:
             self._newest[process] = number
-            self._apply(cls, state, binding, changeable | self._take_set_aside(state))
+            self._apply(cls, state, binding, changeable)
         bindings[state.version] = binding
         return binding
 
-    def _take_set_aside(self, state: ClassState) -> Attributes:
-        data = self._set_aside.pop(state.version, {})
-        if not state.is_relayed:  # The defining process has gone on to another version.
-            self._set_aside = {}
-        return data
-
     def _apply(self, cls: type, state: ClassState, binding: ClassBinding, changeable: Attributes) -> None:
         attributes = state.attributes
+        is_restored = self._set_aside is not None and self._set_aside.version == state.version
         if self._applied is not None:
-            self._replaced.replace(cls, self._applied, self._applied_names, changeable)
-            if state.is_relayed and not self._applied.is_relayed:
-                self._set_aside = {self._applied.version: class_attributes.data_among(self._applied.replaced_value)}
+            self._replace(cls, state, self._applied, changeable)
             attributes = {name: value for name, value in attributes.items() if name not in changeable}
         state.set_state(cls, (attributes, state.rest))
         self._applied = binding  # If nothing holds a replaced version now, the class becomes plain again.
+        if self._set_aside is not None and self._set_aside.version in bindings:
+            self._set_aside = self._set_aside._replace(has_overlapped=True)
 
         present = run_with(None, attributes_of, cls)
         for name in (self._applied_names - state.attributes.keys()) & present.keys():
@@ -117,8 +131,20 @@ class _ClassHistory:
         for name in class_attributes.changeable(cls, present).keys() - changeable.keys():
             del present[name]
         self._applied_names = set(state.attributes)
-        self._fingerprint = _fingerprint(cls, present)
+        self._fingerprint = None if is_restored else _fingerprint(cls, present)
         self._version = state.version
+
+    def _replace(self, cls: type, state: ClassState, applied: ClassBinding, changeable: Attributes) -> None:
+        aside = self._set_aside
+        self._set_aside = None
+        if aside is not None and aside.version == state.version:
+            changeable = changeable | aside.with_assignments(cls)
+        elif aside is not None and state.is_relayed:
+            self._set_aside = aside._replace(data=aside.with_assignments(cls), relayed=changeable)
+        self._replaced.replace(cls, applied, self._applied_names, changeable)
+        if state.is_relayed and not applied.is_relayed:
+            data = class_attributes.data_among(applied.replaced_value)
+            self._set_aside = _SetAside(applied.version, data, changeable)
 
 
 _histories: weakref.WeakKeyDictionary[type, _ClassHistory] = weakref.WeakKeyDictionary()

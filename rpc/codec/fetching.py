@@ -20,7 +20,7 @@ import torch
 from farcall.backends.locks import locked
 from farcall.rref.handle import RRef
 
-from . import class_versions, decoder, names, origins, shared_globals
+from . import class_versions, decoder, names, origins, thread_globals
 from .class_versions import ClassBinding, Version
 from .shared_globals import Bindings, SharedGlobals, weakly
 
@@ -141,7 +141,7 @@ class Fetched:
         return self._unpack(name, version, packed, bindings, is_whole=True)
 
     def _unpack(self, name: str, version: int, packed: PackedDefinition, bindings: Bindings, is_whole: bool) -> Any:
-        shared_globals.pass_to_threads()
+        thread_globals.install()
         scope = self.shared_globals
         parts = [memoryview(bytearray(part)) if isinstance(part, bytearray) else part for part in packed.parts]
         incoming = decoder.Incoming(self, parts, packed.handles, None)

@@ -6,6 +6,7 @@ import contextvars
 import copyreg
 import dataclasses
 import functools
+import operator
 import struct
 import sys
 import traceback
@@ -13,6 +14,7 @@ import typing
 import uuid
 import weakref
 from collections.abc import Callable, Container
+from enum import Enum
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
@@ -38,6 +40,8 @@ def reduce(value: Any) -> Any:
         return _reduce_exception(value)
     if issubclass(kind, _NAMED_TYPES):
         return _reduce_named_type(value)
+    if kind.__reduce_ex__ is Enum.__reduce_ex__:
+        return reduce_member(value)
     if kind is struct.Struct:
         return struct.Struct, (value.format,)
     if kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
@@ -46,6 +50,14 @@ def reduce(value: Any) -> Any:
         if issubclass(kind, base):
             return reducer(value)
     return NotImplemented
+
+
+def reduce_member(member: Enum) -> Any:
+    """Python finds an enum's member by its value, which fails or finds another if that is an object or has changed."""
+    kind = type(member)
+    if type(member._value_) in (int, str) or member._name_ not in kind.__members__:
+        return member.__reduce_ex__(5)
+    return operator.getitem, (kind, member._name_)
 
 
 def _rebuilt(value: object, base: type, *args: object, without: Container[str] = (), items: Any = None) -> Reduced:
@@ -184,4 +196,4 @@ _REDUCERS: dict[type, Callable[[Any], Reduced]] = {
     contextvars.ContextVar: _reduce_context_variable,
     TracebackType: _reduce_traceback,
 }
-KINDS = frozenset({*_REDUCERS, *_SENTINELS, *_NAMED_TYPES, struct.Struct, BaseException})
+KINDS = frozenset({*_REDUCERS, *_SENTINELS, *_NAMED_TYPES, struct.Struct, BaseException, Enum})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import class_attributes, class_versions, decoder, shared_globals, skeletons
+from . import class_attributes, class_versions, decoder, skeletons, thread_globals
 from .class_attributes import Attributes
 from .class_versions import ClassBinding, ClassState, Version
 
@@ -41,5 +41,5 @@ def held_class(version: Version) -> type | None:
 def _add_to_message(binding: ClassBinding) -> None:
     message = decoder.this_message()
     if message is not None:  # A launcher sends classes too.
-        shared_globals.pass_to_threads()
+        thread_globals.install()
         message.bindings[binding.key] = binding

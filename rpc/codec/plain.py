@@ -64,8 +64,10 @@ def _reduce(value: Any, handles: list[RRef[Any]], differentiable: list[torch.Ten
         return _reduce_tensor(value, kind is _PARAMETER, differentiable)
     if kind is FunctionType or kind is BuiltinFunctionType or issubclass(kind, type):
         return _OPCODES.get(id(value)) or _reduce_definition(value)
-    if kind in _HARMLESS or _pickles_as(object, kind) or kind.__reduce_ex__ is Enum.__reduce_ex__:
+    if kind in _HARMLESS or _pickles_as(object, kind):
         return _REDUCE_BY_DEFAULT
+    if kind.__reduce_ex__ is Enum.__reduce_ex__:
+        return library.reduce_member
     if issubclass(kind, torch.nn.Module) and _pickles_as(torch.nn.Module, kind):
         return modules.reduce_ordinary
     if kind is RRef:

@@ -15,10 +15,8 @@ from typing import Any, TypeVar, cast
 
 from farcall.backends.interrupts import Deferred
 from farcall.backends.locks import locked
-from farcall.rpc import thread_variables
 
 from .lookup import MAIN, MISSING
-from .reducing import identity
 
 T = TypeVar("T")
 
@@ -43,11 +41,6 @@ of_call: ContextVar[Bindings | None] = ContextVar("farcall_bindings", default=No
 def weakly(bindings: Bindings | None) -> Bindings | None:
     """A copy that keeps no replaced value alive. Once no call holds such a value, the copy reads the latest."""
     return cast(Bindings, weakref.WeakValueDictionary(bindings)) if bindings else None
-
-
-def pass_to_threads() -> None:
-    """A thread may outlive its call and work for later ones, so it must not keep a replaced value alive."""
-    thread_variables.pass_on(of_call, for_thread=weakly, for_task=identity)
 
 
 def run_with(bindings: Bindings | None, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

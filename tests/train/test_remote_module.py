@@ -1,8 +1,8 @@
 """`RemoteModule`, alone and beside `DistributedDataParallel`."""
 
+import contextvars
 import copy
 import pickle
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -39,40 +39,36 @@ def test_it_runs_on_its_owner_from_any_worker(farcall_job):
         pickle.dumps(module)
 
 
-def on_a_new_thread(function, *args):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function(*args)))
-    thread.start()
-    thread.join()
-    return results[0]
-
-
-def train_once(module, forward):
+def test_a_forward_pass_on_another_thread_trains_in_a_copy_of_the_context(farcall_job):
+    module = RemoteModule("worker1", linear, (0,))
     optimizer = DistributedOptimizer(torch.optim.SGD, module.remote_parameters(), lr=1.0)
-    with autograd.context() as context_id:
-        autograd.backward(context_id, [forward(module, batch(0)).sum()])
+    with ThreadPoolExecutor(1) as pool, autograd.context() as context_id:
+        output = pool.submit(contextvars.copy_context().run, module, batch(0)).result()
+        autograd.backward(context_id, [output.sum()])
         optimizer.step(context_id)
-    return module.get_module_rref().to_here().bias
+    assert torch.allclose(module.get_module_rref().to_here().bias, linear(0).bias - 5)
 
 
-def test_a_forward_pass_on_a_new_thread_trains(farcall_job):
-    bias = train_once(RemoteModule("worker1", linear, (0,)), on_a_new_thread)
-    assert torch.allclose(bias, linear(0).bias - 5)
-
-
-def test_a_forward_pass_in_a_thread_pool_trains_in_each_context(farcall_job):
-    module = RemoteModule("worker1", linear, (0,))
+def forward_on_a_thread(module):
     with ThreadPoolExecutor(1) as pool:
-        for _ in range(2):
-            bias = train_once(module, lambda *call: pool.submit(*call).result())
-    assert torch.allclose(bias, linear(0).bias - 10)
+        return pool.submit(module, batch(0)).result() * 2
 
 
-def test_a_thread_that_is_started_in_a_context_may_open_its_own(farcall_job):
+@pytest.mark.parametrize("worker", [None, "worker1"])
+def test_backward_refuses_a_forward_pass_that_a_thread_made_without_the_context(farcall_job, worker):
     module = RemoteModule("worker1", linear, (0,))
-    with autograd.context():
-        bias = on_a_new_thread(train_once, module, lambda function, argument: function(argument))
-    assert torch.allclose(bias, linear(0).bias - 5)
+    with autograd.context() as context_id:
+        output = rpc.rpc_sync(worker, forward_on_a_thread, (module,)) if worker else forward_on_a_thread(module)
+        with pytest.raises(rpc.RpcError, match="called without the context"):
+            autograd.backward(context_id, [output.sum()])
+
+
+def test_the_result_of_a_call_from_before_the_context_is_a_leaf_in_it(farcall_job):
+    future = RemoteModule("worker1", linear, (0,)).forward_async(batch(0))
+    with autograd.context() as context_id:
+        output = future.wait()
+        autograd.backward(context_id, [output.sum()])
+        assert torch.equal(autograd.get_gradients(context_id)[output], torch.ones_like(output))
 
 
 def test_a_parent_sets_its_mode_and_sees_only_local_parameters(farcall_job):

@@ -6,8 +6,10 @@ reports to the creator.
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from typing import NamedTuple, cast
+from time import monotonic
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +40,7 @@ class Context:
         self.creator = creator
         self.me = me
         self.lock = threading.RLock()
+        self.began = monotonic()  # When it was opened, or reached this worker.
         self.released = False
         self.failure = ""  # Why its gradients are incomplete, if they are.
         self.graph = Graph(context_id, self.lock)
@@ -121,21 +124,6 @@ class _Unlinked(NamedTuple):
         return header._replace(computed=frozenset(index for index, each in enumerate(tensors) if not each.is_leaf))
 
 
-class _Inherited(NamedTuple):
-    """The baggage of a thread that was started inside a context. The thread may still open a context of its own."""
-
-    baggage: Context | _Unlinked
-
-    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _ContextHeader | None:
-        return self.baggage.pack(to, tensors)
-
-
-def _inherit(baggage: hooks.Baggage | None) -> _Inherited | None:
-    if _context_in(baggage) is None:
-        return None
-    return baggage if isinstance(baggage, _Inherited) else _Inherited(cast(Context | _Unlinked, baggage))
-
-
 class _ContextHeader(NamedTuple):
     """What a message carries of its context."""
 
@@ -178,7 +166,7 @@ class Contexts:
         self._version = 0
         self._snapshots: dict[Incarnation, OpenContexts] = {}
         hooks.watch_losses(self._on_loss)
-        hooks.pass_baggage_to_threads(_inherit)
+        hooks.watch_unlinked(_note_unlinked)
 
     @hooks.locked
     def open(self) -> Context:
@@ -275,6 +263,16 @@ class Contexts:
         self.live.clear()
 
 
+def _note_unlinked(tensor: Tensor, called_at: float, call: str) -> None:
+    """A call that began before a context did was not meant to be a part of it, and neither was a copied parameter."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return
+    with contextlib.suppress(rpc.RpcError):  # This worker has shut down.
+        for context in list(hooks.state(Contexts).live.values()):
+            if context.began <= called_at:
+                context.graph.note_unlinked(tensor, call)
+
+
 def _release(context_id: int, creator: Incarnation, snapshot: tuple[int, int, frozenset[int]], told_by: str) -> None:
     hooks.state(Contexts).release(context_id, creator, OpenContexts(*snapshot), told_by)
 
@@ -297,15 +295,6 @@ def find(context_id: int) -> Context:
 
 
 def current() -> Context | None:
-    return _context_in(hooks.baggage.get())
-
-
-def may_open() -> bool:
-    return current() is None or isinstance(hooks.baggage.get(), _Inherited)
-
-
-def _context_in(baggage: hooks.Baggage | None) -> Context | None:
-    if isinstance(baggage, _Inherited):
-        baggage = baggage.baggage
+    baggage = hooks.baggage.get()
     context = baggage.context if isinstance(baggage, _Unlinked) else baggage
     return context if isinstance(context, Context) and not context.released else None

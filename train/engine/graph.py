@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from farcall import rpc
 from farcall.rpc import hooks
@@ -112,6 +113,7 @@ class Graph:
         self._stubs: dict[int, Tensor] = {}
         self._awaiting: set[int] = set()
         self._parameters: dict[Tensor, Origin] = {}
+        self._unlinked: WeakTensorKeyDictionary | None = None  # Results of calls outside the context, with their names.
         self._unindexed: list[int] = []
         self._first_above: dict[Node, int] = {}
         self._leaves: dict[int, list[Node]] = {}  # Those that this send was the first to reach.
@@ -163,7 +165,19 @@ class Graph:
         setattr(leaf, _ORIGIN, origin)
         return _recorded(leaf.clone) if _is_small(leaf) and not _is_tied(leaf) else _recorded(_Received.apply, leaf)
 
+    @hooks.locked
+    def note_unlinked(self, tensor: Tensor, call: str) -> None:
+        if self._unlinked is None:
+            self._unlinked = WeakTensorKeyDictionary()
+        self._unlinked[tensor] = call
+
     def origin_of(self, leaf: Tensor) -> Origin | None:
+        if self._unlinked is not None and leaf in self._unlinked:
+            raise rpc.RpcError(
+                f"The backward pass in autograd context {self._context_id} cannot go on through the result of "
+                f"{self._unlinked[leaf]}, which was called without the context, as from another thread. Use rpc_async, "
+                "or run that thread's work in contextvars.copy_context(). If it needs no gradient, detach() the result."
+            )
         if self._parameters and leaf in self._parameters:  # Even an empty dict would hash the tensor, which is slow.
             return self._parameters[leaf]
         origin = marked_origin(leaf)

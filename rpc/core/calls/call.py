@@ -39,12 +39,14 @@ class Reply:
     def __init__(
         self,
         is_failure: bool,
+        flags: int,
         data: bytes | memoryview,
         parts: Sequence[Part],
         handles: Sequence[RRef[Any]],
         baggage: bytes | None,
     ) -> None:
         self.is_failure = is_failure
+        self.flags = flags
         self.data = data
         self.parts = parts
         self.handles = handles

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 from functools import partial
 from time import monotonic
@@ -11,12 +10,13 @@ from typing import Any
 
 from farcall.rpc import hooks, streams, timing
 from farcall.rpc.codec.encoder import WithMethods
+from farcall.rpc.codec.shared_globals import Bindings
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.bookkeeping import internal
 from farcall.rpc.core.calls.request import WANTED, current_request
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.core.values.slot import Slot
-from farcall.rpc.errors import RpcCancelledError, RpcError
+from farcall.rpc.errors import RpcCancelledError, RpcError, WorkerLostError
 from farcall.rpc.observe import inspection
 from farcall.rpc.protocol.control import NamesChanged, PeerJoined, PeerLost
 from farcall.rpc.protocol.directory import CLAIM, RELEASE, UPDATE
@@ -31,8 +31,6 @@ from .names import KnownService, Names
 from .rebuilds import Rebuilds
 from .recipes import Recipe, Recipes, build
 from .service_calls import ServiceCalls
-
-log = logging.getLogger("farcall")
 
 
 def taken_error(entry: ServiceEntry) -> RpcError:
@@ -117,7 +115,7 @@ class ServiceHost:
         try:
             _check_wanted(name)  # If the caller gave up before the claim was made, nobody else will release the name.
             began = self._stamp()
-            entry = self._build(claim, recipe, is_first_time=True)
+            entry = self._serve(claim, build(name, recipe, is_first_time=True, bindings={}))
             entry = entry._replace(began=began, ended=self._stamp())
             if names.latest(entry) is not None:
                 self._recipes.replicate(entry, recipe, names.directory.version)
@@ -127,8 +125,7 @@ class ServiceHost:
         names.propose(UPDATE, entry)
         return KnownService(entry, names.directory.version)
 
-    def _build(self, entry: ServiceEntry, recipe: Recipe, is_first_time: bool) -> ServiceEntry:
-        value = build(entry.name, recipe, is_first_time)
+    def _serve(self, entry: ServiceEntry, value: object) -> ServiceEntry:
         slot = Slot((f"service {entry.name!r}", 0))
         slot.fill(value, None, streams.mark())
         ref = self._references.add_named(self._new_id(), slot)
@@ -137,14 +134,14 @@ class ServiceHost:
             self.end(entry.id)
         return entry._replace(host_uid=self._me.uid, ref=ref, failure="")
 
-    def _build_again(self, entry: ServiceEntry) -> ServiceEntry:
+    def _build_again(self, entry: ServiceEntry, bindings: Bindings) -> ServiceEntry:
         recipe = self._recipes.obtain(entry)
         if recipe is None:
             raise RpcError("Every worker that kept its class and arguments is lost.")
-        rebuilt = self._build(entry, recipe, is_first_time=False)
+        value = build(entry.name, recipe, is_first_time=False, bindings=bindings)
         if recipe.definitions:
             _catch_up_with_creator(entry, recipe)
-        return rebuilt
+        return self._serve(entry, value)
 
     @hooks.locked
     def end(self, service: int) -> Slot | None:
@@ -190,10 +187,10 @@ class ServiceHost:
 def _catch_up_with_creator(entry: ServiceEntry, recipe: Recipe) -> None:
     """The constructor has brought a notebook's globals as they first were. Other workers' calls bring no later ones."""
     agent = current.agent()
-    try:
-        agent.caller.sync(agent.membership.peer_of(recipe.creator), _present_globals, (entry.id,))
-    except RpcError as error:
-        log.warning("Service %r has the globals that it was first built with. %s", entry.name, error)
+    creator = agent.membership.peer_of(recipe.creator)
+    if not creator.gone:
+        with contextlib.suppress(WorkerLostError):
+            agent.caller.sync(creator, _present_globals, (entry.id,))
 
 
 @hooks.bookkeeping

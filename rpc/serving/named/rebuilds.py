@@ -20,6 +20,7 @@ from functools import partial
 
 from farcall.rpc import hooks, timing
 from farcall.rpc.codec import failures
+from farcall.rpc.codec.shared_globals import Bindings
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.request import current_request
 from farcall.rpc.core.shutdown_phases import DRAINED
@@ -49,7 +50,9 @@ class _Rebuild:
 
 
 class Rebuilds:
-    def __init__(self, build: Callable[[ServiceEntry], ServiceEntry], remote_try_once: Callable[[int], None]) -> None:
+    def __init__(
+        self, build: Callable[[ServiceEntry, Bindings], ServiceEntry], remote_try_once: Callable[[int], None]
+    ) -> None:
         """`build` runs a constructor, and returns the new entry. A call of `remote_try_once` leads to `try_once`."""
         agent = current.agent()
         self._build = build
@@ -67,6 +70,8 @@ class Rebuilds:
         self._has_read_table = False
         self._unannounced: dict[str, ServiceEntry] = {}  # The services that are ready, by name.
         self._needed: set[str] = set()  # The names that constructors have asked for.
+        # The notebook globals of the constructors so far. A later one must find what these have set up in them.
+        self._bindings: list[Bindings] = []
         # The names of the new services that wait for the rebuilds. An entry may be removed without the lock.
         self._new_services: dict[Future[None], str] = {}
 
@@ -101,6 +106,7 @@ class Rebuilds:
         self._first = first
         if first is None:
             self._needed.clear()
+            self._bindings.clear()
             self._announce_all()
             self._release_new_services()
 
@@ -167,9 +173,11 @@ class Rebuilds:
         if rebuild is None:  # It has been closed.
             return
         entry = rebuild.entry
+        bindings: Bindings = {}
+        self._bindings.append(bindings)
         token = _rebuilding.set(self)
         try:
-            entry = self._build(entry)
+            entry = self._build(entry, bindings)
         except BaseException as error:
             entry = self._record_failure(rebuild, error)
         finally:

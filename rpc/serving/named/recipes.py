@@ -70,9 +70,8 @@ class _RecallingSender:
         return self._fetched.unpack_stored(name, version, self._stored[version], bindings)
 
 
-def build(name: str, recipe: Recipe, is_first_time: bool) -> object:
-    """A constructor from a notebook sees the globals as they were when the service was made."""
-    bindings: Bindings = {}
+def build(name: str, recipe: Recipe, is_first_time: bool, bindings: Bindings) -> object:
+    """A constructor from a notebook sees the globals as they were when the service was made. `bindings` gets those."""
     construct = _open_recipe(name, recipe, is_first_time, bindings)
     return shared_globals.run_with(bindings, construct)
 

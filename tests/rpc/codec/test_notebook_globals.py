@@ -521,6 +521,64 @@ def test_a_change_to_an_enums_member_after_the_call_is_not_seen(farcall_job):
     assert late_call(scope["read"], "Mode.FIT.rate[0] = 2") == [1]
 
 
+def test_overlapping_calls_each_cache_their_own_property_of_an_enums_member(farcall_job):
+    scope = run(f"{MODES}def read(event): wait_event(event); return Mode.FIT.double")
+    run("Mode.double = functools.cached_property(lambda self: 2 * self.rate)\nMode.double.attrname = 'double'")
+    assert sweep(scope["read"], "Mode.FIT.rate = number") == [0, 2, 4]
+
+
+def test_a_member_whose_value_changes_in_place_stays_itself(farcall_job):
+    scope = run("import enum\nclass Preset(enum.Enum): A = {'lr': 1}; B = {'lr': 2}")
+    run("def read(member): return member.name, member.value, Preset.A.value")
+    call("read", scope["Preset"].A)
+    run("Preset.A.value['lr'] = 2")
+    assert call("read", scope["Preset"].A) == ("A", {"lr": 2}, {"lr": 2})
+
+
+def test_combining_flags_is_no_change(farcall_job):
+    run("import enum\nclass Access(enum.Flag): READ = 1; WRITE = 2; seen = enum.nonmember([])")
+    run("def count(): Access.seen.append(0); return len(Access.seen)")
+    call("count")
+    run("Access.READ | Access.WRITE")
+    assert call("count") == 2
+
+
+RELAYING = """
+from farcall import rpc
+from support import wait_event
+class Kept: count = 0; seen = []
+def add(event=None):
+    if event: wait_event(event)
+    Kept.count += 1; Kept.seen.append(0); return Kept.count
+def read(): return len(Kept.seen)
+def relay(to, count=None):
+    if count: Kept.count = count
+    return rpc.rpc_sync(to, read)
+"""
+
+
+@pytest.mark.farcall(world_size=3)
+def test_an_assignment_outlasts_a_relayed_version(farcall_job):
+    scope = run(RELAYING)
+    call("add")
+    held = rpc.rpc_async(1, scope["add"], ("go on",))
+    until_started(1, "go on")
+    rpc.rpc_sync(2, scope["relay"], (1, 100))
+    call("add")
+    rpc.rpc_sync(1, set_event, ("go on",))
+    assert held.wait() == 3
+    assert call("add") == 4
+
+
+@pytest.mark.farcall(world_size=4)
+def test_a_workers_own_data_is_not_relayed_as_the_notebooks(farcall_job):
+    scope = run(RELAYING)
+    call("add")
+    rpc.rpc_sync(2, scope["relay"], (1, 100))
+    assert call("relay", 3) == 1
+    assert rpc.rpc_sync(3, scope["read"]) == 0
+
+
 def test_an_enum_is_plain_again_when_its_calls_have_ended(farcall_job):
     scope = run(f"{MODES}def read(event): wait_event(event); return Mode.FIT\ndef has(): return 'rate' in vars(Mode)")
     sweep(scope["read"], "Mode.FIT.rate = number")

@@ -255,6 +255,20 @@ def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(f
     assert rpc.rpc_sync("worker2", lambda: service.rpc_sync().read()) == 2
 
 
+def test_a_rebuilt_constructor_finds_what_an_earlier_one_put_in_a_global_that_has_changed(farcall_job, monkeypatch):
+    notebook = sys.modules["__main__"]
+    monkeypatch.delattr(notebook, "__file__", raising=False)
+    for name in ("table", "Writer", "read_table"):
+        monkeypatch.setattr(notebook, name, {}, raising=False)
+    exec("class Writer:\n def __init__(self): table['x'] = 1\n def count(self): return len(table)", vars(notebook))
+    exec("def read_table(): return dict(table)", vars(notebook))
+    rpc.service("writer", "worker1", notebook.Writer)
+    reader = rpc.service("reader", "worker1", notebook.read_table)
+    notebook.table["y"] = 2
+    renew(farcall_job, "worker1")
+    assert reader.rpc_sync().copy() == {"x": 1}
+
+
 SWEPT = """
 class Settings: pass
 class Swept:
