@@ -29,6 +29,12 @@ _SCALARS = (type(None), bool, int, float, str, bytes)
 Attributes = dict[str, Any]
 
 
+class ReplacedVersion(Attributes):
+    """The changeable attributes of a version that is not the latest."""
+
+    has_been_read = False
+
+
 def key_of(cls: type) -> str:
     """The key of a class among a call's bindings. No global has such a name."""
     return f"class {id(cls)}"
@@ -45,7 +51,8 @@ def _replaced_version(key: str) -> Attributes | None:
     binding = bindings.get(key) if bindings else None
     if binding is None or binding.replaced_value is MISSING:
         return None
-    version: Attributes = binding.replaced_value
+    version: ReplacedVersion = binding.replaced_value
+    version.has_been_read = True
     return version
 
 
@@ -247,7 +254,7 @@ class ReplacedVersions:
                 setattr(cls, name, method)
 
     def _hold(self, cls: type, binding: Binding, attributes: Attributes) -> None:
-        binding.replaced_value = attributes
+        binding.replaced_value = ReplacedVersion(attributes)
         self._held.add(weakref.ref(binding, partial(self._forget, cls)))
 
     @locked

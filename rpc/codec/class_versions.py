@@ -48,21 +48,20 @@ bindings: weakref.WeakValueDictionary[Version, ClassBinding] = weakref.WeakValue
 
 
 class _SetAside(NamedTuple):
-    """The data that calls have kept in the defining process's version of a class, while a relayed one is applied."""
+    """The defining process's version of a class, with what calls have kept in it, while a relayed one is applied."""
 
     version: Version
-    data: Attributes
+    attributes: class_attributes.ReplacedVersion
     relayed: Attributes  # The attributes of the applied version, as they arrived.
-    has_overlapped: bool = False  # Whether calls of both versions have run at once.
 
-    def with_assignments(self, cls: type) -> Attributes:
+    def take_in_assignments(self, cls: type) -> None:
         """Calls that overlap share what they assign, since Python does not say which call it was."""
-        if not self.has_overlapped:
-            return self.data
+        if not self.attributes.has_been_read:
+            return
         present = run_with(None, attributes_of, cls)
-        names = self.data.keys() & self.relayed.keys() & (present.keys() - {class_attributes.MEMBERS})
-        assigned = [name for name in names if not class_attributes.are_alike(present[name], self.relayed[name])]
-        return self.data | {name: present[name] for name in assigned}
+        for name in (self.relayed.keys() & present.keys()) - {class_attributes.MEMBERS}:
+            if not class_attributes.are_alike(present[name], self.relayed[name]):
+                self.attributes[name] = present[name]
 
 
 class _ClassHistory:
@@ -120,8 +119,6 @@ class _ClassHistory:
             attributes = {name: value for name, value in attributes.items() if name not in changeable}
         state.set_state(cls, (attributes, state.rest))
         self._applied = binding  # If nothing holds a replaced version now, the class becomes plain again.
-        if self._set_aside is not None and self._set_aside.version in bindings:
-            self._set_aside = self._set_aside._replace(has_overlapped=True)
 
         present = run_with(None, attributes_of, cls)
         for name in (self._applied_names - state.attributes.keys()) & present.keys():
@@ -137,14 +134,15 @@ class _ClassHistory:
     def _replace(self, cls: type, state: ClassState, applied: ClassBinding, changeable: Attributes) -> None:
         aside = self._set_aside
         self._set_aside = None
-        if aside is not None and aside.version == state.version:
-            changeable = changeable | aside.with_assignments(cls)
-        elif aside is not None and state.is_relayed:
-            self._set_aside = aside._replace(data=aside.with_assignments(cls), relayed=changeable)
+        if aside is not None:
+            aside.take_in_assignments(cls)
+            if aside.version == state.version:
+                changeable = changeable | class_attributes.data_among(aside.attributes)
+            elif state.is_relayed:
+                self._set_aside = aside._replace(relayed=changeable)
         self._replaced.replace(cls, applied, self._applied_names, changeable)
         if state.is_relayed and not applied.is_relayed:
-            data = class_attributes.data_among(applied.replaced_value)
-            self._set_aside = _SetAside(applied.version, data, changeable)
+            self._set_aside = _SetAside(applied.version, applied.replaced_value, changeable)
 
 
 _histories: weakref.WeakKeyDictionary[type, _ClassHistory] = weakref.WeakKeyDictionary()
