@@ -12,24 +12,20 @@ TICK = 0.005
 # That thread goes to sleep after this long without work. Waking it costs a call more than a few idle ticks do.
 QUIET_BEFORE_SLEEP = 4 * TICK
 
-# Calls that follow each other this closely come from a loop, and are held back and merged into one write.
+# Calls that follow each other this closely share a write. Without that, a burst over TCP takes twice as long.
 BURST_GAP = 50e-6
 
-# A function that usually takes less than the first limit is over before another thread could be woken to poll in its
-# place. For one that takes up to a tick, waking a thread pays only while calls compete. They are taken to do so for the
-# second period after a call has found others queued, or has come from another worker than the one before.
+# A function that usually takes less than this is over before another thread could be woken to poll in its place. For
+# one that takes up to a tick, waking a thread pays only if there are other calls to serve.
 QUICK_FUNCTION = 250e-6
-COMPETITION = 0.1
-# A pool thread that was expected to poll again at once is replaced after this long in a task, or this long asleep.
-OVERDUE_IN_TASK = 0.002
-OVERDUE_WAKING = 0.2
 # A pool thread ends after idling this long, so that a burst of blocked calls does not leave its threads behind.
 IDLE_THREAD = 5.0
 
 # Queued calls have stalled when none finishes for this long, which is more than the scheduler and the GIL explain.
 STALL = 0.015
 # The limit is this where a wrong verdict costs more: while the process uses the CPU, before a hard limit on threads
-# is exceeded or its one thread is replaced, and before calls are refused because all of `max_threads` are stuck.
+# is exceeded or its one thread is replaced, before calls are refused because all of `max_threads` are stuck, and
+# before a thread that was woken and has not run is replaced.
 LONG_STALL = 1.0
 # After the system has refused to start a thread, farcall waits this long before it asks again.
 RETRY_THREADS = 1.0

@@ -111,6 +111,10 @@ class Executor:
     def has_functions_queued(self) -> bool:
         return bool(self.plain or self.nested)
 
+    def has_other_functions(self) -> bool:
+        """For a thread that runs a function: whether any other is running or queued."""
+        return len(self._counted) > 1 or self.has_functions_queued()
+
     def has_more(self) -> bool:
         """Whether the calling thread will shortly run another task, and flush after it."""
         return bool(self.urgent or self.has_functions_queued()) and this_thread() in self._available
@@ -361,10 +365,13 @@ class Executor:
         return now if has_polled or is_unattended or has_tasks or self._available else timing.NEVER
 
     def _give_up_on_overdue_threads(self, now: float) -> bool:
-        """Returns whether any thread that counted as available has taken too long."""
+        """Returns whether any thread that counted as available has taken too long.
+
+        One that has no task may only be waiting for the GIL, as its replacement would too. So it has longer.
+        """
         has_overdue = False
         for thread in self.threads.copy():
-            patience = timing.OVERDUE_WAKING if thread.task is None else timing.OVERDUE_IN_TASK
+            patience = timing.LONG_STALL if thread.task is None else timing.TICK
             if thread in self._available and now - thread.since > patience:
                 self._available.discard(thread)
                 has_overdue = True

@@ -61,7 +61,6 @@ class Callee:
         self.received = 0  # Shutdown only asks whether this has changed, so a lost update does no harm.
         self.on_withdrawal: list[Callable[[Peer], None]] = []  # Some of that peer's calls may now never come.
         self._last_caller: Peer | None = None
-        self._competing_until = 0.0
         self._deadline_check = DeadlineCheck(start_call, self.enqueue)
 
     def on_request(self, peer: Peer, head: bytes, parts: Sequence[Part], route: Any) -> None:
@@ -174,10 +173,9 @@ class Callee:
         usual_run = request.stats.usual_run
         if usual_run <= timing.QUICK_FUNCTION:
             return False
-        if request.peer is not self._last_caller or self._executor.has_functions_queued():
-            self._last_caller = request.peer
-            self._competing_until = request.began + timing.COMPETITION
-        return usual_run > timing.TICK or request.began < self._competing_until
+        is_other_caller = request.peer is not self._last_caller
+        self._last_caller = request.peer
+        return usual_run > timing.TICK or is_other_caller or self._executor.has_other_functions()
 
     def _invoke_on_own_streams(self, request: Request) -> None:
         try:
