@@ -13,7 +13,7 @@ from .datapath import encryption, wire
 from .datapath.buffers import BufferPool
 from .datapath.outbox import NoRoomError
 from .datapath.sockets import Sockets
-from .net.handshake import BULK, SYNC
+from .net.handshake import SYNC
 from .net.mesh import PeerLink
 from .net.noise import Ciphers
 from .net.poller import Poller
@@ -173,7 +173,7 @@ class DirectBackend(Backend):
         if route is CARRIED and self.carrier is not None:
             self.carrier.send(link.peer, head, parts, is_reply)
         else:
-            self._mesh.connection(link, BULK).send(head, parts, deadline)
+            self._sockets.stream(link, head, parts, deadline)
         return None
 
     def flush(self) -> None:

@@ -52,7 +52,8 @@ def summarize(results: list[tuple[str, Series]]) -> list[Line]:
         grouped[series.title, series.unit][impl].append(series.samples)
     lines = []
     for (title, unit), impls in grouped.items():
-        baseline = statistics.median(map(statistics.median, impls["torch"])) if "torch" in impls else None
+        peer = next((impl for impl in TORCH if impl in impls), None)  # Its defaults, if it ran on those.
+        baseline = None if peer is None else statistics.median(map(statistics.median, impls[peer]))
         lines.append(Line(title, unit, {impl: _cell(rounds, unit, baseline) for impl, rounds in impls.items()}))
     return lines
 
@@ -84,7 +85,9 @@ def _against_best(line: Line) -> list[str]:
 
 def _table(lines: list[Line]) -> str:
     """Markdown, padded so that it also reads well in a terminal."""
-    impls = [impl for impl in IMPLS if impl not in TUNINGS and any(impl in line.cells for line in lines)]
+    impls = [impl for impl in IMPLS if any(impl in line.cells for line in lines)]
+    if "torch" in impls:
+        impls = [impl for impl in impls if impl not in TUNINGS]
     rows = [["median (p99), times better than torch", "unit", *(LABELS.get(impl, impl) for impl in impls)]]
     rows += [[line.title, line.unit, *(_text(impl, line.cells.get(impl)) for impl in impls)] for line in lines]
     if any(line.best_torch() for line in lines):

@@ -19,6 +19,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from farcall.backends.base import Settings
 from farcall.backends.datapath import arena, compiled, encryption, inbox, wire
 from farcall.backends.datapath.buffers import NoMemoryError
+from farcall.backends.datapath.stripes import Assembler, Stripe
 from farcall.backends.net import handshake, noise
 from farcall.backends.net.errors import ProtocolError, RefusedError
 from farcall.rpc.codec import tensors
@@ -61,7 +62,7 @@ def parse_stream(data, chunk, room=1 << 12):
             raise NoMemoryError(sum(sizes))
         return [memoryview(bytearray(size)) for size in sizes]
 
-    reader = wire.BulkReader(LIMITS, allocate)
+    reader = wire.BulkReader(LIMITS, Assembler(allocate))
     frames = []
     source = io.BytesIO(data)
     try:
@@ -244,7 +245,8 @@ if __name__ == "__main__":
             for function in vars(item).values() if isinstance(item, type) else [item]:
                 if getattr(function, "__module__", None) == module.__name__ and hasattr(function, "__code__"):
                     atheris.instrument_func(function)
-    seeds = [wire.with_table(b"head", [2, 1], (), [b"ab", b"c"]), wire.with_table(b"head", [2, 1]) + b"abc\1"]
+    seeds = [wire.with_table(b"head", [2, 1], (), [b"ab", b"c"])]
+    seeds += [wire.with_table(b"head", [2, 1], (), [Stripe(0, 0, 1).pack()]) + b"abc\1"]
     seeds += [wire.with_table(b"head", [1 << 18, 1], [1 << 20, 1 << 21]), json.dumps(vars(RECORD)).encode()]
     seeds.append(json.dumps(HELLO).encode())
     with tempfile.TemporaryDirectory() as corpus:

@@ -1,4 +1,4 @@
-"""A connection for large frames, which go straight from the sender's memory into the receiver's.
+"""The connections for large frames, which go straight from the sender's memory into the receiver's.
 
 The sender lends its memory only for as long as it is in `send`. Before it leaves, what the socket has not taken is
 copied aside. After a timeout, or without memory for the copy, the frame is made *void* instead: zeros stand in for the
@@ -7,6 +7,8 @@ rest of it, and its last byte tells the receiver to drop it.
 
 from __future__ import annotations
 
+import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,6 +25,7 @@ from . import wire
 from .buffers import BufferPool, NoMemoryError, copy_into
 from .byte_stream import ByteStream
 from .encryption import Bytes, EncryptedSocket, Socket
+from .stripes import Assembler, Stripe
 from .wire import MAX_VECTORS, VOID, WHOLE, BulkFrame
 
 _ZEROS: Final = memoryview(bytes(1 << 18))
@@ -30,27 +33,31 @@ _READS_AT_ONCE: Final = 3  # A frame's prefix, its table and its parts.
 
 
 class _Transfer:
-    """One frame that is being written. Its connection's lock guards it."""
+    """One stripe that is being written. Its connection's lock guards it."""
 
-    def __init__(self, head: bytes, parts: Sequence[memoryview]) -> None:
-        sizes = [len(part) for part in parts]
-        self.buffers = [memoryview(wire.with_table(head, sizes)), *filter(len, parts)]
-        self.size = sum(sizes)
+    def __init__(self, connection: BulkConnection, head: bytes, parts: Sequence[memoryview], stripe: Stripe) -> None:
+        self.connection = connection
+        table = wire.with_table(head, [len(part) for part in parts], (), [memoryview(stripe.pack())])
+        self.buffers = [memoryview(table), *stripe.of(parts)]
         self.index = 0  # Of the buffer that is being written. After the last one comes the final byte.
         self.offset = 0
         self.is_void = False
         self.taken = Wakeup()
-        self._has_begun = False  # An encrypted socket keeps a record that it has begun, though the offset stays.
+        self.has_begun = False  # An encrypted socket keeps a record that it has begun, though the offset stays.
 
     def is_taken(self) -> bool:
         """Whether the sender's memory is no longer needed."""
         return self.index >= len(self.buffers)
 
+    def unsent(self) -> list[_Unsent]:
+        indices = range(self.index, len(self.buffers))
+        return [_Unsent(self, index, self.offset if index == self.index else 0) for index in indices]
+
     def write_to(self, sock: Socket) -> bool:
         """Returns whether nothing is left."""
-        if self.is_void and not self._has_begun:
+        if self.is_void and not self.has_begun:
             return True
-        self._has_begun = True
+        self.has_begun = True
         if not self.is_taken():
             first = self.buffers[self.index][self.offset :]
             if not self.is_void:
@@ -75,83 +82,116 @@ class _Transfer:
         self.taken.wake()
 
 
+class _Unsent:
+    """One buffer of a transfer, and how much of it had left."""
+
+    def __init__(self, transfer: _Transfer, index: int, start: int) -> None:
+        self.transfer = transfer
+        self.index = index
+        self.buffer = transfer.buffers[index]
+        self.start = start
+
+
+class BulkLink:
+    """What the bulk connections to one peer share. Their one lock lets a sender void all stripes of a frame at once."""
+
+    def __init__(self, pool: BufferPool) -> None:
+        self.lock = threading.RLock()
+        self.assembler = Assembler(pool.take)
+        self._pool = pool
+        self._frame_numbers = itertools.count()
+
+    def send(
+        self, connections: Sequence[BulkConnection], head: bytes, parts: Sequence[memoryview], deadline: float | None
+    ) -> None:
+        """Each connection takes a stripe. With a deadline, this waits and so saves the copy, unless a signal comes."""
+        number = next(self._frame_numbers)
+        transfers = [
+            _Transfer(connection, head, parts, Stripe(number, index, len(connections)))
+            for index, connection in enumerate(connections)
+        ]
+        with CriticalSection(self.lock):
+            for transfer in transfers:
+                transfer.connection.queue.append(transfer)
+        writing = transfers
+        while writing:
+            writing = [transfer for transfer in writing if transfer.connection.write_some(transfer, deadline)]
+        for transfer in transfers:
+            if deadline is not None and not _wait_until_taken(transfer, deadline) and self._void(transfers):
+                raise SendError("the worker did not take its data in time")
+        try:
+            self._copy_aside(transfers)
+        except (NoMemoryError, MemoryError):
+            if self._void(transfers):
+                raise NoMemoryError(sum(map(len, parts))) from None
+
+    def _copy_aside(self, transfers: list[_Transfer]) -> None:
+        """The writing goes on meanwhile. A copy has the length of its part, so that the offset holds for both."""
+        with CriticalSection(self.lock):
+            unsent = [piece for transfer in transfers for piece in transfer.unsent()]
+        copies = self._pool.take([len(piece.buffer) for piece in unsent])
+        for copy, piece in zip(copies, unsent, strict=True):
+            copy_into(copy, piece.start, piece.buffer[piece.start :])
+        with CriticalSection(self.lock):  # This also waits for a write that still reads the sender's memory.
+            for copy, piece in zip(copies, unsent, strict=True):
+                if piece.transfer.index <= piece.index < len(piece.transfer.buffers):
+                    piece.transfer.buffers[piece.index] = copy
+
+    def _void(self, transfers: list[_Transfer]) -> bool:
+        """Returns False if it is too late. Once the receiver may have seen one stripe, it must get the others too."""
+        with CriticalSection(self.lock):
+            has_begun = any(transfer.has_begun for transfer in transfers)
+            for transfer in transfers:
+                transfer.has_begun = has_begun
+                transfer.is_void = not transfer.is_taken()
+            return any(transfer.is_void for transfer in transfers)
+
+
+def _wait_until_taken(transfer: _Transfer, deadline: float) -> bool:
+    """Returns False at the deadline. A signal ends the wait too."""
+    while not (transfer.is_taken() or interrupts.of_this_thread().pending):
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return False
+        interrupts.wait_unless_signalled(transfer.taken.sleep, min(left, timing.INTERRUPT_DELAY))
+    return True
+
+
 class BulkConnection(ByteStream):
     def __init__(
         self,
         limits: Settings,
         poller: Poller,
-        pool: BufferPool,
+        link: BulkLink,
         deliver: Callable[[BulkFrame], None],
         on_broken: Callable[[str], None],
     ) -> None:
-        super().__init__(BULK, poller, on_broken)
-        self._pool = pool
+        super().__init__(BULK[0], poller, on_broken)
+        self.link = link
+        self.lock = link.lock
         self._deliver = deliver
-        self._reader: wire.BulkReader | None = wire.BulkReader(limits, pool.take)
-        self._queue: deque[_Transfer] = deque()
+        self._reader: wire.BulkReader | None = wire.BulkReader(limits, link.assembler)
+        self.queue: deque[_Transfer] = deque()
 
-    def send(self, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
-        """With a deadline, it waits for the socket and so saves the copy, unless a signal comes."""
-        transfer = _Transfer(head, parts)
+    def write_some(self, transfer: _Transfer, deadline: float | None) -> bool:
+        """Returns whether the sender should write more. If not, the polling thread writes whatever is left."""
         with CriticalSection(self.lock):
-            self._queue.append(transfer)
-        self._write_until_full(transfer, deadline)
-        if deadline is not None:
-            self._wait_until_taken(transfer, deadline)
-        if transfer.is_taken():
-            return
-        try:
-            self._copy_aside(transfer)
-        except (NoMemoryError, MemoryError):
-            if self._void_unless_taken(transfer):
-                raise NoMemoryError(transfer.size) from None
-
-    def _write_until_full(self, transfer: _Transfer, deadline: float | None) -> None:
-        """Then the polling thread takes over, as it does at once if it is writing earlier frames."""
-        while True:
-            with CriticalSection(self.lock):
-                if not self._is_caught_up or transfer not in self._queue or self._write():
-                    return
-                is_late = deadline is not None and time.monotonic() >= deadline
-                if self._is_full or is_late or transfer.is_taken():
-                    self._write_now()
-                    return
-
-    def _wait_until_taken(self, transfer: _Transfer, deadline: float) -> None:
-        while not (transfer.is_taken() or interrupts.of_this_thread().pending):
-            left = deadline - time.monotonic()
-            if left > 0:
-                interrupts.wait_unless_signalled(transfer.taken.sleep, min(left, timing.INTERRUPT_DELAY))
-            elif self._void_unless_taken(transfer):
-                raise SendError("the worker did not take its data in time")
-
-    def _copy_aside(self, transfer: _Transfer) -> None:
-        """The writing goes on meanwhile. A copy has the length of its part, so that the offset holds for both."""
-        with CriticalSection(self.lock):
-            first = transfer.index
-            start = transfer.offset
-            parts = transfer.buffers[first:]
-        copies = self._pool.take([len(part) for part in parts])
-        for copy, part in zip(copies, parts, strict=True):
-            copy_into(copy, start, part[start:])
-            start = 0
-        with CriticalSection(self.lock):  # This also waits for a write that still reads the sender's memory.
-            if not transfer.is_taken():
-                transfer.buffers[transfer.index :] = copies[transfer.index - first :]
-
-    def _void_unless_taken(self, transfer: _Transfer) -> bool:
-        with CriticalSection(self.lock):
-            transfer.is_void = not transfer.is_taken()
-            return transfer.is_void
+            if not self._is_caught_up or transfer not in self.queue or self._write():
+                return False
+            is_late = deadline is not None and time.monotonic() >= deadline
+            if self._is_full or is_late or transfer.is_taken():
+                self._write_now()
+                return False
+            return True
 
     def _write_queued(self, sock: Socket) -> bool:
-        while self._queue and self._queue[0].write_to(sock):
-            self._queue.popleft()
-        return not self._queue
+        while self.queue and self.queue[0].write_to(sock):
+            self.queue.popleft()
+        return not self.queue
 
     def _drop_queued(self) -> None:
-        while self._queue:
-            self._queue.popleft().drop()
+        while self.queue:
+            self.queue.popleft().drop()
 
     def _read_from(self, sock: Socket) -> None:
         reader = self._reader
@@ -169,4 +209,6 @@ class BulkConnection(ByteStream):
 
     def close(self) -> None:
         super().close()
-        self._reader = None  # It may hold the buffers of half a frame.
+        # These may hold the buffers of half a frame.
+        self._reader = None
+        self.link.assembler.clear()

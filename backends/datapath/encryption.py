@@ -38,7 +38,7 @@ Bytes: TypeAlias = bytes | memoryview
 
 
 # Fresh memory of a record's size costs more in page faults than the cipher does, so all sockets share a few buffers.
-_spare: Final[deque[memoryview]] = deque(maxlen=4)
+_spare: Final[deque[memoryview]] = deque(maxlen=8)
 
 
 def _borrow(size: int) -> memoryview:
@@ -94,7 +94,7 @@ class EncryptedSocket:
         self._ciphertext = b""
         # For `recvmsg_into`: the record that is being read, and plaintext that did not fit the targets.
         self._header = memoryview(bytearray(_HEADER_BYTES))
-        self._buffers: tuple[memoryview, memoryview] | None = None
+        self._buffers: tuple[memoryview, memoryview | None] | None = None
         self._unfilled = self._header
         self._decrypted = memoryview(b"")
 
@@ -178,20 +178,18 @@ class EncryptedSocket:
         """Decrypts in place where it can. If that fails, the first target holds bytes that must not be used."""
         self._check_intact()
         if not self._decrypted:
-            buffers = self._read_record()
+            buffers = self._read_record(len(targets[0]))
             if buffers is None:
                 return (0,)
             record, spare = buffers
-            fits = len(spare) <= len(targets[0])
-            plaintext = targets[0][: len(spare)] if fits else spare
+            plaintext = targets[0][: len(record) - TAG_BYTES] if spare is None else spare
             try:
                 self._receiving.decrypt_into(nonce_of(self._receive_number), record, None, plaintext)
             except InvalidTag:
                 raise self._tampered() from None
             self._receive_number += 1
             _give_back(record)
-            if fits:
-                _give_back(spare)
+            if spare is None:
                 return (len(plaintext),)
             self._decrypted = plaintext
         before = len(self._decrypted)
@@ -209,14 +207,14 @@ class EncryptedSocket:
         """Whether `recvmsg_into` has bytes left, for which the socket will not become readable."""
         return bool(self._decrypted)
 
-    def _read_record(self) -> tuple[memoryview, memoryview] | None:
-        """The next record's ciphertext and room for its plaintext, or None if the peer has closed."""
+    def _read_record(self, room: int) -> tuple[memoryview, memoryview | None] | None:
+        """The next record, and a buffer if its plaintext needs more than `room`. None if the peer has closed."""
         if self._buffers is None:
             if not self._fill():
                 return None
             size = self._size_in(self._header, 0)
             try:  # If this fails, the unread record keeps the socket readable, so the reader tries again.
-                self._buffers = (_borrow(size + TAG_BYTES), _borrow(size))
+                self._buffers = (_borrow(size + TAG_BYTES), _borrow(size) if size > room else None)
             except MemoryError:
                 time.sleep(timing.READ_AFTER_SHORTAGE)
                 raise BlockingIOError from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
@@ -17,13 +17,15 @@ from farcall.backends.net.poller import Poller, Ready
 from farcall.backends.net.spinner import Spinner
 
 from . import wire
-from .buffers import BufferPool, NoMemoryError
-from .bulk_connection import BulkConnection
+from .buffers import BufferPool, NoMemoryError, size_of
+from .bulk_connection import BulkConnection, BulkLink
 from .connection import Connection
 from .mailboxes import Mailboxes
 from .shared import SharedMemory
 from .sync_connection import SyncConnection
 from .wire import BulkFrame, RawFrame, Splitter
+
+_STRIPED_FROM = 4 << 20
 
 
 class Sockets:
@@ -46,9 +48,10 @@ class Sockets:
         self.mesh.start(identity, receiver)
 
     def _new_channel(self, link: PeerLink, role: str, is_dialled: bool, on_broken: Callable[[str], None]) -> Channel:
-        if role == BULK:
+        if role in BULK:
+            link.bulk = link.bulk or BulkLink(self._pool)  # The mesh holds its lock.
             deliver_bulk = partial(self._deliver_bulk, link.peer)
-            return BulkConnection(self._settings, self._poller, self._pool, deliver_bulk, on_broken)
+            return BulkConnection(self._settings, self._poller, link.bulk, deliver_bulk, on_broken)
         deliver = partial(self._deliver_from_socket, link.peer)
         if role == SYNC and is_dialled:
             return SyncConnection(link.idle_connections, self._poller, Splitter(self._settings), deliver, on_broken)
@@ -87,6 +90,13 @@ class Sockets:
         box = self.mailboxes.by_peer.get(link.peer)
         if box is None or not box.answer(frame):
             self._write_or_hold_back(link, frame, more)
+
+    def stream(self, link: PeerLink, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
+        """Send a large frame."""
+        roles = BULK if size_of(parts) >= _STRIPED_FROM else BULK[:1]
+        connections = [self.mesh.connection(link, role) for role in roles]
+        bulk: BulkLink = link.bulk
+        bulk.send(connections, head, parts, deadline)
 
     def turn_away(self, link: PeerLink, head: bytes) -> None:
         """The reply with this head takes another route, so nobody must wait for it at a reply slot."""

@@ -6,20 +6,22 @@ The rest is empty if the frame has no parts, and otherwise begins with their tab
 
     part count u32 | block count u32 | part sizes u64... | blocks u64...
 
-With blocks, the parts lie in shared memory. Without, they make up the rest of the rest; on a stream they follow the
-frame, and end with a byte that says whether they are whole.
+With blocks, the parts lie in shared memory. Without, they make up the rest of the rest. On a stream, that instead names
+a `Stripe`. Its share of the parts follows the frame, and ends with a byte that says whether it is whole.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Final, NamedTuple
 
 from farcall.backends.base import Settings
 from farcall.backends.net.errors import ProtocolError
 
+from . import stripes
 from .buffers import NoMemoryError
+from .stripes import Assembler, Parts
 
 MAX_HEAD_BYTES = 64 << 20
 MAX_INLINE_BYTES = 1 << 20
@@ -32,7 +34,6 @@ WHOLE: Final = b"\1"
 _SKIPPED_AT_ONCE = 1 << 18
 
 RawFrame = tuple[bytes, bytes]  # The head and the rest.
-Allocate = Callable[[Sequence[int]], list[memoryview]]
 
 
 class Table(NamedTuple):
@@ -49,7 +50,7 @@ def with_table(
     head: bytes, sizes: Sequence[int], blocks: Sequence[int] = (), inline: Sequence[memoryview] = ()
 ) -> bytes:
     table = struct.pack(f"<II{len(sizes) + len(blocks)}Q", len(sizes), len(blocks), *sizes, *blocks)
-    return b"".join((PREFIX.pack(len(head), len(table) + (sum(sizes) if inline else 0)), head, table, *inline))
+    return b"".join((PREFIX.pack(len(head), len(table) + sum(map(len, inline))), head, table, *inline))
 
 
 def read_table(rest: bytes, limits: Settings) -> Table:
@@ -115,16 +116,16 @@ class Splitter:
         return frames
 
 
-BulkFrame = tuple[bytes, list[memoryview] | NoMemoryError]
+BulkFrame = tuple[bytes, Parts]
 
 
 class BulkReader:
     """Reads nothing ahead, so that parts go straight into their own memory. Read into `targets`, and call `filled`."""
 
-    def __init__(self, limits: Settings, allocate: Allocate) -> None:
+    def __init__(self, limits: Settings, assembler: Assembler) -> None:
         self._limits = limits
-        self._allocate = allocate
-        self._steps = _read_bulk_frame(limits, allocate)
+        self._assembler = assembler
+        self._steps = _read_bulk_frame(limits, assembler)
         self._unfilled = next(self._steps)  # Last first.
 
     def targets(self) -> list[memoryview]:
@@ -142,13 +143,13 @@ class BulkReader:
             try:
                 self._unfilled = next(self._steps)[::-1]
             except StopIteration as end:
-                self._steps = _read_bulk_frame(self._limits, self._allocate)
+                self._steps = _read_bulk_frame(self._limits, self._assembler)
                 self._unfilled = next(self._steps)
                 frame: BulkFrame | None = end.value
                 return frame
 
 
-def _read_bulk_frame(limits: Settings, allocate: Allocate) -> Generator[list[memoryview], None, BulkFrame | None]:
+def _read_bulk_frame(limits: Settings, assembler: Assembler) -> Generator[list[memoryview], None, BulkFrame | None]:
     """Yields the buffers that are to be filled next."""
     prefix = memoryview(bytearray(PREFIX_BYTES))
     yield [prefix]
@@ -158,18 +159,16 @@ def _read_bulk_frame(limits: Settings, allocate: Allocate) -> Generator[list[mem
     yield [head, rest]
     table = read_table(bytes(rest), limits)
     ending = memoryview(bytearray(1))
-    if table.blocks or table.inline:
+    if table.blocks:
         raise ProtocolError("a frame on a stream has its parts elsewhere")
-    parts: list[memoryview] | NoMemoryError
-    try:
-        parts = allocate(table.sizes)
-    except NoMemoryError as error:
-        parts = NoMemoryError(error.size)  # Without the traceback, which holds what was allocated.
+    stripe = stripes.unpack(table.inline)
+    parts = assembler.begin(stripe, table.sizes)
     if isinstance(parts, NoMemoryError):
         scrap = memoryview(bytearray(_SKIPPED_AT_ONCE))
-        for left in range(sum(table.sizes), 0, -_SKIPPED_AT_ONCE):
+        start, end = stripe.bounds(sum(table.sizes))
+        for left in range(end - start, 0, -_SKIPPED_AT_ONCE):
             yield [scrap[:left]]
         yield [ending]
     else:
-        yield [*parts, ending]
-    return (bytes(head), parts) if bytes(ending) == WHOLE else None
+        yield [*stripe.of(parts), ending]
+    return (bytes(head), parts) if assembler.end(stripe, bytes(ending) == WHOLE) else None

@@ -25,10 +25,10 @@ from .errors import DeniedError, ProtocolError, RefusedError
 # What a connection is for.
 WATCH = "watch"  # It carries nothing, and breaks when the peer dies.
 MAIN = "main"  # Small frames.
-BULK = "bulk"  # Large frames.
+BULK = ("bulk", "bulk 2", "bulk 3", "bulk 4")  # Large frames. A very large one has a stripe on each.
 SYNC = "sync"  # One synchronous call at a time.
 PROBE = "probe"  # A tool's request from outside the job.
-ROLES = (WATCH, MAIN, BULK, SYNC, PROBE)
+ROLES = (WATCH, MAIN, *BULK, SYNC, PROBE)
 MAX_MESSAGE_BYTES = 4096
 KEYS_DIFFER = b""
 _PREFIX = struct.Struct("<4sH")

@@ -23,7 +23,7 @@ from .connector import Connector, Offers
 from .handshake import MAIN, PROBE, SYNC, WATCH
 from .poller import Poller, Socket
 
-_DESCRIPTORS_A_PEER = 24
+_DESCRIPTORS_A_PEER = 32
 _SYNC_CONNECTIONS_A_PEER = 4
 
 
@@ -48,6 +48,7 @@ class PeerLink:
         self.channels: list[Channel] = []
         self.sync_connections: list[Channel] = []  # Those that this end has dialled, and so may borrow.
         self.idle_connections: list[Any] = []
+        self.bulk: Any = None  # What its connections for large frames share, once there is one.
         self.is_ending = False
 
 

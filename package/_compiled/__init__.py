@@ -15,14 +15,16 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from pathlib import Path
 
 MODULES = [
-    "backends.datapath.byte_stream",
     "backends.datapath.bulk_connection",
+    "backends.datapath.byte_stream",
     "backends.datapath.connection",
     "backends.datapath.encryption",
     "backends.datapath.mailboxes",
     "backends.datapath.sockets",
+    "backends.datapath.stripes",
     "backends.datapath.sync_connection",
     "backends.datapath.wire",
+    "backends.direct",
     "backends.interrupts",
     "backends.net.noise",
     "backends.net.poller",
@@ -43,7 +45,9 @@ MODULES = [
     "rpc.core.calls.request",
     "rpc.core.calls.results",
     "rpc.core.calls.transports",
+    "rpc.core.calls.updates",
     "rpc.core.cluster.control_plane",
+    "rpc.core.cluster.membership",
     "rpc.core.cluster.peer",
     "rpc.core.status",
     "rpc.core.values.references",
@@ -59,12 +63,15 @@ MODULES = [
     "rpc.runtime.pool_thread",
     "rpc.runtime.timer_thread",
     "rpc.runtime.waits",
+    "rpc.serving.serial.sequencer",
+    "rref.ledger",
+    "rref.mailbox",
 ]
 LIBRARY = "core"  # mypyc puts all the code in one library, and makes a small stub for each module.
 
 
 def build_name(folder_of: Callable[[str], Path]) -> str:
-    """`folder_of` finds `backends` and `rpc`, which a checkout does not have inside this package."""
+    """`folder_of` finds `backends`, `rpc` and `rref`, which a checkout does not have inside this package."""
     checksum = 0
     for module in MODULES:
         package, *path = module.split(".")
@@ -95,7 +102,7 @@ def install() -> str:
     """Returns why the compiled modules are not used, or else nothing."""
     if os.environ.get("FARCALL_PURE_PYTHON", "0") not in ("", "0"):
         return "FARCALL_PURE_PYTHON is set"
-    folders = {package: _installed_folder(package) for package in ("backends", "rpc")}
+    folders = {package: _installed_folder(package) for package in ("backends", "rpc", "rref")}
     build = Path(__file__).with_name(build_name(folders.__getitem__))
     suffix = EXTENSION_SUFFIXES[0]
     stubs = {f"farcall.{module}": build / f"{stub_name(module)}{suffix}" for module in MODULES}

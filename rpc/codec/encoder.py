@@ -195,15 +195,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is _TENSOR and kind not in _registered:
             self._met_objects = True
+            pieces = None if self._terms.maps_the_cpu or self._resizable else tensors.take_apart(value)
+            if pieces is not None:
+                address, view, dtype, shape = pieces
+                if self._ties.by_address.setdefault(address, value) is value:
+                    self._admit(len(view))
+                    return tensors.dense, (self._parts.add_view(view), dtype, shape)
             plain = value.layout is _STRIDED and not (value.is_quantized or value.is_nested or value.is_meta)
             plain = plain and not (value.requires_grad or value.__dict__)
             if plain and self._ties.by_address.setdefault(value.data_ptr(), value) is value:
-                if self._terms.maps_the_cpu or self._resizable or not (value.is_cpu and value.is_contiguous()):
-                    return self._place(value)
-                # This is the most common tensor, and it needs nothing else of `_place`.
-                size = value.nbytes
-                self._admit(size)
-                return tensors.reduce_dense(value, size, self._parts)
+                return self._place(value)
             self._made_temporaries = True
             return self._reduce_tensor(value)
         if kind is FunctionType and value in _REBUILDERS:

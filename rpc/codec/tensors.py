@@ -115,10 +115,13 @@ class Parts:
         self._memory = all_memory(self._owners)
 
     def add(self, address: int, size: int, owner: object) -> bytearray | PickleBuffer:
-        view = self._memory[address - 1 : address - 1 + size]
-        if size <= INLINE_BYTES:
+        if size > INLINE_BYTES:
+            self._owners.append(owner)
+        return self.add_view(self._memory[address - 1 : address - 1 + size])
+
+    def add_view(self, view: memoryview) -> bytearray | PickleBuffer:
+        if len(view) <= INLINE_BYTES:
             return bytearray(view)
-        self._owners.append(owner)
         self.views.append(view)
         return PLACEHOLDER
 
@@ -135,6 +138,19 @@ def reduce_dense(tensor: torch.Tensor, size: int, parts: Parts) -> Reduced:
     # The stride of a dimension of one element can still say that an image has its channels last.
     strides = None if tensor.ndim < 4 and tensor.is_contiguous() else tensor.stride()
     return dense, (data, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+
+
+def take_apart_in_python(tensor: torch.Tensor, /) -> tuple[int, memoryview, str, tuple[int, ...]] | None:
+    """Its address, bytes, dtype and shape, if it is of the most common kind."""
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or not tensor.is_cpu:
+        return None
+    if tensor.requires_grad or vars(tensor) or not tensor.is_contiguous() or tensor.ndim >= 4 or not tensor.numel():
+        return None
+    if as_dense(tensor) is not tensor:
+        return None
+    address = tensor.data_ptr()
+    view = all_memory(tensor.untyped_storage())[address - 1 : address - 1 + tensor.nbytes]
+    return address, view, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
 
 
 def dense_in_python(data: Any, dtype: str, shape: tuple[int, ...] | None = None, strides: Any = None) -> torch.Tensor:
@@ -159,6 +175,7 @@ def _start_extension() -> str:
 
 why_uncompiled = compiled.absence or _start_extension()
 dense: Callable[..., torch.Tensor] = dense_in_python if why_uncompiled else compiled.extension.dense
+take_apart = take_apart_in_python if why_uncompiled else compiled.extension.take_apart
 
 
 def reduce_sparse(tensor: torch.Tensor) -> Reduced:

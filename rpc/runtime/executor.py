@@ -67,6 +67,8 @@ class Executor:
         self.urgent: deque[Task] = deque()  # Replies and bookkeeping, which no limit holds up.
         self.nested: deque[Task] = deque()  # Work that other calls wait for.
         self.plain: deque[Task] = deque()
+        self._batched: deque[Task] = deque()
+        self._is_batch_queued = False
         self._taken = 0
         self._finished = 0
         self._finished_at_tick = 0
@@ -103,6 +105,27 @@ class Executor:
             if not self._available and not self._is_between_tasks(this_thread()):
                 self._wake_if_needed()
             self._timer.wake_if_asleep()
+
+    def submit_batched(self, action: Callable[[Any], object], argument: object) -> None:
+        """Like an urgent task, for tiny actions that come by thousands. One task runs all that have gathered."""
+        self._batched.append(Task(action, argument))
+        self._queue_batch()
+
+    def _queue_batch(self) -> None:
+        if not self._is_batch_queued:
+            self._is_batch_queued = True
+            self.submit(self.urgent, self._run_batch, None)
+
+    def _run_batch(self, _: None) -> None:
+        self._is_batch_queued = False  # First, so that an action that is added meanwhile is either run or queued.
+        while True:
+            try:
+                task = self._batched.popleft()
+            except IndexError:
+                return
+            if self._batched:  # If this action blocks, another thread must take the rest.
+                self._queue_batch()
+            task.action(task.argument)
 
     def _is_between_tasks(self, thread: ThreadState) -> bool:
         """Such a thread is polling, and looks at the queues next."""
@@ -476,7 +499,7 @@ class Executor:
     def abandon_queued(self) -> list[Task]:
         tasks: list[Task] = []
         with CriticalSection(self.lock):
-            for queue in (self.urgent, self.nested, self.plain):
+            for queue in (self._batched, self.urgent, self.nested, self.plain):
                 while queue:
                     tasks.append(queue.popleft())
         return tasks

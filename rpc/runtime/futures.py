@@ -241,7 +241,7 @@ class Future(torch.futures.Future[T], activities.Watched):
         else:
             # The base class lets go of the GIL, which would wake a waiter once for each of many replies. It also runs
             # the callbacks of `torch.futures.collect_all`, which are user code.
-            pool.submit(pool.urgent, Future._finish_base, self)
+            pool.submit_batched(Future._finish_base, self)
         return True
 
     def _finish_base(self) -> None:

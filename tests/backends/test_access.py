@@ -234,8 +234,9 @@ def behind_a_relay(namespace, rank, damage, size):
     relay.damage.append(DAMAGE[damage])
     calls = [rpc.rpc_async(0, checked, (number, torch.full((size,), number))) for number in (1, 2)]
     eventually(lambda: len(rpc.workers()) == 1)
-    with pytest.raises(rpc.WorkerLostError):
-        calls[-1].wait()
+    if damage != "repeat":  # The first copy is whole, and may hold both calls.
+        with pytest.raises(rpc.WorkerLostError):
+            calls[-1].wait()
     rpc.shutdown()
 
 

@@ -7,28 +7,34 @@ import time
 
 import pytest
 from fuzz_parsers import encrypted
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import echo
 
 from farcall.backends.base import SendError, Settings
 from farcall.backends.datapath import headroom
 from farcall.backends.datapath.buffers import BufferPool, NoMemoryError
-from farcall.backends.datapath.bulk_connection import BulkConnection
+from farcall.backends.datapath.bulk_connection import BulkConnection, BulkLink
+from farcall.backends.datapath.stripes import Assembler, Stripe
 from farcall.backends.interrupts import Deferred
+from farcall.backends.net.errors import ProtocolError
 from farcall.backends.net.poller import Poller
 
 SIZE = 20 << 20
 
 
 class Pair:
-    def __init__(self, wrap):
+    def __init__(self, wrap, stripes):
         self.poller = Poller()
         self.arrived = []
-        self.ends = [
-            BulkConnection(Settings(), self.poller, BufferPool(), self._deliver, pytest.fail) for _ in range(2)
-        ]
-        for end, sock in zip(self.ends, socket.socketpair(), strict=True):
-            sock.setblocking(False)
-            end.attach(wrap(sock))
+        self.sender = BulkLink(BufferPool())
+        self.receiver = BulkLink(BufferPool())
+        self.ends = []
+        for _ in range(stripes):
+            for link, sock in zip((self.sender, self.receiver), socket.socketpair(), strict=True):
+                sock.setblocking(False)
+                self.ends.append(BulkConnection(Settings(), self.poller, link, self._deliver, pytest.fail))
+                self.ends[-1].attach(wrap(sock))
 
     def _deliver(self, frame):
         self.arrived.append((frame[0], [set(bytes(part[::4099])) for part in frame[1]]))
@@ -36,7 +42,7 @@ class Pair:
     def send_and_overwrite(self, head, deadline=None):
         parts = [memoryview(bytearray(b"\1" * size)) for size in (SIZE, 0, 5000)]
         try:
-            self.ends[0].send(head, parts, deadline)
+            self.sender.send(self.ends[::2], head, parts, deadline)
         finally:
             for part in parts:
                 part[:] = b"\2" * len(part)
@@ -46,12 +52,15 @@ class Pair:
         while not self.arrived or self.arrived[-1][0] != b"last":
             self.poller.handle(self.poller.wait())
         assert [parts for _, parts in self.arrived] == [[{1}, set(), {1}]] * len(self.arrived)
+        assert not self.receiver.assembler._by_frame
         return [head for head, _ in self.arrived[:-1]]
 
 
-@pytest.fixture(params=[echo, encrypted], ids=["plain", "encrypted"])
+@pytest.fixture(
+    params=[(echo, 1), (encrypted, 1), (echo, 4), (encrypted, 3)], ids=lambda each: f"{each[0].__name__}{each[1]}"
+)
 def pair(request):
-    made = Pair(request.param)
+    made = Pair(*request.param)
     yield made
     for each in (*made.ends, made.poller):
         each.close()
@@ -86,3 +95,20 @@ def test_a_frame_that_cannot_be_copied_aside_never_arrives(pair, monkeypatch):
         patch.setattr(headroom, "available_bytes", lambda: 0)
         pair.send_and_overwrite(b"too large")
     assert pair.heads_of_whole_frames() == []
+
+
+@settings(derandomize=True, max_examples=100)
+@given(st.lists(st.binary(max_size=9), max_size=6), st.integers(1, 5))
+def test_the_stripes_of_a_frame_hold_each_byte_once_and_in_order(parts, count):
+    views = list(map(memoryview, parts))
+    pieces = [piece for index in range(count) for piece in Stripe(0, index, count).of(views)]
+    assert b"".join(pieces) == b"".join(parts)
+    assert all(pieces)
+
+
+@pytest.mark.parametrize(("stripe", "sizes"), [(Stripe(0, 0, 2), [8]), (Stripe(0, 1, 3), [8]), (Stripe(0, 1, 2), [9])])
+def test_a_stripe_that_does_not_fit_its_frame_is_refused(stripe, sizes):
+    assembler = Assembler(BufferPool().take)
+    assembler.begin(Stripe(0, 0, 2), [8])
+    with pytest.raises(ProtocolError, match="do not fit"):
+        assembler.begin(stripe, sizes)

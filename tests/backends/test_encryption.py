@@ -109,6 +109,7 @@ def test_a_record_waits_while_there_is_no_memory_for_it(pair, monkeypatch):
     target = memoryview(bytearray(4))
     sender.send(b"data")
     with monkeypatch.context() as patch, pytest.raises(BlockingIOError):
+        encryption._spare.clear()
         patch.setattr(encryption.np, "empty", mock.Mock(side_effect=MemoryError))
         receiver.recvmsg_into([target])
     receiver.recvmsg_into([target])

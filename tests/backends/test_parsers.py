@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farcall.backends.datapath import wire
+from farcall.backends.datapath.stripes import Stripe
 from farcall.backends.net import handshake
 from farcall.rpc.protocol import records, strangers
 
@@ -29,7 +30,9 @@ def on_a_connection(sent):
 
 
 def on_a_stream(sent, ending=wire.WHOLE):
-    return b"".join(wire.with_table(head, list(map(len, parts))) + b"".join(parts) + ending for head, parts in sent)
+    stripe = [Stripe(0, 0, 1).pack()]
+    frames = [wire.with_table(head, list(map(len, parts)), (), stripe) + b"".join(parts) for head, parts in sent]
+    return b"".join(frame + ending for frame in frames)
 
 
 @quick

@@ -25,6 +25,9 @@ def load_acquire(memory: Buffer, index: int, /) -> int: ...
 def dense(*args: Any) -> Tensor:
     """Makes a contiguous tensor whose shape fits its bytes. Any other is left to `reference_dense`."""
 
+def take_apart(tensor: Tensor, /) -> tuple[int, memoryview, str, tuple[int, ...]] | None:
+    """Its address, bytes, dtype and shape. None unless it is plain and contiguous, has elements and needs no grad."""
+
 def dump(
     reduce: Callable[[Any, list[Any], list[Any]], Any],
     prologue: bytes,

@@ -55,6 +55,7 @@ PyObject *copy_in_order(PyObject *value, Plain *plain);  // `plain` then describ
 PyObject *view_of_elements(PyObject *value, const Plain *plain);
 PyObject *use_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *dense(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *take_apart(PyObject *module, PyObject *tensor);
 
 // fast_pickler.c
 PyObject *dump(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -3,6 +3,7 @@
 static PyMethodDef functions[] = {
     FASTCALL("use_tensors", use_tensors),
     FASTCALL("dense", dense),
+    {"take_apart", take_apart, METH_O},
     FASTCALL("dump", dump),
     FASTCALL("scatter", scatter),
     FASTCALL("gather", gather),

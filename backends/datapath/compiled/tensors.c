@@ -335,3 +335,27 @@ PyObject *use_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count)
     exchange = NULL, tensor_type = array_type = NULL;
     return NULL;
 }
+
+static PyObject *shape_of(const Plain *plain)
+{
+    PyObject *shape = PyTuple_New(plain->ndim);
+    for (int axis = 0; shape && axis < plain->ndim; axis++) {
+        PyObject *length = PyLong_FromLongLong(plain->shape[axis]);
+        if (length)
+            PyTuple_SET_ITEM(shape, axis, length);
+        else
+            Py_CLEAR(shape);
+    }
+    return shape;
+}
+
+PyObject *take_apart(PyObject *module, PyObject *tensor)
+{
+    Plain plain;
+    bool is_plain = (PyObject *)Py_TYPE(tensor) == tensor_type && !may_require_grad(tensor) &&
+                    describe_tensor(tensor, &plain) && plain.size && plain.layout == IN_ORDER;
+    PyObject *view = is_plain ? view_of_elements(tensor, &plain) : NULL;
+    if (!view)
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return Py_BuildValue("NNON", PyLong_FromVoidPtr(plain.data), view, plain.dtype_name, shape_of(&plain));
+}

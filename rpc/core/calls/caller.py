@@ -192,8 +192,8 @@ class Caller:
                 in_context = baggage is not None and torch.is_grad_enabled()
                 encoded = self._packer.encode(body, call.peer.request_terms, in_context, call.deadline)
             packed_baggage = None if baggage is None else packer.pack_baggage(baggage, call.peer, encoded)
-        except UpdateTimeoutError as error:
-            raise call.timeout_error(f"was never sent, as {error}") from None
+        except UpdateTimeoutError as timeout:
+            raise call.timeout_error(f"was never sent, as {timeout}") from None
         except Exception as error:
             if interrupts.is_interruption(error):
                 raise

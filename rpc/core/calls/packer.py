@@ -20,7 +20,8 @@ from farcall.rpc.runtime.context import Adopt, Baggage
 from farcall.rpc.timing import NEVER
 from farcall.rref.handle import RRef
 
-from .updates import GuardedEncoder, GuardedRead, Updates
+from .guarded_encoder import GuardedEncoder
+from .updates import GuardedRead, Updates
 
 _PICKLE_APART_FROM: Final = 36 << 10  # A head below this fits a reply slot of the mailbox.
 
@@ -46,6 +47,15 @@ class Packer:
         if not self.updates.is_guarding():
             return self.encode_in_place(value, terms, in_context, None)
         encoded: Encoded = self.updates.read(partial(self._encode_and_copy_guarded, value, terms, in_context), deadline)
+        return encoded
+
+    def encode_if_plain(self, value: object, terms: Terms) -> Encoded | None:
+        """It runs no user code and never waits. Only the pickle may be used, since a step may change the parts."""
+        if not self.updates.is_guarding():
+            return plain.encode(value, terms)
+        encoded: Encoded | None = self.updates.read(
+            lambda reading: plain.encode(value, terms) if reading.try_begin() else None, NEVER
+        )
         return encoded
 
     def encode_in_place(self, value: object, terms: Terms, in_context: bool, reading: GuardedRead | None) -> Encoded:

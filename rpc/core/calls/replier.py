@@ -92,8 +92,8 @@ class Replier:
             else:
                 with modes.UsingModes():
                     encoded, baggage = self._encode(request, result, reading)
-        except UpdateTimeoutError as cause:
-            text = f"RPC ran for more than set timeout: the result of {request.name} was not sent, as {cause}."
+        except UpdateTimeoutError as timeout:
+            text = f"RPC ran for more than set timeout: the result of {request.name} was not sent, as {timeout}."
             self.fail(request, RpcTimeoutError(text))
         except BaseException as cause:
             interrupts.pass_on(cause)

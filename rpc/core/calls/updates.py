@@ -10,14 +10,13 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, cuda
 
 from farcall.backends.interrupts import CriticalSection, Deferred
 from farcall.rpc import streams
 from farcall.rpc.codec import pickling_thread
-from farcall.rpc.codec.encoder import Encoder
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.runtime.activities import OnThread
 from farcall.rpc.runtime.waits import Notifier, Waitable, state_lock, this_thread
@@ -148,8 +147,6 @@ class Updates:
 class GuardedRead:
     """The time in which one message copies guarded tensors."""
 
-    __slots__ = ("_deadline", "_footprint", "_streams", "_ticket", "_updates", "has_begun")
-
     def __init__(self, updates: Updates, deadline: float) -> None:
         self._updates = updates
         self._deadline = deadline
@@ -186,15 +183,3 @@ class GuardedRead:
         finally:
             self.has_begun = False
             self._updates.leave(self._ticket)
-
-
-class GuardedEncoder(Encoder):
-    """Begins a reading at the first guarded tensor. A message that has none neither waits for a step nor delays one."""
-
-    reading: GuardedRead
-
-    def reducer_override(self, value: Any) -> Any:
-        reading = self.reading
-        if not reading.has_begun and issubclass(type(value), HOLDERS) and reading.is_guarded(value):
-            reading.begin()
-        return super().reducer_override(value)

@@ -28,6 +28,7 @@ class QueueState(OwnedState):
     def __init__(self, maxsize: int) -> None:
         super().__init__("queue")
         self._maxsize = maxsize
+        self._added = done_future(True)  # The usual answer to a put. A new future would cost more than the put.
         self._items: OrderedDict[int, hooks.Handover[Any]] = OrderedDict()  # By token, as are the blocked puts.
         self._own_tokens = itertools.count(-1, -1)  # For items that are given back.
         # For `retract`: the senders of the latest items by token, and each worker's highest token that is older.
@@ -44,7 +45,7 @@ class QueueState(OwnedState):
         self._check_open()
         if self._is_full():
             return self._hold(self._writers, token, seconds, hooks.Handover(value))
-        return done_future(self._admit(token, hooks.Handover(value), this_request()))
+        return self._added if self._admit(token, hooks.Handover(value), this_request()) else done_future(False)
 
     def _admit(self, token: int, item: hooks.Handover[Any], request: Request) -> bool:
         """Returns False if its sender has given up."""

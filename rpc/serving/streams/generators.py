@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from farcall.rpc import hooks, streams, timing
-from farcall.rpc.codec import failures, plain, shared_globals
+from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.codec.decoder import SELF_CONTAINED
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.bookkeeping import internal
@@ -119,11 +119,9 @@ class _Producer:
 
     def _add_to_batch(self, item: object) -> bool:
         """Returns False if it is large, or needs more than a pickle."""
-        if self._agent.packer.updates.is_guarding():
-            return False
         terms = self.request.peer.request_terms
         try:
-            encoded = plain.encode(item, terms)
+            encoded = self._agent.packer.encode_if_plain(item, terms)
         except Exception:  # The attempt to send it alone says what is wrong.
             return False
         largest = min(_LARGEST_IN_BATCH, terms.max_message_bytes // (2 * _MOST_IN_BATCH))
@@ -447,6 +445,7 @@ def produce(made: RRef[Any], subject: RRef[Any] | int, number: int, prefetch: in
     return ended
 
 
+@hooks.bookkeeping
 def allow(reader: int, number: int, count: int) -> None:
     producer = hooks.state(_Producers).by_key.get((reader, number))
     if producer is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable
 from functools import partial
@@ -11,12 +10,12 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from farcall.rpc import hooks, timing
 from farcall.rpc.core import current
+from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.errors import ClosedError, RpcError
-from farcall.rpc.protocol.messages import Notify
 from farcall.rpc.runtime import waits
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.waits import check_may_wait
-from farcall.rpc.serving.steps import to_count
+from farcall.rpc.serving.steps import ServingContext, to_count
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import DEFAULT_PREFETCH, RRef
 
@@ -30,7 +29,7 @@ _NOT_YET = object()
 class _Allowance:
     """Tells a generator how many items it may have made in all. It must not keep its `Stream` alive."""
 
-    def __init__(self, owner: int, number: int, buffer: ItemBuffer, prefetch: int) -> None:
+    def __init__(self, owner: Peer, number: int, buffer: ItemBuffer, prefetch: int) -> None:
         self._agent = current.agent()
         self._owner = owner
         self._number = number
@@ -40,12 +39,13 @@ class _Allowance:
 
     def post(self) -> None:
         arguments = self._agent.uid, self._number, self._buffer.next_index + self._prefetch
-        self._agent.control_plane.post(self._owner, Notify(pickle.dumps((generators.allow, arguments))))
+        with contextlib.suppress(RpcError):  # The stream's own call says why it has ended.
+            self._agent.caller.start(self._owner, generators.allow, arguments, None, 0)
 
     def post_soon(self) -> None:
         if not self._is_due:
             self._is_due = True
-            self._agent.timer.soon(self._post_when_due)
+            hooks.state(ServingContext).later(timing.TICK, self._post_when_due)
 
     def _post_when_due(self) -> None:
         self._is_due = False  # First, so that an item that is taken meanwhile is either counted or told later.
@@ -65,7 +65,7 @@ class Stream(Generic[T]):
         self._returned: hooks.Handover[Any] | None = None
         self._buffer = ItemBuffer(f"an item from {self._owner.name!r}")
         self._buffers = hooks.state(ItemBuffers)
-        self._allowance = _Allowance(self._owner.uid, self._number, self._buffer, prefetch)
+        self._allowance = _Allowance(self._owner, self._number, self._buffer, prefetch)
         with hooks.Deferred():
             self._buffers.by_number[self._number] = self._buffer
             weakref.finalize(self, self._buffers.drop, self._number).atexit = False
@@ -99,7 +99,6 @@ class Stream(Generic[T]):
         with hooks.Deferred():
             if self._buffer.next_index % max(self._prefetch // 2, 1) == 0 and waits.this_thread().may_wait():
                 self._allowance.post()
-                self._agent.control_plane.send_messages()
             else:
                 self._allowance.post_soon()
 
