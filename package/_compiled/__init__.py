@@ -64,14 +64,12 @@ MODULES = [
     "rpc.runtime.timer_thread",
     "rpc.runtime.waits",
     "rpc.serving.serial.sequencer",
-    "rref.ledger",
-    "rref.mailbox",
 ]
 LIBRARY = "core"  # mypyc puts all the code in one library, and makes a small stub for each module.
 
 
 def build_name(folder_of: Callable[[str], Path]) -> str:
-    """`folder_of` finds `backends`, `rpc` and `rref`, which a checkout does not have inside this package."""
+    """`folder_of` finds `backends` and `rpc`, which a checkout does not have inside this package."""
     checksum = 0
     for module in MODULES:
         package, *path = module.split(".")
@@ -102,7 +100,7 @@ def install() -> str:
     """Returns why the compiled modules are not used, or else nothing."""
     if os.environ.get("FARCALL_PURE_PYTHON", "0") not in ("", "0"):
         return "FARCALL_PURE_PYTHON is set"
-    folders = {package: _installed_folder(package) for package in ("backends", "rpc", "rref")}
+    folders = {package: _installed_folder(package) for package in ("backends", "rpc")}
     build = Path(__file__).with_name(build_name(folders.__getitem__))
     suffix = EXTENSION_SUFFIXES[0]
     stubs = {f"farcall.{module}": build / f"{stub_name(module)}{suffix}" for module in MODULES}
