@@ -175,7 +175,7 @@ def watch_losses(callback: Callable[[WorkerInfo], object]) -> None:
 
 
 def watch_unlinked(callback: Callable[[Tensor, float, str], object]) -> None:
-    """Hear of results whose graph stays behind on the callee, since their call had no baggage.
+    """Hear of results whose graph stays behind on the callee, since their call had gradients on and no baggage.
 
     The callback gets each tensor that requires grad, the `time.monotonic` at which the call began, and words that name
     the call. It must be quick, and stays for the life of the process.

@@ -8,7 +8,6 @@ rest of it, and its last byte tells the receiver to drop it.
 from __future__ import annotations
 
 import itertools
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,7 +16,6 @@ from typing import Final
 from farcall.backends import interrupts, timing
 from farcall.backends.base import SendError, Settings
 from farcall.backends.interrupts import CriticalSection
-from farcall.backends.net.handshake import BULK
 from farcall.backends.net.poller import Poller
 from farcall.backends.wakeup import Wakeup
 
@@ -43,21 +41,33 @@ class _Transfer:
         self.offset = 0
         self.is_void = False
         self.taken = Wakeup()
-        self.has_begun = False  # An encrypted socket keeps a record that it has begun, though the offset stays.
+        # A void stripe is left out only if the receiver cannot have seen a byte of its frame.
+        self._must_be_sent = stripe.count > 1
 
     def is_taken(self) -> bool:
         """Whether the sender's memory is no longer needed."""
         return self.index >= len(self.buffers)
 
     def unsent(self) -> list[_Unsent]:
-        indices = range(self.index, len(self.buffers))
-        return [_Unsent(self, index, self.offset if index == self.index else 0) for index in indices]
+        with CriticalSection(self.connection.lock):
+            indices = range(self.index, len(self.buffers))
+            return [_Unsent(self, index, self.offset if index == self.index else 0) for index in indices]
+
+    def replace(self, index: int, copy: memoryview) -> None:
+        with CriticalSection(self.connection.lock):  # This also waits for a write that still reads the sender's memory.
+            if self.index <= index < len(self.buffers):
+                self.buffers[index] = copy
+
+    def void_unless_taken(self) -> bool:
+        with CriticalSection(self.connection.lock):
+            self.is_void = not self.is_taken()
+            return self.is_void
 
     def write_to(self, sock: Socket) -> bool:
         """Returns whether nothing is left."""
-        if self.is_void and not self.has_begun:
+        if self.is_void and not self._must_be_sent:
             return True
-        self.has_begun = True
+        self._must_be_sent = True
         if not self.is_taken():
             first = self.buffers[self.index][self.offset :]
             if not self.is_void:
@@ -92,59 +102,43 @@ class _Unsent:
         self.start = start
 
 
-class BulkLink:
-    """What the bulk connections to one peer share. Their one lock lets a sender void all stripes of a frame at once."""
-
+class BulkSender:
     def __init__(self, pool: BufferPool) -> None:
-        self.lock = threading.RLock()
-        self.assembler = Assembler(pool.take)
         self._pool = pool
         self._frame_numbers = itertools.count()
 
     def send(
         self, connections: Sequence[BulkConnection], head: bytes, parts: Sequence[memoryview], deadline: float | None
     ) -> None:
-        """Each connection takes a stripe. With a deadline, this waits and so saves the copy, unless a signal comes."""
+        """With a deadline, this waits for the sockets and so saves the copy, unless a signal comes."""
+        # Only idle connections take a stripe. Or one that is stuck would leave the receiver with many partial frames.
+        chosen = [each for each in connections if each.is_idle()] or [min(connections, key=BulkConnection.backlog)]
         number = next(self._frame_numbers)
-        transfers = [
-            _Transfer(connection, head, parts, Stripe(number, index, len(connections)))
-            for index, connection in enumerate(connections)
-        ]
-        with CriticalSection(self.lock):
-            for transfer in transfers:
-                transfer.connection.queue.append(transfer)
+        transfers = [each.enqueue(head, parts, Stripe(number, index, len(chosen))) for index, each in enumerate(chosen)]
         writing = transfers
         while writing:
             writing = [transfer for transfer in writing if transfer.connection.write_some(transfer, deadline)]
         for transfer in transfers:
-            if deadline is not None and not _wait_until_taken(transfer, deadline) and self._void(transfers):
+            if deadline is not None and not _wait_until_taken(transfer, deadline) and _void(transfers):
                 raise SendError("the worker did not take its data in time")
         try:
-            self._copy_aside(transfers)
+            self._copy_aside([piece for transfer in transfers for piece in transfer.unsent()])
         except (NoMemoryError, MemoryError):
-            if self._void(transfers):
+            if _void(transfers):
                 raise NoMemoryError(sum(map(len, parts))) from None
 
-    def _copy_aside(self, transfers: list[_Transfer]) -> None:
-        """The writing goes on meanwhile. A copy has the length of its part, so that the offset holds for both."""
-        with CriticalSection(self.lock):
-            unsent = [piece for transfer in transfers for piece in transfer.unsent()]
+    def _copy_aside(self, unsent: list[_Unsent]) -> None:
+        """The writing goes on meanwhile. A copy has the length of its buffer, so that the offset holds for both."""
         copies = self._pool.take([len(piece.buffer) for piece in unsent])
         for copy, piece in zip(copies, unsent, strict=True):
             copy_into(copy, piece.start, piece.buffer[piece.start :])
-        with CriticalSection(self.lock):  # This also waits for a write that still reads the sender's memory.
-            for copy, piece in zip(copies, unsent, strict=True):
-                if piece.transfer.index <= piece.index < len(piece.transfer.buffers):
-                    piece.transfer.buffers[piece.index] = copy
+            piece.transfer.replace(piece.index, copy)
 
-    def _void(self, transfers: list[_Transfer]) -> bool:
-        """Returns False if it is too late. Once the receiver may have seen one stripe, it must get the others too."""
-        with CriticalSection(self.lock):
-            has_begun = any(transfer.has_begun for transfer in transfers)
-            for transfer in transfers:
-                transfer.has_begun = has_begun
-                transfer.is_void = not transfer.is_taken()
-            return any(transfer.is_void for transfer in transfers)
+
+def _void(transfers: list[_Transfer]) -> bool:
+    """Returns False if it is too late."""
+    voided = [transfer for transfer in transfers if transfer.void_unless_taken()]
+    return bool(voided)
 
 
 def _wait_until_taken(transfer: _Transfer, deadline: float) -> bool:
@@ -160,23 +154,35 @@ def _wait_until_taken(transfer: _Transfer, deadline: float) -> bool:
 class BulkConnection(ByteStream):
     def __init__(
         self,
+        role: str,
         limits: Settings,
         poller: Poller,
-        link: BulkLink,
+        assembler: Assembler,
         deliver: Callable[[BulkFrame], None],
         on_broken: Callable[[str], None],
     ) -> None:
-        super().__init__(BULK[0], poller, on_broken)
-        self.link = link
-        self.lock = link.lock
+        super().__init__(role, poller, on_broken)
         self._deliver = deliver
-        self._reader: wire.BulkReader | None = wire.BulkReader(limits, link.assembler)
-        self.queue: deque[_Transfer] = deque()
+        self._reader: wire.BulkReader | None = wire.BulkReader(limits, assembler)
+        self._queue: deque[_Transfer] = deque()
+
+    def is_idle(self) -> bool:
+        return self.sock is not None and not self._queue
+
+    def backlog(self) -> int:
+        """In frames. A connection that is still being dialled counts as having one more."""
+        return len(self._queue) + (self.sock is None)
+
+    def enqueue(self, head: bytes, parts: Sequence[memoryview], stripe: Stripe) -> _Transfer:
+        transfer = _Transfer(self, head, parts, stripe)
+        with CriticalSection(self.lock):
+            self._queue.append(transfer)
+        return transfer
 
     def write_some(self, transfer: _Transfer, deadline: float | None) -> bool:
         """Returns whether the sender should write more. If not, the polling thread writes whatever is left."""
         with CriticalSection(self.lock):
-            if not self._is_caught_up or transfer not in self.queue or self._write():
+            if not self._is_caught_up or transfer not in self._queue or self._write():
                 return False
             is_late = deadline is not None and time.monotonic() >= deadline
             if self._is_full or is_late or transfer.is_taken():
@@ -185,13 +191,13 @@ class BulkConnection(ByteStream):
             return True
 
     def _write_queued(self, sock: Socket) -> bool:
-        while self.queue and self.queue[0].write_to(sock):
-            self.queue.popleft()
-        return not self.queue
+        while self._queue and self._queue[0].write_to(sock):
+            self._queue.popleft()
+        return not self._queue
 
     def _drop_queued(self) -> None:
-        while self.queue:
-            self.queue.popleft().drop()
+        while self._queue:
+            self._queue.popleft().drop()
 
     def _read_from(self, sock: Socket) -> None:
         reader = self._reader
@@ -209,6 +215,4 @@ class BulkConnection(ByteStream):
 
     def close(self) -> None:
         super().close()
-        # These may hold the buffers of half a frame.
-        self._reader = None
-        self.link.assembler.clear()
+        self._reader = None  # It may hold the buffers of half a frame.

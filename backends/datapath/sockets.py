@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
@@ -18,10 +19,11 @@ from farcall.backends.net.spinner import Spinner
 
 from . import wire
 from .buffers import BufferPool, NoMemoryError, size_of
-from .bulk_connection import BulkConnection, BulkLink
+from .bulk_connection import BulkConnection, BulkSender
 from .connection import Connection
 from .mailboxes import Mailboxes
 from .shared import SharedMemory
+from .stripes import Assembler
 from .sync_connection import SyncConnection
 from .wire import BulkFrame, RawFrame, Splitter
 
@@ -35,6 +37,9 @@ class Sockets:
         self._settings = settings
         self._poller = poller
         self._pool = pool
+        self._bulk_sender = BulkSender(pool)
+        # By peer. Each lives as long as the connections that fill it. The mesh's lock guards this.
+        self._assemblers: weakref.WeakValueDictionary[int, Assembler] = weakref.WeakValueDictionary()
         self._held_back: dict[Connection, None] = {}
         self._spinner = Spinner()  # For the threads that wait at reply slots.
         self._polling_spinner = Spinner()
@@ -49,9 +54,9 @@ class Sockets:
 
     def _new_channel(self, link: PeerLink, role: str, is_dialled: bool, on_broken: Callable[[str], None]) -> Channel:
         if role in BULK:
-            link.bulk = link.bulk or BulkLink(self._pool)  # The mesh holds its lock.
+            assembler = self._assemblers.setdefault(link.peer, Assembler(self._pool.take))
             deliver_bulk = partial(self._deliver_bulk, link.peer)
-            return BulkConnection(self._settings, self._poller, link.bulk, deliver_bulk, on_broken)
+            return BulkConnection(role, self._settings, self._poller, assembler, deliver_bulk, on_broken)
         deliver = partial(self._deliver_from_socket, link.peer)
         if role == SYNC and is_dialled:
             return SyncConnection(link.idle_connections, self._poller, Splitter(self._settings), deliver, on_broken)
@@ -94,9 +99,7 @@ class Sockets:
     def stream(self, link: PeerLink, head: bytes, parts: Sequence[memoryview], deadline: float | None) -> None:
         """Send a large frame."""
         roles = BULK if size_of(parts) >= _STRIPED_FROM else BULK[:1]
-        connections = [self.mesh.connection(link, role) for role in roles]
-        bulk: BulkLink = link.bulk
-        bulk.send(connections, head, parts, deadline)
+        self._bulk_sender.send([self.mesh.connection(link, role) for role in roles], head, parts, deadline)
 
     def turn_away(self, link: PeerLink, head: bytes) -> None:
         """The reply with this head takes another route, so nobody must wait for it at a reply slot."""

@@ -9,6 +9,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from farcall.backends.net.errors import ProtocolError
 
 from .buffers import NoMemoryError
@@ -62,6 +64,7 @@ class _Assembly:
         self.is_void = False
 
 
+@mypyc_attr(weakrefs=True)
 class Assembler:
     """The frames of one peer whose stripes have begun to arrive."""
 
@@ -95,6 +98,3 @@ class Assembler:
             return False
         del self._by_frame[stripe.frame]
         return not assembly.is_void
-
-    def clear(self) -> None:
-        self._by_frame.clear()

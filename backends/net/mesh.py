@@ -48,7 +48,6 @@ class PeerLink:
         self.channels: list[Channel] = []
         self.sync_connections: list[Channel] = []  # Those that this end has dialled, and so may borrow.
         self.idle_connections: list[Any] = []
-        self.bulk: Any = None  # What its connections for large frames share, once there is one.
         self.is_ending = False
 
 

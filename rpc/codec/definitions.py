@@ -182,7 +182,7 @@ class _DefinitionEncoder(Encoder):
         if name not in self._values:
             value, present_state = self._look_at(name)
             # An unreadable value always counts as changed. The attempt to send it says what is wrong with it.
-            if present_state.stamp != state.stamp and present_state.is_readable:
+            if present_state.stamp != state.stamp and (state.is_readable or present_state.is_readable):
                 value = self._restore(f"The global {name!r}", state.stamp)
             self._values[name] = value
         return self._values[name]

@@ -338,7 +338,7 @@ class WithMethods:
 
     def __init__(self, body: object, methods: versions.Definition) -> None:
         self._body = body
-        self._methods = versions.definitions.of(methods.name, methods.value)
+        self._methods = methods
 
     def __reduce__(self) -> Reduced:
         versions.definitions.mention(self._methods)

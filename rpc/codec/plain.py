@@ -47,7 +47,6 @@ _REDUCE_BY_DEFAULT = operator.methodcaller("__reduce_ex__", 5)
 _known_to_cloudpickle = cloudpickle.Pickler.dispatch_table.maps[0]
 _registered = copyreg.dispatch_table
 _are_modules_by_value = cloudpickle.list_registry_pickle_by_value
-new_tuple = tuple.__new__  # Pickles name it by this module, since it has no name of its own.
 _TENSOR = torch.Tensor
 _PARAMETER = torch.nn.Parameter
 _ARRAY = np.ndarray
@@ -117,12 +116,13 @@ def _pickles_as(base: Any, kind: Any) -> bool:
 
 def _is_bare_named_tuple(kind: Any) -> bool:
     """A subclass of one may have a `__new__` or attributes of its own."""
-    return bool(kind.__bases__ == (tuple,) and "_field_defaults" in vars(kind) and not kind.__dictoffset__)
+    is_named_tuple = kind.__bases__ == (tuple,) and "_field_defaults" in vars(kind)
+    return bool(is_named_tuple and not kind.__dictoffset__ and not hasattr(kind, "__getnewargs_ex__"))
 
 
 def _reduce_named_tuple(value: tuple[Any, ...]) -> object:
-    """Python's own way runs three of its functions for each."""
-    return new_tuple, (type(value), tuple(value))
+    """Python's own way calls the same constructor, through two more of its functions."""
+    return type(value), tuple(value)
 
 
 def _reduce_definition(value: Any) -> object:
@@ -151,7 +151,6 @@ _OPCODES = {
     id(each): _by_name(f"{each.__module__}:{each.__name__}".encode())
     for each in (decoder.retyped, decoder.handle, OrderedDict)
 }
-_OPCODES[id(new_tuple)] = _by_name(f"{__name__}:new_tuple".encode())
 _OPCODES |= {id(each): pickle.BINGET + bytes([index]) for index, each in enumerate(decoder.MEMOIZED)}
 
 

@@ -141,7 +141,7 @@ def reduce_dense(tensor: torch.Tensor, size: int, parts: Parts) -> Reduced:
 
 
 def take_apart_in_python(tensor: torch.Tensor, /) -> tuple[int, memoryview, str, tuple[int, ...]] | None:
-    """Its address, bytes, dtype and shape, if it is of the most common kind."""
+    """Its address, bytes, dtype and shape, if it is of the most common kind. The extension takes a few more."""
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or not tensor.is_cpu:
         return None
     if tensor.requires_grad or vars(tensor) or not tensor.is_contiguous() or tensor.ndim >= 4 or not tensor.numel():

@@ -45,6 +45,10 @@ class Definition:
     def title(self) -> str:
         return self.name.partition(_METHODS)[0]
 
+    def renewed(self) -> Definition:
+        """The version that stands for its globals as they are now."""
+        return definitions.of(self.name, self.value)
+
     def is_current(self, value: object) -> bool:
         return self.value is value and (self.watch is None or self.watch.is_current())
 

@@ -93,7 +93,7 @@ class Handles:
             return self._stream_method(handle, name, args, kwargs, option)
         body: object = (args, kwargs) if args or kwargs else None
         if handle._methods is not None:
-            body = encoder.WithMethods((args, kwargs), handle._methods)
+            body = encoder.WithMethods((args, kwargs), handle._methods.renewed())
         return self.call(handle, how, frames.METHOD, 0, b":" + name.encode(), body, option)
 
     @hidden_from_dynamo

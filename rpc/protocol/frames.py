@@ -39,7 +39,6 @@ PROMPT: Final = 2  # Waits for neither the window nor a user thread.
 INTERNAL: Final = 4  # No baggage, CUDA stream or logged failure, and it holds up no leaving worker.
 BOOKKEEPING: Final = PROMPT | INTERNAL
 PICKLE_APART: Final = 8  # The pickle is the last part, since it is too large for a head.
-UNLINKED: Final = 16  # A result without baggage holds a tensor whose graph stays behind on the callee.
 
 # Calls made this deep in a chain of handlers, or from a callback, have no window.
 MAX_DEPTH: Final = 8

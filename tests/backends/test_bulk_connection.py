@@ -14,7 +14,7 @@ from support import echo
 from farcall.backends.base import SendError, Settings
 from farcall.backends.datapath import headroom
 from farcall.backends.datapath.buffers import BufferPool, NoMemoryError
-from farcall.backends.datapath.bulk_connection import BulkConnection, BulkLink
+from farcall.backends.datapath.bulk_connection import BulkConnection, BulkSender
 from farcall.backends.datapath.stripes import Assembler, Stripe
 from farcall.backends.interrupts import Deferred
 from farcall.backends.net.errors import ProtocolError
@@ -27,14 +27,17 @@ class Pair:
     def __init__(self, wrap, stripes):
         self.poller = Poller()
         self.arrived = []
-        self.sender = BulkLink(BufferPool())
-        self.receiver = BulkLink(BufferPool())
+        self.sender = BulkSender(BufferPool())
+        self.assembler = Assembler(BufferPool().take)
         self.ends = []
         for _ in range(stripes):
-            for link, sock in zip((self.sender, self.receiver), socket.socketpair(), strict=True):
+            for sock in socket.socketpair():
                 sock.setblocking(False)
-                self.ends.append(BulkConnection(Settings(), self.poller, link, self._deliver, pytest.fail))
+                self.ends.append(self.new_connection())
                 self.ends[-1].attach(wrap(sock))
+
+    def new_connection(self):
+        return BulkConnection("bulk", Settings(), self.poller, self.assembler, self._deliver, pytest.fail)
 
     def _deliver(self, frame):
         self.arrived.append((frame[0], [set(bytes(part[::4099])) for part in frame[1]]))
@@ -49,11 +52,10 @@ class Pair:
 
     def heads_of_whole_frames(self):
         self.send_and_overwrite(b"last")
-        while not self.arrived or self.arrived[-1][0] != b"last":
+        while any(end.backlog() for end in self.ends) or self.assembler._by_frame or b"last" not in dict(self.arrived):
             self.poller.handle(self.poller.wait())
         assert [parts for _, parts in self.arrived] == [[{1}, set(), {1}]] * len(self.arrived)
-        assert not self.receiver.assembler._by_frame
-        return [head for head, _ in self.arrived[:-1]]
+        return sorted(head for head, _ in self.arrived if head != b"last")
 
 
 @pytest.fixture(
@@ -95,6 +97,13 @@ def test_a_frame_that_cannot_be_copied_aside_never_arrives(pair, monkeypatch):
         patch.setattr(headroom, "available_bytes", lambda: 0)
         pair.send_and_overwrite(b"too large")
     assert pair.heads_of_whole_frames() == []
+
+
+def test_a_connection_that_is_not_open_takes_no_stripe(pair):
+    pair.sender.send([pair.new_connection(), *pair.ends[::2]], b"first", [memoryview(bytearray(1000))], None)
+    while not pair.arrived:
+        pair.poller.handle(pair.poller.wait())
+    assert pair.arrived == [(b"first", [{0}])]
 
 
 @settings(derandomize=True, max_examples=100)

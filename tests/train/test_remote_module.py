@@ -63,6 +63,22 @@ def test_backward_refuses_a_forward_pass_that_a_thread_made_without_the_context(
             autograd.backward(context_id, [output.sum()])
 
 
+def test_a_thread_may_call_a_teacher_without_the_context(farcall_job):
+    teacher = torch.no_grad()(RemoteModule("worker1", linear, (0,)).forward)
+    student = linear(1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [(student(batch(0)) - forward_on_a_thread(teacher)).sum()])
+        assert student.bias in autograd.get_gradients(context_id)
+
+
+def test_backward_refuses_a_result_that_was_relayed_without_the_context(farcall_job):
+    module = RemoteModule("worker0", linear, (0,))
+    with autograd.context() as context_id:
+        output = forward_on_a_thread(lambda inputs: rpc.rpc_sync("worker1", module, (inputs,)))
+        with pytest.raises(rpc.RpcError, match="called without the context"):
+            autograd.backward(context_id, [output.sum()])
+
+
 def test_the_result_of_a_call_from_before_the_context_is_a_leaf_in_it(farcall_job):
     future = RemoteModule("worker1", linear, (0,)).forward_async(batch(0))
     with autograd.context() as context_id:

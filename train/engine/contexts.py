@@ -264,9 +264,7 @@ class Contexts:
 
 
 def _note_unlinked(tensor: Tensor, called_at: float, call: str) -> None:
-    """A call that began before a context did was not meant to be a part of it, and neither was a copied parameter."""
-    if isinstance(tensor, torch.nn.Parameter):
-        return
+    """A call that began before a context did was not meant to be a part of it."""
     with contextlib.suppress(rpc.RpcError):  # This worker has shut down.
         for context in list(hooks.state(Contexts).live.values()):
             if context.began <= called_at:

@@ -39,14 +39,12 @@ class Reply:
     def __init__(
         self,
         is_failure: bool,
-        flags: int,
         data: bytes | memoryview,
         parts: Sequence[Part],
         handles: Sequence[RRef[Any]],
         baggage: bytes | None,
     ) -> None:
         self.is_failure = is_failure
-        self.flags = flags
         self.data = data
         self.parts = parts
         self.handles = handles
@@ -119,6 +117,7 @@ class Call(Stateful):
         self.encoded_at = 0.0  # Only while someone observes.
         self.size = 0  # Of its arguments in bytes, once they are encoded.
         self.reply_size = 0
+        self.is_unlinked = False  # Made with gradients on and no baggage, while `hooks.watch_unlinked` is in use.
 
         self.window: Window[Call] | None = None
         self.definitions: Sequence[Definition] = ()  # From a notebook. The callee may yet have to fetch them.

@@ -145,7 +145,7 @@ class CallTable:
             return
         if kind == frames.RESULT and call.target is not None and call.target._creation is not None:
             call.target._creation.has_been_used = True
-        reply = Reply(kind == frames.FAILURE, flags, head[start:], parts, handles, baggage)
+        reply = Reply(kind == frames.FAILURE, head[start:], parts, handles, baggage)
         call.reply_size = len(reply.data) + (size_of(parts) if parts else 0)
         if flags & frames.PICKLE_APART:
             reply.data, reply.parts = packer.split_pickle(parts)

@@ -44,7 +44,7 @@ from farcall.rref.handle import RRef
 from farcall.rref.ledger import make_id
 from farcall.rref.proxy import Mode
 
-from . import packer
+from . import packer, results
 from .call import Call, Creation
 from .call_table import CallTable
 from .dispatcher import Dispatcher
@@ -148,7 +148,7 @@ class Caller:
         if call.mode == "rpc_sync":
             check_may_wait(call)
         with Deferred():
-            if not profiler._is_profiler_enabled:
+            if not profiler._is_profiler_enabled or call.flags == frames.BOOKKEEPING:
                 return self._make(call, body, function)
             with profiler.record_function(f"{call.mode}#{call.name}({self._me.name} -> {call.peer.name})"):
                 return self._make(call, body, function)
@@ -185,6 +185,8 @@ class Caller:
     def _encode(self, call: Call, body: object) -> tuple[Encoded, bytes | None]:
         """The arguments and the baggage. If this raises, there is nothing to undo."""
         baggage = None if call.flags & frames.INTERNAL else context.baggage.get()
+        if baggage is None and results.unlinked_watchers and not call.flags & frames.INTERNAL:
+            call.is_unlinked = torch.is_grad_enabled()
         mark = versions.definitions.mark
         encoded = NOTHING
         try:

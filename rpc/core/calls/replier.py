@@ -104,8 +104,6 @@ class Replier:
     def _encode(self, request: Request, result: object, reading: GuardedRead | None) -> tuple[Encoded, bytes | None]:
         baggage = request.baggage
         encoded = self._packer.encode_in_place(result, request.peer.reply_terms, baggage is not None, reading)
-        if baggage is None and any(not tensor.is_leaf for tensor in encoded.differentiable):
-            request.reply_flags = frames.UNLINKED
         return encoded, None if baggage is None else packer.pack_baggage(baggage, request.peer, encoded)
 
     def _fail_to_encode(self, request: Request, cause: BaseException) -> None:
@@ -188,7 +186,7 @@ class Replier:
         tickets = self._references.pin(encoded.handles, request.peer) if encoded.handles else ()
         extras = frames.pack_extras(tickets, baggage, None)
         data, parts, flags = packer.lay_out(encoded)
-        head: bytes = frames.REPLY.pack(kind, flags | request.reply_flags, request.id, len(extras))
+        head: bytes = frames.REPLY.pack(kind, flags, request.id, len(extras))
         return _OutgoingReply(self, request, b"".join([head, extras, data]), parts)
 
     def on_send_error(self, reply: Outgoing, error: SendError) -> None:

@@ -75,7 +75,6 @@ class Request(Stateful):
         self.handles: Sequence[RRef[Any]] = ()
         self.packed_baggage: bytes | None = None
         self.baggage: Baggage | None = None
-        self.reply_flags = 0
         self.target: Slot | None = None  # The value that a method or a fetch is about.
         self.creates: Slot | None = None  # Where the result of a `remote` call goes.
         self.lock_ticket: LockTicket | None = None  # If the target is @serial.

@@ -13,7 +13,6 @@ from farcall.backends.interrupts import Allowed
 from farcall.rpc import streams
 from farcall.rpc.codec import failures
 from farcall.rpc.codec.decoder import MEMOIZED, SELF_CONTAINED, Incoming, decoding_error
-from farcall.rpc.protocol import frames
 from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.outcome import NO_RESULT, Outcome
 
@@ -61,7 +60,7 @@ def _decode(call: Call, reply: Reply) -> Outcome:
 def _decode_result(call: Call, reply: Reply, incoming: Incoming) -> Outcome:
     if reply.baggage is not None:
         _, incoming.adopt = packer.unpack_baggage(reply.baggage, call.peer)
-    elif reply.flags & frames.UNLINKED and unlinked_watchers:
+    elif call.is_unlinked:
         incoming.adopt = partial(_report_unlinked, call)
     is_for_future = call.mode != "rpc_sync"
     incoming.is_for_any_stream = is_for_future

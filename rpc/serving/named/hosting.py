@@ -190,13 +190,13 @@ def _catch_up_with_creator(entry: ServiceEntry, recipe: Recipe) -> None:
     creator = agent.membership.peer_of(recipe.creator)
     if not creator.gone:
         with contextlib.suppress(WorkerLostError):
-            agent.caller.sync(creator, _present_globals, (entry.id,))
+            agent.caller.sync(creator, _globals_of_last_call, (entry.id,))
 
 
 @hooks.bookkeeping
-def _present_globals(service: int) -> object:
+def _globals_of_last_call(service: int) -> object:
     """Unpickling the reply fetches them."""
-    methods = hooks.state(ServiceCalls).methods.get(service)
+    methods = hooks.state(ServiceCalls).last_sent.get(service)
     return None if methods is None else WithMethods(None, methods)
 
 

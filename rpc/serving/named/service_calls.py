@@ -58,6 +58,7 @@ class ServiceCalls:
         # Calls on their way into `_queues`. A caller may be a destructor, so it must not take the lock.
         self._incoming: deque[_Postponed] = deque()
         self.methods: dict[int, versions.Definition] = {}  # Of the services made here from a notebook's code.
+        self.last_sent: dict[int, versions.Definition] = {}  # The version that this worker last called each with.
         agent.control_plane.subscribe(NamesChanged, self._on_names_changed)
 
     def _on_names_changed(self, change: NamesChanged) -> None:
@@ -124,6 +125,8 @@ class ServiceCalls:
     def body_for(self, service: KnownService, arguments: Any) -> object:
         methods = self.methods.get(service.entry.id)
         if methods is not None:
+            methods = methods.renewed()
+            self.last_sent[service.entry.id] = methods
             return encoder.WithMethods(arguments, methods)
         return arguments if any(arguments) else None
 

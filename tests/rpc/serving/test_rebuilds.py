@@ -242,7 +242,7 @@ def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_jo
 
 
 @pytest.mark.farcall(world_size=3)
-def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(farcall_job, monkeypatch):
+def test_a_rebuilt_service_has_the_globals_of_the_notebooks_last_call_for_other_callers(farcall_job, monkeypatch):
     notebook = sys.modules["__main__"]
     monkeypatch.delattr(notebook, "__file__", raising=False)
     monkeypatch.setattr(notebook, "Shared", None, raising=False)
@@ -251,6 +251,7 @@ def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(f
     service = rpc.service("shared", "worker1", notebook.Shared)
     notebook.shared_rate = 2
     service.rpc_sync().read()
+    notebook.shared_rate = 3
     renew(farcall_job, "worker1")
     assert rpc.rpc_sync("worker2", lambda: service.rpc_sync().read()) == 2
 
@@ -265,6 +266,7 @@ def test_a_rebuilt_constructor_finds_what_an_earlier_one_put_in_a_global_that_ha
     rpc.service("writer", "worker1", notebook.Writer)
     reader = rpc.service("reader", "worker1", notebook.read_table)
     notebook.table["y"] = 2
+    rpc.lookup("writer").rpc_sync().count()
     renew(farcall_job, "worker1")
     assert reader.rpc_sync().copy() == {"x": 1}
 
