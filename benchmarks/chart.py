@@ -5,14 +5,17 @@ from pathlib import Path
 from benchmarks.report import Line
 
 BASELINES = {"against torch's default settings": "#0072b2", "against its best for that row": "#9ecae1"}
+_WIDEST_SPREAD = 50  # If the p99 is this many times the median, the median would flatter farcall.
 
 
 def _ratios(line: Line) -> tuple[float, float] | None:
     ours = line.cells.get("tensorpipe")
     best = line.cells.get(line.best_torch() or "torch")
-    if line.unit in ("us", "/s") and ours and ours.ratio and best and best.ratio:
-        return ours.ratio, ours.ratio / best.ratio
-    return None
+    if not (line.unit in ("us", "/s") and ours and ours.ratio and best and best.ratio):
+        return None
+    if ours.p99 is not None and ours.p99 > _WIDEST_SPREAD * ours.median:
+        return None
+    return ours.ratio, ours.ratio / best.ratio
 
 
 def draw(lines: list[Line], path: Path, caption: str) -> None:

@@ -97,7 +97,7 @@ class Future(torch.futures.Future[T], activities.Watched):
     `state_lock` guards the setting of the outcome, so each callback and each listener runs exactly once.
     """
 
-    __slots__ = ("_callbacks", "_made_notifier", "_outcome", "_polls", "_source")
+    __slots__ = ("_callbacks", "_is_private", "_made_notifier", "_outcome", "_polls", "_source")
 
     def __init__(self, *, devices: list[int | str | torch.device] | None = None) -> None:
         """`devices` is accepted as torch's is. The streams of every GPU are kept in order without it."""
@@ -107,6 +107,7 @@ class Future(torch.futures.Future[T], activities.Watched):
         self._callbacks: dict[object, _Callback] = {}
         self._made_notifier: Notifier | None = None
         self._polls = 0
+        self._is_private = False  # If only farcall ever holds it, the base class need not hear of its outcome.
 
     @property
     def _notifier(self) -> Notifier:
@@ -227,6 +228,8 @@ class Future(torch.futures.Future[T], activities.Watched):
         # From here on no callback or listener is added.
         if self._made_notifier is not None:
             self._made_notifier.notify_for_good()
+        if self._is_private and not self._callbacks:
+            return True
         if pool is None or pool.is_stopped:
             self._finish_base()
             if self._callbacks:

@@ -20,6 +20,7 @@ from farcall.rpc.protocol import frames
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.worker_info import WorkerInfo
 from farcall.rref.handle import RRef
+from farcall.rref.proxy import Mode
 
 from .held_calls import HeldCalls
 
@@ -118,6 +119,7 @@ class _RemoteWaits:
 
     def __init__(self) -> None:
         self._agent = current.agent()
+        self.beginning: dict[int, RRef[Any]] = {}  # By thread, the targets of calls that may not be in the table yet.
         self._agent.shutdown_phases.at(GATHERED, self._end_all)
 
     def end_if_leaving(self, ref: RRef[Any]) -> None:
@@ -128,6 +130,7 @@ class _RemoteWaits:
     def _end_all(self) -> None:
         calls = self._agent.call_table.awaited()
         targets = [each.target for each in calls if each.flags & frames.INTERNAL and each.name in _WAITS]
+        targets += self.beginning.copy().values()
         for ref in {id(target): target for target in targets if target is not None}.values():
             self.end_if_leaving(ref)
 
@@ -174,14 +177,32 @@ def check_in_job(ref: RRef[Any]) -> None:
 
 
 def call(ref: RRef[Any], method: str, *args: object, timeout: float = 0) -> Future[Any]:
-    check_in_job(ref)
-    label = b":" + method.encode()
-    body = (args, None) if args else None
-    handles = current.agent().handles
-    future: Future[Any] = handles.call(ref, "rpc_async", frames.METHOD, frames.BOOKKEEPING, label, body, timeout)
+    """The future must not reach the program."""
+    future: Future[Any] = _call("rpc_async", ref, method, args, timeout)
+    future._is_private = True
     if method in _WAITS:
         hooks.state(_RemoteWaits).end_if_leaving(ref)
     return future
+
+
+def call_and_wait(ref: RRef[Any], method: str, *args: object, timeout: float = 0) -> Any:
+    """For one of `_WAITS`. It costs far less than a future does."""
+    check_in_job(ref)
+    waits = hooks.state(_RemoteWaits)
+    thread = threading.get_ident()
+    try:
+        waits.beginning[thread] = ref  # Before the look, so that a shutdown that begins now sees it.
+        waits.end_if_leaving(ref)
+        return _call("rpc_sync", ref, method, args, timeout)
+    finally:
+        waits.beginning.pop(thread, None)
+
+
+def _call(mode: Mode, ref: RRef[Any], method: str, args: tuple[object, ...], timeout: float) -> Any:
+    check_in_job(ref)
+    label = b":" + method.encode()
+    body = (args, None) if args else None
+    return current.agent().handles.call(ref, mode, frames.METHOD, frames.BOOKKEEPING, label, body, timeout)
 
 
 def seconds_until(deadline: float) -> float:

@@ -22,9 +22,10 @@ _PUT_OVERHEAD = 4096  # About what the owner keeps for a blocked put beside its 
 
 
 class PendingPuts:
-    """This worker's unanswered puts to one queue.
+    """This worker's unanswered calls of `put_async` to one queue.
 
-    An item's size is known only once it has been sent, so the last put of each thread may pass the limit.
+    An item's size is known only once it has been sent, so the last put of each thread may pass the limit. A thread that
+    is in `put` has only that one.
     """
 
     def __init__(self, ref: RRef[Any]) -> None:

@@ -18,7 +18,7 @@ from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.waits import check_may_wait
-from farcall.rpc.serving.owned_state import StateHandle, call, call_timeout, check_in_job, seconds_until
+from farcall.rpc.serving.owned_state import StateHandle, call, call_and_wait, call_timeout, check_in_job, seconds_until
 from farcall.rpc.serving.steps import (
     Steps,
     deadline_after,
@@ -81,7 +81,7 @@ class Queue(StateHandle, Generic[T]):
         check_may_wait(_ROOM)
         token = self._new_token()
         try:
-            run_here(self._put(item, token, deadline_after(timeout)))
+            run_here(self._put(item, token, deadline_after(timeout), is_blocking=True))
         except BaseException as error:
             if is_interruption(error):
                 self._take_back(token)
@@ -93,7 +93,7 @@ class Queue(StateHandle, Generic[T]):
         It first waits while this worker's open puts to the queue hold `MAX_BLOCKED_PUT_BYTES`.
         """
         token = self._new_token()
-        steps = self._put(item, token, deadline_after(timeout))
+        steps = self._put(item, token, deadline_after(timeout), is_blocking=False)
         try:
             return run_in_background(_ROOM, steps, on_cancel=lambda: self._take_back(token))
         except queue.Full as error:
@@ -115,12 +115,16 @@ class Queue(StateHandle, Generic[T]):
         with contextlib.suppress(RpcError):
             call(self._ref, "retract", token)
 
-    def _put(self, item: T, token: int, deadline: float) -> Steps[None]:
+    def _put(self, item: T, token: int, deadline: float, is_blocking: bool) -> Steps[None]:
         self._puts.wait_for_room(deadline)
         try:
-            putting = call(self._ref, "put", item, token, seconds_until(deadline), timeout=call_timeout(deadline))
-            self._puts.count_until_answered(putting)
-            was_added = yield from outcome_of(putting)
+            arguments = item, token, seconds_until(deadline)
+            if is_blocking:
+                was_added = call_and_wait(self._ref, "put", *arguments, timeout=call_timeout(deadline))
+            else:
+                putting = call(self._ref, "put", *arguments, timeout=call_timeout(deadline))
+                self._puts.count_until_answered(putting)
+                was_added = yield from outcome_of(putting)
             cause = "is full"
         except RpcTimeoutError:
             # The owner starts no call that is overdue, but it may have added the item and be late with the answer.
@@ -156,6 +160,7 @@ class Queue(StateHandle, Generic[T]):
             left: T = self._ref._slot.value.take_after_shutdown()
             return left
         getter = self._new_getter(timeout)
+        getter.future._is_private = True
         try:
             self._gets.add(getter)
             item: T = getter.future.wait()

@@ -168,6 +168,7 @@ class _Producer:
         self._follow(index, delivery)
 
     def _follow(self, index: int, delivery: Future[None]) -> None:
+        delivery._is_private = True
         self._undelivered[index] = delivery
         delivery._listen(partial(self._on_delivery, index))
 

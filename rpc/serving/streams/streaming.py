@@ -40,7 +40,8 @@ class _Allowance:
     def post(self) -> None:
         arguments = self._agent.uid, self._number, self._buffer.next_index + self._prefetch
         with contextlib.suppress(RpcError):  # The stream's own call says why it has ended.
-            self._agent.caller.start(self._owner, generators.allow, arguments, None, 0)
+            call = self._agent.caller.start(self._owner, generators.allow, arguments, None, 0)
+            call._is_private = True
 
     def post_soon(self) -> None:
         if not self._is_due:
