@@ -10,6 +10,7 @@ COMPILED := backends/datapath/compiled
 # The source of the modules that mypyc compiles.
 CORE := $(shell sed -n 's/^    "\([a-z_.]*\)",$$/\1/p' package/_compiled/__init__.py | tr . / | sed 's/$$/.py/')
 UNINSTALLED := build/uninstalled/farcall
+WITHOUT_RPC := build/without-rpc
 TYPED := build/typed/farcall
 SANITIZED := build/sanitized/farcall
 # Python itself frees little at exit.
@@ -18,7 +19,7 @@ COMMA := ,
 # The tests start hundreds of processes, and each would compile farcall anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-pure test-sanitized fuzz-compiled test-carrier test-pythons lint bench ecosystem
+.PHONY: demo test test-pure test-without-rpc test-sanitized fuzz-compiled test-carrier test-pythons lint bench ecosystem release
 .PHONY: gpu gpu-tests gpu-example gpu-bench gpu-standin
 
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard $(COMPILED)/*.[ch]) $(CORE)
@@ -38,6 +39,14 @@ test-pure: $(READY)
 	FARCALL_PURE_PYTHON=1 $(BIN)/pytest -q --numprocesses auto tests/rpc/codec tests/backends/test_contract.py \
 		tests/backends/test_encryption.py tests/backends/test_interrupts.py tests/rpc/runtime \
 		tests/rpc/core/test_interruptions.py tests/rpc/core/test_calls.py tests/rpc/core/test_references.py
+
+# A quick part of the suite, on a torch whose RPC is gone and with the store that such a torch has.
+test-without-rpc: $(READY)
+	rm -rf $(WITHOUT_RPC)
+	$(BIN)/python tests/torch_without_rpc.py $(WITHOUT_RPC)
+	USE_LIBUV=0 PYTHONPATH=$(abspath $(WITHOUT_RPC)) $(BIN)/pytest -q --numprocesses auto -k 'not direct and not carrier' \
+		tests/rpc/core/test_calls.py tests/rpc/core/test_references.py tests/rpc/startup/test_elastic.py \
+		tests/train/test_remote_module.py
 
 # A copy of the package in $(1), laid out as it installs.
 define lay_out
@@ -90,6 +99,11 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
+
+# An sdist, and from that a wheel for each Python, in `dist`. A wheel asks for the glibc of the host that builds it.
+release: $(READY)
+	$(BIN)/pip install --quiet auditwheel patchelf
+	$(BIN)/python release.py $(PYTHONS)
 
 # Other people's libraries, under torch's RPC and under `farcall run`. CI leaves it out.
 ecosystem: $(ECOSYSTEM_VENV)/.farcall-ready

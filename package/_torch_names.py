@@ -30,6 +30,24 @@ MODULES: dict[str, Sequence[ModuleType]] = {
     AUTOGRAD: AUTOGRAD_SOURCES,
 }
 
+BINDINGS = {RPC_BINDINGS: RPC_SOURCES, AUTOGRAD_BINDINGS: AUTOGRAD_SOURCES}
+
+# For a torch whose RPC is gone: what libraries could import from it, beside the names that farcall has.
+_FORMER_CONSTANTS = {
+    "_DEFAULT_INIT_METHOD": rpc.constants.DEFAULT_INIT_METHOD,
+    "_DEFAULT_NUM_WORKER_THREADS": rpc.constants.DEFAULT_NUM_WORKER_THREADS,
+    "_DEFAULT_RPC_TIMEOUT_SEC": rpc.constants.DEFAULT_RPC_TIMEOUT_SEC,
+    "_UNSET_RPC_TIMEOUT": rpc.constants.UNSET_RPC_TIMEOUT,
+    "DEFAULT_PROCESS_GROUP_TIMEOUT": timedelta(milliseconds=2**31 - 1),
+    "_is_tensorpipe_available": True,
+}
+_FORMER_NAMES = """
+AllGatherStates BackendValue DistAutogradContext PythonUDF RPCExecMode RemoteException RemoteProfilerManager RpcAgent
+TensorPipeAgent _ALL_WORKER_NAMES _InternalRPCPickler _TensorPipeRpcBackendOptionsBase _build_rpc_profiling_key
+_current_context _default_pickler _get_debug_info _internal_rpc_pickler _is_valid_context _new_context _release_context
+_server_process_global_profile _use_rpc_pickler deserialize enable_gil_profiling init_backend serialize
+""".split()
+
 # They neither need torch's agent nor change what it does.
 _HARMLESS = {
     "BackendValue",
@@ -86,6 +104,18 @@ class Refused(type):
 
 def is_of_rpc(value: object) -> bool:
     return str(getattr(value, "__module__", "")).startswith((RPC, AUTOGRAD, RPC_BINDINGS, AUTOGRAD_BINDINGS))
+
+
+def former(name: str, sources: Sequence[object]) -> Any:
+    """What is to stand for a name that this torch does not have."""
+    for source in sources:
+        if hasattr(source, name) and not isinstance(getattr(source, name), ModuleType):
+            return getattr(source, name)
+    if name in _FORMER_NAMES:
+        return Refused(name, (), {})
+    if name in _FORMER_CONSTANTS:
+        return _FORMER_CONSTANTS[name]
+    raise AttributeError(f"Neither torch's RPC nor farcall has {name!r}.")
 
 
 def counterpart(name: str, torchs: object, sources: Sequence[object]) -> Any:

@@ -7,15 +7,16 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
 import torch
-import torch.distributed.autograd
-import torch.distributed.rpc
+import torch.distributed
 
 from farcall import rpc, train
+from farcall.backends.tensorpipe import bindings
 from farcall.rpc.startup import backend_registry
 
 from . import _torch_names as names
@@ -27,6 +28,7 @@ _CLASSES = {  # The module that defines each, and the package that exports it.
     "DistributedOptimizer": ("torch.distributed.optim.optimizer", "torch.distributed.optim"),
     "RemoteModule": ("torch.distributed.nn.api.remote_module", "torch.distributed.nn"),
 }
+_API_PACKAGE = "torch.distributed.nn.api"
 _PRIVATE_CLASSES = {
     "DistributedOptimizer": ("_LocalOptimizer", "_ScriptLocalOptimizer"),
     "RemoteModule": ("_RemoteModule",),
@@ -48,6 +50,8 @@ class _StandIn(ModuleType):
             return getattr(sources[0], name)
         if name.startswith("__"):
             return getattr(theirs, name)
+        if not hasattr(theirs, name):
+            return vars(self).setdefault(name, names.former(name, sources))
         return vars(self).setdefault(name, counterpart(name, getattr(theirs, name), sources))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -69,16 +73,33 @@ class _StandIn(ModuleType):
 class _ClassFinder(Loader):
     """Makes the modules that define `_CLASSES`, so that torch's are never loaded."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name == f"{RPC}._testing":  # Its C++ would build on the bindings that were replaced, and crash.
             raise ImportError(names.refusal_text(name), name=name)
-        is_ours = any(name == source for source, _ in _CLASSES.values())
-        return ModuleSpec(name, self) if is_ours else None
+        if name in [source for source, _ in _CLASSES.values()]:
+            return ModuleSpec(name, self)
+        if name == _API_PACKAGE:
+            return ModuleSpec(name, self, is_package=True)
+        spec = PathFinder.find_spec(name, path) if name in [package for _, package in _CLASSES.values()] else None
+        if spec is not None and spec.origin is not None:
+            spec.loader = _ExportingLoader(name, spec.origin)
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        [name] = [name for name, (source, _) in _CLASSES.items() if source == module.__name__]
-        setattr(module, name, getattr(train, name))
-        vars(module).update({each: Refused(each, (), {}) for each in _PRIVATE_CLASSES[name]})
+        for name, (source, _) in _CLASSES.items():
+            if source == module.__name__:
+                setattr(module, name, getattr(train, name))
+                vars(module).update({each: Refused(each, (), {}) for each in _PRIVATE_CLASSES[name]})
+
+
+class _ExportingLoader(SourceFileLoader):
+    """Loads one of the packages of `_CLASSES`. Once torch's RPC is gone, those do not export them by themselves."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        for name, (_, package) in _CLASSES.items():
+            if package == module.__name__:
+                setattr(module, name, getattr(train, name))
 
 
 def install() -> None:
@@ -98,8 +119,37 @@ def _install_for_run() -> None:
 
 def _redirect() -> None:
     """All of `install` except importing the packages of `_CLASSES`, which takes a second."""
-    if isinstance(sys.modules[RPC], _StandIn):
+    if isinstance(sys.modules.get(RPC), _StandIn):
         return
+    if bindings.has_rpc():
+        _replace_modules()
+    else:
+        _supply_modules()
+    vars(sys.modules[f"{RPC}.api"])["_ignore_rref_leak"] = rpc.api._ignore_rref_leak  # So `mock.patch` sets it back.
+    sys.meta_path.insert(0, _ClassFinder())
+    for name, places in _CLASSES.items():
+        for place in sys.modules.keys() & places:
+            setattr(sys.modules[place], name, getattr(train, name))
+    torch.futures.wait_all = rpc.wait_all
+    # DDP looks inside the references that a module returns.
+    vars(torch.nn.parallel.distributed).update(RRef=rpc.RRef, RPC_AVAILABLE=True)
+
+
+def _stand_in(theirs: ModuleType, sources: Sequence[ModuleType]) -> None:
+    parent, _, leaf = theirs.__name__.rpartition(".")
+    sys.modules[theirs.__name__] = _StandIn(theirs, sources)
+    setattr(sys.modules[parent], leaf, sys.modules[theirs.__name__])
+
+
+def _supply_modules() -> None:
+    """For a torch whose RPC is gone. It may have kept a module that says so, which goes too."""
+    for name, sources in (names.MODULES | names.BINDINGS | {f"{RPC}.internal": ()}).items():
+        _stand_in(module_from_spec(ModuleSpec(name, None, is_package=name == RPC)), sources)
+
+
+def _replace_modules() -> None:
+    for name in (*names.MODULES, f"{RPC}.rref_proxy"):  # torch's C++ imports the last later, and needs torch's package.
+        importlib.import_module(name)
     if sys.modules[RPC]._is_current_rpc_agent_set() and not rpc._is_current_rpc_agent_set():
         raise RuntimeError(
             "farcall.compat.install() was called too late: torch.distributed.rpc is already running. "
@@ -111,26 +161,15 @@ def _redirect() -> None:
             f"farcall.compat.install() was called too late for {', '.join(holders)}, which already imported torch's "
             "RPC and will keep using it. Call install(), or under `farcall run` import torch, before those imports.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
-
-    importlib.import_module(f"{RPC}.rref_proxy")  # torch's C++ imports it later, and it needs torch's own package.
     _refuse_what_is_lacking(rpc.RRef, sys.modules[RPC].PyRRef)
     _refuse_what_is_lacking(vars(rpc.api)["Agent"], getattr(sys.modules[RPC], "TensorPipeAgent", object))
     sys.modules[f"{RPC}.internal"]._internal_rpc_pickler._register_reducer = Refused("_register_reducer", (), {})
     for name, sources in names.MODULES.items():
-        parent, _, leaf = name.rpartition(".")
-        sys.modules[name] = _StandIn(sys.modules[name], sources)
-        setattr(sys.modules[parent], leaf, sys.modules[name])
-    vars(sys.modules[f"{RPC}.api"])["_ignore_rref_leak"] = rpc.api._ignore_rref_leak  # So `mock.patch` sets it back.
-    _replace_bindings(sys.modules[names.RPC_BINDINGS], names.RPC_SOURCES)
-    _replace_bindings(sys.modules[names.AUTOGRAD_BINDINGS], names.AUTOGRAD_SOURCES)
-    sys.meta_path.insert(0, _ClassFinder())
-    for name, places in _CLASSES.items():
-        for place in sys.modules.keys() & places:
-            setattr(sys.modules[place], name, getattr(train, name))
-    torch.futures.wait_all = rpc.wait_all
-    vars(torch.nn.parallel.distributed)["RRef"] = rpc.RRef  # DDP looks inside the references that a module returns.
+        _stand_in(sys.modules[name], sources)
+    for name, sources in names.BINDINGS.items():
+        _replace_bindings(sys.modules[name], sources)
 
 
 def _refuse_what_is_lacking(ours: type, theirs: type) -> None:

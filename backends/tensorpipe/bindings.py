@@ -36,6 +36,10 @@ class PipeError(Exception):
     """TensorPipe has failed, as opposed to the program around it."""
 
 
+def has_rpc() -> bool:
+    return hasattr(_rpc, "RpcAgent")
+
+
 def available() -> bool:
     return hasattr(_rpc, "TensorPipeAgent")
 

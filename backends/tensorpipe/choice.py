@@ -52,6 +52,11 @@ class Choice:
                 f"Pass {instead}, or leave out `secret` and FARCALL_SECRET."
             )
 
+    def absence(self) -> str:
+        """For a worker that has asked for the carrier, on a torch that has none."""
+        asked, instead = _REASONS[self.traffic]
+        return f"{asked} needs TensorPipe, which torch {torch.__version__} does not have. Pass {instead}."
+
     def exposure(self, name: str, address: str) -> str:
         """What the user is told as the carrier starts."""
         asked, instead = _REASONS[self.traffic]

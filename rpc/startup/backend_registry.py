@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,8 +23,6 @@ from farcall.rpc.options import (
     TensorPipeRpcBackendOptions,
 )
 from farcall.rpc.protocol import message_types
-
-log = logging.getLogger("farcall")
 
 
 class _Handlers(NamedTuple):
@@ -107,13 +104,6 @@ def _find(backend: BackendType | str, source: str = "`backend`") -> BackendType:
     raise ValueError(f"{source} is {backend!r}, but the backends are {', '.join(_registered).lower()}.")
 
 
-def _default() -> BackendType:
-    if bindings.available():
-        return BackendType.TENSORPIPE
-    log.warning("This torch was built without TensorPipe, so farcall uses its DIRECT backend.")
-    return BackendType.DIRECT
-
-
 _variable_replaces_tensorpipe = False
 
 
@@ -137,9 +127,9 @@ def _choose(backend: BackendType | str | None, options: object) -> tuple[Backend
     if backend is not None:
         chosen = _find(backend)
     elif options is None:
-        chosen = _find(named, "FARCALL_BACKEND") if named else _default()
+        chosen = _find(named, "FARCALL_BACKEND") if named else BackendType.TENSORPIPE
     elif isinstance(options, TensorPipeRpcBackendOptions):
-        chosen = _default()
+        chosen = BackendType.TENSORPIPE
     else:
         chosen = _backend_for(options)
     if named and _variable_replaces_tensorpipe and chosen.name == "TENSORPIPE":
@@ -154,9 +144,11 @@ def _require(options: object, *accepted: type) -> None:
 
 def _tensorpipe(settings: Settings, options: Any) -> Backend:
     _require(options, TensorPipeRpcBackendOptions, FaultyRpcBackendOptions)
-    if not bindings.available():
-        raise RpcError('This torch was built without TensorPipe. Pass backend="direct".')
     choice = Choice.of(options._carries_all(), options._transports, options._channels)
+    if not bindings.available():
+        if choice.traffic:
+            raise RpcError(choice.absence())
+        return DirectBackend(settings)
     if choice.traffic:  # Fail before the worker registers. Whether device maps need TensorPipe shows only later.
         choice.check_secret(settings)
     return DirectBackend(settings, choice)

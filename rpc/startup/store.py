@@ -12,6 +12,7 @@ import time
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -186,16 +187,21 @@ def starts_with_all_others(location: Location) -> bool:
         return False
 
 
+def _tcp_store(address: str, port: int, **options: Any) -> dist.Store:
+    """It obeys `USE_LIBUV`, as torch's own rendezvous does. torch has libuv only if it was built with TensorPipe."""
+    make = partial(dist.TCPStore, address, port, timeout=_STORE_TIMEOUT, **options)
+    try:
+        return make(use_libuv=os.environ.get("USE_LIBUV", "1") == "1")
+    except RuntimeError as error:
+        if "without libuv" not in str(error):  # torch has no way to ask beforehand.
+            raise
+    return make(use_libuv=False)
+
+
 def _host_store(address: str, port: int, listener: int | None) -> dist.Store:
     """If this process already serves a store on that port, torch shares it."""
-    hosted = dist.TCPStore(
-        address,
-        port,
-        is_master=True,
-        timeout=_STORE_TIMEOUT,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener,
+    hosted = _tcp_store(
+        address, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
     )
     _open_stores[hosted] = listener
     return hosted
@@ -211,7 +217,7 @@ class OpenStore:
             self.store = self._serve(location)
         else:
             address = location.best_address()
-            self.store = dist.TCPStore(address, location.port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
+            self.store = _tcp_store(address, location.port, wait_for_workers=False)
         _open_stores.setdefault(self.store, None)
 
     def _serve(self, location: Location) -> dist.Store:
@@ -246,7 +252,7 @@ class OpenStore:
         """Be counted by a host that waits for all ranks to connect. torch counts a client that has a world size."""
         if not self._location.path:
             address = self._location.best_address()
-            dist.TCPStore(address, self._location.port, world_size=2, timeout=_STORE_TIMEOUT)
+            _tcp_store(address, self._location.port, world_size=2)
 
     def is_standalone(self) -> bool:
         return bool(self.store.check([_STANDALONE_KEY]))

@@ -117,7 +117,7 @@ def _backend(backend: str) -> Check:
     try:
         seconds = rpc.spawn(_round_trip, 2, backend=backend, init_timeout=60, rpc_timeout=10)[0]
     except Exception as error:
-        return Check(backend, "warning" if "built without TensorPipe" in str(error) else "failed", str(error))
+        return Check(backend, "failed", str(error))
     finally:
         os.environ.update(hidden)
     return Check(backend, "ok", f"a call between two processes here takes {seconds * 1e6:.0f} us")
