@@ -123,19 +123,19 @@ gpu:
 	PYTHONPATH=$(abspath $(dir $(UNINSTALLED)))$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(MAKE) --keep-going --jobs 1 gpu-tests gpu-example gpu-bench
 
-# The three limits add up to seven and a half minutes.
+# The three limits add up to under nine and a half minutes.
 python_within = timeout --verbose --kill-after 3 $$(($(1) * $(SLOWER))) $(PYTHON)
 
 # By default, streams share eight hardware queues, and may wait for each other there.
 gpu-tests:
-	CUDA_DEVICE_MAX_CONNECTIONS=32 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(call python_within,260) \
+	CUDA_DEVICE_MAX_CONNECTIONS=32 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(call python_within,340) \
 		-m pytest -v -p pytest_timeout -p farcall.tools.pytest_plugin tests/gpu
 
 gpu-example:
 	$(call python_within,50) examples/param_server/main.py --device cuda --shards 2 --steps 200 --target 0.85
 
 gpu-bench:
-	$(call python_within,140) -m benchmarks --device cuda --impls torch,tensorpipe,trusting \
+	$(call python_within,170) -m benchmarks --device cuda --impls torch,tensorpipe,trusting,direct \
 		--rows noop,floats,dict,64mib,train --rounds 2 --timeout $$((25 * $(SLOWER)))
 
 # Needs g++, the CUDA headers, Python 3.11 or 3.12 and 6 GB, so CI leaves it out. Its timings mean nothing.

@@ -18,6 +18,7 @@ from benchmarks import on_torch, remote
 
 # "tensorpipe" is the default backend, by its name. Only in "carrier" does TensorPipe carry farcall's CPU traffic.
 # "trusting" is the default backend with trust_network: TCP is in the clear, and GPU maps go to TensorPipe.
+# So that each GPU route has a column, that one and "direct", which then stages, have CUDA IPC turned off.
 FARCALL = ("tensorpipe", "trusting", "direct", "carrier")
 # torch's default is `shm` with `cma`. These are its other `_transports` and `_channels`, of which a row shows the best.
 TUNINGS = {
@@ -75,6 +76,7 @@ def select_rpc(place: Place) -> None:
         os.environ["FARCALL_BACKEND"] = "direct" if place.impl == "direct" else "tensorpipe"
         os.environ["FARCALL_CARRIER"] = "tensorpipe" if place.impl == "carrier" else "auto"
         os.environ["FARCALL_TRUST_NETWORK"] = "1" if place.impl == "trusting" else "0"
+        os.environ["FARCALL_CUDA_IPC"] = "0" if place.impl in ("trusting", "direct") else "1"
 
 
 def connect(place: Place) -> Link | None:

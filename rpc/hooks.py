@@ -199,6 +199,12 @@ def _why_uncompiled() -> str:
     return farcall._why_interpreted or tensors.why_uncompiled
 
 
+def _why_no_cuda_ipc(worker: int) -> str:
+    """For `farcall doctor`, after a transfer from GPU to GPU. Empty if that went by CUDA IPC."""
+    routes = current.agent().membership.find(worker).ipc_routes.values()
+    return next((route.refusal or "a GPU is full" for route in routes if not route.slots), "")
+
+
 def is_sending() -> bool:
     """For a `__reduce__` method to call: whether it is farcall that pickles the object, for a message."""
     return encoder.this_thread.encoder is not None

@@ -32,7 +32,7 @@ for _name in list(os.environ):
         del os.environ[_name]
 
 BACKENDS = ["tensorpipe", "direct"]
-_GPU_ROUTES = ["tensorpipe", "trusting"]  # The first stages GPU tensors, as DIRECT does, and the second carries them.
+_GPU_ROUTES = ["tensorpipe", "staging", "trusting"]  # By CUDA IPC, through pinned memory, and by the carrier.
 _ALL_ON_CARRIER = os.environ.get("FARCALL_CARRIER") == "tensorpipe"
 _PATIENCE = 3.0
 _MOST_SIDE_BY_SIDE = 4
@@ -67,8 +67,9 @@ def farcall_backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPa
     if chosen == "tcp":  # With no Unix socket here, this process is to its workers as if on another host.
         monkeypatch.setattr("farcall.backends.net.network.has_local_sockets", lambda: False)
         return "tensorpipe"
-    if chosen == "trusting":
-        monkeypatch.setenv("FARCALL_TRUST_NETWORK", "1")
+    if chosen in ("staging", "trusting"):
+        monkeypatch.setenv("FARCALL_CUDA_IPC", "0")
+        monkeypatch.setenv("FARCALL_TRUST_NETWORK", str(int(chosen == "trusting")))
         return "tensorpipe"
     return chosen
 

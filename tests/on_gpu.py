@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from farcall import rpc
+from farcall.rpc.core import current
 
 IS_STANDIN = "CUDA_STANDIN" in os.environ
 only_on_standin = pytest.mark.skipif(not IS_STANDIN, reason="counts what only the stand-in can")
@@ -63,8 +64,13 @@ def on_a_side_stream(function, *args):
 
 
 def allocated():
+    """Beside the buffers for CUDA IPC, which last as long as their peers."""
     gc.collect()
-    return torch.cuda.memory_allocated()
+    return torch.cuda.memory_allocated() - sum(slot.memory.nbytes for route in ipc_routes() for slot in route.slots)
+
+
+def ipc_routes():
+    return [route for peer in current.agent().membership.live.values() for route in peer.ipc_routes.values()]
 
 
 def counts():
@@ -79,7 +85,5 @@ def counted(action, worker=0):
 
 
 def frames_carried():
-    from farcall.rpc.core import current
-
     carrier = current.agent().backend.carrier
     return 0 if carrier is None else carrier.frames_received

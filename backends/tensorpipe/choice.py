@@ -20,7 +20,8 @@ INFINIBAND_FROM = 1 << 20  # Below this size, the carrier's slow round trip undo
 INFINIBAND_DEVICES = Path("/sys/class/infiniband")
 
 # Best first. None of those used by default listens on a port, whereas `mpt_uv`, which torch would add, has sixteen.
-_GPU_CHANNELS = ("cuda_ipc", "cuda_xth")
+# `cuda_ipc` aborts the process if a peer has a GPU that it cannot see, and farcall has its own route for one host.
+_GPU_CHANNELS = ("cuda_xth",)
 _REASONS = {
     EVERYTHING: ('carrier="tensorpipe", or FARCALL_CARRIER,', 'carrier="auto"'),
     LARGE_BETWEEN_HOSTS: ('"ibv" in _transports', 'backend="direct"'),
@@ -87,4 +88,6 @@ class Choice:
 
 def carried_devices(me: Identity) -> Sequence[torch.device]:
     """In an elastic job, a worker that has yet to join may bring a map to any GPU that is set up here."""
+    if torch.version.hip:  # A build for ROCm has no channel for GPUs.
+        return ()
     return me.devices if me.is_elastic or any(me.device_maps.values()) or any(me.reverse_maps.values()) else ()

@@ -23,6 +23,7 @@ from farcall.rpc.runtime.pool_thread import Task
 from farcall.rpc.runtime.timer_thread import TimerThread
 from farcall.rpc.worker_info import WorkerInfo
 
+from .calls import cuda_ipc
 from .calls.bookkeeping import serve_definition
 from .calls.call_table import CallTable
 from .calls.callee import Callee
@@ -131,6 +132,7 @@ class Agent:
         self.packer = Packer(backend.copies_parts, references)
         transports = Transports(name, backend, executor, timer, self._deliver_here, self._start_call)
         self._transports = transports
+        members.watchers.append(cuda_ipc.release)
         self.replier = Replier(name, status, self.packer, references, transports, executor, timer)
         self.callee = Callee(
             status,
@@ -224,6 +226,8 @@ class Agent:
         self.executor.stop()
         self.backend.close()
         self.call_table.fail_all(list(self.membership.live.values()), NOT_INITIALIZED)
+        for peer in list(self.membership.addressed.values()):  # No watcher hears of a loss during a shutdown.
+            cuda_ipc.release(peer)
         self.callee.close()
         self.references.close(NOT_INITIALIZED)
         self.event_loop.close()

@@ -160,3 +160,14 @@ def test_a_worker_with_no_gpu_has_no_cuda_channel():
     assert Choice().channels(CPU_WORKER) == ["cma", "basic"]
     assert Choice.of(True, None, ["cuda_ipc"]).channels(CPU_WORKER) == ["basic"]
     assert "cuda_basic" in Choice().channels(Identity(1, "a", "job", [GPU]))
+
+
+def test_the_channel_that_aborts_at_a_gpu_that_it_cannot_see_is_left_out():
+    assert "cuda_ipc" not in Choice().channels(Identity(1, "a", "job", [GPU]))
+
+
+def test_a_build_for_rocm_carries_no_gpu_tensors(monkeypatch):
+    me = Identity(1, "a", "job", [GPU], {"b": {GPU: GPU}})
+    assert Choice().is_needed(me, trusts_network=True)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert not Choice().is_needed(me, trusts_network=True)

@@ -104,8 +104,9 @@ cudaError_t cudaRuntimeGetVersion(int *version) { return answer(version, CUDA_VE
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int) { return answer(value, 0); }
 cudaError_t cudaDeviceCanAccessPeer(int *can, int, int) { return answer(can, 0); }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int gpu) {
     *properties = {};
+    properties->uuid.bytes[0] = 1 + gpu;
     strcpy(properties->name, "Stand-in");
     properties->major = 9;
     properties->totalGlobalMem = GPU_BYTES;

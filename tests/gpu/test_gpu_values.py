@@ -1,6 +1,5 @@
 """What arrives, where, and by which route."""
 
-import os
 import sys
 
 import pytest
@@ -119,7 +118,8 @@ def test_a_gpu_map_opens_no_port_of_tensorpipes(farcall_job):
     assert len(on(1, listening_ports)) == 1
 
 
-@job(backend="tensorpipe", trust_network=True)
+@pytest.mark.parametrize("farcall_backend", ["trusting"], indirect=True)
+@job()
 def test_the_carrier_takes_only_frames_with_large_gpu_tensors(farcall_job):
     on(1, echo, torch.ones(1 << 20))
     on(1, echo, full(1, 4))
@@ -139,7 +139,8 @@ def test_gpu_tensors_among_calls_that_are_all_on_the_carrier(farcall_job):
     assert [value_of(each) for each in rpc.wait_all(futures)] == list(range(40))
 
 
-@job(to=["worker0"], elastic=True, world_size=1, devices=[0], backend="tensorpipe", trust_network=True)
+@pytest.mark.parametrize("farcall_backend", ["trusting"], indirect=True)
+@job(to=["worker0"], elastic=True, world_size=1, devices=[0])
 def test_a_worker_that_joins_later_has_gpu_tensors_carried_both_ways(farcall_job):
     farcall_job.add("late", 1)
     assert on("late", lambda: (value_of(on("worker0", full, 2)), value_of(on("worker0", echo, full(3))))) == (2, 3)
@@ -147,6 +148,7 @@ def test_a_worker_that_joins_later_has_gpu_tensors_carried_both_ways(farcall_job
 
 
 @only_on_standin
+@pytest.mark.parametrize("farcall_backend", ["staging"], indirect=True)
 @job()
 def test_many_tensors_travel_as_one_buffer_and_large_ones_reuse_pinned_memory(farcall_job):
     many = [full(1, 4096) for _ in range(200)]
@@ -156,7 +158,7 @@ def test_many_tensors_travel_as_one_buffer_and_large_ones_reuse_pinned_memory(fa
         cost = counted(lambda: on(1, echo, many), worker)
         assert cost["syncs"] == 0
         assert cost["device_copies"] <= 2
-        assert cost["bytes_to_host"] == (0 if "FARCALL_TRUST_NETWORK" in os.environ else 200 * 16384)
+        assert cost["bytes_to_host"] == 200 * 16384
     cost = counted(lambda: [on(1, echo, large) for _ in range(3)])
     assert cost["syncs"] == 0
     assert cost["pinned_bytes"] < large.nbytes

@@ -11,8 +11,8 @@ import platform
 import shutil
 import statistics
 import time
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -110,16 +110,38 @@ def _round_trip(rank: int) -> float:
     return statistics.median(seconds)
 
 
-def _backend(backend: str) -> Check:
-    # These would take the trial job off loopback.
+def _trial_job(function: Callable[[int], Any], **options: Any) -> Any:
+    """Returns the result of rank 0."""
+    # These would take the job off loopback.
     names = ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
-        seconds = rpc.spawn(_round_trip, 2, backend=backend, init_timeout=60, rpc_timeout=10)[0]
-    except Exception as error:
-        return Check(backend, "failed", str(error))
+        return rpc.spawn(function, 2, init_timeout=60, **options)[0]
     finally:
         os.environ.update(hidden)
+
+
+def _send_from_gpu(rank: int) -> str:
+    if rank == 0:
+        rpc.rpc_sync(1, len, (torch.empty(1 << 18, device="cuda:0"),))
+    return hooks._why_no_cuda_ipc(1)
+
+
+def _gpu_route() -> Check:
+    try:
+        refusal = _trial_job(_send_from_gpu, backend="direct", device_maps={"worker1": {0: 0}})
+    except Exception as error:
+        return Check("GPU route", "failed", str(error))
+    if refusal:
+        return Check("GPU route", "warning", f"through pinned host memory, since CUDA IPC does not work: {refusal}")
+    return Check("GPU route", "ok", "CUDA IPC, between two processes here")
+
+
+def _backend(backend: str) -> Check:
+    try:
+        seconds = _trial_job(_round_trip, backend=backend, rpc_timeout=10)
+    except Exception as error:
+        return Check(backend, "failed", str(error))
     return Check(backend, "ok", f"a call between two processes here takes {seconds * 1e6:.0f} us")
 
 
@@ -163,5 +185,7 @@ def job_checks(address: str, timeout: float) -> Iterator[Check]:
 def checks(address: str | None, timeout: float) -> Iterator[Check]:
     yield from (_versions(), _gpus(), _address(address), _key(), _shared_memory(), _compiled_part())
     yield from map(_backend, ("tensorpipe", "direct"))
+    if torch.backends.cuda.is_built() and torch.cuda.is_available():
+        yield _gpu_route()
     if address is not None:
         yield from job_checks(address, timeout)

@@ -1,9 +1,9 @@
 """Sends the frames that have device buffers, so that no sender waits for a stream.
 
 A frame leaves once the GPU has filled its buffers. So a slow kernel holds up only the frames that follow it on its
-stream, and if one fails, the receiver gets an error and not its bytes. Buffers go from GPU to GPU if the backend can do
-that and both sides have room to spare. The others are *staged*: they pass through pinned memory, in the frame if they
-are small, or else in pieces before it.
+stream, and if one fails, the receiver gets an error and not its bytes. Buffers go from GPU to GPU by CUDA IPC where
+that works, or else if the backend can carry them and both sides have room to spare. The others are *staged*: they pass
+through pinned memory, in the frame if they are small, or else in pieces before it.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import contextlib
 import itertools
 import logging
 import pickle
+import socket
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -24,17 +25,18 @@ import torch
 from farcall.backends.base import Backend, Part
 from farcall.backends.wakeup import Wakeup
 from farcall.rpc import streams, timing
-from farcall.rpc.codec import device_buffers
+from farcall.rpc.codec import device_buffers, failures, ipc_memory
 from farcall.rpc.codec.decoder import TransferFailed
 from farcall.rpc.codec.device_buffers import DeviceBuffer
 from farcall.rpc.core.cluster.peer import Peer
-from farcall.rpc.errors import RpcError
+from farcall.rpc.errors import RpcError, WorkerLostError
 from farcall.rpc.protocol import frames
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.threads import start_thread
 from farcall.rpc.runtime.timer_thread import TimerThread
 
-from . import reservations
+from . import cuda_ipc, reservations
+from .cuda_ipc import IpcRoute, IpcTrial
 from .outgoing import Outgoing
 
 log = logging.getLogger("farcall")
@@ -124,10 +126,12 @@ class CudaSender:
             for each in buffers.values():
                 if each.taken is not None:
                     yield from self._until(each.taken.query)
-            carried = yield from self._agree_on_carrying(peer, frame, buffers)
-            staged = {place: each for place, each in buffers.items() if place not in carried}
+            shared_parts = yield from self._share(peer, frame, buffers)
+            others = {place: each for place, each in buffers.items() if place not in shared_parts}
+            carried = yield from self._agree_on_carrying(peer, frame, others)
+            staged = {place: each for place, each in others.items() if place not in carried}
             staged_parts = yield from self._stage(peer, frame, staged)
-            for place, part in staged_parts.items():
+            for place, part in (shared_parts | staged_parts).items():
                 parts[place] = part
             for place, each in carried.items():
                 parts[place] = each.buffer
@@ -144,6 +148,74 @@ class CudaSender:
         if message.is_abandoned or not message.parts:
             with contextlib.suppress(RpcError):  # This worker is closing.
                 self._call(peer, reservations.forget, frame)
+
+    def _share(self, peer: Peer, frame: int, buffers: Buffers) -> Steps[dict[int, Part]]:
+        """Send the buffers that can go by CUDA IPC. Returns what stands for each of them in the frame."""
+        routes: dict[int, IpcRoute] = {}
+        for place, each in buffers.items():
+            if each.buffer.is_cuda and each.target.type == "cuda" and not peer.is_self:
+                route = yield from self._route_between(peer, each.buffer.device, each.target)
+                if route.slots:
+                    routes[place] = route
+        if not routes:
+            return {}
+        yield from self._allocate(peer, frame, {place: buffers[place] for place in routes})
+        readings = []
+        for place, route in routes.items():
+            for start in range(0, buffers[place].nbytes, cuda_ipc.SLOT_BYTES):
+                piece = buffers[place].buffer[start : start + cuda_ipc.SLOT_BYTES]
+                reading = yield from self._share_piece(peer, route, piece, (frame, place, start))
+                readings.append(reading)
+        for reading in readings:
+            yield from self._answer(peer, reading)
+        return {place: memoryview(bytearray(1)) for place in routes}
+
+    def _route_between(self, peer: Peer, source: torch.device, target: torch.device) -> Steps[IpcRoute]:
+        """It is tried at its first use. If a GPU was only too full for that, it is tried again at the next."""
+        route: IpcRoute = peer.ipc_routes.get((source, target)) or IpcRoute()
+        if not peer.lost:
+            peer.ipc_routes[source, target] = route
+        yield from self._until(lambda: not route.is_on_trial)
+        if route.slots or route.refusal:
+            return route
+        route.is_on_trial = True
+        try:
+            trial = IpcTrial(source)
+            yield from self._until(trial.written.query)
+            opening = self._call(peer, cuda_ipc.open_buffer, route.number, trial.handle, target, trial.expected)
+            yield from self._wait_for(opening)
+            opening.value()
+            route.slots = trial.slots
+        except (torch.OutOfMemoryError, WorkerLostError):
+            pass
+        except Exception as error:
+            route.refusal = failures.text_of(error).partition("\n")[0] or type(error).__name__
+            level = logging.WARNING if peer.record.hostname == socket.gethostname() else logging.DEBUG
+            log.log(level, "%r cannot use CUDA IPC from %s to %r: %s.", self._name, source, peer.name, route.refusal)
+        finally:
+            route.is_on_trial = False
+        return route
+
+    def _share_piece(
+        self, peer: Peer, route: IpcRoute, piece: torch.Tensor, destination: tuple[int, int, int]
+    ) -> Steps[Future[None]]:
+        """Returns the call in which the peer reads it."""
+        yield from self._until(route.free_slot)
+        slot = route.free_slot()
+        assert slot is not None
+        slot.is_filling = True
+        try:
+            yield from self._until(ipc_memory.write(slot.memory[: len(piece)], piece).query)
+            slot.reading = self._call(peer, cuda_ipc.read_slot, route.number, slot.offset, len(piece), *destination)
+        finally:
+            slot.is_filling = False
+        slot.reading._listen(self._wakeup.wake)
+        self._backend.flush()
+        return slot.reading
+
+    def _allocate(self, peer: Peer, frame: int, buffers: Buffers) -> Steps[None]:
+        wanted = {place: (each.nbytes, each.target) for place, each in buffers.items()}
+        yield from self._answer(peer, self._call(peer, reservations.allocate, frame, wanted))
 
     def _agree_on_carrying(self, peer: Peer, frame: int, buffers: Buffers) -> Steps[Buffers]:
         """Returns the buffers that stay on GPUs."""
@@ -173,8 +245,7 @@ class CudaSender:
                 if done is not None:
                     yield from self._until(done.query)
             return {place: on_host.numpy().data for place, (on_host, _) in downloads.items()}
-        wanted = {place: (each.nbytes, each.target) for place, each in buffers.items()}
-        yield from self._answer(peer, self._call(peer, reservations.allocate, frame, wanted))
+        yield from self._allocate(peer, frame, buffers)
         unanswered: deque[Future[None]] = deque()
         for piece in _one_ahead(_downloads_in_pieces(buffers)):
             if piece.downloaded is not None:
@@ -191,10 +262,13 @@ class CudaSender:
     def _call(self, peer: Peer, function: Callable[..., T], *args: object) -> Future[T]:
         return self._start_call(peer, function, args, None, 0)
 
-    def _answer(self, peer: Peer, future: Future[T]) -> Steps[T]:
+    def _wait_for(self, future: Future[Any]) -> Steps[None]:
         self._backend.flush()
         future._listen(self._wakeup.wake)
         yield from self._until(future.done)
+
+    def _answer(self, peer: Peer, future: Future[T]) -> Steps[T]:
+        yield from self._wait_for(future)
         try:
             return future.value()
         except Exception as error:

@@ -61,7 +61,7 @@ def promise(frame: int, sizes: Sizes) -> bool:
 @bookkeeping
 def allocate(frame: int, wanted: dict[int, tuple[int, torch.device]]) -> None:
     """For device buffers that come in pieces. `wanted` has their sizes and devices, by their place among the parts."""
-    _reservation_for(frame).buffers = {place: device_buffers.allocate(*each) for place, each in wanted.items()}
+    _reservation_for(frame).buffers |= {place: device_buffers.allocate(*each) for place, each in wanted.items()}
 
 
 @bookkeeping

@@ -52,6 +52,8 @@ class Peer:
         self.request_terms = Terms(*names, False, self.is_self, request_map, most_bytes, most_tensors, reply_map)
         self.reply_terms = Terms(*names, True, self.is_self, reply_map, most_bytes, most_tensors, request_map)
         self.may_carry_devices = False
+        self.ipc_routes: dict[Any, Any] = {}  # To it, by the pair of GPUs. See `cuda_ipc.py`.
+        self.ipc_buffers: dict[int, Any] = {}  # Its own, which this worker has opened, by the number of its route.
 
         # Calls to it.
         self.called = StatsByFunction()
