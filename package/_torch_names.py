@@ -30,6 +30,7 @@ MODULES: dict[str, Sequence[ModuleType]] = {
     AUTOGRAD: AUTOGRAD_SOURCES,
 }
 
+OTHER_MODULES = (f"{RPC}.internal", f"{RPC}.rref_proxy")  # These stay torch's own for as long as it has them.
 BINDINGS = {RPC_BINDINGS: RPC_SOURCES, AUTOGRAD_BINDINGS: AUTOGRAD_SOURCES}
 
 # For a torch whose RPC is gone: what libraries could import from it, beside the names that farcall has.
@@ -42,10 +43,11 @@ _FORMER_CONSTANTS = {
     "_is_tensorpipe_available": True,
 }
 _FORMER_NAMES = """
-AllGatherStates BackendValue DistAutogradContext PythonUDF RPCExecMode RemoteException RemoteProfilerManager RpcAgent
-TensorPipeAgent _ALL_WORKER_NAMES _InternalRPCPickler _TensorPipeRpcBackendOptionsBase _build_rpc_profiling_key
-_current_context _default_pickler _get_debug_info _internal_rpc_pickler _is_valid_context _new_context _release_context
-_server_process_global_profile _use_rpc_pickler deserialize enable_gil_profiling init_backend serialize
+AllGatherStates BackendValue DistAutogradContext PythonUDF RPCExecMode RRefProxy RemoteException RemoteProfilerManager
+RpcAgent TensorPipeAgent _ALL_WORKER_NAMES _InternalRPCPickler _TensorPipeRpcBackendOptionsBase
+_build_rpc_profiling_key _current_context _default_pickler _get_debug_info _internal_rpc_pickler _is_valid_context
+_new_context _release_context _server_process_global_profile _use_rpc_pickler deserialize enable_gil_profiling
+init_backend serialize
 """.split()
 
 # They neither need torch's agent nor change what it does.

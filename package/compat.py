@@ -143,12 +143,13 @@ def _stand_in(theirs: ModuleType, sources: Sequence[ModuleType]) -> None:
 
 def _supply_modules() -> None:
     """For a torch whose RPC is gone. It may have kept a module that says so, which goes too."""
-    for name, sources in (names.MODULES | names.BINDINGS | {f"{RPC}.internal": ()}).items():
+    for name, sources in (names.MODULES | names.BINDINGS | dict.fromkeys(names.OTHER_MODULES, ())).items():
         _stand_in(module_from_spec(ModuleSpec(name, None, is_package=name == RPC)), sources)
 
 
 def _replace_modules() -> None:
-    for name in (*names.MODULES, f"{RPC}.rref_proxy"):  # torch's C++ imports the last later, and needs torch's package.
+    # torch's C++ imports some of the others later, when their package is no longer torch's.
+    for name in (*names.MODULES, *names.OTHER_MODULES):
         importlib.import_module(name)
     if sys.modules[RPC]._is_current_rpc_agent_set() and not rpc._is_current_rpc_agent_set():
         raise RuntimeError(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -36,29 +37,43 @@ def export(memory: Tensor) -> IpcHandle:
     _, values = reduce_tensor(alias)
     arguments = dict(inspect.signature(rebuild_cuda_tensor).bind(*values).arguments)
     torch.UntypedStorage._release_ipc_counter_cuda(arguments["ref_counter_handle"], arguments["ref_counter_offset"])
-    return IpcHandle(_uuid_of(alias.device), arguments | {"event_sync_required": False})
+    del alias
+    cuda.ipc_collect()
+    return IpcHandle(_uuid_of(memory.device), arguments | {"event_sync_required": False})
 
 
-def open_handle(handle: IpcHandle) -> Tensor:
-    """The result must be given to `close`."""
-    for gpu in range(cuda.device_count()):
-        if _uuid_of(gpu) == handle.gpu_uuid:
-            memory: Tensor = rebuild_cuda_tensor(**handle.arguments | {"storage_device": gpu})
-            return memory
-    raise RuntimeError("it cannot see the sender's GPU")
+class OpenedMemory:
+    """Another process's memory. It must be closed, since torch's destructor waits for the current stream, and aborts
+    the process if the GPU has failed. For the same reason no view of it is ever given a name.
+    """
 
+    def __init__(self, handle: IpcHandle) -> None:
+        gpus = [gpu for gpu in range(cuda.device_count()) if _uuid_of(gpu) == handle.gpu_uuid]
+        if not gpus:
+            raise RuntimeError("it cannot see the sender's GPU")
+        self._stream = streams.for_transfers(torch.device("cuda", gpus[0])).arrivals
+        self._lock = threading.Lock()
+        self._memory: Tensor | None = rebuild_cuda_tensor(**handle.arguments | {"storage_device": gpus[0]})
 
-def close(opened: list[Tensor]) -> None:
-    """Empties the list. This may wait for the GPU's kernels."""
-    while opened:
-        stream = streams.for_transfers(opened[-1].device).arrivals
-        try:
-            stream.synchronize()
-        except torch.AcceleratorError:  # torch's destructor would abort the process.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(opened.pop()))
-        else:
-            with streams.UsingStreams([stream]):  # That destructor waits for the current stream.
-                opened.pop()
+    def read(self, offset: int, place: Tensor) -> None:
+        """Fill the place from this offset on. When this returns, the memory's owner may write there again."""
+        stream = streams.for_transfers(place.device).arrivals
+        with self._lock, streams.UsingStreams([stream, self._stream]):
+            if self._memory is None:
+                raise RuntimeError("the sender's GPU memory has been closed")
+            place.copy_(self._memory[offset : offset + len(place)], non_blocking=True)
+            stream.record_event().synchronize()
+
+    def close(self) -> None:
+        """This may wait for the GPU's kernels."""
+        with self._lock:
+            try:
+                self._stream.synchronize()
+            except torch.AcceleratorError:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
+            else:
+                with streams.UsingStreams([self._stream]):
+                    self._memory = None
 
 
 def write(place: Tensor, piece: Tensor) -> cuda.Event:
@@ -68,11 +83,3 @@ def write(place: Tensor, piece: Tensor) -> cuda.Event:
         place.copy_(piece, non_blocking=True)
         event: cuda.Event = stream.record_event()
     return event
-
-
-def read(place: Tensor, piece: Tensor) -> None:
-    """Copy out of opened memory. When this returns, its owner may write there again."""
-    own, other = (streams.for_transfers(each.device).arrivals for each in (place, piece))
-    with streams.UsingStreams([own, other]):
-        place.copy_(piece, non_blocking=True)
-        own.record_event().synchronize()

@@ -226,8 +226,7 @@ class Agent:
         self.executor.stop()
         self.backend.close()
         self.call_table.fail_all(list(self.membership.live.values()), NOT_INITIALIZED)
-        for peer in list(self.membership.addressed.values()):  # No watcher hears of a loss during a shutdown.
-            cuda_ipc.release(peer)
+        cuda_ipc.release_all(list(self.membership.addressed.values()))  # No watcher hears of a loss in a shutdown.
         self.callee.close()
         self.references.close(NOT_INITIALIZED)
         self.event_loop.close()

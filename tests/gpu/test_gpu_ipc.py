@@ -45,7 +45,17 @@ def test_it_touches_no_host_memory_and_opens_one_buffer(farcall_job):
         assert counts["bytes_to_host"] == 0
         assert counts["bytes_to_device"] == 0
         assert on(worker, opened_buffers) == 1
+
+
+def test_an_export_leaves_no_file_behind(farcall_backend):
+    ipc_memory.export(torch.empty(1 << 20, dtype=torch.uint8, device="cuda"))
     assert not list(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
+
+
+@job()
+def test_tiny_tensors_open_no_route(farcall_job):
+    on(1, echo, [full(1, 1), full(2, 1)])
+    assert not ipc_routes()
 
 
 @job()
@@ -62,7 +72,7 @@ def hide_the_senders_gpu():
 
 
 def open_other_memory():
-    ipc_memory.open_handle = lambda handle: torch.empty(8192, dtype=torch.uint8, device="cuda")
+    ipc_memory.rebuild_cuda_tensor = lambda **_: torch.empty(8192, dtype=torch.uint8, device="cuda")
 
 
 @job()
@@ -81,7 +91,8 @@ def test_a_pair_that_fails_its_trial_stages_and_says_why(farcall_job, caplog, fa
 
 def die_in(step, count):
     """Once that step of a transfer has been taken this many times."""
-    real = getattr(ipc_memory, step)
+    owner = ipc_memory if hasattr(ipc_memory, step) else ipc_memory.OpenedMemory
+    real = getattr(owner, step)
     remaining = iter(range(count))
 
     def dying(*args):
@@ -89,13 +100,11 @@ def die_in(step, count):
             os.kill(os.getpid(), signal.SIGKILL)
         return real(*args)
 
-    setattr(ipc_memory, step, dying)
+    setattr(owner, step, dying)
 
 
 @job(may_die=["worker1"])
-@pytest.mark.parametrize(
-    ("step", "count"), [("open_handle", 0), ("read", 3), ("export", 0), ("write", 1), ("write", 4)]
-)
+@pytest.mark.parametrize(("step", "count"), [("_uuid_of", 0), ("read", 3), ("export", 0), ("write", 1), ("write", 4)])
 def test_a_death_at_any_step_costs_only_the_call(farcall_job, step, count):
     before = allocated()
     on(1, die_in, step, count)

@@ -10,13 +10,15 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+from collections.abc import Iterable
+from time import monotonic
 
 import torch
 from torch import Tensor
 
 from farcall.rpc import streams, timing
 from farcall.rpc.codec import device_buffers, ipc_memory
-from farcall.rpc.codec.ipc_memory import IpcHandle
+from farcall.rpc.codec.ipc_memory import IpcHandle, OpenedMemory
 from farcall.rpc.core.cluster.peer import Peer
 from farcall.rpc.runtime.futures import Future
 
@@ -71,18 +73,19 @@ class IpcTrial:
 def open_buffer(route: int, handle: IpcHandle, target: torch.device, expected: bytes) -> None:
     """Raises unless the expected bytes reach the target GPU by the way that pieces will take."""
     peer = this_request().peer
-    opened = [ipc_memory.open_handle(handle)]
+    opened = OpenedMemory(handle)
     try:
         probe = device_buffers.allocate(len(expected), target)
-        ipc_memory.read(probe, opened[0][: len(expected)])
+        opened.read(0, probe)
         on_host, downloaded = device_buffers.download(probe)
         assert downloaded is not None
         downloaded.synchronize()
         if on_host.numpy().tobytes() != expected:
             raise RuntimeError("it read other bytes than were written")
-        peer.ipc_buffers[route] = opened.pop()
-    finally:
-        ipc_memory.close(opened)
+    except BaseException:
+        opened.close()
+        raise
+    peer.ipc_buffers[route] = opened
     if peer.lost:  # The loss may have been dealt with just before the buffer was added.
         release(peer)
 
@@ -92,21 +95,27 @@ def read_slot(route: int, offset: int, size: int, frame: int, place: int, start:
     peer = this_request().peer
     reservation = peer.reservations.get(frame)
     if reservation is not None:
-        piece = peer.ipc_buffers[route][offset : offset + size]
-        ipc_memory.read(reservation.buffers[place][start : start + size], piece)
+        peer.ipc_buffers[route].read(offset, reservation.buffers[place][start : start + size])
 
 
-def release(peer: Peer) -> None:
-    """Closing a buffer may wait for kernels, so a thread does it. That is no daemon, so the process waits for it."""
+def release(peer: Peer) -> list[threading.Thread]:
+    """Closing a buffer may wait for kernels, even for ever, so a daemon does it. Returns those that it has started."""
     peer.ipc_routes.clear()
-    opened = list(peer.ipc_buffers.values())
-    peer.ipc_buffers.clear()
-    if not opened:
-        return
-    closer = threading.Thread(target=ipc_memory.close, args=(opened,), name="farcall-ipc-close", daemon=False)
-    try:
-        closer.start()
-    except RuntimeError:  # Python is exiting, or has no thread to give.
-        ipc_memory.close(opened)
-    else:
-        closer.join(timing.CLOSING_FUNCTIONS)
+    closers = []
+    for route in list(peer.ipc_buffers):
+        opened = peer.ipc_buffers.pop(route, None)
+        if opened is not None:
+            closer = threading.Thread(target=opened.close, name="farcall-ipc-close", daemon=True)
+            try:
+                closer.start()
+            except RuntimeError:  # Python is exiting, or has no thread to give.
+                opened.close()
+            else:
+                closers.append(closer)
+    return closers
+
+
+def release_all(peers: Iterable[Peer]) -> None:
+    deadline = monotonic() + timing.CLOSING_FUNCTIONS
+    for closer in [closer for peer in peers for closer in release(peer)]:
+        closer.join(max(deadline - monotonic(), 0))

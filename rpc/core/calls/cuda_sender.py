@@ -151,12 +151,14 @@ class CudaSender:
 
     def _share(self, peer: Peer, frame: int, buffers: Buffers) -> Steps[dict[int, Part]]:
         """Send the buffers that can go by CUDA IPC. Returns what stands for each of them in the frame."""
+        chosen = _between_gpus(buffers)
+        if peer.is_self or peer.lost or sum(each.nbytes for each in chosen.values()) < device_buffers.SMALL_BUFFER:
+            return {}
         routes: dict[int, IpcRoute] = {}
-        for place, each in buffers.items():
-            if each.buffer.is_cuda and each.target.type == "cuda" and not peer.is_self:
-                route = yield from self._route_between(peer, each.buffer.device, each.target)
-                if route.slots:
-                    routes[place] = route
+        for place, each in chosen.items():
+            route = yield from self._route_between(peer, each.buffer.device, each.target)
+            if route.slots:
+                routes[place] = route
         if not routes:
             return {}
         yield from self._allocate(peer, frame, {place: buffers[place] for place in routes})
@@ -172,9 +174,7 @@ class CudaSender:
 
     def _route_between(self, peer: Peer, source: torch.device, target: torch.device) -> Steps[IpcRoute]:
         """It is tried at its first use. If a GPU was only too full for that, it is tried again at the next."""
-        route: IpcRoute = peer.ipc_routes.get((source, target)) or IpcRoute()
-        if not peer.lost:
-            peer.ipc_routes[source, target] = route
+        route: IpcRoute = peer.ipc_routes.setdefault((source, target), IpcRoute())
         yield from self._until(lambda: not route.is_on_trial)
         if route.slots or route.refusal:
             return route
@@ -185,7 +185,7 @@ class CudaSender:
             opening = self._call(peer, cuda_ipc.open_buffer, route.number, trial.handle, target, trial.expected)
             yield from self._wait_for(opening)
             opening.value()
-            route.slots = trial.slots
+            route.slots = [] if peer.lost else trial.slots
         except (torch.OutOfMemoryError, WorkerLostError):
             pass
         except Exception as error:
@@ -219,7 +219,7 @@ class CudaSender:
 
     def _agree_on_carrying(self, peer: Peer, frame: int, buffers: Buffers) -> Steps[Buffers]:
         """Returns the buffers that stay on GPUs."""
-        chosen = {place: each for place, each in buffers.items() if each.buffer.is_cuda and each.target.type == "cuda"}
+        chosen = _between_gpus(buffers)
         if peer.is_self:
             return chosen
         usual = (peer.request_terms if frame > 0 else peer.reply_terms).device_map
@@ -280,6 +280,10 @@ class CudaSender:
             self._is_closed = True
             self._wakeup.wake()
             self._thread.join(timing.CLOSING_THREADS)
+
+
+def _between_gpus(buffers: Buffers) -> Buffers:
+    return {place: each for place, each in buffers.items() if each.buffer.is_cuda and each.target.type == "cuda"}
 
 
 def _advance(transfer: Steps[None]) -> bool:
