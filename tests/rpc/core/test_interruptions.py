@@ -155,7 +155,8 @@ def test_a_handler_can_make_calls_at_any_point():
         for action in actions().values():
             at_every_point(action, handler)
         rpc.wait_all(futures)
-        assert rpc.rpc_sync(1, count_runs) == len(futures) > 500
+        assert rpc.rpc_sync(1, count_runs) == len(futures)
+        assert len(futures) > 200  # Compiled code has few points for a signal to strike at, but there must be some.
 
 
 @pytest.mark.farcall_ranks(2, rpc_timeout=10)

@@ -391,7 +391,7 @@ def test_the_store_dying_during_start_up_is_explained(job, url):
     assert "its host is gone" in str(other.result())
 
 
-def test_older_programs_and_a_torch_without_tensorpipe_run_on_direct(url, monkeypatch, caplog):
+def test_older_programs_run_on_direct(url, monkeypatch, caplog):
     monkeypatch.delenv("FARCALL_BACKEND", raising=False)
     options = rpc.ProcessGroupRpcBackendOptions(2, rpc.timedelta(seconds=5), url)
     rpc.init_rpc("w0", rpc.BackendType.PROCESS_GROUP, 0, 1, options)
@@ -401,11 +401,16 @@ def test_older_programs_and_a_torch_without_tensorpipe_run_on_direct(url, monkey
     assert rpc.api._get_current_rpc_agent().record.backend == "DIRECT"
     rpc.shutdown()
     assert not caplog.records
+
+
+def test_the_default_backend_needs_no_tensorpipe(url, monkeypatch, caplog):
+    monkeypatch.delenv("FARCALL_BACKEND", raising=False)
     monkeypatch.setattr(bindings, "available", lambda: False)
-    rpc.init_rpc("w0", rank=0, world_size=1, init_method=url)
-    assert rpc.api._get_current_rpc_agent().record.backend == "DIRECT"
+    rpc.init_rpc("w0", rank=0, world_size=1, init_method=url, carrier="auto")
+    answer = rpc.rpc_sync("w0", int, ("7",))
     rpc.shutdown()
-    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+    assert answer == 7
+    assert not caplog.records
 
 
 done = []
