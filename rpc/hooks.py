@@ -18,7 +18,6 @@ from .codec import encoder, tensors
 from .codec.device_buffers import AlongAnyMap
 from .constants import UNSET_RPC_TIMEOUT
 from .core import current
-from .core.calls import results
 from .core.calls.bookkeeping import bookkeeping, prompt
 from .core.handles import Backward, Handles
 from .observe.outside import advertised_address, inspect_job
@@ -174,14 +173,13 @@ def watch_losses(callback: Callable[[WorkerInfo], object]) -> None:
     current.agent().membership.watchers.append(lambda peer: callback(peer.info))
 
 
-def watch_unlinked(callback: Callable[[Tensor, float, str], object]) -> None:
-    """Hear of results whose graph stays behind on the callee, since their call had gradients on and no baggage.
+def watch_unlinked(watcher: Callable[[], Arrival | None]) -> None:
+    """Set a quick function that is called for each call without baggage, and may return an `Arrival` for it.
 
-    The callback gets each tensor that requires grad, the `time.monotonic` at which the call began, and words that name
-    the call. It must be quick, and stays for the life of the process.
+    That adopts the call's result. It also travels with a call that may leave a graph behind on the callee, which is
+    a `remote` call or one whose arguments require grad.
     """
-    if callback not in results.unlinked_watchers:
-        results.unlinked_watchers.append(callback)
+    current.agent().caller.unlinked_watcher = watcher
 
 
 def on_rref_backward(function: Backward) -> None:
@@ -202,6 +200,8 @@ def _why_uncompiled() -> str:
 def _why_no_cuda_ipc(worker: int) -> str:
     """For `farcall doctor`, after a transfer from GPU to GPU. Empty if that went by CUDA IPC."""
     routes = current.agent().membership.find(worker).ipc_routes.values()
+    if not routes:
+        return "it was not tried"
     return next((route.refusal or "a GPU is full" for route in routes if not route.slots), "")
 
 

@@ -79,6 +79,55 @@ def test_backward_refuses_a_result_that_was_relayed_without_the_context(farcall_
             autograd.backward(context_id, [output.sum()])
 
 
+def on_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def doubled(ref):
+    return ref.to_here() * 2
+
+
+def ref_to_double(tensor):
+    return rpc.RRef(tensor * 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda hidden, _: rpc.remote("worker1", torch.mul, (hidden, 2)),
+        lambda hidden, _: rpc.remote("worker0", torch.mul, (hidden, 2)),
+        lambda hidden, _: rpc.rpc_sync("worker1", ref_to_double, (hidden,)),
+        lambda _, linked: rpc.remote("worker1", doubled, (linked,)),
+    ],
+    ids=["remote", "to_itself", "kept_by_the_callee", "fetched_by_the_callee"],
+)
+@pytest.mark.parametrize("reader", ["worker0", "worker1"])
+def test_backward_refuses_a_value_that_a_thread_made_without_the_context(farcall_job, make, reader):
+    with autograd.context() as context_id:
+        hidden = linear(0)(batch(0))
+        value = on_a_thread(make, hidden, rpc.RRef(hidden))
+        output = rpc.rpc_sync(reader, doubled, (value,))
+        with pytest.raises(rpc.RpcError, match="called without the context"):
+            autograd.backward(context_id, [output.sum()])
+
+
+def test_a_value_that_a_thread_made_from_plain_inputs_trains(farcall_job):
+    layer = rpc.remote("worker1", linear, (0,))
+    with autograd.context() as context_id:
+        value = on_a_thread(layer.remote().forward, batch(0))
+        autograd.backward(context_id, [value.to_here().sum()])
+        assert len(rpc.rpc_sync("worker1", autograd.get_gradients, (context_id,))) == 2
+
+
+def test_what_a_thread_sent_during_one_context_is_a_leaf_in_the_next(farcall_job):
+    with autograd.context():
+        layer = on_a_thread(rpc.remote, "worker1", nn.Sequential, (linear(0),))
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [layer.rpc_sync().forward(batch(0)).sum()])
+        assert len(rpc.rpc_sync("worker1", autograd.get_gradients, (context_id,))) == 2
+
+
 def test_the_result_of_a_call_from_before_the_context_is_a_leaf_in_it(farcall_job):
     future = RemoteModule("worker1", linear, (0,)).forward_async(batch(0))
     with autograd.context() as context_id:

@@ -6,9 +6,7 @@ reports to the creator.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from time import monotonic
 from typing import NamedTuple
 
 import torch
@@ -17,6 +15,7 @@ from torch import Tensor
 from farcall import rpc
 from farcall.rpc import hooks
 
+from .cuts import Cuts
 from .graph import Graph, Origin
 from .incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation, try_notify
 from .passes import Pass
@@ -35,15 +34,14 @@ class OpenContexts(NamedTuple):
 
 
 class Context:
-    def __init__(self, context_id: int, creator: Incarnation, me: Incarnation) -> None:
+    def __init__(self, context_id: int, creator: Incarnation, me: Incarnation, cuts: Cuts) -> None:
         self.id = context_id
         self.creator = creator
         self.me = me
         self.lock = threading.RLock()
-        self.began = monotonic()  # When it was opened, or reached this worker.
         self.released = False
         self.failure = ""  # Why its gradients are incomplete, if they are.
-        self.graph = Graph(context_id, self.lock)
+        self.graph = Graph(context_id, self.lock, cuts)
         self.passes: dict[PassId, Pass] = {}
         self.reached: set[str] = set()
 
@@ -106,7 +104,7 @@ class Context:
     def release(self) -> None:
         """Callbacks may hold this object for long, so it is emptied."""
         self.released = True
-        self.graph = Graph(self.id, self.lock)
+        self.graph = Graph(self.id, self.lock, self.graph.cuts)
         for each in list(self.passes.values()):
             each.abort(_missing(self.id))
         self.passes = {}
@@ -148,6 +146,22 @@ class _ContextHeader(NamedTuple):
         return context, lambda index, leaf: graph.receive(leaf, Origin(self.context, self.sender, first + index))
 
 
+class _Outside(NamedTuple):
+    """The baggage of a call that was made without these contexts while they were open, as by another thread."""
+
+    contexts: frozenset[int]
+
+    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _Outside | None:
+        return self if torch.is_grad_enabled() else None
+
+    def unpack(self, sender: rpc.WorkerInfo) -> tuple[hooks.Baggage, hooks.Adopt]:
+        def adopt(index: int, leaf: Tensor) -> Tensor:
+            hooks.state(Contexts).cuts.add(leaf, self.contexts, sender.name)
+            return leaf
+
+        return self, adopt
+
+
 def _missing(context_id: int) -> rpc.RpcError:
     return rpc.RpcError(
         f"Could not find autograd context with id: {context_id}. It has ended, its creator was lost, or no call "
@@ -160,18 +174,22 @@ class Contexts:
         self.me = own_incarnation()
         self.live: dict[int, Context] = {}
         self.lock = threading.RLock()
+        self.cuts = Cuts()
         self._name, number = self.me
         self._last = number << _COUNT_BITS
         self._own: set[int] = set()
         self._version = 0
         self._snapshots: dict[Incarnation, OpenContexts] = {}
         hooks.watch_losses(self._on_loss)
-        hooks.watch_unlinked(_note_unlinked)
+        hooks.watch_unlinked(self._outside)
+
+    def _outside(self) -> _Outside | None:
+        return _Outside(frozenset(self.live)) if self.live and torch.is_grad_enabled() else None
 
     @hooks.locked
     def open(self) -> Context:
         self._last += 1
-        context = Context(self._last, self.me, self.me)
+        context = Context(self._last, self.me, self.me, self.cuts)
         self._own.add(context.id)
         self.live[context.id] = context
         return context
@@ -201,7 +219,7 @@ class Contexts:
     def _add(self, header: _ContextHeader) -> Context | None:
         if self._was_released(header.context, header.creator):
             return None
-        return self.live.setdefault(header.context, Context(header.context, header.creator, self.me))
+        return self.live.setdefault(header.context, Context(header.context, header.creator, self.me, self.cuts))
 
     def _was_released(self, context_id: int, creator: Incarnation) -> bool:
         snapshot = self._snapshots.get(creator)
@@ -261,14 +279,6 @@ class Contexts:
         for context in list(self.live.values()):
             context.release()
         self.live.clear()
-
-
-def _note_unlinked(tensor: Tensor, called_at: float, call: str) -> None:
-    """A call that began before a context did was not meant to be a part of it."""
-    with contextlib.suppress(rpc.RpcError):  # This worker has shut down.
-        for context in list(hooks.state(Contexts).live.values()):
-            if context.began <= called_at:
-                context.graph.note_unlinked(tensor, call)
 
 
 def _release(context_id: int, creator: Incarnation, snapshot: tuple[int, int, frozenset[int]], told_by: str) -> None:

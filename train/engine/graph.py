@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from farcall import rpc
 from farcall.rpc import hooks
 
+from .cuts import Cuts
 from .incarnations import Incarnation, name_of
 
 Node = Any
@@ -104,8 +104,9 @@ def marked_origin(leaf: Tensor) -> Origin | None:
 class Graph:
     """Its context's lock guards the clock, the stubs, the index and the gradients."""
 
-    def __init__(self, context_id: int, lock: threading.RLock) -> None:
+    def __init__(self, context_id: int, lock: threading.RLock, cuts: Cuts) -> None:
         self._context_id = context_id
+        self.cuts = cuts
         self.lock = lock
         self.gradients: dict[Tensor, Tensor] = {}
         self.clock = 0
@@ -113,7 +114,6 @@ class Graph:
         self._stubs: dict[int, Tensor] = {}
         self._awaiting: set[int] = set()
         self._parameters: dict[Tensor, Origin] = {}
-        self._unlinked: WeakTensorKeyDictionary | None = None  # Results of calls outside the context, with their names.
         self._unindexed: list[int] = []
         self._first_above: dict[Node, int] = {}
         self._leaves: dict[int, list[Node]] = {}  # Those that this send was the first to reach.
@@ -165,19 +165,8 @@ class Graph:
         setattr(leaf, _ORIGIN, origin)
         return _recorded(leaf.clone) if _is_small(leaf) and not _is_tied(leaf) else _recorded(_Received.apply, leaf)
 
-    @hooks.locked
-    def note_unlinked(self, tensor: Tensor, call: str) -> None:
-        if self._unlinked is None:
-            self._unlinked = WeakTensorKeyDictionary()
-        self._unlinked[tensor] = call
-
     def origin_of(self, leaf: Tensor) -> Origin | None:
-        if self._unlinked is not None and leaf in self._unlinked:
-            raise rpc.RpcError(
-                f"The backward pass in autograd context {self._context_id} cannot go on through the result of "
-                f"{self._unlinked[leaf]}, which was called without the context, as from another thread. Use rpc_async, "
-                "or run that thread's work in contextvars.copy_context(). If it needs no gradient, detach() the result."
-            )
+        self.cuts.check(leaf, self._context_id)
         if self._parameters and leaf in self._parameters:  # Even an empty dict would hash the tensor, which is slow.
             return self._parameters[leaf]
         origin = marked_origin(leaf)

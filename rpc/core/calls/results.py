@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from pickle import loads
 
-from torch import Tensor, is_inference_mode_enabled
+from torch import is_inference_mode_enabled
 
 from farcall.backends import interrupts
 from farcall.backends.interrupts import Allowed
@@ -18,8 +16,6 @@ from farcall.rpc.runtime.outcome import NO_RESULT, Outcome
 
 from . import packer
 from .call import Call, Reply
-
-unlinked_watchers: list[Callable[[Tensor, float, str], object]] = []  # See `hooks.watch_unlinked`.
 
 
 def decode_if_simple(reply: Reply) -> Outcome | None:
@@ -60,20 +56,14 @@ def _decode(call: Call, reply: Reply) -> Outcome:
 def _decode_result(call: Call, reply: Reply, incoming: Incoming) -> Outcome:
     if reply.baggage is not None:
         _, incoming.adopt = packer.unpack_baggage(reply.baggage, call.peer)
-    elif call.is_unlinked:
-        incoming.adopt = partial(_report_unlinked, call)
+    elif call.unlinked is not None:
+        _, incoming.adopt = call.unlinked.unpack(call.peer.info)
     is_for_future = call.mode != "rpc_sync"
     incoming.is_for_any_stream = is_for_future
     with Allowed():
         result = incoming.decode(reply.data)
     marks = (incoming.marks or streams.mark()) if is_for_future and incoming.device_tensors else None
     return Outcome(result, None, marks)
-
-
-def _report_unlinked(call: Call, index: int, tensor: Tensor) -> Tensor:
-    for watcher in unlinked_watchers:
-        watcher(tensor, call.started, call.describe())
-    return tensor
 
 
 def _decode_failure(call: Call, reply: Reply, incoming: Incoming) -> Outcome:
