@@ -134,9 +134,9 @@ class Executor:
     def has_functions_queued(self) -> bool:
         return bool(self.plain or self.nested)
 
-    def has_other_functions(self) -> bool:
-        """For a thread that runs a function: whether any other is running or queued."""
-        return len(self._counted) > 1 or self.has_functions_queued()
+    def has_other_work(self) -> bool:
+        """For a thread that runs a function: whether any other is running, or any task is queued."""
+        return len(self._counted) > 1 or bool(self.urgent) or self.has_functions_queued()
 
     def has_more(self) -> bool:
         """Whether the calling thread will shortly run another task, and flush after it."""
@@ -303,6 +303,7 @@ class Executor:
         try:
             task.action(task.argument)
         finally:
+            task.argument = None  # Its destructors may block, so they must run while the thread counts as busy.
             me.task = None
             if me.pending:  # Nobody asks about those of an earlier task.
                 me.pending = {}

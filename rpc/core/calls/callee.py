@@ -170,12 +170,12 @@ class Callee:
 
     def _may_hold_others_up(self, request: Request) -> bool:
         """Whether another thread should poll while this one runs the function. `timing.py` explains the limits."""
+        is_other_caller = request.peer is not self._last_caller
+        self._last_caller = request.peer
         usual_run = request.stats.usual_run
         if usual_run <= timing.QUICK_FUNCTION:
             return False
-        is_other_caller = request.peer is not self._last_caller
-        self._last_caller = request.peer
-        return usual_run > timing.TICK or is_other_caller or self._executor.has_other_functions()
+        return usual_run > timing.TICK or is_other_caller or self._executor.has_other_work()
 
     def _invoke_on_own_streams(self, request: Request) -> None:
         try:
