@@ -153,7 +153,8 @@ def received_parts_are_the_receivers_own(end):
         for _ in range(2):
             end.exchange(b"Qx", [part(size)])
         assert digest(kept[1:]) == digest(sent[1:])
-        assert kept[0][:4] == b"mine" != sent[0][:4]
+        assert kept[0][:4] == b"mine"
+        assert sent[0][:4] != b"mine"
 
 
 def held_back_requests_arrive_once_and_pass_an_unanswered_one(end):

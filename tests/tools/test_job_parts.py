@@ -73,7 +73,8 @@ def test_hosts_are_lost_and_come_back(processes, tmp_path, monkeypatch):
         processes.start(witness, a, theirs)
         assert ours.recv() != 1
         before, after, shown = processes.start(second_life, b, c).result()
-        assert made == before != after
+        assert made == before
+        assert before != after
         assert after[1] == "c"
         assert [line.split()[-1] for line in shown.splitlines() if " server " in line] == ["1", "serving"]
         assert "\n1      5 " in shown.partition("Queues")[2]

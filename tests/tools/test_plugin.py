@@ -45,7 +45,8 @@ def test_kill_and_restart(farcall_job: Job) -> None:
     with pytest.raises(rpc.WorkerLostError):
         rpc.rpc_sync("worker1", os.getpid)
     farcall_job.restart("worker1")
-    assert rpc.rpc_sync("worker1", os.getpid) == farcall_job.pid("worker1") != first
+    assert rpc.rpc_sync("worker1", os.getpid) == farcall_job.pid("worker1")
+    assert farcall_job.pid("worker1") != first
     with pytest.raises(ValueError, match="'worker0' is the test"):
         farcall_job.kill("worker0")
     with pytest.raises(RuntimeError, match="elastic=True"):

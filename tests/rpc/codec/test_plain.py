@@ -383,7 +383,8 @@ def test_a_shape_that_does_not_fit_its_bytes_never_reaches_outside_them(shape):
         tensor = tensors.dense(bytearray(16), "float32", shape)
     except (RuntimeError, TypeError):
         return
-    assert tensor.nbytes <= tensor.untyped_storage().nbytes() == 16
+    assert tensor.nbytes <= tensor.untyped_storage().nbytes()
+    assert tensor.untyped_storage().nbytes() == 16
 
 
 def test_a_function_takes_its_current_globals_closure_and_defaults(monkeypatch):

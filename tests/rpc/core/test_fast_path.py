@@ -146,7 +146,8 @@ def test_stats_traces_gradients_and_forks_on_the_mailbox(tmp_path):
             rpc.rpc_async(1, torch.neg, (torch.ones(1),)).wait()
     (called,) = (each for name, each in rpc.stats()["peers"]["worker1"]["called"].items() if "neg" in name)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert called["calls"] == 100 <= sum("neg" in event.get("name", "") for event in events)
+    assert called["calls"] == 100
+    assert sum("neg" in event.get("name", "") for event in events) >= 100
     leaf = torch.ones(1, requires_grad=True)
     for _ in range(20):
         with autograd.context() as context:

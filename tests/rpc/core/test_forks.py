@@ -154,6 +154,6 @@ def test_a_child_of_a_rank_neither_reports_nor_traces_in_its_place(tmp_path, far
             print(rpc.spawn(main, 2, backend=sys.argv[1]))
     """
     ran = run_script(tmp_path, source, farcall_backend, tmp_path / "trace", PYTHONWARNINGS="ignore::DeprecationWarning")
-    assert ran.returncode == 0
+    assert ran.returncode == 0, ran.stderr
     assert ran.stdout == "[2, 2]\n"
     assert ran.stderr == ""

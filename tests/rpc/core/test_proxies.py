@@ -119,12 +119,14 @@ def test_references_to_one_value_are_equal(farcall_job, owner):
     ref = rpc.remote(owner, list)
     other = rpc.remote(owner, list)
     returned = rpc.rpc_sync(1, echo, (ref,))
-    assert returned == ref != other
+    assert returned == ref
+    assert ref != other
     assert hash(returned) == hash(ref)
     assert ref != ref._id
     assert rpc.rpc_sync(1, echo, ({ref: "a", other: "b"},))[ref] == "a"
     queue = rpc.Queue()
-    assert {rpc.rpc_sync(1, echo, (queue,))} == {queue} != {rpc.Queue()}
+    assert {rpc.rpc_sync(1, echo, (queue,))} == {queue}
+    assert {queue} != {rpc.Queue()}
 
 
 def test_a_reference_takes_attributes_and_knows_its_type(farcall_job):

@@ -67,5 +67,6 @@ def test_the_users_number_stands(monkeypatch, variable):
 def test_a_worker_gets_its_share_and_no_other_process_does():
     with rpc.start_workers(["worker"]):
         threads, variable = rpc.rpc_sync("worker", lambda: (torch.get_num_threads(), os.environ["OMP_NUM_THREADS"]))
-    assert threads <= int(variable) == max(1, (cgroups.cpu_quota() or cgroups.usable_cores()) // 2)
+    assert threads <= int(variable)
+    assert int(variable) == max(1, (cgroups.cpu_quota() or cgroups.usable_cores()) // 2)
     assert b"OMP_NUM_THREADS" not in subprocess.check_output(["env"])

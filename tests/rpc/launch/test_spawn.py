@@ -158,7 +158,7 @@ if __name__ == "__main__":
 def test_a_scripts_functions_share_the_callees_globals(tmp_path: Path) -> None:
     (tmp_path / "script.py").write_text(SERVER)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
-    assert done.returncode == 0
+    assert done.returncode == 0, done.stderr
     assert done.stderr == ""
     assert done.stdout.count("hello from a rank") == 2
     assert done.stdout.endswith("all shared\n")
@@ -190,14 +190,14 @@ if __name__ == "__main__":
 def test_a_function_under_a_scripts_guard_sees_the_globals_of_its_first_call(tmp_path: Path) -> None:
     (tmp_path / "script.py").write_text(SWEEP)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
-    assert done.returncode == 0
+    assert done.returncode == 0, done.stderr
     assert done.stderr == ""
 
 
 def test_a_script_without_the_guard_is_told_so(tmp_path: Path) -> None:
     (tmp_path / "script.py").write_text("from farcall import rpc\nrpc.spawn(print, 1)\n")
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
-    assert done.returncode == 1
+    assert done.returncode == 1, done.stderr
     assert 'if __name__ == "__main__"' in done.stderr.splitlines()[-1]
 
 

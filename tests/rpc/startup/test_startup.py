@@ -494,6 +494,6 @@ def test_exit_without_shutdown_is_clean_even_with_stuck_and_busy_handlers(tmp_pa
     """
     ran = run_script(tmp_path, source, url, farcall_backend, PYTHONWARNINGS="ignore::DeprecationWarning")
     complaints = [line for line in ran.stderr.splitlines() if "has started TensorPipe" not in line]
-    assert ran.returncode == 0
+    assert ran.returncode == 0, ran.stderr
     assert ran.stdout == ""
     assert complaints == []
