@@ -6,6 +6,7 @@ it shares with its parent, such as a socket or shared memory.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable
@@ -24,6 +25,11 @@ class _ForkingThread(threading.local):
 
 
 _this_thread = _ForkingThread()
+
+
+def keep_for_ever(value: object) -> None:
+    """For an object whose destructor must not run, not even at exit, as one that waits for the parent's threads."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def _before() -> None:

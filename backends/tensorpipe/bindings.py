@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from farcall.backends import timing
+from farcall.backends import forks, timing
 from farcall.backends.base import DeviceMap, Identity
 from farcall.backends.locks import critical
 
@@ -203,17 +203,13 @@ class Endpoint:
                 if torch._C._cuda_hasPrimaryContext(gpu.index):  # type: ignore[attr-defined, unused-ignore]
                     torch.cuda.synchronize(gpu)
         except torch.AcceleratorError:  # The agent's destructor would abort the process.
-            _keep_for_ever(self._agent)
+            forks.keep_for_ever(self._agent)
         del self._agent
 
     def disown(self) -> None:
         """The agent's destructor would wait for threads that a forked child lacks."""
         if not self._closed:
-            _keep_for_ever(self._agent)
-
-
-def _keep_for_ever(agent: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(agent))
+            forks.keep_for_ever(self._agent)
 
 
 @cache

@@ -19,7 +19,7 @@ LARGE_BETWEEN_HOSTS = "large frames between hosts"
 INFINIBAND_FROM = 1 << 20  # Below this size, the carrier's slow round trip undoes most of the gain over TCP.
 INFINIBAND_DEVICES = Path("/sys/class/infiniband")
 
-# Best first. None of those used by default listens on a port, whereas `mpt_uv`, which torch would add, has sixteen.
+# None of those used by default listens on a port, whereas `mpt_uv`, which torch would add, has sixteen.
 # `cuda_ipc` aborts the process if a peer has a GPU that it cannot see, and farcall has its own route for one host.
 _GPU_CHANNELS = ("cuda_xth",)
 _REASONS = {

@@ -5,7 +5,6 @@ No event is shared, so no stream ever waits for another process, which might die
 
 from __future__ import annotations
 
-import ctypes
 import inspect
 import threading
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from torch import Tensor, cuda
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from farcall.backends import forks
 from farcall.rpc import streams
 
 
@@ -70,7 +70,7 @@ class OpenedMemory:
             try:
                 self._stream.synchronize()
             except torch.AcceleratorError:
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
+                forks.keep_for_ever(self._memory)
             else:
                 with streams.UsingStreams([self._stream]):
                     self._memory = None

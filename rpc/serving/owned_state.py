@@ -178,6 +178,7 @@ def check_in_job(ref: RRef[Any]) -> None:
 
 def call(ref: RRef[Any], method: str, *args: object, timeout: float = 0) -> Future[Any]:
     """The future must not reach the program."""
+    check_in_job(ref)
     future: Future[Any] = _call("rpc_async", ref, method, args, timeout)
     future._is_private = True
     if method in _WAITS:
@@ -199,7 +200,6 @@ def call_and_wait(ref: RRef[Any], method: str, *args: object, timeout: float = 0
 
 
 def _call(mode: Mode, ref: RRef[Any], method: str, args: tuple[object, ...], timeout: float) -> Any:
-    check_in_job(ref)
     label = b":" + method.encode()
     body = (args, None) if args else None
     return current.agent().handles.call(ref, mode, frames.METHOD, frames.BOOKKEEPING, label, body, timeout)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import os
 import socket
@@ -297,17 +296,13 @@ def stand_in_for(port: int) -> None:
     """
     with contextlib.suppress(OSError):
         listener = network.listen(_UNUSED_LOOPBACK, port).detach()
-        _keep_for_ever(_host_store("127.0.0.1", port, listener))
-
-
-def _keep_for_ever(store: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
+        forks.keep_for_ever(_host_store("127.0.0.1", port, listener))
 
 
 def _disown_all() -> None:
     """In a forked child: keep neither a port open, nor a destructor that would wait for the parent's thread."""
     for store, listener in _open_stores.items():
-        _keep_for_ever(store)
+        forks.keep_for_ever(store)
         if listener is not None:
             with open(os.devnull) as placeholder:
                 os.dup2(placeholder.fileno(), listener, inheritable=False)

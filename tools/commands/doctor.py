@@ -122,8 +122,9 @@ def _trial_job(function: Callable[[int], Any], **options: Any) -> Any:
 
 
 def _send_from_gpu(rank: int) -> str:
-    if rank == 0:
-        rpc.rpc_sync(1, len, (torch.empty(1 << 18, device="cuda:0"),))
+    if rank > 0:
+        return ""
+    rpc.rpc_sync(1, len, (torch.empty(1 << 18, device="cuda:0"),))
     return hooks._why_no_cuda_ipc(1)
 
 
