@@ -1,6 +1,7 @@
 """Adds the modules that mypyc compiles to the build. All else is in `pyproject.toml`."""
 
 import contextlib
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -19,6 +20,17 @@ follow_imports = skip
 follow_imports_for_stubs = True
 """
 
+_FREE_FIELD = r"CPy_DECREF\((?P<field>.+->\w+)\);"
+_FREE_THEN_STORE = _FREE_FIELD + r"\n(?P<end_of_if> *}\n)? *(?P=field) = (?P<value>.+);"
+
+
+def store_before_freeing(source: Path) -> None:
+    """mypyc frees an attribute's old value first. A destructor may let other threads run, and they would read it."""
+    text = re.sub(_FREE_THEN_STORE, r"\g<end_of_if>Py_XSETREF(\g<field>, \g<value>);", source.read_text())
+    if re.search(_FREE_FIELD, text):
+        raise RuntimeError("This mypyc assigns attributes in a way that farcall does not know. Build with mypy 2.5.")
+    source.write_text(text)
+
 
 def core_extensions() -> list[Extension]:
     from mypyc.build import mypycify
@@ -34,6 +46,8 @@ def core_extensions() -> list[Extension]:
     sources = [f"farcall/{module.replace('.', '/')}.py" for module in core["MODULES"]]
     with contextlib.chdir(WORK):
         library, *stubs = mypycify(sources, group_name=f"{package}.{core['LIBRARY']}", opt_level="1", debug_level="0")
+        for source in library.sources:
+            store_before_freeing(Path(source))
     for stub in stubs:
         stub.name = f"{package}.{core['stub_name'](stub.name.removeprefix('farcall.'))}"
     for extension in (library, *stubs):
