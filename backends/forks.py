@@ -28,7 +28,7 @@ _this_thread = _ForkingThread()
 
 
 def keep_for_ever(value: object) -> None:
-    """For an object whose destructor must not run, not even at exit, as one that waits for the parent's threads."""
+    """Never run its destructor, which would wait for a thread that a fork has left behind, or use a failed GPU."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 

@@ -23,9 +23,11 @@ IDLE_THREAD = 5.0
 
 # Queued calls have stalled when none finishes for this long, which is more than the scheduler and the GIL explain.
 STALL = 0.015
-# The limit is this where a wrong verdict costs more: while the process uses the CPU, before a hard limit on threads
-# is exceeded or its one thread is replaced, before calls are refused because all of `max_threads` are stuck, and
-# before a thread that was woken and has not run is replaced.
+# The limit is this where a wrong verdict costs more:
+# - while the process uses the CPU, so that the calls may only be slow;
+# - before a hard limit on threads is exceeded, or its one thread is replaced;
+# - before calls are refused because all of `max_threads` are stuck;
+# - before a thread without a task is replaced, since it may only be waiting for the GIL.
 LONG_STALL = 1.0
 # After the system has refused to start a thread, farcall waits this long before it asks again.
 RETRY_THREADS = 1.0

@@ -136,7 +136,8 @@ class Executor:
 
     def has_other_work(self) -> bool:
         """For a thread that runs a function: whether any other is running, or any task is queued."""
-        return len(self._counted) > 1 or bool(self.urgent) or self.has_functions_queued()
+        others = len(self._counted) - (this_thread() in self._counted)
+        return others > 0 or bool(self.urgent) or self.has_functions_queued()
 
     def has_more(self) -> bool:
         """Whether the calling thread will shortly run another task, and flush after it."""
@@ -151,6 +152,7 @@ class Executor:
     # The limits.
 
     def _before_waiting(self, thread: PoolThread, keep_place: bool) -> None:
+        """A waiting thread stops counting against the limit, while half of all threads are left for nested calls."""
         if not keep_place and len(self.threads) < self.hard_limit // 2:
             if self._strict is None:
                 self._counted.pop(thread, None)
@@ -303,10 +305,11 @@ class Executor:
         try:
             task.action(task.argument)
         finally:
-            task.argument = None  # Its destructors may block, so they must run while the thread counts as busy.
-            me.task = None
-            if me.pending:  # Nobody asks about those of an earlier task.
+            # Destructors run while the thread still has its task, so that it is replaced after a tick if one blocks.
+            task.release()
+            if me.pending:  # Calls that this task left open say nothing about what the next one waits for.
                 me.pending = {}
+            me.task = None
             self._end_overflow_if_drained()
 
     def _wait_for_work(self, me: PoolThread) -> bool:
@@ -386,12 +389,13 @@ class Executor:
         has_tasks = bool(self.urgent) or self.has_functions_queued()
         if has_tasks or has_overdue or not has_polled:
             self._wake_if_needed()
-        return now if has_polled or is_unattended or has_tasks or self._available else timing.NEVER
+        needs_next_tick = has_polled or is_unattended or has_tasks or bool(self._available)
+        return now if needs_next_tick else timing.NEVER
 
     def _give_up_on_overdue_threads(self, now: float) -> bool:
         """Returns whether any thread that counted as available has taken too long.
 
-        One that has no task may only be waiting for the GIL, as its replacement would too. So it has longer.
+        One that has no task may only be waiting for the GIL, as its replacement would too, so it gets more time.
         """
         has_overdue = False
         for thread in self.threads.copy():
@@ -480,11 +484,11 @@ class Executor:
     def queued(self) -> int:
         return len(self.urgent) + len(self.nested) + len(self.plain)
 
-    def running(self) -> list[Task]:
-        """A task that `queued` did not count a moment ago is either among these or over."""
+    def running(self) -> list[object]:
+        """The tasks' arguments. A task that `queued` did not count a moment ago is either among these or over."""
         with CriticalSection(self.lock):
             tasks = [thread.task for thread in self.threads.copy()]
-        return [task for task in tasks if task is not None]
+        return [task.argument for task in tasks if task is not None]
 
     def stop(self) -> None:
         """When this returns, no thread polls or ever will. Tasks that are running are left to run."""

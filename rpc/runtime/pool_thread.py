@@ -19,6 +19,15 @@ class Task:
         self.action = action
         self.argument = argument
 
+    def release(self) -> None:
+        """Either may hold the last reference to a user's object, whose destructor may block."""
+        self.action = _do_nothing
+        self.argument = None
+
+
+def _do_nothing(_: object) -> None:
+    pass
+
 
 class PoolThread(ThreadState):
     def __init__(

@@ -63,4 +63,5 @@ def _is_awaited(task: Task) -> bool:
 
 
 def _likeness(task: Task) -> object:
-    return task.argument.likeness() if isinstance(task.argument, Waitable) else None
+    argument = task.argument  # Read once, since a task that ends lets go of it.
+    return argument.likeness() if isinstance(argument, Waitable) else None

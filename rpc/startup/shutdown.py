@@ -150,7 +150,7 @@ class Shutdown:
         """
         if self._executor.queued() or self._calls_to_finish():
             return False
-        running = [task.argument for task in self._executor.running()]
+        running = self._executor.running()
         if not all(isinstance(each, Request) and each.peer.lost for each in running):
             return False
         if running or self._event_loop.is_busy():
@@ -188,7 +188,7 @@ class Shutdown:
                 log.warning("shutdown on %r is waiting for %s.", self._membership.me.name, awaited)
 
     def _awaited(self) -> str:
-        running = [task.argument for task in self._executor.running() if isinstance(task.argument, Request)]
+        running = [each for each in self._executor.running() if isinstance(each, Request)]
         running += [each for each in self._callee.unanswered() if each.state == AWAITING]
         awaited = [call.describe() for call in self._call_table.awaited()]
         for request in running:

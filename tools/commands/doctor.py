@@ -134,7 +134,7 @@ def _gpu_route() -> Check:
     except Exception as error:
         return Check("GPU route", "failed", str(error))
     if refusal:
-        return Check("GPU route", "warning", f"through pinned host memory, since CUDA IPC does not work: {refusal}")
+        return Check("GPU route", "warning", f"through pinned host memory, since CUDA IPC was not used: {refusal}")
     return Check("GPU route", "ok", "CUDA IPC, between two processes here")
 
 

@@ -169,7 +169,10 @@ class Callee:
         self._executor.has_served = True
 
     def _may_hold_others_up(self, request: Request) -> bool:
-        """Whether another thread should poll while this one runs the function. `timing.py` explains the limits."""
+        """Whether another thread should poll while this one runs the function. `rpc/timing.py` explains the limits.
+
+        If the last call came from another worker, that one's next may be waiting unread.
+        """
         is_other_caller = request.peer is not self._last_caller
         self._last_caller = request.peer
         usual_run = request.stats.usual_run

@@ -14,6 +14,7 @@ from farcall.rpc import timing
 from farcall.rpc.runtime import executor
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
+from farcall.rpc.runtime.pool_thread import Task
 from farcall.rpc.runtime.stalls import Stall
 from farcall.rpc.runtime.timer_thread import TimerThread
 from farcall.rpc.runtime.waits import Notifier, Waitable, blocked_on, this_thread
@@ -338,3 +339,33 @@ def test_a_task_does_not_inherit_the_modes_of_the_one_before(start, queue_name):
         lambda: (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"))
     )
     assert modes.wait() == (True, False, False)
+
+
+class Watched:
+    def __init__(self, on_destruction):
+        self.on_destruction = on_destruction
+
+    def act(self, _):
+        pass
+
+    def __del__(self):
+        self.on_destruction()
+
+
+def test_a_destructor_finds_the_new_value_in_the_attribute_that_held_its_object():
+    seen = []
+    task = Task(print, Watched(lambda: seen.append(task.argument)))
+    task.argument = "new"
+    assert seen == ["new"]
+
+
+@pytest.mark.parametrize("holder", ["action", "argument"])
+def test_what_a_task_held_is_destroyed_while_its_thread_still_has_the_task(start, holder):
+    pool = start(1)
+    seen = queue.SimpleQueue()
+    watched = Watched(lambda: seen.put(pool.running()))
+    task = Task(watched.act, None) if holder == "action" else Task(id, watched)
+    del watched
+    pool.plain.append(task)
+    pool.run(int)
+    assert None in seen.get(timeout=PATIENCE)
