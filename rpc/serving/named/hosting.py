@@ -190,14 +190,14 @@ def _catch_up_with_creator(entry: ServiceEntry, recipe: Recipe) -> None:
     creator = agent.membership.peer_of(recipe.creator)
     if not creator.gone:
         with contextlib.suppress(WorkerLostError):
-            agent.caller.sync(creator, _globals_of_last_call, (entry.id,))
+            agent.caller.sync(creator, _present_globals, (entry.id,))
 
 
 @hooks.bookkeeping
-def _globals_of_last_call(service: int) -> object:
+def _present_globals(service: int) -> object:
     """Unpickling the reply fetches them."""
-    methods = hooks.state(ServiceCalls).last_sent.get(service)
-    return None if methods is None else WithMethods(None, methods)
+    methods = hooks.state(ServiceCalls).methods.get(service)
+    return None if methods is None else WithMethods(None, methods.renewed())
 
 
 def _check_wanted(name: str) -> None:

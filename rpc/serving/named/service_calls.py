@@ -58,10 +58,12 @@ class ServiceCalls:
         # Calls on their way into `_queues`. A caller may be a destructor, so it must not take the lock.
         self._incoming: deque[_Postponed] = deque()
         self.methods: dict[int, versions.Definition] = {}  # Of the services made here from a notebook's code.
-        self.last_sent: dict[int, versions.Definition] = {}  # The version that this worker last called each with.
         agent.control_plane.subscribe(NamesChanged, self._on_names_changed)
 
     def _on_names_changed(self, change: NamesChanged) -> None:
+        for service in change.services:
+            if self.names.latest(service) is None:
+                self.methods.pop(service.id, None)
         if self._queues and change.services:
             self._serving.soon(partial(self._review, [each.id for each in change.services]))
 
@@ -125,9 +127,7 @@ class ServiceCalls:
     def body_for(self, service: KnownService, arguments: Any) -> object:
         methods = self.methods.get(service.entry.id)
         if methods is not None:
-            methods = methods.renewed()
-            self.last_sent[service.entry.id] = methods
-            return encoder.WithMethods(arguments, methods)
+            return encoder.WithMethods(arguments, methods.renewed())
         return arguments if any(arguments) else None
 
     def send(self, route: Route, mode: Mode, method: str, body: Any, timeout: Any) -> Any:

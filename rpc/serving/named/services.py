@@ -81,8 +81,6 @@ class Service(Generic[T]):
         """End the service and free its name. Later calls raise `ClosedError`."""
         with contextlib.suppress(ClosedError):
             self._calls.names.check_open()
-            self._calls.methods.pop(self._known.entry.id, None)
-            self._calls.last_sent.pop(self._known.entry.id, None)
             entry = self._calls.entry_of(self._known)
             if entry is None:
                 return

@@ -242,7 +242,7 @@ def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_jo
 
 
 @pytest.mark.farcall(world_size=3)
-def test_a_rebuilt_service_has_the_globals_of_the_notebooks_last_call_for_other_callers(farcall_job, monkeypatch):
+def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(farcall_job, monkeypatch):
     notebook = sys.modules["__main__"]
     monkeypatch.delattr(notebook, "__file__", raising=False)
     monkeypatch.setattr(notebook, "Shared", None, raising=False)
@@ -253,7 +253,7 @@ def test_a_rebuilt_service_has_the_globals_of_the_notebooks_last_call_for_other_
     service.rpc_sync().read()
     notebook.shared_rate = 3
     renew(farcall_job, "worker1")
-    assert rpc.rpc_sync("worker2", lambda: service.rpc_sync().read()) == 2
+    assert rpc.rpc_sync("worker2", lambda: service.rpc_sync().read()) == 3
 
 
 def test_a_rebuilt_constructor_finds_what_an_earlier_one_put_in_a_global_that_has_changed(farcall_job, monkeypatch):
@@ -261,12 +261,11 @@ def test_a_rebuilt_constructor_finds_what_an_earlier_one_put_in_a_global_that_ha
     monkeypatch.delattr(notebook, "__file__", raising=False)
     for name in ("table", "Writer", "read_table"):
         monkeypatch.setattr(notebook, name, {}, raising=False)
-    exec("class Writer:\n def __init__(self): table['x'] = 1\n def count(self): return len(table)", vars(notebook))
+    exec("class Writer:\n def __init__(self): table['x'] = 1", vars(notebook))
     exec("def read_table(): return dict(table)", vars(notebook))
     rpc.service("writer", "worker1", notebook.Writer)
     reader = rpc.service("reader", "worker1", notebook.read_table)
     notebook.table["y"] = 2
-    rpc.lookup("writer").rpc_sync().count()
     renew(farcall_job, "worker1")
     assert reader.rpc_sync().copy() == {"x": 1}
 
