@@ -24,7 +24,7 @@ from .observe.outside import advertised_address, inspect_job
 from .options import RpcBackendOptions, Seconds, to_seconds
 from .protocol.messages import Notify
 from .runtime import waits
-from .runtime.context import Adopt, Arrival, Baggage, baggage
+from .runtime.context import Adopt, Arrival, Baggage, Unlinked, baggage
 from .runtime.waited_lock import WaitedLock
 from .streams import on_default_streams
 from .timing import deadline_in
@@ -39,6 +39,7 @@ __all__ = [
     "Deferred",
     "Handover",
     "Signal",
+    "Unlinked",
     "WaitedLock",
     "advertised_address",
     "baggage",
@@ -173,13 +174,12 @@ def watch_losses(callback: Callable[[WorkerInfo], object]) -> None:
     current.agent().membership.watchers.append(lambda peer: callback(peer.info))
 
 
-def watch_unlinked(watcher: Callable[[], Arrival | None]) -> None:
-    """Set a quick function that is called for each call without baggage, and may return an `Arrival` for it.
-
-    That adopts the call's result. It also travels with a call that may leave a graph behind on the callee, which is
-    a `remote` call or one whose arguments require grad.
-    """
-    current.agent().caller.unlinked_watcher = watcher
+def watch_unlinked(watcher: Callable[[], Unlinked | None]) -> None:
+    """Set the one quick function that is asked about each call that has no baggage, or whose baggage packs nothing."""
+    caller = current.agent().caller
+    if caller.unlinked_watcher is not None:
+        raise RuntimeError("A worker has one watcher of unlinked calls, and farcall.train or the program has set it.")
+    caller.unlinked_watcher = watcher
 
 
 def on_rref_backward(function: Backward) -> None:

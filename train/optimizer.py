@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,11 +17,13 @@ from farcall import rpc
 
 from . import autograd
 from .engine import central, contexts, shard
-from .engine.blocks import Carrying
+from .engine.blocks import OutsideContexts
 from .engine.commits import TwoPhaseChange
 from .engine.shard import Group, Shard, Stamp, settings_of, shard_or_proxy
 
 Closure = Callable[[int], Any]
+
+_STATE_IS_ELSEWHERE = "A DistributedOptimizer's state is on the owners. Use state_dict() and load_state_dict()."
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -50,6 +52,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._shards: dict[str, rpc.RRef[Shard]] = {}
         self._has_warned = False
         self.param_groups = []
+        self._members: list[list[rpc.RRef[Any]]] = []  # Each group's parameters, as the owners know them.
         self._add_groups(given if given and isinstance(given[0], dict) else [{"params": given}])
         # LBFGS takes dot products over all parameters, so it runs here, on copies of them.
         self._central: rpc.RRef[central.Central] | None = None
@@ -64,6 +67,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._add_groups([param_group])
 
     def _add_groups(self, given: list[Group]) -> None:
+        self._check_members()
         groups = [group | {"params": _references(group["params"])} for group in given]
         every = self.param_groups + groups
         owners = dict.fromkeys(rref.owner_name() for group in every for rref in group["params"])
@@ -71,7 +75,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise ValueError("The optimizer got an empty parameter list. Pass RRefs to the parameters.")
         self._on_shards("check_group_count", len(self.param_groups))
         optimizer_class, args, kwargs = self._recipe
-        with Carrying(None):
+        with OutsideContexts():
             made = {
                 owner: rpc.rpc_async(
                     owner, shard.create, (optimizer_class, [_part(each, owner) for each in every], args, kwargs)
@@ -90,13 +94,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self.defaults, settings = shard_or_proxy(next(iter(self._shards.values()))).settings()
         for group, complete in zip(groups, settings[len(self.param_groups) :], strict=True):
             self.param_groups.append(group | complete)
+            self._members.append(list(group["params"]))
         self._on_shards("remember_new_groups", self._shown())
 
     def _on_shards(self, method: str, *args: Any) -> dict[str, Any]:
         """Each owner's result. Waits for all even if one fails, so that nothing is still running afterwards."""
         results = dict.fromkeys(self._shards)
         futures = {}
-        with Carrying(None):
+        with OutsideContexts():
             try:
                 for owner, each in self._shards.items():
                     if len(self._shards) > 1 and not each.is_owner():
@@ -111,7 +116,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _shown(self) -> list[Group]:
         """All settings go with every step, since another copy of this optimizer may have given the owners others."""
+        self._check_members()
         return [settings_of(group) for group in self.param_groups]
+
+    def _check_members(self) -> None:
+        if [group["params"] for group in self.param_groups] != self._members:
+            raise ValueError(
+                "The parameters in this DistributedOptimizer's param_groups were edited, which its owners cannot "
+                "follow. Undo that, and use add_param_group or build a new optimizer."
+            )
 
     def step(self, context_id: int | Closure) -> Any:  # type: ignore[override]
         """Update every parameter that has a gradient in the context. No owner steps until all are ready to.
@@ -150,7 +163,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _step_copies(self, closure: Closure, optimizer: torch.optim.Optimizer) -> tuple[Any, bool]:
         """Returns the first loss, and whether any parameter had a gradient."""
-        optimizer.param_groups[0].update(settings_of(self.param_groups[0]))
+        optimizer.param_groups[0].update(self._shown()[0])
         copies = optimizer.param_groups[0]["params"]
         values, stamps = self._values()
         for each, value in zip(copies, values, strict=True):
@@ -215,7 +228,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return total
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Does nothing: each context starts without gradients."""
+        """Drop these parameters' gradients from the current context. Only a second backward pass in it needs that."""
+        context = contexts.current()
+        if context is not None:
+            self._on_shards("clear_gradients", context.id, set_to_none)
+
+    @property
+    def state(self) -> NoReturn:
+        raise AttributeError(_STATE_IS_ELSEWHERE)
+
+    @state.setter
+    def state(self, value: object) -> NoReturn:
+        raise AttributeError(_STATE_IS_ELSEWHERE)
 
     def _owners(self) -> list[str]:
         return [rref.owner_name() for group in self.param_groups for rref in group["params"]]
@@ -257,7 +281,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._central is not None:
             found = self.state_dict()
         else:
-            with Carrying(None):
+            with OutsideContexts():
                 calls = {owner: each.rpc_async().state_dict(self._shown()) for owner, each in self._shards.items()}
             parts = {}
             for owner in self._shards:

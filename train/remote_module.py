@@ -18,7 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from farcall import rpc
 from farcall.rpc import hooks
 
-from .engine.blocks import Carrying
+from .engine.blocks import OutsideContexts
+from .engine.contexts import Contexts
 from .engine.stepping import Stepping
 
 # torch hands a child only its own entry of a state dict's metadata, so the entries of its submodules go inside that.
@@ -48,7 +49,7 @@ class RemoteModule(nn.Module):
                 f"RemoteModule takes a module's class, not an instance of {name}, since it builds the module on the "
                 f"worker. Write RemoteModule({remote_device!r}, {name}, args=(...))."
             )
-        with Carrying(None):
+        with OutsideContexts():
             # With `remote`, a leak report names the program's line.
             module_rref = rpc.remote(worker, _create, (module_cls, args or (), kwargs or {}, device))
             try:
@@ -73,15 +74,15 @@ class RemoteModule(nn.Module):
         return _rebuild(RemoteModule, module_rref, device, True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.device == "cpu":
+        if self.device == "cpu" and torch.is_grad_enabled():
             return self.module_rref.rpc_sync().__call__(*args, **kwargs)
-        return rpc.rpc_sync(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
+        return rpc.rpc_sync(self.on, _forward, (self.module_rref, self.device, torch.is_grad_enabled(), args, kwargs))
 
     def forward_async(self, *args: Any, **kwargs: Any) -> rpc.Future[Any]:
-        if self.device == "cpu":
+        if self.device == "cpu" and torch.is_grad_enabled():
             future: rpc.Future[Any] = self.module_rref.rpc_async().__call__(*args, **kwargs)
             return future
-        return rpc.rpc_async(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
+        return rpc.rpc_async(self.on, _forward, (self.module_rref, self.device, torch.is_grad_enabled(), args, kwargs))
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[nn.Parameter]]:
         """References to the parameters, for a `DistributedOptimizer`."""
@@ -128,7 +129,7 @@ class RemoteModule(nn.Module):
         """A parent's `load_state_dict` calls this."""
         own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         own = tree_map_only(Tensor, lambda each: each.detach().cpu(), own)
-        with Carrying(None):
+        with OutsideContexts():
             arguments = (self.module_rref, self.device, own, local_metadata)
             missing, unexpected, errors = rpc.rpc_sync(self.on, _load, arguments)
         missing_keys.extend(prefix + key for key in missing)
@@ -159,7 +160,7 @@ def _state_for(destination: dict[str, Any], module: RemoteModule) -> _State:
         together = [each for each in _fetched_with(module, root) if each.on == module.on]
         if not can_keep or module not in together:
             together = [module]
-        with Carrying(None):
+        with OutsideContexts():
             states = rpc.rpc_sync(module.on, _states_of, ([each.module_rref for each in together],))
         for each, state in zip(together, states, strict=True):
             waiting.setdefault(each, []).append(state)
@@ -259,14 +260,22 @@ def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: s
             "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
             f"but it returns an instance of {type(module)}."
         )
-    return module.to(device)
+    module.to(device)
+    hooks.state(Contexts).claim(list(module.parameters()))
+    return module
 
 
-def _forward_on(module_rref: rpc.RRef[nn.Module], device: str, args: Any, kwargs: Any) -> Any:
+def _forward(module_rref: rpc.RRef[nn.Module], device: str, is_grad_enabled: bool, args: Any, kwargs: Any) -> Any:
+    module = module_rref.local_value()
+    with torch.set_grad_enabled(is_grad_enabled):
+        return module(*args, **kwargs) if device == "cpu" else _forward_on_gpu(module, device, args, kwargs)
+
+
+def _forward_on_gpu(module: nn.Module, device: str, args: Any, kwargs: Any) -> Any:
     """An input that arrived on a GPU shows that a device map exists. Without one, the output returns on the CPU."""
     mapped = any(isinstance(each, Tensor) and not each.is_cpu for each in tree_leaves((args, kwargs)))
     args, kwargs = tree_map_only(Tensor, lambda each: each.to(device), (args, kwargs))
-    output = module_rref.local_value()(*args, **kwargs)
+    output = module(*args, **kwargs)
     return output if mapped else tree_map_only(Tensor, Tensor.cpu, output)
 
 

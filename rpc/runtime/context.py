@@ -32,5 +32,12 @@ class Baggage(Protocol):
         """
 
 
+class Unlinked(Baggage, Protocol):
+    """Stands in for the baggage of one call that has none."""
+
+    def adopt_result(self, call: str, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        """An `Adopt` for the call's result. `call` describes the call."""
+
+
 baggage: ContextVar[Baggage | None] = ContextVar("farcall_baggage", default=None)
 is_in_callback = ContextVar("farcall_in_callback", default=False)  # See `served_request`.

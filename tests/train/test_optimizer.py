@@ -13,7 +13,7 @@ from farcall import rpc
 from farcall.rpc import hooks
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
 from farcall.train.engine import contexts
-from farcall.train.engine.blocks import Carrying
+from farcall.train.engine.blocks import OutsideContexts
 from farcall.train.engine.incarnations import own_incarnation
 
 three_workers = pytest.mark.farcall(world_size=3)
@@ -248,7 +248,7 @@ def lbfgs_step(optimizer, parameter, meanwhile=None):
         loss = (parameter.to_here() - 3).pow(4).sum()
         autograd.backward(context_id, [loss])
         if meanwhile is not None:
-            with Carrying(None):
+            with OutsideContexts():
                 meanwhile()
         return loss
 
@@ -412,7 +412,7 @@ def gradients_in(context_id, creator):
 
 def test_an_owner_tells_a_context_that_never_reached_it_from_one_that_has_ended(farcall_job):
     creator = own_incarnation()
-    with autograd.context() as context_id, Carrying(None):
+    with autograd.context() as context_id, OutsideContexts():
         assert rpc.rpc_sync("worker1", gradients_in, (context_id, creator)) == {}
         with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
             rpc.rpc_sync("worker1", gradients_in, (context_id, (creator[0], creator[1] + 99)))
@@ -420,3 +420,32 @@ def test_an_owner_tells_a_context_that_never_reached_it_from_one_that_has_ended(
     with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
         while rpc.rpc_sync("worker1", gradients_in, (context_id, creator)) == {}:
             pass
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("owner", ["worker0", "worker1"])
+def test_zero_grad_drops_only_its_own_parameters_gradients_from_the_context(farcall_job, owner, set_to_none):
+    cleared, kept = [rpc.remote(owner, nn.Parameter, (torch.zeros(()),)) for _ in range(2)]
+    optimizer = DistributedOptimizer(SGD, [cleared], lr=1)
+    with autograd.context() as context_id:
+        for _ in range(3):
+            optimizer.zero_grad(set_to_none)
+            autograd.backward(context_id, [cleared.to_here() + kept.to_here()])
+            optimizer.step(context_id)
+        DistributedOptimizer(SGD, [kept], lr=1).step(context_id)
+    assert cleared.to_here() == -3
+    assert kept.to_here() == -3
+
+
+@pytest.mark.parametrize("edit", [lambda groups: groups.pop(), lambda groups: groups[0]["params"].pop()])
+def test_an_edit_to_the_lists_of_parameters_is_refused(farcall_job, edit):
+    optimizer = DistributedOptimizer(SGD, RemoteModule("worker1", stage, (0,)).remote_parameters(), lr=1)
+    edit(optimizer.param_groups)
+    with autograd.context() as context_id, pytest.raises(ValueError, match="were edited"):
+        optimizer.step(context_id)
+
+
+def test_the_state_cannot_be_reset_by_assignment(farcall_job):
+    optimizer = DistributedOptimizer(Adam, RemoteModule("worker1", stage, (0,)).remote_parameters())
+    with pytest.raises(AttributeError, match="on the owners"):
+        optimizer.state = {}

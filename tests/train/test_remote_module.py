@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -92,6 +93,10 @@ def ref_to_double(tensor):
     return rpc.RRef(tensor * 2)
 
 
+def ref_to_doubled(ref):
+    return rpc.RRef(doubled(ref))
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -99,8 +104,10 @@ def ref_to_double(tensor):
         lambda hidden, _: rpc.remote("worker0", torch.mul, (hidden, 2)),
         lambda hidden, _: rpc.rpc_sync("worker1", ref_to_double, (hidden,)),
         lambda _, linked: rpc.remote("worker1", doubled, (linked,)),
+        lambda _, linked: rpc.rpc_sync("worker1", ref_to_doubled, (linked,)),
+        lambda _, linked: rpc.remote("worker1", on_a_thread, (doubled, linked)),
     ],
-    ids=["remote", "to_itself", "kept_by_the_callee", "fetched_by_the_callee"],
+    ids=["remote", "to_itself", "kept_by_the_callee", "fetched_by_the_callee", "fetched_and_kept", "callees_thread"],
 )
 @pytest.mark.parametrize("reader", ["worker0", "worker1"])
 def test_backward_refuses_a_value_that_a_thread_made_without_the_context(farcall_job, make, reader):
@@ -110,6 +117,43 @@ def test_backward_refuses_a_value_that_a_thread_made_without_the_context(farcall
         output = rpc.rpc_sync(reader, doubled, (value,))
         with pytest.raises(rpc.RpcError, match="called without the context"):
             autograd.backward(context_id, [output.sum()])
+
+
+def test_backward_refuses_a_result_that_was_fetched_in_a_context_that_has_ended(farcall_job):
+    module = RemoteModule("worker1", linear, (0,))
+    with autograd.context():
+        ended = contextvars.copy_context()
+    with autograd.context() as context_id, pytest.raises(rpc.RpcError, match="called without the context"):
+        autograd.backward(context_id, [ended.run(module, batch(0)).sum()])
+
+
+@pytest.mark.parametrize("how", ["sent", "fetched"])
+def test_a_module_that_is_built_from_another_inside_a_context_trains(farcall_job, how):
+    recipe = (nn.Sequential, (linear(0),)) if how == "sent" else (rpc.RRef.to_here, (rpc.RRef(linear(0)),))
+    with autograd.context() as context_id:
+        module = RemoteModule("worker1", *recipe)
+        autograd.backward(context_id, [module(batch(0)).sum()])
+        assert len(rpc.rpc_sync("worker1", autograd.get_gradients, (context_id,))) == 2
+
+
+@rpc.batched(2, math.inf)
+def size_of_batch(items):
+    return [len(items)] * len(items)
+
+
+def test_a_call_from_beside_a_context_shares_a_batch_with_other_calls(farcall_job):
+    first = rpc.rpc_async("worker1", size_of_batch, (0,))
+    with autograd.context():
+        assert on_a_thread(rpc.rpc_sync, "worker1", size_of_batch, (1,)) == 2
+    assert first.wait() == 2
+
+
+def test_no_grad_reaches_the_modules_forward_pass(farcall_job):
+    model = nn.Sequential(RemoteModule("worker1", linear, (0,)), RemoteModule("worker1", nn.ReLU, (True,)))
+    with torch.no_grad():
+        output = model(batch(0))
+    assert not output.requires_grad
+    assert torch.equal(output, linear(0)(batch(0)).relu())
 
 
 def test_a_value_that_a_thread_made_from_plain_inputs_trains(farcall_job):

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 
 from farcall.rpc import hooks
+
+is_outside_on_purpose = ContextVar("farcall_outside_on_purpose", default=False)
 
 
 class _WatchedExit:
@@ -48,3 +51,16 @@ class Carrying(UndoneOnExit):
     def __enter__(self) -> None:
         self._undo = partial(hooks.baggage.set, hooks.baggage.get())
         hooks.baggage.set(self._context)
+
+
+class OutsideContexts(UndoneOnExit):
+    """A block whose calls are meant to have no context, so that no backward pass takes them for a mistake."""
+
+    def __enter__(self) -> None:
+        self._undo = partial(_set_state, hooks.baggage.get(), is_outside_on_purpose.get())
+        _set_state(None, True)
+
+
+def _set_state(baggage: hooks.Baggage | None, is_outside: bool) -> None:
+    hooks.baggage.set(baggage)
+    is_outside_on_purpose.set(is_outside)

@@ -15,7 +15,7 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from . import participant, timing
-from .blocks import Carrying
+from .blocks import OutsideContexts
 from .incarnations import own_incarnation, try_notify
 from .shard import Shard, shard_or_proxy
 from .stepping import Stepping
@@ -42,7 +42,7 @@ class TwoPhaseChange:
     def make(self) -> dict[str, Any]:
         """Each owner's result. An error says which owners have made the change."""
         try:
-            with Carrying(None):
+            with OutsideContexts():
                 if len(self._shards) == 1:
                     self._make_alone()
                 else:

@@ -15,7 +15,7 @@ from torch import Tensor
 from farcall import rpc
 from farcall.rpc import hooks
 
-from .cuts import Cuts
+from .blocks import is_outside_on_purpose
 from .graph import Graph, Origin
 from .incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation, try_notify
 from .passes import Pass
@@ -34,14 +34,14 @@ class OpenContexts(NamedTuple):
 
 
 class Context:
-    def __init__(self, context_id: int, creator: Incarnation, me: Incarnation, cuts: Cuts) -> None:
+    def __init__(self, context_id: int, creator: Incarnation, me: Incarnation) -> None:
         self.id = context_id
         self.creator = creator
         self.me = me
         self.lock = threading.RLock()
         self.released = False
         self.failure = ""  # Why its gradients are incomplete, if they are.
-        self.graph = Graph(context_id, self.lock, cuts)
+        self.graph = Graph(context_id, self.lock)
         self.passes: dict[PassId, Pass] = {}
         self.reached: set[str] = set()
 
@@ -70,6 +70,14 @@ class Context:
     def copy_of_gradients(self) -> dict[Tensor, Tensor]:
         self.check_live()
         return dict(self.graph.gradients)
+
+    @hooks.locked
+    def clear_gradients(self, parameters: list[Tensor], set_to_none: bool) -> None:
+        gradients = self.graph.gradients
+        for parameter in parameters:
+            gradient = gradients.pop(parameter, None)
+            if gradient is not None and not set_to_none:
+                gradients[parameter] = torch.zeros_like(gradient)
 
     @hooks.locked
     def pass_for(self, pass_id: PassId) -> Pass:
@@ -104,13 +112,13 @@ class Context:
     def release(self) -> None:
         """Callbacks may hold this object for long, so it is emptied."""
         self.released = True
-        self.graph = Graph(self.id, self.lock, self.graph.cuts)
+        self.graph = Graph(self.id, self.lock)
         for each in list(self.passes.values()):
             each.abort(_missing(self.id))
         self.passes = {}
 
 
-class _Unlinked(NamedTuple):
+class _WithoutGradients(NamedTuple):
     """The baggage of a function that was called with gradients off. It is in the context, and adds nothing to it."""
 
     context: Context
@@ -141,25 +149,41 @@ class _ContextHeader(NamedTuple):
             context.spread_failure(self.failure)
         first = self.first
         if first is None:
-            return _Unlinked(context), lambda index, leaf: leaf.detach() if index in self.computed else leaf
+            return _WithoutGradients(context), lambda index, leaf: leaf.detach() if index in self.computed else leaf
         graph = context.catch_up(self.clock)
         return context, lambda index, leaf: graph.receive(leaf, Origin(self.context, self.sender, first + index))
 
 
-class _Outside(NamedTuple):
-    """The baggage of a call that was made without these contexts while they were open, as by another thread."""
+class _MissedContexts(NamedTuple):
+    """The contexts that were open when a call was made without one, as by another thread.
 
-    contexts: frozenset[int]
+    Their backward passes must not stop in silence at its tensors. The call takes them to the callee too, so that the
+    same holds for the calls that its function makes.
+    """
 
-    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _Outside | None:
-        return self if torch.is_grad_enabled() else None
+    contexts: list[Context]
 
-    def unpack(self, sender: rpc.WorkerInfo) -> tuple[hooks.Baggage, hooks.Adopt]:
-        def adopt(index: int, leaf: Tensor) -> Tensor:
-            hooks.state(Contexts).cuts.add(leaf, self.contexts, sender.name)
-            return leaf
+    def pack(self, to: rpc.WorkerInfo, tensors: list[Tensor]) -> _MissedHeaders:
+        headers = [context.send(to, None) for context in self.contexts]
+        return _MissedHeaders([each for each in headers if each is not None])
 
-        return self, adopt
+    def adopt_result(self, call: str, index: int, tensor: Tensor) -> Tensor:
+        return self.note(f"the result of {call}", tensor)
+
+    def note(self, what: str, tensor: Tensor) -> Tensor:
+        for context in self.contexts:
+            context.graph.note_unlinked(tensor, what)
+        return tensor
+
+
+class _MissedHeaders(NamedTuple):
+    headers: list[_ContextHeader]
+
+    def unpack(self, sender: rpc.WorkerInfo) -> tuple[None, hooks.Adopt]:
+        contexts = hooks.state(Contexts)
+        missed = _MissedContexts([each for each in map(contexts.join, self.headers) if each is not None])
+        what = f"an argument of a function on {name_of(contexts.me)!r}"
+        return None, lambda index, leaf: missed.note(f"{what} from {sender.name!r}", leaf)
 
 
 def _missing(context_id: int) -> rpc.RpcError:
@@ -174,22 +198,28 @@ class Contexts:
         self.me = own_incarnation()
         self.live: dict[int, Context] = {}
         self.lock = threading.RLock()
-        self.cuts = Cuts()
         self._name, number = self.me
         self._last = number << _COUNT_BITS
         self._own: set[int] = set()
         self._version = 0
         self._snapshots: dict[Incarnation, OpenContexts] = {}
         hooks.watch_losses(self._on_loss)
-        hooks.watch_unlinked(self._outside)
+        hooks.watch_unlinked(self._unlinked)
 
-    def _outside(self) -> _Outside | None:
-        return _Outside(frozenset(self.live)) if self.live and torch.is_grad_enabled() else None
+    def _unlinked(self) -> _MissedContexts | None:
+        if not self.live or not torch.is_grad_enabled() or is_outside_on_purpose.get():
+            return None
+        return _MissedContexts(list(self.live.values()))
+
+    def claim(self, parameters: list[Tensor]) -> None:
+        """These are this worker's own, however they came here."""
+        for context in list(self.live.values()):
+            context.graph.forget_unlinked(parameters)
 
     @hooks.locked
     def open(self) -> Context:
         self._last += 1
-        context = Context(self._last, self.me, self.me, self.cuts)
+        context = Context(self._last, self.me, self.me)
         self._own.add(context.id)
         self.live[context.id] = context
         return context
@@ -219,7 +249,7 @@ class Contexts:
     def _add(self, header: _ContextHeader) -> Context | None:
         if self._was_released(header.context, header.creator):
             return None
-        return self.live.setdefault(header.context, Context(header.context, header.creator, self.me, self.cuts))
+        return self.live.setdefault(header.context, Context(header.context, header.creator, self.me))
 
     def _was_released(self, context_id: int, creator: Incarnation) -> bool:
         snapshot = self._snapshots.get(creator)
@@ -304,5 +334,5 @@ def find(context_id: int) -> Context:
 
 def current() -> Context | None:
     baggage = hooks.baggage.get()
-    context = baggage.context if isinstance(baggage, _Unlinked) else baggage
+    context = baggage.context if isinstance(baggage, _WithoutGradients) else baggage
     return context if isinstance(context, Context) and not context.released else None

@@ -22,7 +22,7 @@ from farcall import rpc
 from farcall.rpc import hooks
 
 from . import contexts, ddp
-from .blocks import Carrying
+from .blocks import OutsideContexts
 from .contexts import Context, PassId
 from .graph import Node, Origin, Starts, supply
 from .incarnations import Incarnation, info_of, is_alive, name_of, try_notify
@@ -38,7 +38,7 @@ def backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> N
     pass_id = (context.me, next(_counts))
     seeds = _add_roots(context, roots)
     try:
-        with Carrying(None):
+        with OutsideContexts():
             _, stuck = _descend_here(context.id, pass_id, dict(seeds), (), retain_graph)
             if stuck:
                 _run_everywhere(context, pass_id, _explore_everywhere(context, pass_id, stuck), retain_graph)

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from farcall import rpc
 from farcall.rpc import hooks
 
-from .cuts import Cuts
 from .incarnations import Incarnation, name_of
 
 Node = Any
@@ -104,9 +104,8 @@ def marked_origin(leaf: Tensor) -> Origin | None:
 class Graph:
     """Its context's lock guards the clock, the stubs, the index and the gradients."""
 
-    def __init__(self, context_id: int, lock: threading.RLock, cuts: Cuts) -> None:
+    def __init__(self, context_id: int, lock: threading.RLock) -> None:
         self._context_id = context_id
-        self.cuts = cuts
         self.lock = lock
         self.gradients: dict[Tensor, Tensor] = {}
         self.clock = 0
@@ -114,6 +113,7 @@ class Graph:
         self._stubs: dict[int, Tensor] = {}
         self._awaiting: set[int] = set()
         self._parameters: dict[Tensor, Origin] = {}
+        self._unlinked: WeakTensorKeyDictionary | None = None  # Tensors of calls without the context, described.
         self._unindexed: list[int] = []
         self._first_above: dict[Node, int] = {}
         self._leaves: dict[int, list[Node]] = {}  # Those that this send was the first to reach.
@@ -165,8 +165,26 @@ class Graph:
         setattr(leaf, _ORIGIN, origin)
         return _recorded(leaf.clone) if _is_small(leaf) and not _is_tied(leaf) else _recorded(_Received.apply, leaf)
 
+    @hooks.locked
+    def note_unlinked(self, tensor: Tensor, what: str) -> None:
+        if self._unlinked is None:
+            self._unlinked = WeakTensorKeyDictionary()
+        self._unlinked[tensor] = what
+
+    @hooks.locked
+    def forget_unlinked(self, tensors: list[Tensor]) -> None:
+        if self._unlinked is not None:
+            for tensor in tensors:
+                self._unlinked.pop(tensor, None)
+
     def origin_of(self, leaf: Tensor) -> Origin | None:
-        self.cuts.check(leaf, self._context_id)
+        if self._unlinked is not None and leaf in self._unlinked:
+            raise rpc.RpcError(
+                f"The backward pass in autograd context {self._context_id} cannot go on through a tensor of shape "
+                f"{tuple(leaf.shape)}. It is {self._unlinked[leaf]}, which was called without the context, as from "
+                "another thread. Use rpc_async, or run that thread's work in a copy_context() made inside the block. "
+                "If the gradient should stop there, as at a copy of a model, make that call under torch.no_grad()."
+            )
         if self._parameters and leaf in self._parameters:  # Even an empty dict would hash the tensor, which is slow.
             return self._parameters[leaf]
         origin = marked_origin(leaf)

@@ -159,6 +159,12 @@ class Shard:
             if gradient is not None:
                 gradient.mul_(factor)
 
+    @hooks.on_default_streams
+    def clear_gradients(self, context_id: int, set_to_none: bool) -> None:
+        context = hooks.state(contexts.Contexts).live.get(context_id)
+        if context is not None:
+            context.clear_gradients(self._parameters(), set_to_none)
+
     def _stamp(self) -> Stamp:
         return self._change_count, [parameter._version for parameter in self._parameters()]
 

@@ -15,7 +15,7 @@ from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.states import PREPARING
 from farcall.rpc.protocol.window import Window
-from farcall.rpc.runtime.context import Arrival
+from farcall.rpc.runtime.context import Unlinked
 from farcall.rpc.runtime.executor import Executor
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.outcome import Outcome
@@ -118,7 +118,7 @@ class Call(Stateful):
         self.encoded_at = 0.0  # Only while someone observes.
         self.size = 0  # Of its arguments in bytes, once they are encoded.
         self.reply_size = 0
-        self.unlinked: Arrival | None = None  # See `hooks.watch_unlinked`.
+        self.unlinked: Unlinked | None = None  # See `hooks.watch_unlinked`.
 
         self.window: Window[Call] | None = None
         self.definitions: Sequence[Definition] = ()  # From a notebook. The callee may yet have to fetch them.

@@ -7,7 +7,6 @@ in users' code and in waits, so Ctrl-C can come out of `_encode`, `_take_room` a
 
 from __future__ import annotations
 
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -37,7 +36,7 @@ from farcall.rpc.protocol.frames import Origin, Tickets
 from farcall.rpc.protocol.states import REPLIED
 from farcall.rpc.protocol.window import CALL_OVERHEAD, LARGE
 from farcall.rpc.runtime import context
-from farcall.rpc.runtime.context import Arrival, Baggage
+from farcall.rpc.runtime.context import Baggage, Unlinked
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.pool_thread import PoolThread
 from farcall.rpc.runtime.timer_thread import TimerThread
@@ -104,7 +103,7 @@ class Caller:
         self._dispatcher = dispatcher
         self._backend = backend
         self._timer = timer
-        self.unlinked_watcher: Callable[[], Arrival | None] | None = None  # See `hooks.watch_unlinked`.
+        self.unlinked_watcher: Callable[[], Unlinked | None] | None = None  # See `hooks.watch_unlinked`.
 
     def seconds(self, timeout: Any) -> float:
         """0 means no limit."""
@@ -188,16 +187,13 @@ class Caller:
     def _encode(self, call: Call, body: object) -> tuple[Encoded, bytes | None]:
         """The arguments and the baggage. If this raises, there is nothing to undo."""
         baggage = None if call.flags & frames.INTERNAL else context.baggage.get()
-        watcher = self.unlinked_watcher
-        if watcher is not None and baggage is None and not call.flags & frames.INTERNAL:
-            call.unlinked = watcher()
         mark = versions.definitions.mark
         encoded = NOTHING
         try:
             if body is not None:
                 in_context = baggage is not None and torch.is_grad_enabled()
                 encoded = self._packer.encode(body, call.peer.request_terms, in_context, call.deadline)
-            packed_baggage = _pack_baggage(call, baggage, encoded)
+            packed_baggage = self._pack_baggage(call, baggage, encoded)
         except UpdateTimeoutError as timeout:
             raise call.timeout_error(f"was never sent, as {timeout}") from None
         except Exception as error:
@@ -207,6 +203,14 @@ class Caller:
         if versions.definitions.mark:
             call.definitions = versions.definitions.named_since(mark, call.label)
         return encoded, packed_baggage
+
+    def _pack_baggage(self, call: Call, baggage: Baggage | None, encoded: Encoded) -> bytes | None:
+        packed = None if baggage is None else packer.pack_baggage(baggage, call.peer, encoded)
+        watcher = self.unlinked_watcher
+        if packed is not None or watcher is None or call.flags & frames.INTERNAL:
+            return packed
+        call.unlinked = watcher()
+        return None if call.unlinked is None else packer.pack_baggage(call.unlinked, call.peer, encoded)
 
     def _take_room(self, call: Call, size: int, may_wait: bool) -> bool:
         """Returns False if the deadline came first. A call goes without room if its thread must not wait."""
@@ -352,13 +356,6 @@ class Caller:
 
     def cancel(self, call: Call) -> bool:
         return self._table.cancel(call)
-
-
-def _pack_baggage(call: Call, baggage: Baggage | None, encoded: Encoded) -> bytes | None:
-    if baggage is not None:
-        return packer.pack_baggage(baggage, call.peer, encoded)
-    may_leave_a_graph = call.mode == "remote" or bool(encoded.differentiable)
-    return pickle.dumps(call.unlinked) if call.unlinked is not None and may_leave_a_graph else None
 
 
 def program_line() -> Origin:

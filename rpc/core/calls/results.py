@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pickle import loads
 
 from torch import is_inference_mode_enabled
@@ -57,7 +58,7 @@ def _decode_result(call: Call, reply: Reply, incoming: Incoming) -> Outcome:
     if reply.baggage is not None:
         _, incoming.adopt = packer.unpack_baggage(reply.baggage, call.peer)
     elif call.unlinked is not None:
-        _, incoming.adopt = call.unlinked.unpack(call.peer.info)
+        incoming.adopt = partial(call.unlinked.adopt_result, call.describe())
     is_for_future = call.mode != "rpc_sync"
     incoming.is_for_any_stream = is_for_future
     with Allowed():
