@@ -20,14 +20,14 @@ follow_imports = skip
 follow_imports_for_stubs = True
 """
 
-_FREE_FIELD = r"CPy_DECREF\((?P<field>.+->\w+)\);"
-_FREE_THEN_STORE = _FREE_FIELD + r"\n(?P<end_of_if> *}\n)? *(?P=field) = (?P<value>.+);"
+_FREE_THEN_STORE = r"CPy_DECREF(?:_NO_IMM)?\((?P<field>.+->\w+)\);\n(?P<end_of_if> *}\n)? *(?P=field) = (?P<value>.+);"
+_ANY_FREE_OF_A_FIELD = r"CPy_X?(?:DECREF|DecRef)\w*\(.+->\w+\);"
 
 
 def store_before_freeing(source: Path) -> None:
     """mypyc frees an attribute's old value first. A destructor may let other threads run, and they would read it."""
     text = re.sub(_FREE_THEN_STORE, r"\g<end_of_if>Py_XSETREF(\g<field>, \g<value>);", source.read_text())
-    if re.search(_FREE_FIELD, text):
+    if re.search(_ANY_FREE_OF_A_FIELD, text):
         raise RuntimeError("This mypyc assigns attributes in a way that farcall does not know. Build with mypy 2.5.")
     source.write_text(text)
 

@@ -230,8 +230,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop these parameters' gradients from the current context. Only a second backward pass in it needs that."""
         context = contexts.current()
-        if context is not None:
+        if context is None:
+            return
+        try:
             self._on_shards("clear_gradients", context.id, set_to_none)
+        except BaseException as error:  # Some owners may have dropped their gradients, and others not.
+            context.fail("zero_grad", error)
+            raise
 
     @property
     def state(self) -> NoReturn:

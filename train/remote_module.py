@@ -74,15 +74,17 @@ class RemoteModule(nn.Module):
         return _rebuild(RemoteModule, module_rref, device, True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.device == "cpu" and torch.is_grad_enabled():
-            return self.module_rref.rpc_sync().__call__(*args, **kwargs)
-        return rpc.rpc_sync(self.on, _forward, (self.module_rref, self.device, torch.is_grad_enabled(), args, kwargs))
+        if self.device == "cpu":
+            output = self.module_rref.rpc_sync().__call__(*args, **kwargs)
+        else:
+            output = rpc.rpc_sync(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
+        return output if torch.is_grad_enabled() else _without_gradients(output)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> rpc.Future[Any]:
-        if self.device == "cpu" and torch.is_grad_enabled():
+        if self.device == "cpu":
             future: rpc.Future[Any] = self.module_rref.rpc_async().__call__(*args, **kwargs)
             return future
-        return rpc.rpc_async(self.on, _forward, (self.module_rref, self.device, torch.is_grad_enabled(), args, kwargs))
+        return rpc.rpc_async(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[nn.Parameter]]:
         """References to the parameters, for a `DistributedOptimizer`."""
@@ -265,17 +267,19 @@ def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: s
     return module
 
 
-def _forward(module_rref: rpc.RRef[nn.Module], device: str, is_grad_enabled: bool, args: Any, kwargs: Any) -> Any:
-    module = module_rref.local_value()
-    with torch.set_grad_enabled(is_grad_enabled):
-        return module(*args, **kwargs) if device == "cpu" else _forward_on_gpu(module, device, args, kwargs)
+def _without_gradients(output: Any) -> Any:
+    """The owner computes with gradients on, whatever the caller's mode. Each tensor arrives as a leaf."""
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter):
+            leaf.requires_grad_(False)
+    return output
 
 
-def _forward_on_gpu(module: nn.Module, device: str, args: Any, kwargs: Any) -> Any:
+def _forward_on(module_rref: rpc.RRef[nn.Module], device: str, args: Any, kwargs: Any) -> Any:
     """An input that arrived on a GPU shows that a device map exists. Without one, the output returns on the CPU."""
     mapped = any(isinstance(each, Tensor) and not each.is_cpu for each in tree_leaves((args, kwargs)))
     args, kwargs = tree_map_only(Tensor, lambda each: each.to(device), (args, kwargs))
-    output = module(*args, **kwargs)
+    output = module_rref.local_value()(*args, **kwargs)
     return output if mapped else tree_map_only(Tensor, Tensor.cpu, output)
 
 

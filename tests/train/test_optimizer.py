@@ -445,6 +445,19 @@ def test_an_edit_to_the_lists_of_parameters_is_refused(farcall_job, edit):
         optimizer.step(context_id)
 
 
+@three_workers
+def test_a_context_whose_zero_grad_failed_refuses_a_step(farcall_job):
+    parameters = [rpc.remote(owner, nn.Parameter, (torch.zeros(()),)) for owner in ("worker1", "worker2")]
+    survivor = DistributedOptimizer(SGD, parameters[:1], lr=1)
+    both = DistributedOptimizer(SGD, parameters, lr=1)
+    with autograd.context() as context_id:
+        farcall_job.kill("worker2")
+        with pytest.raises(rpc.WorkerLostError):
+            both.zero_grad()
+        with pytest.raises(rpc.RpcError, match="zero_grad failed"):
+            survivor.step(context_id)
+
+
 def test_the_state_cannot_be_reset_by_assignment(farcall_job):
     optimizer = DistributedOptimizer(Adam, RemoteModule("worker1", stage, (0,)).remote_parameters())
     with pytest.raises(AttributeError, match="on the owners"):

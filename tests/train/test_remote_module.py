@@ -148,7 +148,7 @@ def test_a_call_from_beside_a_context_shares_a_batch_with_other_calls(farcall_jo
     assert first.wait() == 2
 
 
-def test_no_grad_reaches_the_modules_forward_pass(farcall_job):
+def test_an_output_under_no_grad_can_be_changed_in_place_by_the_next_module(farcall_job):
     model = nn.Sequential(RemoteModule("worker1", linear, (0,)), RemoteModule("worker1", nn.ReLU, (True,)))
     with torch.no_grad():
         output = model(batch(0))

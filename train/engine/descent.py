@@ -95,7 +95,8 @@ def _sendable(gradients: Gradients) -> Any:
 @hooks.on_default_streams
 def _descend(*args: Any) -> tuple[Frontier, list[Incarnation]]:
     """`_descend_here` for another worker. It returns a list, which is quicker to send than a set."""
-    frontier, stuck = _descend_here(*args)
+    with OutsideContexts():
+        frontier, stuck = _descend_here(*args)
     return {worker: _sendable(gradients) for worker, gradients in frontier.items()}, list(stuck)
 
 
@@ -216,7 +217,8 @@ def _run_share(context_id: int, pass_id: PassId, retain_graph: bool) -> None:
     share = context.passes.get(pass_id)
     try:
         if share is not None:
-            _run(context, pass_id, share, retain_graph)
+            with OutsideContexts():
+                _run(context, pass_id, share, retain_graph)
     except _FailedElsewhereError:
         return
     finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from functools import partial
 from time import monotonic
@@ -16,7 +17,7 @@ from farcall.rpc.core.calls.bookkeeping import internal
 from farcall.rpc.core.calls.request import WANTED, current_request
 from farcall.rpc.core.shutdown_phases import DRAINED
 from farcall.rpc.core.values.slot import Slot
-from farcall.rpc.errors import RpcCancelledError, RpcError, WorkerLostError
+from farcall.rpc.errors import RpcCancelledError, RpcError, SerializationError, WorkerLostError
 from farcall.rpc.observe import inspection
 from farcall.rpc.protocol.control import NamesChanged, PeerJoined, PeerLost
 from farcall.rpc.protocol.directory import CLAIM, RELEASE, UPDATE
@@ -31,6 +32,8 @@ from .names import KnownService, Names
 from .rebuilds import Rebuilds
 from .recipes import Recipe, Recipes, build
 from .service_calls import ServiceCalls
+
+log = logging.getLogger("farcall")
 
 
 def taken_error(entry: ServiceEntry) -> RpcError:
@@ -188,9 +191,14 @@ def _catch_up_with_creator(entry: ServiceEntry, recipe: Recipe) -> None:
     """The constructor has brought a notebook's globals as they first were. Other workers' calls bring no later ones."""
     agent = current.agent()
     creator = agent.membership.peer_of(recipe.creator)
-    if not creator.gone:
-        with contextlib.suppress(WorkerLostError):
-            agent.caller.sync(creator, _present_globals, (entry.id,))
+    if creator.gone:
+        return
+    try:
+        agent.caller.sync(creator, _present_globals, (entry.id,))
+    except WorkerLostError:
+        pass
+    except SerializationError as error:  # The notebook can mend that, but not a service that is lost.
+        log.warning("Service %r has its first globals until the notebook calls it. %s", entry.name, error)
 
 
 @hooks.bookkeeping

@@ -8,6 +8,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
+import torch
+
 from farcall.backends.interrupts import Deferred
 from farcall.rpc import hooks, timing
 from farcall.rpc.codec import encoder, versions
@@ -17,7 +19,6 @@ from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError, WorkerLos
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.control import NamesChanged
 from farcall.rpc.protocol.messages import ServiceEntry
-from farcall.rpc.runtime import context
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.steps import DeadlineTimer, ServingContext, Waiter, left_until, outcome_of
 from farcall.rref.handle import RRef
@@ -119,7 +120,7 @@ class ServiceCalls:
         route = self._open_route_to(service)
         if route is None:
             # A reference needs its owner, and gradients need the very tensors, so those calls wait on their thread.
-            if mode == "rpc_async" and context.baggage.get() is None:
+            if mode == "rpc_async" and not self._caller.would_carry_baggage():
                 return self._postpone(service, method, body, self._caller.seconds(timeout))
             route, timeout = self.wait_for_route(service, method, timeout)
         return self.send(route, mode, method, self.body_for(service, body), timeout)
@@ -201,7 +202,9 @@ class ServiceCalls:
             route = self._route_to(call.service) if is_first else None
             if route is None:
                 return True
-            steps = outcome_of(self.send(route, "rpc_async", call.method, call.body.take(), left_until(call.deadline)))
+            with torch.no_grad():  # It is no part of a context that has opened since the program made it.
+                sent = self.send(route, "rpc_async", call.method, call.body.take(), left_until(call.deadline))
+            steps = outcome_of(sent)
             call.waiter.follow(steps, next(steps))
         except RpcError as error:
             call.waiter.fail(error)

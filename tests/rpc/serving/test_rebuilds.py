@@ -256,6 +256,20 @@ def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(f
     assert rpc.rpc_sync("worker2", lambda: service.rpc_sync().read()) == 3
 
 
+def test_a_global_that_cannot_be_sent_during_a_rebuild_does_not_cost_the_service(farcall_job, monkeypatch):
+    notebook = sys.modules["__main__"]
+    monkeypatch.delattr(notebook, "__file__", raising=False)
+    monkeypatch.setattr(notebook, "Shared", None, raising=False)
+    monkeypatch.setattr(notebook, "shared_rate", 1, raising=False)
+    exec("class Shared:\n def read(self): return shared_rate", vars(notebook))
+    service = rpc.service("shared", "worker1", notebook.Shared)
+    notebook.shared_rate = threading.Lock()
+    renew(farcall_job, "worker1")
+    assert rpc.rpc_sync("worker1", lambda: service.rpc_sync().read()) == 1
+    notebook.shared_rate = 5
+    assert service.rpc_sync().read() == 5
+
+
 def test_a_rebuilt_constructor_finds_what_an_earlier_one_put_in_a_global_that_has_changed(farcall_job, monkeypatch):
     notebook = sys.modules["__main__"]
     monkeypatch.delattr(notebook, "__file__", raising=False)
