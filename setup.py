@@ -45,7 +45,7 @@ def core_extensions() -> list[Extension]:
     (WORK / "mypy.ini").write_text(MYPY_CONFIG)
     sources = [f"farcall/{module.replace('.', '/')}.py" for module in core["MODULES"]]
     with contextlib.chdir(WORK):
-        library, *stubs = mypycify(sources, group_name=f"{package}.{core['LIBRARY']}", opt_level="1", debug_level="0")
+        library, *stubs = mypycify(sources, group_name=f"{package}.{core['LIBRARY']}", opt_level="2", debug_level="0")
         for source in library.sources:
             store_before_freeing(Path(source))
     for stub in stubs:
@@ -53,6 +53,7 @@ def core_extensions() -> list[Extension]:
     for extension in (library, *stubs):
         extension.optional = True
         extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
+        extension.extra_compile_args.append("-fvisibility=hidden")  # Or each call within the library is indirect.
         extension.sources = [str(WORK / path) for path in extension.sources]
         extension.depends = [str(WORK / path) for path in extension.depends]
         extension.include_dirs = [str(WORK / path) for path in extension.include_dirs]

@@ -245,8 +245,6 @@ class _PlainProducer(_Producer):
         was_profiling = torch.autograd._profiler_enabled()
         while self._take_step(ticket):
             has_profiler = torch.autograd._profiler_enabled() and not was_profiling
-            if self._may_step_at_once():
-                continue
             if not (has_profiler or self._modes.have_guard_on_thread()):
                 self._go_on(None)
                 return
@@ -283,11 +281,18 @@ class _PlainProducer(_Producer):
         has_more = False
         with EndingForkedChild():
             try:
-                has_more = not self._is_stopped and self._send_next()
+                has_more = self._send_batch()
             finally:
                 if not has_more and hasattr(self._iterator, "close"):
                     self._modes.step(self._iterator.close)
         return has_more
+
+    def _send_batch(self) -> bool:
+        """Returns whether there are more items."""
+        while not self._is_stopped and self._send_next():
+            if not self._may_step_at_once():
+                return True
+        return False
 
     def _send_next(self) -> bool:
         try:
