@@ -20,6 +20,7 @@ follow_imports = skip
 follow_imports_for_stubs = True
 """
 
+_DIRECT_CALLS = ["-fvisibility=hidden", "-fno-plt"]  # Without these, each call of a C function takes a detour.
 _FREE_THEN_STORE = r"CPy_DECREF(?:_NO_IMM)?\((?P<field>.+->\w+)\);\n(?P<end_of_if> *}\n)? *(?P=field) = (?P<value>.+);"
 _ANY_FREE_OF_A_FIELD = r"CPy_X?(?:DECREF|DecRef)\w*\(.+->\w+\);"
 
@@ -45,7 +46,7 @@ def core_extensions() -> list[Extension]:
     (WORK / "mypy.ini").write_text(MYPY_CONFIG)
     sources = [f"farcall/{module.replace('.', '/')}.py" for module in core["MODULES"]]
     with contextlib.chdir(WORK):
-        library, *stubs = mypycify(sources, group_name=f"{package}.{core['LIBRARY']}", opt_level="2", debug_level="0")
+        library, *stubs = mypycify(sources, group_name=f"{package}.{core['LIBRARY']}", opt_level="3", debug_level="0")
         for source in library.sources:
             store_before_freeing(Path(source))
     for stub in stubs:
@@ -53,7 +54,7 @@ def core_extensions() -> list[Extension]:
     for extension in (library, *stubs):
         extension.optional = True
         extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
-        extension.extra_compile_args.append("-fvisibility=hidden")  # Or each call within the library is indirect.
+        extension.extra_compile_args.extend(_DIRECT_CALLS)
         extension.sources = [str(WORK / path) for path in extension.sources]
         extension.depends = [str(WORK / path) for path in extension.depends]
         extension.include_dirs = [str(WORK / path) for path in extension.include_dirs]
