@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.farcall-ready
 SLOWER ?= 1
+TORCH ?= --constraint constraints.txt
+OLDEST_TORCH := torch==2.11.0
+LAST_TORCH_WITH_RPC := torch==2.16.0
 STANDIN_VENV ?= .venv-standin
 ECOSYSTEM_VENV ?= .venv-ecosystem
 COMPILED := backends/datapath/compiled
@@ -20,11 +23,11 @@ COMMA := ,
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-pure test-without-rpc test-sanitized fuzz-compiled test-carrier test-pythons lint bench ecosystem release
-.PHONY: gpu gpu-tests gpu-example gpu-bench gpu-standin
+.PHONY: test-torches test-upstream upstream gpu gpu-tests gpu-example gpu-bench gpu-standin
 
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard $(COMPILED)/*.[ch]) $(CORE)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
 	touch $@
 
 demo: $(READY)
@@ -89,6 +92,19 @@ test-pythons:
 		$(MAKE) test PYTHON=$$python VENV=$(VENV)-$$version || exit; \
 	done
 
+# The newest is whatever pip finds now, which may be later than the one in constraints.txt.
+test-torches:
+	$(MAKE) test VENV=$(VENV)-oldest TORCH=$(OLDEST_TORCH)
+	rm -f $(VENV)-newest/.farcall-ready
+	$(MAKE) test VENV=$(VENV)-newest TORCH='--upgrade torch'
+
+# PyTorch's own tests of its RPC, which come in its wheel.
+test-upstream:
+	$(MAKE) upstream VENV=$(VENV)-upstream TORCH=$(LAST_TORCH_WITH_RPC)
+
+upstream: $(READY)
+	$(BIN)/python tests/upstream/run.py --impl farcall --list tests/upstream/rpc.txt tests/upstream/train.txt
+
 # mypy and import-linter need the folders laid out as they install.
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -107,7 +123,9 @@ release: $(READY)
 
 # Other people's libraries, under torch's RPC and under `farcall run`. CI leaves it out.
 ecosystem: $(ECOSYSTEM_VENV)/.farcall-ready
-	$(ECOSYSTEM_VENV)/bin/python -m benchmarks.ecosystem
+	rm -rf $(WITHOUT_RPC)
+	$(ECOSYSTEM_VENV)/bin/python tests/torch_without_rpc.py $(WITHOUT_RPC)
+	$(ECOSYSTEM_VENV)/bin/python -m benchmarks.ecosystem --without-rpc $(WITHOUT_RPC)
 
 $(ECOSYSTEM_VENV)/.farcall-ready: pyproject.toml constraints.txt benchmarks/ecosystem/requirements.txt
 	$(PYTHON) -m venv $(ECOSYSTEM_VENV)
@@ -144,5 +162,5 @@ gpu-standin: $(STANDIN_VENV)/.farcall-ready
 
 $(STANDIN_VENV)/.farcall-ready:
 	$(PYTHON) -m venv $(STANDIN_VENV)
-	$(STANDIN_VENV)/bin/pip install --quiet torch==2.11.0 numpy cloudpickle cryptography matplotlib mypy-extensions psutil pytest-timeout scikit-learn tqdm
+	$(STANDIN_VENV)/bin/pip install --quiet $(OLDEST_TORCH) numpy cloudpickle cryptography matplotlib mypy-extensions psutil pytest-timeout scikit-learn tqdm
 	touch $@

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import logging
 import sys
 import threading
@@ -17,11 +18,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor, cuda
 
+from farcall.rpc import torch_private
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_C: Any = torch._C
-_is_cuda = vars(_C.TensorBase)["is_cuda"].__get__  # A subclass cannot override it.
+_is_cuda = inspect.getattr_static(Tensor, "is_cuda").__get__  # A subclass cannot override it.
 # torch has a pool for each priority, whose streams it hands out in turn. TensorPipe and most programs use priority 0.
 _CALL_PRIORITY = -1
 _TRANSFER_PRIORITY = -2
@@ -34,14 +36,14 @@ _OWN_CLASSES = ("<class 'farcall.rpc.", "<class 'farcall.rref.")
 
 def current() -> list[cuda.Stream]:
     """This thread's current streams, other than default ones."""
-    if not cuda._initialized:
+    if not cuda.is_initialized():
         return []
-    return [cuda.current_stream(gpu) for gpu in range(cuda.device_count()) if _C._cuda_getCurrentRawStream(gpu)]
+    return [cuda.current_stream(gpu) for gpu in range(cuda.device_count()) if torch_private.current_raw_stream(gpu)]
 
 
 def switch_to(streams: Iterable[cuda.Stream]) -> None:
     """Make these current, and on the other GPUs the default ones."""
-    if not streams and not cuda._initialized:
+    if not streams and not cuda.is_initialized():
         return
     wanted = {each.device_index: cuda.default_stream(each.device_index) for each in current()}
     for gpu, stream in (wanted | {each.device_index: each for each in streams}).items():
@@ -115,7 +117,7 @@ class Marks:
 
 
 def mark() -> Marks | None:
-    return Marks() if cuda._initialized else None
+    return Marks() if cuda.is_initialized() else None
 
 
 def protect(value: object) -> int:
@@ -124,7 +126,7 @@ def protect(value: object) -> int:
     Returns how many objects it saw.
     """
     count = 0
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+    with torch.DisableTorchFunction(), torch_private.DisableDispatch():
         for kind, alike in objects_in(value):
             count += len(alike)
             if issubclass(kind, Tensor):
@@ -156,13 +158,15 @@ def objects_in(value: object, most: int = sys.maxsize) -> Iterator[tuple[type, l
 def dense_pieces(tensor: Tensor) -> Sequence[Tensor]:
     """The strided tensors that hold its elements."""
     if tensor.layout is torch.sparse_coo:
-        return tensor._indices(), tensor._values()
+        return torch_private.sparse_indices(tensor), torch_private.sparse_values(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
     # A subclass that wraps other tensors has them among its attributes.
-    is_plain = not (tensor.is_nested or tensor.is_quantized or _C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+    is_plain = not (
+        tensor.is_nested or tensor.is_quantized or torch_private.dispatch_keys(tensor).has(torch.DispatchKey.Python)
+    )
     return (tensor,) if is_plain else ()
 
 
@@ -171,7 +175,7 @@ def on_default_streams(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def ordered(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not (cuda._initialized and current()):
+        if not (cuda.is_initialized() and current()):
             return function(*args, **kwargs)
         before = Marks()
         with UsingStreams():

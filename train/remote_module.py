@@ -12,15 +12,16 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from farcall import rpc
 from farcall.rpc import hooks
 
+from .engine import torch_private
 from .engine.blocks import OutsideContexts
 from .engine.contexts import Contexts
 from .engine.stepping import Stepping
+from .engine.torch_private import tree_leaves, tree_map_only
 
 # torch hands a child only its own entry of a state dict's metadata, so the entries of its submodules go inside that.
 _NESTED_METADATA = "remote_metadata"
@@ -53,7 +54,7 @@ class RemoteModule(nn.Module):
             # With `remote`, a leak report names the program's line.
             module_rref = rpc.remote(worker, _create, (module_cls, args or (), kwargs or {}, device))
             try:
-                module_rref.rpc_sync()._get_name()  # Any method waits for the module, and raises its error.
+                rpc.rpc_sync(worker, _wait_until_built, (module_rref,))
             except Exception as error:
                 del module_rref  # An error that is kept must not hold the reference, through any frame.
                 error.__traceback__ = None
@@ -112,10 +113,11 @@ class RemoteModule(nn.Module):
         values, metadata = _state_for(destination, self)
         for key, value in values.items():
             destination[prefix + key] = value
-        if hasattr(destination, "_metadata"):
+        parents_metadata = torch_private.metadata_of(destination)
+        if parents_metadata is not None:
             for name, entry in metadata.items():
-                destination._metadata[(prefix + name).removesuffix(".")] = entry
-            destination._metadata[prefix[:-1]] = metadata.get("", {}) | {_NESTED_METADATA: metadata}
+                parents_metadata[(prefix + name).removesuffix(".")] = entry
+            parents_metadata[prefix[:-1]] = metadata.get("", {}) | {_NESTED_METADATA: metadata}
         return destination
 
     def _load_from_state_dict(
@@ -176,8 +178,10 @@ def _fetched_with(first: RemoteModule, module: nn.Module | None) -> list[RemoteM
     """The remote modules in this one. One that is a child twice is listed twice."""
     if module is None or isinstance(module, RemoteModule):
         return [] if module is None else [module]
-    found = [each for child in module._modules.values() for each in _fetched_with(first, child)]
-    has_own_hooks = module._state_dict_pre_hooks or type(module).state_dict is not nn.Module.state_dict
+    found = [each for child in torch_private.children_of(module) for each in _fetched_with(first, child)]
+    has_own_hooks = (
+        torch_private.has_state_dict_pre_hooks(module) or type(module).state_dict is not nn.Module.state_dict
+    )
     # A module's own hooks may change its children, so those are not fetched before the hooks have run.
     return [] if has_own_hooks and first not in found else found
 
@@ -231,7 +235,7 @@ nn.Module.requires_grad_ = _cover_remote_modules(nn.Module.requires_grad_)  # ty
 
 
 def _remote_modules_in(module: nn.Module) -> list[RemoteModule]:
-    children = [child for each in module.modules() for child in each._modules.values()]
+    children = [child for each in module.modules() for child in torch_private.children_of(each)]
     return [child for child in children if isinstance(child, RemoteModule)]
 
 
@@ -267,6 +271,10 @@ def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: s
     return module
 
 
+def _wait_until_built(module_rref: rpc.RRef[nn.Module]) -> None:
+    module_rref.local_value()
+
+
 def _without_gradients(output: Any) -> Any:
     """The owner computes with gradients on, whatever the caller's mode. Each tensor arrives as a leaf."""
     for leaf in tree_leaves(output):
@@ -291,7 +299,7 @@ def _copy_of_state(module: nn.Module) -> _State:
     """On the CPU, so that it needs no device map."""
     state = module.state_dict()
     values = tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), dict(state))
-    return values, dict(getattr(state, "_metadata", {}))
+    return values, dict(torch_private.metadata_of(state) or {})
 
 
 @hooks.on_default_streams
@@ -312,11 +320,10 @@ def _load(
     assign = metadata.get("assign_to_params_buffers", False)
     state: Any = OrderedDict(tree_map_only(Tensor, lambda each: each.to(device), values) if assign else values)
     if _NESTED_METADATA in metadata:
-        state._metadata = metadata[_NESTED_METADATA]
+        torch_private.set_metadata(state, metadata[_NESTED_METADATA])
     elif "version" in metadata:
         # It was saved from a local module. With no versions at all, the submodules would take it for an old one.
-        state._metadata = {name: {"version": each._version} for name, each in module.named_modules()}
-        state._metadata[""] = metadata
+        torch_private.set_metadata(state, torch_private.present_metadata(module) | {"": metadata})
     try:
         keys = hooks.state(Stepping).change(lambda: module.load_state_dict(state, strict=False, assign=assign))
     except rpc.RpcError:

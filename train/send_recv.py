@@ -15,7 +15,7 @@ from torch import Tensor
 from farcall import rpc
 from farcall.rpc import hooks
 
-from .engine import contexts, graph
+from .engine import contexts, graph, torch_private
 from .engine.blocks import Carrying
 from .engine.inboxes import ALLOWANCE, Gap, Label, TensorInboxes
 from .engine.incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation, try_notify
@@ -153,7 +153,7 @@ def _context_for(tensor: Tensor) -> hooks.Baggage | None:
     has_other_contexts = len(live) > (0 if current is None else 1)
     if tensor.grad_fn is not None and has_other_contexts:
         for node in graph.walk(tensor.grad_fn, set()):
-            origin = graph.marked_origin(node.variable) if type(node) is graph.LEAF else None
+            origin = graph.marked_origin(node.variable) if type(node) is torch_private.LEAF else None
             context = None if origin is None else live.get(origin.context)
             if context is not None:
                 return context
@@ -182,7 +182,7 @@ def _size_of(tensor: Tensor) -> int:
     if tensor.is_meta:
         size = 0
     elif tensor.layout == torch.sparse_coo:
-        size = tensor._values().nbytes + tensor._indices().nbytes
+        size = torch_private.sparse_values(tensor).nbytes + torch_private.sparse_indices(tensor).nbytes
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         size = tensor.values().nbytes + tensor.crow_indices().nbytes + tensor.col_indices().nbytes
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):

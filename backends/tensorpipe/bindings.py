@@ -48,7 +48,7 @@ class Response:
     """The one answer that a message gets."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self.future: Any = torch._C.Future(list(devices))
+        self.future: Any = torch.Future(list(devices))
 
     def send(self, message: object) -> None:
         self.future.set_result(message)

@@ -20,10 +20,12 @@ IMPLEMENTATIONS = ["torch", "tensorpipe", "direct"]
 TIME_LIMIT = 300
 
 
-def run(program: str, implementation: str) -> Any:
+def run(program: str, implementation: str, other_torch: Path | None = None) -> Any:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     environment |= {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if other_torch is not None:
+        environment["PYTHONPATH"] = str(other_torch.resolve())
     starter = [sys.executable]
     if implementation != "torch":
         starter = [str(Path(sys.executable).with_name("farcall")), "run"]
@@ -46,11 +48,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", action="append", choices=PROGRAMS, help="only this one; may be repeated")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without-rpc", type=Path, metavar="FOLDER", help="also check the results on this torch")
     arguments = parser.parse_args()
     print("| Seconds | torch RPC | farcall | On DIRECT | Times faster |\n|---|---:|---:|---:|---:|", flush=True)
     for program in arguments.program or PROGRAMS:
         rounds = [{each: run(program, each) for each in IMPLEMENTATIONS} for _ in range(arguments.rounds)]
-        for reports in rounds:
+        checked = list(rounds)
+        if arguments.without_rpc:
+            checked.append({"a torch without RPC": run(program, "tensorpipe", arguments.without_rpc)})
+        for reports in checked:
             for name, report in reports.items():
                 trouble = f"{program} on {name} disagrees with torch"
                 np.testing.assert_allclose(report["result"], rounds[0]["torch"]["result"], rtol=1e-5, err_msg=trouble)

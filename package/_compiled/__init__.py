@@ -64,6 +64,7 @@ MODULES = [
     "rpc.runtime.timer_thread",
     "rpc.runtime.waits",
     "rpc.serving.serial.sequencer",
+    "rpc.torch_private",
 ]
 LIBRARY = "core"  # mypyc puts all the code in one library, and makes a small stub for each module.
 

@@ -17,6 +17,7 @@ import torch
 from farcall.backends import interrupts
 from farcall.backends.datapath.buffers import all_memory
 from farcall.backends.interrupts import Allowed, Deferred, Reraising
+from farcall.rpc import torch_private
 from farcall.rref.handle import RRef
 
 from . import library, lookup, modules, pickling_thread, snapshots, tensors, wrappers
@@ -100,7 +101,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
             self._read_tensor(tensors.bytes_of(value))
         elif issubclass(kind, (RRef, ModuleType, *modules.SCRIPT_KINDS)):
             self._hash.update(b"%d," % id(value))
-            if issubclass(kind, torch.jit.ScriptModule):
+            if issubclass(kind, torch_private.ScriptModule):
                 self._insides.append(value.state_dict())
         elif issubclass(kind, torch.nn.Module):
             return modules.reduce(value)
@@ -123,7 +124,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
         return self._put_aside(value)
 
     def _read_tensor(self, tensor: torch.Tensor) -> None:
-        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        with torch.DisableTorchFunction(), torch_private.without_dispatch_modes():
             self._insides.append((type(tensor), tensor.requires_grad, vars(tensor)))
             if tensor.is_nested:
                 self._insides.append(tensor.detach().unbind())
@@ -135,7 +136,7 @@ class Contents(cloudpickle.Pickler):  # type: ignore[misc]
                 self._insides.append(tensor.detach().to_dense())
             elif tensor.layout is not torch.strided:
                 self._insides.append(tensors.reduce_sparse(tensor.detach())[1])
-            elif tensors.has_own_memory(tensor) and tensor.numel() and not tensor._is_zerotensor():
+            elif tensors.has_own_memory(tensor) and tensor.numel() and not torch_private.is_zero_tensor(tensor):
                 self._hash.update(repr(tensor.stride()).encode())
                 dense = tensors.as_dense(tensors.without_repeats(tensor.detach())).cpu()
                 start = dense.data_ptr() - 1

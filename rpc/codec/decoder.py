@@ -14,7 +14,7 @@ import torch
 
 from farcall.backends.base import Part
 from farcall.backends.datapath.buffers import NoMemoryError, size_text
-from farcall.rpc import streams
+from farcall.rpc import streams, torch_private
 from farcall.rpc.errors import RpcError, SerializationError
 from farcall.rref.handle import RRef
 
@@ -124,7 +124,7 @@ def typed(build: Callable[..., torch.Tensor], args: Any, kind: Any, index: int |
     if kind is None:
         tensor.requires_grad = index is not None
     else:
-        tensor = torch.Tensor._make_subclass(kind, tensor, index is not None)
+        tensor = torch_private.make_subclass(kind, tensor, index is not None)
     adopt = _this_thread.message.adopt
     return tensor if index is None or adopt is None else adopt(index, tensor)
 
@@ -132,7 +132,7 @@ def typed(build: Callable[..., torch.Tensor], args: Any, kind: Any, index: int |
 def retyped(data: torch.Tensor, is_parameter: bool, index: int | None) -> torch.Tensor:
     """The fast pickler's short form of `typed`."""
     if is_parameter:
-        data = torch.Tensor._make_subclass(torch.nn.Parameter, data, False)
+        data = torch_private.make_subclass(torch.nn.Parameter, data, False)
     if index is None:
         return data
     data.requires_grad = True

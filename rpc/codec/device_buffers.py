@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, cuda
 
 from farcall.backends.base import ARRIVING_ON, Part
-from farcall.rpc import streams
+from farcall.rpc import streams, torch_private
 from farcall.rpc.errors import RpcError
 
 from . import failures
@@ -49,7 +49,7 @@ class DeviceBuffer:
         if len(sources) == 1:
             self.buffer.copy_(sources[0], non_blocking=True)
         else:
-            torch._foreach_copy_(self.buffer.split(sizes), sources, non_blocking=True)
+            torch_private.copy_each(self.buffer.split(sizes), sources, non_blocking=True)
         self.stream = cuda.current_stream(source) if source.type == "cuda" else None
         self.taken = None if self.stream is None else self.stream.record_event()
 
@@ -87,7 +87,7 @@ class DeviceBufferBuilder:
     def add(self, tensor: Tensor, target: torch.device) -> int:
         """For a strided tensor with elements. A view sends its own elements; a dense one keeps its strides."""
         source = tensor.device
-        if tensor.is_cuda and not tensor._is_zerotensor():
+        if tensor.is_cuda and not torch_private.is_zero_tensor(tensor):
             if source not in self._streams:
                 self._streams[source] = cuda.current_stream(source)
             # It may belong to another stream, and be freed before this one has read it.
@@ -165,7 +165,7 @@ def unpack(manifest: Manifest, parts: Sequence[Part]) -> dict[int, Tensor]:
                 torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=target)
                 for _, dtype, shape, strides in entries
             ]
-            torch._foreach_copy_(list(map(_bytes_of, made)), buffer.split([each.nbytes for each in made]))
+            torch_private.copy_each(list(map(_bytes_of, made)), buffer.split([each.nbytes for each in made]))
         # The program may use a tensor on the default stream, and may keep it inside an object where nobody can find it.
         if buffer.is_cuda and streams.current():
             default = cuda.default_stream(target)

@@ -255,7 +255,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, device_buffers.AlongAnyMap):
             self._takes_any_map = True
             return NotImplemented
-        if isinstance(value, torch._C.Future):
+        if isinstance(value, torch.Future):
             raise TypeError("Can not pickle torch.futures.Future. Wait for it, or use @rpc.functions.async_execution")
         if type(value) in _registered:
             return NotImplemented
@@ -270,14 +270,14 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return modules.reduce(value)
 
     def _keep_resizable(self, wanted: list[torch.Tensor]) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             addresses = {each.data_ptr() for each in wanted} - self._resizable
         addresses.discard(0)  # An empty tensor always arrives resizable.
         self._resizable |= addresses
         self._resizable_too_late |= {each for each in addresses if each in self._ties.by_address}
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
                 if not (tensor.is_meta or tensor.is_cpu):
                     raise TypeError(f"quantized and nested tensors travel from the CPU only, not {tensor.device}")
@@ -303,7 +303,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(
                 f"gradients cannot flow back to a {type(tensor).__name__} that torch pickles itself; detach it"
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             if tensors.has_own_memory(tensor):
                 tensors.check_storage(tensor)
         return NotImplemented
@@ -358,7 +358,7 @@ SPECIAL = (
     torch.Tensor,
     RRef,
     device_buffers.AlongAnyMap,
-    torch._C.Future,
+    torch.Future,
     torch.nn.Module,
     torch.UntypedStorage,
     *modules.SCRIPT_KINDS,

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from farcall.backends import forks
-from farcall.rpc import streams
+from farcall.rpc import streams, torch_private
 
 
 class IpcHandle(NamedTuple):
@@ -36,7 +36,7 @@ def export(memory: Tensor) -> IpcHandle:
     alias = from_dlpack(to_dlpack(memory))
     _, values = reduce_tensor(alias)
     arguments = dict(inspect.signature(rebuild_cuda_tensor).bind(*values).arguments)
-    torch.UntypedStorage._release_ipc_counter_cuda(arguments["ref_counter_handle"], arguments["ref_counter_offset"])
+    torch_private.release_ipc_counter(arguments["ref_counter_handle"], arguments["ref_counter_offset"])
     del alias
     cuda.ipc_collect()
     return IpcHandle(_uuid_of(memory.device), arguments | {"event_sync_required": False})

@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import io
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
@@ -18,12 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from farcall.rpc import torch_private
+
 from . import lookup, ties
 from .reducing import PickledCall, Reduced, set_attributes
 from .tensors import DTYPE_NAMES, bytes_of, has_own_memory
 
-SCRIPT_KINDS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch._ops.OpOverloadPacket, torch._ops.OpOverload)
-_DYNAMO = "torch._dynamo.eval_frame"  # Slow to import, and no value needs it unless the program has imported it.
+SCRIPT_KINDS = (torch_private.ScriptFunction, torch_private.ScriptModule, *torch_private.OPERATOR_KINDS)
 
 
 def reduce(module: nn.Module) -> Any:
@@ -31,7 +30,7 @@ def reduce(module: nn.Module) -> Any:
     kind = type(module)
     if getattr(vars(kind).get("__getstate__"), "__module__", None) == parametrize.__name__:
         return _reduce_parametrized(module)
-    if kind.__module__ == _DYNAMO and kind.__name__ == "OptimizedModule":
+    if kind.__module__ == torch_private.DYNAMO and kind.__name__ == "OptimizedModule":
         return _reduce_compiled(module)
     return NotImplemented
 
@@ -59,42 +58,28 @@ def _reduce_parametrized(module: Any) -> Reduced:
 
 def _new_parametrized(original_class: Any, tensor_names: list[str]) -> Any:
     module = original_class.__new__(original_class)
-    parametrize._inject_new_class(module)
+    torch_private.inject_parametrized_class(module)
     for name in tensor_names:
-        parametrize._inject_property(module, name)
+        torch_private.inject_parametrized_property(module, name)
     return module
 
 
 def _compiler_like(context: Any) -> PickledCall:
     """Pickles as a new decorator with the settings of an earlier `torch.compile`, and none of its process's state."""
-    if not isinstance(context, sys.modules[_DYNAMO].OptimizeContext):  # It turns compiling off.
-        return PickledCall(type(context))
-    backend = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    settings = {"nopython": context.fullgraph, "dynamic": context._dynamic}
-    if context._hooks is not None:
-        settings |= vars(context._hooks)
-    return PickledCall(_new_compiler, backend, settings)
-
-
-def _new_compiler(backend: Callable[..., Any], settings: dict[str, Any]) -> Any:
-    import torch._dynamo
-
-    return torch._dynamo.optimize(backend, **settings)
+    recipe = torch_private.compiler_settings(context)
+    return PickledCall(type(context)) if recipe is None else PickledCall(torch_private.new_compiler, *recipe)
 
 
 def _reduce_compiled(module: Any) -> Reduced:
-    # The wrapper's own hooks are in its state.
-    state = {name: value for name, value in vars(module).items() if name not in module._opt_mod_attributes}
-    return operator.call, (_compiler_like(module.dynamo_ctx), module._orig_mod), state, None, None, set_attributes
+    context, original, state = torch_private.parts_of_compiled(module)
+    return operator.call, (_compiler_like(context), original), state, None, None, set_attributes
 
 
 def reduce_compiled_function(function: FunctionType) -> Reduced | None:
     """None unless `torch.compile` made it and it has no importable name."""
-    if function.__globals__.get("__name__") != _DYNAMO or lookup.is_imported(function):
+    if function.__globals__.get("__name__") != torch_private.DYNAMO or lookup.is_imported(function):
         return None
-    original = vars(function).get("_torchdynamo_orig_callable")
+    original = torch_private.original_of_compiled(function)
     context = inspect.getclosurevars(function).nonlocals.get("self")
     if original is None or context is None:
         return None
@@ -102,20 +87,16 @@ def reduce_compiled_function(function: FunctionType) -> Reduced | None:
 
 
 def reduce_script(value: Any) -> Reduced:
-    if isinstance(value, torch.jit.ScriptFunction):
+    if isinstance(value, torch_private.ScriptFunction):
         return _load_script_function, (value.save_to_buffer({}),)
-    if isinstance(value, torch.jit.ScriptModule):
-        return _load_script, (value.save_to_buffer(),)
+    if isinstance(value, torch_private.ScriptModule):
+        return torch_private.load_script, (value.save_to_buffer(),)
     return _operator, (str(value),)
-
-
-def _load_script(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved))
 
 
 @functools.lru_cache(maxsize=64)
 def _load_script_function(saved: bytes) -> Any:
-    return _load_script(saved)
+    return torch_private.load_script(saved)
 
 
 def _operator(path: str) -> Any:
@@ -126,7 +107,7 @@ def buffers_of(module: nn.Module) -> list[Tensor]:
     """The tensors that it may resize: its own buffers, and those that it holds as ordinary attributes."""
     attributes = vars(module)
     held = [*attributes.get("_buffers", {}).values(), *attributes.values()]
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch.DisableTorchFunctionSubclass():
         return [each for each in held if _is_buffer(each)]
 
 
@@ -146,7 +127,7 @@ def resizable(build: Callable[..., Tensor], args: Any) -> Tensor:
 def make_resizable(tensors: Iterable[Tensor]) -> None:
     """Like `resizable`, for tensors that have been rebuilt already. Those that are tied stay tied."""
     copies: dict[torch.UntypedStorage, Tensor] = {}
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch.DisableTorchFunctionSubclass():
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if storage.resizable():

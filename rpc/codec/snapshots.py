@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from farcall.rpc import torch_private
 from farcall.rref.handle import RRef
 
 from . import tensors
@@ -40,7 +41,7 @@ def set_aside(index: int) -> Any:
 
 def size_of(value: object) -> int:
     """The bytes that a copy of an object that was set aside would take."""
-    if isinstance(value, torch.jit.ScriptModule):
+    if isinstance(value, torch_private.ScriptModule):
         return sum(map(size_of, value.state_dict().values()))
     if isinstance(value, torch.Tensor):
         return value.untyped_storage().nbytes() if tensors.has_own_memory(value) else value.numel() * value.itemsize
@@ -57,7 +58,7 @@ def copy_of(value: Any, copies: dict[int, Any]) -> Any:
         return _Weak(value)
     if type(value) is torch.Tensor and not vars(value):  # This leaves its gradient and its graph behind.
         return copy.deepcopy(value.detach(), copies).requires_grad_(value.requires_grad)
-    if isinstance(value, torch.Tensor | torch.UntypedStorage | torch.jit.ScriptModule):
+    if isinstance(value, torch.Tensor | torch.UntypedStorage | torch_private.ScriptModule):
         return copy.deepcopy(value, copies)
     return value
 

@@ -11,6 +11,7 @@ import torch
 
 from farcall.backends.datapath import compiled
 from farcall.backends.datapath.buffers import all_memory
+from farcall.rpc import torch_private
 from farcall.rpc.streams import dense_pieces
 
 from .reducing import Reduced
@@ -78,14 +79,14 @@ def storage_of(data: torch.Tensor) -> torch.UntypedStorage:
 
 def has_own_memory(tensor: torch.Tensor) -> bool:
     """Whether it is one strided run of elements in a storage, unlike a sparse tensor or a wrapper around others."""
-    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_wrapper = torch_private.dispatch_keys(tensor).has(torch.DispatchKey.Python)
     is_packed = tensor.dtype in (torch.quint4x2, torch.quint2x4)
     return tensor.layout is torch.strided and not (is_wrapper or is_packed or tensor.is_nested or tensor.is_meta)
 
 
 def check_storage(tensor: torch.Tensor) -> None:
     """Refuse a strided tensor that reaches past the end of its storage. torch's operators would read other memory."""
-    if not tensor.numel() or tensor._is_zerotensor():
+    if not tensor.numel() or torch_private.is_zero_tensor(tensor):
         return
     offset = tensor.storage_offset() * tensor.itemsize
     span = tensor.nbytes if tensor.is_contiguous() else bytes_spanned(tensor)
@@ -96,7 +97,7 @@ def check_storage(tensor: torch.Tensor) -> None:
 
 def as_dense(tensor: torch.Tensor) -> torch.Tensor:
     """A strided tensor itself, if its elements are simply one stretch of memory. Otherwise a copy that is so."""
-    if tensor._is_zerotensor():
+    if torch_private.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     check_storage(tensor)
     if tensor.is_conj() or tensor.is_neg():
@@ -165,7 +166,7 @@ def dense_in_python(data: Any, dtype: str, shape: tuple[int, ...] | None = None,
 
 def _start_extension() -> str:
     """Returns why the extension cannot handle the tensors of this version of torch, or else nothing."""
-    with torch.inference_mode(False), torch._C.DisableTorchFunction():
+    with torch.inference_mode(False), torch.DisableTorchFunction():
         samples = {name: torch.empty(1, dtype=DTYPES[name], device="cpu") for name in _PLAIN_DTYPES}
     arrays = {sample.dtype.str: sample for sample in (np.empty(1, code) for code in _PLAIN_ARRAY_CODES)}
     if compiled.extension.use_tensors(torch.Tensor, samples, np.ndarray, arrays, dense_in_python):

@@ -69,12 +69,12 @@ class Ties:
 
     def at(self, addresses: Collection[int]) -> list[Tensor]:
         """The tensors that begin at these addresses."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             return [each for each in (*self.by_address.values(), *self._others) if each.data_ptr() in addresses]
 
     def nestings(self) -> list[tuple[Any, ...]]:
         """The arguments of `nest`. A parameter may come before the tensor around it, so these follow the value."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             wanted = set(map(_footprint, self.inner))
             found = []
             extents = [_extent(each) for each in (*self.by_address.values(), *self._others) if _footprint(each)]
@@ -94,17 +94,17 @@ class Ties:
 
 def view_of(other: Tensor, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
     """It shares the storage, so that `torch.save` sees the tie too, but not the version counter."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch.DisableTorchFunctionSubclass():
         empty = torch.empty(0, dtype=DTYPES[dtype], device=other.device)
         return empty.set_(other.untyped_storage(), offset, shape, strides)
 
 
 def reordered(other: Tensor, dtype: str, shape: Sequence[int], order: Sequence[int]) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch.DisableTorchFunctionSubclass():
         return view_of(other, dtype, shape, [other.stride(dim) for dim in order], 0)
 
 
 def nest(nestings: Iterable[tuple[Any, ...]]) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch.DisableTorchFunctionSubclass():
         for inner, *place in nestings:
             inner.data = view_of(*place)

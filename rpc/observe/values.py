@@ -47,7 +47,7 @@ def tensor_bytes(value: object) -> int:
         elif issubclass(kind, torch.Tensor):
             for tensor in alike:
                 # It may have no storage that can be seen.
-                with failures.whatever_it_raises(), torch._C.DisableTorchFunctionSubclass():
+                with failures.whatever_it_raises(), torch.DisableTorchFunctionSubclass():
                     pieces = [tensor] if tensor.layout is torch.strided else streams.dense_pieces(tensor)
                     storages = [each.untyped_storage() for each in pieces]
                     sizes |= {each.data_ptr(): each.nbytes() for each in storages if each.data_ptr()}

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from farcall.rpc import torch_private
+
 from .compiling import hidden_from_dynamo
 from .waits import Notifier, ThreadState, Waitable, this_thread, thread_states
 
@@ -36,7 +38,7 @@ class _Collected(torch.futures.Future[Any]):
         self._finished = Notifier("a list of futures", [each._notifier for each in parts])
         self.add_done_callback(functools.partial(_notify, self._finished))
         # Whoever reads the result goes through torch's own future, which raises errors and orders CUDA streams.
-        self._set_unwrap_func(lambda _: torchs.wait())
+        torch_private.set_unwrap_function(self, lambda _: torchs.wait())
 
     def finish(self, futures: list[Any], _: object) -> None:
         self.set_result(futures)
@@ -53,7 +55,7 @@ def _notify(notifier: Notifier, _: object) -> None:
 
 
 def _collect_all(futures: list[Any]) -> Any:
-    torchs = _torch_collect_all(futures)
+    torchs = torch_private.collect_all(futures)
     parts = [each for each in futures if isinstance(each, Watched)]
     if not parts:
         return torchs
@@ -90,8 +92,7 @@ def _record_waits_in(cls: type, name: str) -> None:
 _record_waits_in(threading.Thread, "join")
 _record_waits_in(threading.Condition, "wait")  # Events, queues, semaphores and barriers all wait here.
 _record_waits_in(torch.futures.Future, "wait")
-_torch_collect_all = torch._C._collect_all
-torch._C._collect_all = _collect_all
+torch_private.replace_collect_all(_collect_all)
 
 
 class OnThread(Waitable):

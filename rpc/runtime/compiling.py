@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from farcall.rpc import torch_private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,9 +15,5 @@ def hidden_from_dynamo(function: F) -> F:
 
     `torch.compiler.disable` would cost seconds to import, and a wrapper on each call.
     """
-    vars(function)["_torchdynamo_disable"] = True
-    with contextlib.suppress(AttributeError):  # These names are private to torch.
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    torch_private.hide_from_dynamo(function)
     return function

@@ -289,7 +289,7 @@ class Executor:
         finally:
             if not modes.are_default():
                 thread_modes.reset(keep_function_modes=True)
-            if cuda._initialized:
+            if cuda.is_initialized():
                 streams.switch_to(())
             me.has_default_modes = True
 

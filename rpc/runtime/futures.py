@@ -14,7 +14,7 @@ import torch
 
 from farcall.backends import interrupts
 from farcall.backends.interrupts import Allowed, CriticalSection, Deferred
-from farcall.rpc import streams
+from farcall.rpc import streams, torch_private
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.errors import RpcError
 from farcall.rpc.streams import Marks
@@ -29,7 +29,7 @@ log = logging.getLogger("farcall")
 
 T = TypeVar("T")
 S = TypeVar("S")
-_Base: Any = torch._C.Future
+_Base: Any = torch.Future
 _POLLS_A_YIELD = 64
 
 
@@ -251,12 +251,12 @@ class Future(torch.futures.Future[T], activities.Watched):
         outcome = self._outcome
         assert outcome is not None
         if outcome.error is not None:
-            _Base._set_unwrap_func(self, _raise_copy)
+            torch_private.set_unwrap_function(self, _raise_copy)
             # The collector cannot see into the base class, so it must not be given a traceback's frames.
             _Base.set_result(self, failures.bare(outcome.error))
             return
         if outcome.marks is not None:
-            _Base._set_unwrap_func(self, outcome.marks.follow)
+            torch_private.set_unwrap_function(self, outcome.marks.follow)
         _Base.set_result(self, outcome.result)
 
     def _run_callbacks(self, pool: Executor | None) -> None:

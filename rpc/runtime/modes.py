@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import cuda, is_grad_enabled, is_inference_mode_enabled
 
-from farcall.rpc import streams
+from farcall.rpc import streams, torch_private
 
-_C: Any = torch._C
-_is_autocasting = _C._is_any_autocast_enabled
 _DEVICES = ("cpu", "cuda")
-_default_device: Any = torch._GLOBAL_DEVICE_CONTEXT  # Where `set_default_device` keeps its mode, for each thread.
 
 
 class _Switch(NamedTuple):
@@ -27,55 +24,20 @@ class _Switch(NamedTuple):
 
 def _forbid_saved_tensors_hooks(message: str | None) -> None:
     if message is None:
-        _C._autograd._saved_tensors_hooks_enable()
+        torch_private.allow_saved_tensors_hooks()
     else:
-        _C._autograd._saved_tensors_hooks_disable(message)
+        torch_private.forbid_saved_tensors_hooks(message)
 
 
-def _torch_function_state() -> object:
-    """None stands for the usual state, which is slow to read and to compare."""
-    return None if _C._is_torch_function_enabled() else _C._get_torch_function_state()
-
-
-def _set_torch_function_state(state: object) -> None:
-    _C._set_torch_function_state(_C._TorchFunctionState.ENABLED if state is None else state)
-
-
-def _find_switches() -> list[_Switch]:
-    """Older versions of torch lack some."""
-    in_torch = [
-        ("_is_fwd_grad_enabled", "_set_fwd_grad_enabled", True),
-        ("_is_multithreading_enabled", "_set_multithreading_enabled", True),
-        ("_is_view_replay_enabled", "_set_view_replay_enabled", False),
-        ("_is_grad_layout_enforcement_enabled", "_set_grad_layout_enforcement_enabled", True),
-        ("_get_dtensor_allow_implicit_replication", "_set_dtensor_allow_implicit_replication", False),
-        ("_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors", False),  # `FakeTensorMode` sets it.
-    ]
-    switches = [
-        _Switch(getattr(_C, getter), getattr(_C, setter), default)
-        for getter, setter, default in in_torch
-        if hasattr(_C, getter)
-    ]
-    if hasattr(_C, "_get_torch_function_state"):
-        switches.append(_Switch(_torch_function_state, _set_torch_function_state, None))
-    hooks_message = _C._autograd._saved_tensors_hooks_get_disabled_error_message
-    return [*switches, _Switch(hooks_message, _forbid_saved_tensors_hooks, None)]
-
-
-_SWITCHES = _find_switches()
+_SWITCHES = [_Switch(getter, setter, default) for getter, setter, default in torch_private.switches()]
+_SWITCHES.append(_Switch(torch_private.why_saved_tensors_hooks_are_forbidden, _forbid_saved_tensors_hooks, None))
 _GETTERS = [switch.get for switch in _SWITCHES]
 
 
 def _excluded_keys() -> int:
     """The parts of the dispatcher that are turned off, as `no_dispatch` does, and as autocast is by default."""
-    keys: int = _C._dispatch_tls_local_exclude_set().raw_repr()
+    keys: int = torch_private.excluded_keys().raw_repr()
     return keys
-
-
-def _usual_excluded_keys(inference: bool) -> int:
-    """The guards are needed because this module may be imported in any mode."""
-    with _C._PreserveDispatchKeyGuard(), _C._InferenceMode(inference), _C._DisableAutocast():
-        return _excluded_keys()
 
 
 class Modes(NamedTuple):
@@ -103,19 +65,19 @@ DEFAULT = Modes(
     default_device=None,
     saved_tensors_hooks=(),
     switches=tuple(switch.default for switch in _SWITCHES),
-    excluded_keys=_usual_excluded_keys(inference=False),
+    excluded_keys=torch_private.usual_excluded_keys(inference=False),
 )
-_EXCLUDED_BY_INFERENCE = _usual_excluded_keys(inference=True)
+_EXCLUDED_BY_INFERENCE = torch_private.usual_excluded_keys(inference=True)
 
 
 def are_default() -> bool:
     """A quick look at the three modes that change results."""
-    return is_grad_enabled() and not (is_inference_mode_enabled() or _is_autocasting())
+    return is_grad_enabled() and not (is_inference_mode_enabled() or torch_private.is_autocasting())
 
 
 def make_ordinary_tensors() -> bool:
     """Unlike `are_default`, this also notices a `with torch.device(...)`, a `FakeTensorMode` and the like."""
-    return are_default() and not (_C._len_torch_function_stack() or _C._len_torch_dispatch_stack())
+    return are_default() and not (torch_private.count_function_modes() or torch_private.count_dispatch_modes())
 
 
 def _autocast_depth() -> int:
@@ -127,22 +89,22 @@ def _pop_saved_tensors_hooks() -> tuple[Any, ...]:
     """torch shows only the innermost pair, so reading them all means taking them off."""
     hooks: tuple[Any, ...] = ()
     while True:
-        pair = _C._autograd._top_saved_tensors_default_hooks(True)
+        pair = torch_private.top_saved_tensors_hooks(True)
         if pair is None:
             return hooks
         hooks = (pair, *hooks)
-        _C._autograd._pop_saved_tensors_default_hooks()
+        torch_private.pop_saved_tensors_hooks()
 
 
 def _push_saved_tensors_hooks(hooks: tuple[Any, ...]) -> None:
     for pair in hooks:
-        _C._autograd._push_saved_tensors_default_hooks(*pair)
+        torch_private.push_saved_tensors_hooks(*pair)
 
 
 def current() -> Modes:
     depth = _autocast_depth()
-    function_modes = _C._len_torch_function_stack()
-    dispatch_modes = _C._len_torch_dispatch_stack()
+    function_modes = torch_private.count_function_modes()
+    dispatch_modes = torch_private.count_dispatch_modes()
     hooks = _pop_saved_tensors_hooks()
     switches = tuple(map(operator.call, _GETTERS))
     excluded_keys = _excluded_keys()
@@ -156,9 +118,9 @@ def current() -> Modes:
         tuple((torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES),
         depth,
         torch.is_autocast_cache_enabled(),
-        tuple(map(_C._get_function_stack_at, range(function_modes))),
-        tuple(map(_C._get_dispatch_stack_at, range(dispatch_modes))),
-        getattr(_default_device, "device_context", None),
+        tuple(map(torch_private.function_mode_at, range(function_modes))),
+        tuple(map(torch_private.dispatch_mode_at, range(dispatch_modes))),
+        getattr(torch_private.default_device_holder, "device_context", None),
         hooks,
         switches,
         excluded_keys,
@@ -167,22 +129,22 @@ def current() -> Modes:
 
 def without_blocks() -> Modes:
     """The default modes, with the device that `torch.set_default_device` has given this thread."""
-    device = getattr(_default_device, "device_context", None)
+    device = getattr(torch_private.default_device_holder, "device_context", None)
     return DEFAULT if device is None else DEFAULT._replace(function_modes=(device,), default_device=device)
 
 
 def _apply(modes: Modes) -> None:
     """Set all but inference mode and the excluded keys, which have no setters."""
-    while _C._len_torch_function_stack():
-        _C._pop_torch_function_stack()
-    while _C._len_torch_dispatch_stack():
-        _C._pop_torch_dispatch_stack(None)
+    while torch_private.count_function_modes():
+        torch_private.pop_function_mode()
+    while torch_private.count_dispatch_modes():
+        torch_private.pop_dispatch_mode(None)
     _pop_saved_tensors_hooks()
     _forbid_saved_tensors_hooks(None)
     _push_saved_tensors_hooks(modes.saved_tensors_hooks)
     for switch, value in zip(_SWITCHES, modes.switches, strict=True):
         switch.set(value)
-    _C._set_grad_enabled(modes.grad)
+    torch.set_grad_enabled(modes.grad)
     for device, (enabled, dtype) in zip(_DEVICES, modes.autocast, strict=True):
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
@@ -195,10 +157,10 @@ def _apply(modes: Modes) -> None:
     while depth > modes.autocast_depth:
         depth = torch.autocast_decrement_nesting()
     for mode in modes.function_modes:
-        _C._push_on_torch_function_stack(mode)
+        torch_private.push_function_mode(mode)
     for mode in modes.dispatch_modes:
-        _C._push_on_torch_dispatch_stack(mode)
-    _default_device.device_context = modes.default_device
+        torch_private.push_dispatch_mode(mode)
+    torch_private.default_device_holder.device_context = modes.default_device
 
 
 class UsingModes:
@@ -210,15 +172,17 @@ class UsingModes:
 
     def __enter__(self) -> None:
         self._outer = current()
-        self._guard = _C._InferenceMode(self._modes.inference)  # Its exit puts back all of the dispatcher's keys.
+        self._guard = torch_private.InferenceGuard(
+            self._modes.inference
+        )  # Its exit puts back all of the dispatcher's keys.
         self._guard.__enter__()
         self._keys_guard: Any = None
         if self._modes is DEFAULT and self._outer is DEFAULT:
             return
         _apply(self._modes)
         if _excluded_keys() != self._modes.excluded_keys:
-            excluded = _C.DispatchKeySet.from_raw_repr(self._modes.excluded_keys)
-            self._keys_guard = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+            excluded = torch.DispatchKeySet.from_raw_repr(self._modes.excluded_keys)
+            self._keys_guard = torch_private.KeysGuard(torch_private.included_keys(), excluded)
             self._keys_guard.__enter__()
 
     def __exit__(self, *_: object) -> None:
@@ -248,15 +212,15 @@ class ThreadModes(UsingModes):
 
 
 def _current_gpu() -> int:
-    return cuda.current_device() if cuda._initialized else 0
+    return cuda.current_device() if cuda.is_initialized() else 0
 
 
 def _switch_to(gpu: int, current_streams: Sequence[cuda.Stream]) -> None:
-    if not cuda._initialized:
+    if not cuda.is_initialized():
         return
     streams.switch_to(current_streams)
     if cuda.current_device() != gpu:
-        cuda._maybe_exchange_device(gpu)  # Unlike `set_device`, this makes no context on a GPU that is not in use.
+        torch_private.exchange_device(gpu)  # Unlike `set_device`, this makes no context on a GPU that is not in use.
 
 
 class OwnModes:

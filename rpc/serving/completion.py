@@ -57,7 +57,7 @@ def _future_of(item: object) -> Future[Any]:
     """One that ends when the item does."""
     if isinstance(item, Future):
         return item
-    if not isinstance(item, torch._C.Future | RRef):
+    if not isinstance(item, torch.Future | RRef):
         raise TypeError(
             f"Only futures and RRefs can be waited for, not {item!r}. Pass what rpc_async or remote returns."
         )
@@ -66,7 +66,7 @@ def _future_of(item: object) -> Future[Any]:
 
 
 def _listed(items: Iterable[Awaited]) -> list[Awaited]:
-    if isinstance(items, torch._C.Future | RRef):
+    if isinstance(items, torch.Future | RRef):
         raise TypeError("`futures` is a list. For one future write [future].")
     return list(items)
 

@@ -12,10 +12,11 @@ import warnings
 
 import torch
 
+from farcall import _private_names
 from farcall.backends.base import Settings
 from farcall.backends.interrupts import Allowed, Deferred
 from farcall.backends.net import network
-from farcall.rpc import devices, keys, timing
+from farcall.rpc import devices, keys, timing, torch_private
 from farcall.rpc.core.agent import Agent, UpperLayers
 from farcall.rpc.errors import RpcError, RRefLeakError
 from farcall.rpc.options import RpcBackendOptions, to_seconds
@@ -84,6 +85,7 @@ def open_session(
     upper: UpperLayers,
 ) -> Session:
     """Listen, and find the other workers. The session is not yet started."""
+    _private_names.require(torch_private.CALLS)
     progress = StartProgress(name, to_seconds(options.init_timeout, "init_timeout"), launch.check)
     takes_any_rank = isinstance(rank, str) and rank == "auto"
     if not takes_any_rank:

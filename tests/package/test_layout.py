@@ -55,7 +55,7 @@ def farcall_imports(folder):
 def test_each_folder_imports_only_what_it_may(folder, allowed):
     for name in farcall_imports(folder):
         _, package, *rest = [*name.split("."), ""]
-        assert package in (folder, *allowed, ""), f"{folder} imports {name}"
+        assert package in (folder, *allowed, "_private_names", ""), f"{folder} imports {name}"
         if package == "rpc" != folder:
             assert rest[0] in ("", *PUBLIC), f"{folder} imports {name}, which is not public"
 

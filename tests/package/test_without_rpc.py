@@ -35,7 +35,7 @@ def main(rank):
     with dist_autograd.context() as context_id:
         dist_autograd.backward(context_id, [second(first(torch.ones(1))).sum() * (1 + 2 * rank)])
         optimizer.step(context_id)
-    print(round(second.module.bias.item() - before), flush=True)
+    print(f"{round(second.module.bias.item() - before)} ", end="", flush=True)  # One write, as both ranks print.
     rpc.shutdown()
     dist.destroy_process_group()
 

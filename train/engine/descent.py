@@ -88,7 +88,7 @@ def _writable(gradient: torch.Tensor | None) -> torch.Tensor | None:
 def _sendable(gradients: Gradients) -> Any:
     """Those on the CPU need no wrapper, which is quicker."""
     gradients = {number: _writable(each) for number, each in gradients.items()}
-    is_on_gpu = torch.cuda._initialized and any(each is not None and each.is_cuda for each in gradients.values())
+    is_on_gpu = torch.cuda.is_initialized() and any(each is not None and each.is_cuda for each in gradients.values())
     return hooks.AlongAnyMap(gradients) if is_on_gpu else gradients
 
 

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from farcall import rpc
 from farcall.rpc import hooks
 
+from . import torch_private
 from .incarnations import Incarnation, name_of
+from .torch_private import LEAF
 
 Node = Any
 Starts = list[tuple[Tensor, Tensor]]  # The outputs that the engine starts from, each with its gradient.
-LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _ORIGIN = "_farcall_origin"
 _COPY_BYTES = 64 << 10  # Up to this size, a copy is cheaper than a node written in Python.
 _DUMMY_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
@@ -78,11 +78,6 @@ def _recorded(function: Callable[..., Tensor], *args: object) -> Tensor:
 
 def _is_small(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.is_cpu and tensor.nbytes <= _COPY_BYTES
-
-
-def _is_tied(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The tensor and `storage` count as one user each.
 
 
 def walk(start: Node, seen: set[Node]) -> Iterator[Node]:
@@ -163,7 +158,11 @@ class Graph:
         if leaf.is_inference():
             return leaf
         setattr(leaf, _ORIGIN, origin)
-        return _recorded(leaf.clone) if _is_small(leaf) and not _is_tied(leaf) else _recorded(_Received.apply, leaf)
+        return (
+            _recorded(leaf.clone)
+            if _is_small(leaf) and not torch_private.is_tied(leaf)
+            else _recorded(_Received.apply, leaf)
+        )
 
     @hooks.locked
     def note_unlinked(self, tensor: Tensor, what: str) -> None:
@@ -199,7 +198,9 @@ class Graph:
     def differentiate(self, starts: Starts, leaves: list[Tensor], retain_graph: bool) -> Sequence[Tensor | None]:
         """`torch.autograd.grad` with `allow_unused`, less its checks in Python, which cost as much as a small graph."""
         outputs, seeds = zip(*starts, strict=True)
-        found = _engine_run_backward(outputs, seeds, retain_graph, False, tuple(leaves), True, accumulate_grad=False)
+        found: Sequence[Tensor | None] = torch_private.run_engine(
+            outputs, seeds, retain_graph, False, tuple(leaves), True, accumulate_grad=False
+        )
         self.keep(leaves, found)
         return found
 

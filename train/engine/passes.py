@@ -16,8 +16,9 @@ from torch import Tensor
 
 from farcall.rpc import hooks
 
-from . import ddp
-from .graph import LEAF, Graph, Node, Origin, Starts, supply, walk
+from . import ddp, torch_private
+from .graph import Graph, Node, Origin, Starts, supply, walk
+from .torch_private import LEAF
 
 Gradients = dict[int, Tensor | None]  # By the number of the send.
 
@@ -40,13 +41,13 @@ class Pass:
         """Enter these sends, and those held, for `run`. Returns the sends that they newly lead to."""
         known = len(self._leaves)
         for number, top in self._enter(numbers).items():
-            top._set_sequence_nr(number)
+            torch_private.set_priority(top, number)
             for node in walk(top, self._seen):
                 if type(node) is LEAF:
                     if node.variable.requires_grad:  # It may have been frozen since the forward pass.
                         self._leaves.append(node)
-                elif node._sequence_nr() < _ABOVE_SENDS:
-                    node._set_sequence_nr(node._sequence_nr() + _ABOVE_SENDS)
+                elif torch_private.priority_of(node) < _ABOVE_SENDS:
+                    torch_private.set_priority(node, torch_private.priority_of(node) + _ABOVE_SENDS)
         origins = [self._graph.origin_of(leaf.variable) for leaf in self._leaves[known:]]
         return [origin for origin in origins if origin is not None]
 
@@ -71,7 +72,7 @@ class Pass:
         self._changed.notify()
 
     def _take(self, number: int) -> Tensor | None:
-        self._engine_run = torch._C._current_graph_task_id()
+        self._engine_run = torch_private.current_engine_run()
         self._changed.wait_until(lambda: number in self.held or self._error is not None)
         if self._error is not None:
             raise self._error  # It unwinds the engine, which passes it on.
@@ -79,7 +80,7 @@ class Pass:
 
     def _is_running(self) -> bool:
         """Hooks also fire in other passes through the same leaf."""
-        return torch._C._current_graph_task_id() == self._engine_run
+        return bool(torch_private.current_engine_run() == self._engine_run)
 
     def run(self, retain_graph: bool, emit: Callable[[Origin, Tensor | None], None]) -> None:
         """Run what was explored. `emit` gets the gradient of each received tensor as soon as it is complete."""

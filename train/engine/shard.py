@@ -18,7 +18,7 @@ from torch import Tensor
 from farcall import rpc
 from farcall.rpc import hooks
 
-from . import contexts
+from . import contexts, torch_private
 from .incarnations import Incarnation
 from .participant import ChangeId, Participant, PreparedChange
 from .stepping import Stepping
@@ -166,7 +166,7 @@ class Shard:
             context.clear_gradients(self._parameters(), set_to_none)
 
     def _stamp(self) -> Stamp:
-        return self._change_count, [parameter._version for parameter in self._parameters()]
+        return self._change_count, torch_private.versions_of(self._parameters())
 
     def _check_stamp(self, stamp: Stamp) -> None:
         if stamp != self._stamp():

@@ -21,7 +21,7 @@ from farcall.backends import interrupts
 from farcall.backends.base import Backend, Frame, Part, SendError
 from farcall.backends.datapath.buffers import NoMemoryError
 from farcall.backends.interrupts import CriticalSection, Deferred
-from farcall.rpc import timing
+from farcall.rpc import timing, torch_private
 from farcall.rpc.codec import encoder, failures, names, versions
 from farcall.rpc.codec.decoder import MAKE_ROOM
 from farcall.rpc.codec.message import NOTHING, Encoded
@@ -150,7 +150,7 @@ class Caller:
         if call.mode == "rpc_sync":
             check_may_wait(call)
         with Deferred():
-            if not profiler._is_profiler_enabled or call.flags == frames.BOOKKEEPING:
+            if not torch_private.is_profiler_on() or call.flags == frames.BOOKKEEPING:
                 return self._make(call, body, function)
             with profiler.record_function(f"{call.mode}#{call.name}({self._me.name} -> {call.peer.name})"):
                 return self._make(call, body, function)

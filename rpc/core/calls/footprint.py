@@ -11,8 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from farcall.rpc import torch_private
+
 # The values through which a message can read a tensor's memory.
-HOLDERS = (Tensor, np.ndarray, torch.UntypedStorage, torch.TypedStorage, torch.jit.ScriptModule, torch.ScriptModule)
+HOLDERS = (
+    Tensor,
+    np.ndarray,
+    torch.UntypedStorage,
+    torch.TypedStorage,
+    torch_private.ScriptModule,
+    torch_private.NativeScriptModule,
+)
 
 AddressRange = tuple[int, int]  # The address of the first byte, and of the one after the last.
 
@@ -57,7 +66,7 @@ class Footprint:
 
 def _addresses_of(tensors: Sequence[Tensor]) -> list[int] | None:
     try:
-        with torch._C.DisableTorchFunction():
+        with torch.DisableTorchFunction():
             return list(map(Tensor.data_ptr, tensors))
     except RuntimeError:  # One of them has no storage.
         return None
@@ -65,7 +74,7 @@ def _addresses_of(tensors: Sequence[Tensor]) -> list[int] | None:
 
 def _span_of_tensor(tensor: Tensor) -> AddressRange | None:
     try:
-        with torch._C.DisableTorchFunction():
+        with torch.DisableTorchFunction():
             return _span_of_storage(Tensor.untyped_storage(tensor))
     except RuntimeError:  # It has no storage, or one that is only a stand-in.
         return None

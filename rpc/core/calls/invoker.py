@@ -195,7 +195,7 @@ class Invoker:
     # Outcomes that come later.
 
     def _defer(self, request: Request, future: Any) -> None:
-        if not isinstance(future, torch._C.Future):
+        if not isinstance(future, torch.Future):
             raise RpcError(
                 "Functions decorated with @rpc.async_function must return a torch.futures.Future object, "
                 f"but {request.name} {self._place} returned a {type(future)}. "

@@ -16,9 +16,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-import torch
-
-from farcall.rpc import hooks, streams, timing
+from farcall.rpc import hooks, streams, timing, torch_private
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.codec.decoder import SELF_CONTAINED
 from farcall.rpc.core import current
@@ -242,9 +240,9 @@ class _PlainProducer(_Producer):
 
     def _run(self, ticket: LockTicket | None) -> None:
         """torch's profiler and some of its guards cannot move, so a generator that has one open keeps its thread."""
-        was_profiling = torch.autograd._profiler_enabled()
+        was_profiling = torch_private.is_thread_profiled()
         while self._take_step(ticket):
-            has_profiler = torch.autograd._profiler_enabled() and not was_profiling
+            has_profiler = torch_private.is_thread_profiled() and not was_profiling
             if not (has_profiler or self._modes.have_guard_on_thread()):
                 self._go_on(None)
                 return

@@ -195,13 +195,18 @@ def test_any_callable(farcall_job):
 
     factor = 2
     x = torch.ones(2)
-    scripted = [torch.jit.script(doubled), torch.jit.trace(torch.nn.Identity(), x)]
-    for function in (lambda x: x * factor, Local(), Local().__call__, x.add, scripted[0]):
+    for function in (lambda x: x * factor, Local(), Local().__call__, x.add):
         assert rpc.rpc_sync("worker1", function, (x,)).tolist() == [2, 2]
     for function in (torch.add, torch.Tensor.add, torch.ops.aten.add, torch.ops.aten.add.Tensor):
         assert rpc.rpc_sync("worker1", function, [x, x], {"alpha": 2}).tolist() == [3, 3]
-    assert rpc.rpc_sync("worker1", scripted[1], (x,)).tolist() == [1, 1]
     assert rpc.rpc_sync("worker1", torch.zeros, (2,), {"dtype": torch.int8}).dtype == torch.int8
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_script_functions_and_modules_can_be_called(farcall_job):
+    x = torch.ones(2)
+    assert rpc.rpc_sync("worker1", torch.jit.script(doubled), (x,)).tolist() == [2, 2]
+    assert rpc.rpc_sync("worker1", torch.jit.trace(torch.nn.Identity(), x), (x,)).tolist() == [1, 1]
     assert isinstance(rpc.rpc_sync("worker1", Local), Local)
 
 

@@ -6,24 +6,27 @@ import torch.distributed as dist
 from farcall.rpc.startup import store
 
 
-def uses_libuv():
+def uses_libuv(torch_has_it=True):
+    """Whether farcall's store asked for it. From 2.16 torch has no other kind, so the store itself cannot say."""
+    real = dist.TCPStore
+    granted = set()
+
+    def tcp_store(*args, use_libuv, **options):
+        if use_libuv and not torch_has_it:
+            raise dist.DistStoreError("use_libuv was requested but PyTorch was built without libuv support")
+        granted.add(use_libuv)
+        return real(*args, use_libuv=use_libuv, **options)
+
+    dist.TCPStore = tcp_store
     served = store.StandaloneStore("127.0.0.1", 0)
     assert store.OpenStore(served.location, host=False).is_standalone()
-    is_libuv = served._store.libuvBackend
     served.close()
+    (is_libuv,) = granted
     return is_libuv
 
 
 def uses_libuv_on_a_torch_that_lacks_it():
-    real = dist.TCPStore
-
-    def without_libuv(*args, use_libuv=True, **options):
-        if use_libuv:
-            raise dist.DistStoreError("use_libuv was requested but PyTorch was built without libuv support")
-        return real(*args, use_libuv=False, **options)
-
-    dist.TCPStore = without_libuv
-    return uses_libuv()
+    return uses_libuv(torch_has_it=False)
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("1", True), ("0", False)])
