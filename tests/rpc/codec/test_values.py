@@ -187,7 +187,6 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_any_callable(farcall_job):
     class Local:
         def __call__(self, x):
@@ -200,14 +199,15 @@ def test_any_callable(farcall_job):
     for function in (torch.add, torch.Tensor.add, torch.ops.aten.add, torch.ops.aten.add.Tensor):
         assert rpc.rpc_sync("worker1", function, [x, x], {"alpha": 2}).tolist() == [3, 3]
     assert rpc.rpc_sync("worker1", torch.zeros, (2,), {"dtype": torch.int8}).dtype == torch.int8
+    assert isinstance(rpc.rpc_sync("worker1", Local), Local)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_script_functions_and_modules_can_be_called(farcall_job):
     x = torch.ones(2)
     assert rpc.rpc_sync("worker1", torch.jit.script(doubled), (x,)).tolist() == [2, 2]
     assert rpc.rpc_sync("worker1", torch.jit.trace(torch.nn.Identity(), x), (x,)).tolist() == [1, 1]
-    assert isinstance(rpc.rpc_sync("worker1", Local), Local)
 
 
 def test_a_queued_part_keeps_its_memory_when_the_tensor_is_rebound():
