@@ -12,7 +12,7 @@ from torch import nn
 from benchmarks import remote
 from benchmarks.measure import Context, Series, latencies
 
-PAUSE = 0.002
+PAUSES = (0.002, 0.02)  # farcall's workers spin through the first, and fall asleep in the second.
 THREADS = 8
 
 _stop = threading.Event()
@@ -23,14 +23,14 @@ def _small_call(context: Context) -> Callable[[], object]:
     return partial(context.link.call, remote.echo, (torch.rand(4),))
 
 
-def _after_pauses(context: Context) -> list[float]:
+def _after_pauses(context: Context, pause: float) -> list[float]:
     """The pauses themselves are not timed."""
     call = _small_call(context)
     latencies(call, context.seconds / 5)
     samples: list[float] = []
     end = time.perf_counter() + 2 * context.seconds
     while time.perf_counter() < end or len(samples) < 20:
-        time.sleep(PAUSE)
+        time.sleep(pause)
         began = time.perf_counter()
         call()
         samples.append((time.perf_counter() - began) * 1e6)
@@ -38,7 +38,10 @@ def _after_pauses(context: Context) -> list[float]:
 
 
 def after_a_pause(context: Context) -> list[Series]:
-    return [Series("a small call after a pause of 2 ms", "us", _after_pauses(context))]
+    return [
+        Series(f"a small call after a pause of {1000 * each:g} ms", "us", _after_pauses(context, each))
+        for each in PAUSES
+    ]
 
 
 def many_threads(context: Context) -> list[Series]:
