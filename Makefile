@@ -4,9 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.farcall-ready
 SLOWER ?= 1
-TORCH ?= --constraint constraints.txt
-OLDEST_TORCH := torch==2.11.0
-LAST_TORCH_WITH_RPC := torch==2.16.0
+TORCH := --constraint constraints.txt
+OLDEST_TORCH := 2.11.0
+LAST_TORCH_WITH_RPC := 2.16.0
 STANDIN_VENV ?= .venv-standin
 ECOSYSTEM_VENV ?= .venv-ecosystem
 COMPILED := backends/datapath/compiled
@@ -94,13 +94,13 @@ test-pythons:
 
 # The newest is whatever pip finds now, which may be later than the one in constraints.txt.
 test-torches:
-	$(MAKE) test VENV=$(VENV)-oldest TORCH=$(OLDEST_TORCH)
+	$(MAKE) test VENV=$(VENV)-$(OLDEST_TORCH) TORCH=torch==$(OLDEST_TORCH)
 	rm -f $(VENV)-newest/.farcall-ready
 	$(MAKE) test VENV=$(VENV)-newest TORCH='--upgrade torch'
 
-# PyTorch's own tests of its RPC, which come in its wheel.
+# PyTorch's own tests of its RPC, which come in its wheel. CI leaves them out.
 test-upstream:
-	$(MAKE) upstream VENV=$(VENV)-upstream TORCH=$(LAST_TORCH_WITH_RPC)
+	$(MAKE) upstream VENV=$(VENV)-$(LAST_TORCH_WITH_RPC) TORCH=torch==$(LAST_TORCH_WITH_RPC)
 
 upstream: $(READY)
 	$(BIN)/python tests/upstream/run.py --impl farcall --list tests/upstream/rpc.txt tests/upstream/train.txt
@@ -162,5 +162,5 @@ gpu-standin: $(STANDIN_VENV)/.farcall-ready
 
 $(STANDIN_VENV)/.farcall-ready:
 	$(PYTHON) -m venv $(STANDIN_VENV)
-	$(STANDIN_VENV)/bin/pip install --quiet $(OLDEST_TORCH) numpy cloudpickle cryptography matplotlib mypy-extensions psutil pytest-timeout scikit-learn tqdm
+	$(STANDIN_VENV)/bin/pip install --quiet torch==$(OLDEST_TORCH) numpy cloudpickle cryptography matplotlib mypy-extensions psutil pytest-timeout scikit-learn tqdm
 	touch $@

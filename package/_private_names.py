@@ -22,22 +22,23 @@ def lack_error(feature: str, what: str) -> NotImplementedError:
 class _Absent:
     """Stands for a missing function or class, and raises when it is called."""
 
-    def __init__(self, feature: str, name: str) -> None:
+    def __init__(self, feature: str, name: str, cause: Exception) -> None:
         self._feature = feature
         self._name = name
+        self._cause = cause.with_traceback(None)
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise lack_error(self._feature, self._name)
+        raise lack_error(self._feature, self._name) from self._cause
 
 
 def find(feature: str, path: str, fallback: object = None) -> Any:
     """`path` is `module:attribute`. Without a `fallback`, the use of a missing name raises."""
     try:
         return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
+    except (ImportError, AttributeError) as error:
         name = path.replace(":", ".")
         missing[name] = feature
-        return _Absent(feature, name) if fallback is None else fallback
+        return _Absent(feature, name, error) if fallback is None else fallback
 
 
 def lacking_for(feature: str) -> list[str]:

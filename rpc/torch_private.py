@@ -1,11 +1,14 @@
-"""Every private name of torch's that `rpc` uses, by the feature that needs it. None has a public counterpart."""
+"""Every private name of torch's that `rpc` uses, by the feature that needs it.
+
+A `find` whose result is dropped only records whether the name is there.
+"""
 
 from __future__ import annotations
 
 import io
 import sys
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch.autograd import profiler
@@ -35,6 +38,12 @@ OPERATOR_KINDS: Final = tuple(
     find("Sending an operator", f"torch._ops:{name}", type(name, (), {})) for name in ("OpOverloadPacket", "OpOverload")
 )
 collect_all: Final = find("Ctrl-C in torch.futures.wait_all", "torch:_C._collect_all")
+
+
+def buffers_in(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Given a module's `vars`. Its public methods could run the program's code, and fail before its `__init__`."""
+    buffers: dict[str, Any] = attributes.get("_buffers", {})
+    return buffers
 
 
 def replace_collect_all(function: Callable[[list[Any]], Any]) -> None:
@@ -82,57 +91,85 @@ def usual_excluded_keys(inference: bool) -> int:
     return keys
 
 
-_C: Final[Any] = torch._C
+class Switch(NamedTuple):
+    """A mode that is one value."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+    default: Any
+
+
+_is_torch_function_enabled: Final = _for_calls("_C._is_torch_function_enabled")
+_get_function_state: Final = _for_calls("_C._get_torch_function_state")
+_set_function_state: Final = _for_calls("_C._set_torch_function_state")
+_USUAL_FUNCTION_STATE: Final = _for_calls("_C._TorchFunctionState.ENABLED")
 
 
 def _torch_function_state() -> object:
     """None stands for the usual state, which is slow to read and to compare."""
-    return None if _C._is_torch_function_enabled() else _C._get_torch_function_state()
+    return None if _is_torch_function_enabled() else _get_function_state()
 
 
 def _set_torch_function_state(state: object) -> None:
-    _C._set_torch_function_state(_C._TorchFunctionState.ENABLED if state is None else state)
+    _set_function_state(_USUAL_FUNCTION_STATE if state is None else state)
 
 
-def switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any], object]]:
-    """The getter, setter and default of each mode that is one value. Each version of torch has only some."""
+def switches() -> list[Switch]:
+    """torch adds and drops such modes often, so one that is gone is only left out."""
     names = [
         ("_is_fwd_grad_enabled", "_set_fwd_grad_enabled", True),
         ("_is_multithreading_enabled", "_set_multithreading_enabled", True),
         ("_is_view_replay_enabled", "_set_view_replay_enabled", False),
-        ("_is_grad_layout_enforcement_enabled", "_set_grad_layout_enforcement_enabled", True),
         ("_get_dtensor_allow_implicit_replication", "_set_dtensor_allow_implicit_replication", False),
         ("_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors", False),  # `FakeTensorMode` sets it.
     ]
-    found: list[tuple[Callable[[], Any], Callable[[Any], Any], object]] = [
-        (getattr(_C, getter), getattr(_C, setter), default)
-        for getter, setter, default in names
-        if hasattr(_C, getter) and hasattr(_C, setter)
-    ]
-    state = (
-        "_is_torch_function_enabled",
-        "_get_torch_function_state",
-        "_set_torch_function_state",
-        "_TorchFunctionState",
-    )
-    if all(hasattr(_C, name) for name in state):
-        found.append((_torch_function_state, _set_torch_function_state, None))
+    if hasattr(torch._C, "_is_grad_layout_enforcement_enabled"):  # torch 2.11 does not have this mode.
+        names.append(("_is_grad_layout_enforcement_enabled", "_set_grad_layout_enforcement_enabled", True))
+    found = [Switch(_torch_function_state, _set_torch_function_state, None)]
+    for getter, setter, default in names:
+        feature = f"Keeping the mode {getter} to its own call"
+        switch = Switch(find(feature, f"torch:_C.{getter}"), find(feature, f"torch:_C.{setter}"), default)
+        if not lacking_for(feature):
+            found.append(switch)
     return found
 
 
 # GPUs.
 
+
+def _public_raw_stream(gpu: int) -> int:
+    return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
+def _find_raw_stream() -> Callable[[int], int]:
+    if not torch.backends.cuda.is_built():
+        return _public_raw_stream
+    found: Callable[[int], int] = find(
+        "A quick look at streams", "torch:_C._cuda_getCurrentRawStream", _public_raw_stream
+    )
+    return found
+
+
 _GPU: Final = "Using a GPU"
-current_raw_stream: Final[Any] = torch.backends.cuda.is_built() and find(_GPU, "torch:_C._cuda_getCurrentRawStream")
+current_raw_stream: Final = _find_raw_stream()
 exchange_device: Final = find(_GPU, "torch.cuda:_maybe_exchange_device")
 copy_each: Final = find(_GPU, "torch:_foreach_copy_")
 DisableDispatch: Final = find(_GPU, "torch:_C._DisableTorchDispatch")
 release_ipc_counter: Final = find("CUDA IPC", "torch:UntypedStorage._release_ipc_counter_cuda")
 
+find("Counting GPUs without the driver", "torch.cuda:_device_count_nvml")
+
+
+def count_gpus_by_nvml() -> int:
+    """Negative if that fails."""
+    return int(getattr(torch.cuda, "_device_count_nvml", lambda: -1)())
+
 
 # The profiler.
 
-is_thread_profiled: Final = find("A profiler in a stream's generator", "torch.autograd:_profiler_enabled", bool)
+is_thread_profiled: Final = find(
+    "A profiler in a stream's generator", "torch.autograd:_profiler_enabled", lambda: False
+)
 _profiler_globals: Final[dict[str, Any]] = vars(profiler)
 find("Showing calls in torch's profiler", "torch.autograd.profiler:_is_profiler_enabled")
 
@@ -149,7 +186,10 @@ NativeScriptModule: Final[Any] = getattr(torch, "ScriptModule", ScriptModule)
 
 
 def load_script(saved: bytes) -> Any:
-    return find("Receiving TorchScript", "torch.jit:load")(io.BytesIO(saved))
+    load = getattr(torch.jit, "load", None)
+    if load is None:
+        raise NotImplementedError(f"torch {torch.__version__} cannot load TorchScript. Send a plain function or module")
+    return load(io.BytesIO(saved))
 
 
 # Parametrized and compiled modules.

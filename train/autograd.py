@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from farcall import _private_names, rpc
+from farcall import rpc
 from farcall.rpc import hooks
 
-from .engine import contexts, descent, torch_private
+from .engine import contexts, descent
 from .engine.blocks import Carrying, UndoneOnExit
 
 __all__ = ["backward", "context", "get_gradients", "is_available"]
@@ -21,7 +21,6 @@ class context(UndoneOnExit):
     """A block whose calls record a graph across workers. It yields the context's id, and its end frees the graph."""
 
     def __enter__(self) -> int:
-        _private_names.require(torch_private.AUTOGRAD)
         if contexts.current() is not None:
             raise rpc.RpcError(
                 "Already have an autograd context id for this thread. Contexts do not nest, and a function that is "

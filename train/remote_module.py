@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from farcall import rpc
+from farcall import _private_names, rpc
 from farcall.rpc import hooks
 
 from .engine import torch_private
@@ -54,7 +54,7 @@ class RemoteModule(nn.Module):
             # With `remote`, a leak report names the program's line.
             module_rref = rpc.remote(worker, _create, (module_cls, args or (), kwargs or {}, device))
             try:
-                rpc.rpc_sync(worker, _wait_until_built, (module_rref,))
+                module_rref.rpc_sync().extra_repr()  # Any method waits for the module, and raises its error.
             except Exception as error:
                 del module_rref  # An error that is kept must not hold the reference, through any frame.
                 error.__traceback__ = None
@@ -62,6 +62,7 @@ class RemoteModule(nn.Module):
         self._attach(module_rref, device)
 
     def _attach(self, module_rref: rpc.RRef[nn.Module], device: str) -> Self:
+        _private_names.require(torch_private.REMOTE_MODULE)
         nn.Module.__init__(self)
         self.module_rref = module_rref
         self.on = module_rref.owner_name()
@@ -269,10 +270,6 @@ def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: s
     module.to(device)
     hooks.state(Contexts).claim(list(module.parameters()))
     return module
-
-
-def _wait_until_built(module_rref: rpc.RRef[nn.Module]) -> None:
-    module_rref.local_value()
 
 
 def _without_gradients(output: Any) -> Any:

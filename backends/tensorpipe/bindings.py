@@ -24,6 +24,15 @@ _LAST_ID = 32767
 # These are copies, since `farcall.compat` replaces the contents of torch's modules with farcall's own.
 _rpc = SimpleNamespace(**vars(getattr(torch._C, "_distributed_rpc", SimpleNamespace())))
 _autograd = SimpleNamespace(**vars(getattr(torch._C, "_distributed_autograd", SimpleNamespace())))
+_NEEDED = (
+    "TensorPipeAgent",
+    "WorkerInfo",
+    "_TensorPipeRpcBackendOptionsBase",
+    "_invoke_rpc_python_udf",
+    "_is_current_rpc_agent_set",
+    "_reset_current_rpc_agent",
+    "_set_and_start_rpc_agent",
+)
 
 Handler = Callable[[Any, "Response"], None]
 # torch allows one agent a process, and these are that agent's.
@@ -41,7 +50,7 @@ def has_rpc() -> bool:
 
 
 def available() -> bool:
-    return hasattr(_rpc, "TensorPipeAgent")
+    return all(hasattr(_rpc, name) for name in _NEEDED) and hasattr(_autograd, "_init")
 
 
 class Response:
@@ -198,9 +207,10 @@ class Endpoint:
 
     def _finish_on_gpus(self) -> None:
         """A peer may have a frame already, whose tensors a stream here has yet to copy."""
+        has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda _: True)
         try:
             for gpu in self._devices:
-                if torch._C._cuda_hasPrimaryContext(gpu.index):  # type: ignore[attr-defined, unused-ignore]
+                if has_context(gpu.index):
                     torch.cuda.synchronize(gpu)
         except torch.AcceleratorError:  # The agent's destructor would abort the process.
             forks.keep_for_ever(self._agent)

@@ -40,7 +40,7 @@ def reduce_ordinary(module: nn.Module) -> Reduced:
     reduced: Any = module.__reduce_ex__(5)
     make, args, *rest = reduced
     attributes = vars(module)
-    if attributes.get("_buffers") or Tensor in map(type, attributes.values()):
+    if torch_private.buffers_in(attributes) or Tensor in map(type, attributes.values()):
         return _make_after_buffers, (buffers_of(module), make, args), *rest
     return make, args, *rest
 
@@ -106,7 +106,7 @@ def _operator(path: str) -> Any:
 def buffers_of(module: nn.Module) -> list[Tensor]:
     """The tensors that it may resize: its own buffers, and those that it holds as ordinary attributes."""
     attributes = vars(module)
-    held = [*attributes.get("_buffers", {}).values(), *attributes.values()]
+    held = [*torch_private.buffers_in(attributes).values(), *attributes.values()]
     with torch.DisableTorchFunctionSubclass():
         return [each for each in held if _is_buffer(each)]
 

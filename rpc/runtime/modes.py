@@ -10,16 +10,9 @@ import torch
 from torch import cuda, is_grad_enabled, is_inference_mode_enabled
 
 from farcall.rpc import streams, torch_private
+from farcall.rpc.torch_private import Switch
 
 _DEVICES = ("cpu", "cuda")
-
-
-class _Switch(NamedTuple):
-    """A mode that is one value."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], Any]
-    default: Any
 
 
 def _forbid_saved_tensors_hooks(message: str | None) -> None:
@@ -29,8 +22,8 @@ def _forbid_saved_tensors_hooks(message: str | None) -> None:
         torch_private.forbid_saved_tensors_hooks(message)
 
 
-_SWITCHES = [_Switch(getter, setter, default) for getter, setter, default in torch_private.switches()]
-_SWITCHES.append(_Switch(torch_private.why_saved_tensors_hooks_are_forbidden, _forbid_saved_tensors_hooks, None))
+_HOOKS_SWITCH = Switch(torch_private.why_saved_tensors_hooks_are_forbidden, _forbid_saved_tensors_hooks, None)
+_SWITCHES = [*torch_private.switches(), _HOOKS_SWITCH]
 _GETTERS = [switch.get for switch in _SWITCHES]
 
 
@@ -172,9 +165,8 @@ class UsingModes:
 
     def __enter__(self) -> None:
         self._outer = current()
-        self._guard = torch_private.InferenceGuard(
-            self._modes.inference
-        )  # Its exit puts back all of the dispatcher's keys.
+        # Its exit puts back all of the dispatcher's keys.
+        self._guard = torch_private.InferenceGuard(self._modes.inference)
         self._guard.__enter__()
         self._keys_guard: Any = None
         if self._modes is DEFAULT and self._outer is DEFAULT:

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import socket
+import sysconfig
 import threading
 import time
 import warnings
@@ -59,7 +60,7 @@ def _gpu_count(options: RpcBackendOptions) -> int:
     if torch.cuda.is_initialized() or devices.names_gpu(options.devices, options.device_maps.values()):
         return torch.cuda.device_count()
     with warnings.catch_warnings(action="ignore"):  # NVML does not load the driver. It fails under MIG.
-        return int(getattr(torch.cuda, "_device_count_nvml", lambda: -1)())
+        return torch_private.count_gpus_by_nvml()
 
 
 def _check_uncounted_gpus(admission: Admission) -> None:
@@ -75,6 +76,15 @@ def _check_uncounted_gpus(admission: Admission) -> None:
             devices.check({other.name: sender, me.name: receiver}, complete=False)
 
 
+def _check_platform() -> None:
+    _private_names.require(torch_private.CALLS)
+    # farcall counts on the GIL for single operations, and on values being freed as soon as their last reference goes.
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise NotImplementedError(
+            "farcall does not run on a free-threaded Python. Use an ordinary build, with the GIL."
+        )
+
+
 def open_session(
     name: str,
     kind: BackendType,
@@ -85,7 +95,7 @@ def open_session(
     upper: UpperLayers,
 ) -> Session:
     """Listen, and find the other workers. The session is not yet started."""
-    _private_names.require(torch_private.CALLS)
+    _check_platform()
     progress = StartProgress(name, to_seconds(options.init_timeout, "init_timeout"), launch.check)
     takes_any_rank = isinstance(rank, str) and rank == "auto"
     if not takes_any_rank:

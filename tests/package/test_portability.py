@@ -1,8 +1,11 @@
 import socket
+import sysconfig
 
 import psutil
+import pytest
 from support import run_script
 
+from farcall import rpc
 from farcall.backends.net.interfaces import interfaces
 
 
@@ -22,6 +25,12 @@ def test_a_job_runs_without_fcntl_and_so_without_ioctls(tmp_path):
     """
     done = run_script(tmp_path, source, TP_SOCKET_IFNAME="lo")
     assert done.stdout == "tensor(1048576.) 127.0.0.1\n", done.stderr
+
+
+def test_a_free_threaded_python_is_refused(monkeypatch):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    with pytest.raises(NotImplementedError, match="free-threaded Python"):
+        rpc.init_rpc("alone", rank=0, world_size=1, init_method="tcp://127.0.0.1:1")
 
 
 def test_the_interfaces_are_those_that_psutil_finds():

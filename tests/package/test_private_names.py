@@ -4,10 +4,13 @@ import ast
 from pathlib import Path
 
 import pytest
+import torch
 from support import run_script
 
-import farcall.train  # noqa: F401
-from farcall import _private_names
+from farcall import _private_names, rpc
+from farcall.rpc import torch_private
+from farcall.train import autograd
+from farcall.train.engine import torch_private as training_private
 
 ROOT = Path(__file__).parents[2]
 HOMES = ["backends/tensorpipe/bindings.py", "rpc/torch_private.py", "train/engine/torch_private.py"]
@@ -15,6 +18,25 @@ HOMES = ["backends/tensorpipe/bindings.py", "rpc/torch_private.py", "train/engin
 
 def test_this_torch_has_every_private_name():
     assert _private_names.missing == {}
+
+
+def test_a_module_keeps_its_buffers_and_versions_where_farcall_looks():
+    module = torch.nn.BatchNorm1d(1)
+    assert "running_mean" in torch_private.buffers_in(vars(module))
+    assert training_private.metadata_of(module.state_dict()) == training_private.present_metadata(module)
+
+
+def lose_a_name():
+    _private_names.missing["torch._gone"] = training_private.AUTOGRAD
+
+
+def test_a_context_does_not_reach_a_worker_that_lacks_a_name(farcall_job):
+    rpc.rpc_sync("worker1", lose_a_name)
+    try:
+        with autograd.context(), pytest.raises(rpc.RpcError, match=r"Distributed autograd needs torch\._gone"):
+            rpc.rpc_sync("worker1", torch.neg, (torch.ones(1, requires_grad=True),))
+    finally:
+        rpc.rpc_sync("worker1", lambda: _private_names.missing.clear())
 
 
 def is_private(dotted_name):

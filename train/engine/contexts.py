@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from farcall import rpc
+from farcall import _private_names, rpc
 from farcall.rpc import hooks
 
+from . import torch_private
 from .blocks import is_outside_on_purpose
 from .graph import Graph, Origin
 from .incarnations import Incarnation, info_of, is_alive, name_of, own_incarnation, try_notify
@@ -35,6 +36,7 @@ class OpenContexts(NamedTuple):
 
 class Context:
     def __init__(self, context_id: int, creator: Incarnation, me: Incarnation) -> None:
+        _private_names.require(torch_private.AUTOGRAD)
         self.id = context_id
         self.creator = creator
         self.me = me

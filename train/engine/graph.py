@@ -158,11 +158,9 @@ class Graph:
         if leaf.is_inference():
             return leaf
         setattr(leaf, _ORIGIN, origin)
-        return (
-            _recorded(leaf.clone)
-            if _is_small(leaf) and not torch_private.is_tied(leaf)
-            else _recorded(_Received.apply, leaf)
-        )
+        if _is_small(leaf) and not torch_private.is_tied(leaf):
+            return _recorded(leaf.clone)
+        return _recorded(_Received.apply, leaf)
 
     @hooks.locked
     def note_unlinked(self, tensor: Tensor, what: str) -> None:

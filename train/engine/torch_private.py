@@ -1,4 +1,7 @@
-"""Every private name of torch's that `train` uses, by the feature that needs it. None has a public counterpart."""
+"""Every private name of torch's that `train` uses, by the feature that needs it.
+
+A `find` whose result is dropped only records whether the name is there.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from torch import Tensor, nn
 
 from farcall._private_names import attributes_for, find
 
-AUTOGRAD = "Distributed autograd"  # `autograd.context` refuses a torch that lacks one of these.
+AUTOGRAD = "Distributed autograd"  # No context opens or arrives on a torch that lacks one of these.
 LEAF = find(AUTOGRAD, "torch:_C._functions.AccumulateGrad")
 run_engine = find(AUTOGRAD, "torch.autograd.graph:_engine_run_backward")
 current_engine_run = find(AUTOGRAD, "torch:_C._current_graph_task_id")
@@ -20,9 +23,10 @@ find(AUTOGRAD, "torch:_C._functions.AccumulateGrad._set_sequence_nr")
 sparse_indices = find("Sending a sparse tensor", "torch:Tensor._indices")
 sparse_values = find("Sending a sparse tensor", "torch:Tensor._values")
 
-_REMOTE_MODULE = "RemoteModule"
-tree_leaves = find(_REMOTE_MODULE, "torch.utils._pytree:tree_leaves")
-tree_map_only = find(_REMOTE_MODULE, "torch.utils._pytree:tree_map_only")
+REMOTE_MODULE = "RemoteModule"  # None is made on a torch that lacks one of these.
+find(REMOTE_MODULE, "torch.nn:Module._load_from_state_dict")
+tree_leaves = find(REMOTE_MODULE, "torch.utils._pytree:tree_leaves")
+tree_map_only = find(REMOTE_MODULE, "torch.utils._pytree:tree_map_only")
 
 
 def is_tied(tensor: Tensor) -> bool:
@@ -46,12 +50,12 @@ def versions_of(tensors: list[Tensor]) -> list[int]:
 
 def children_of(module: nn.Module) -> list[nn.Module | None]:
     """Unlike `children`, this lists a child as often as the module has it."""
-    with attributes_for(_REMOTE_MODULE):
+    with attributes_for(REMOTE_MODULE):
         return list(module._modules.values())
 
 
 def has_state_dict_pre_hooks(module: nn.Module) -> bool:
-    with attributes_for(_REMOTE_MODULE):
+    with attributes_for(REMOTE_MODULE):
         return bool(module._state_dict_pre_hooks)
 
 
@@ -64,5 +68,5 @@ def set_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
 
 
 def present_metadata(module: nn.Module) -> dict[str, Any]:
-    with attributes_for(_REMOTE_MODULE):
+    with attributes_for(REMOTE_MODULE):
         return {name: {"version": each._version} for name, each in module.named_modules()}

@@ -204,9 +204,9 @@ class Caller:
             call.definitions = versions.definitions.named_since(mark, call.label)
         return encoded, packed_baggage
 
-    def would_carry_baggage(self) -> bool:
+    def would_be_unlinked(self) -> bool:
         watcher = self.unlinked_watcher
-        return context.baggage.get() is not None or (watcher is not None and watcher() is not None)
+        return watcher is not None and watcher() is not None
 
     def _pack_baggage(self, call: Call, baggage: Baggage | None, encoded: Encoded) -> bytes | None:
         packed = None if baggage is None else packer.pack_baggage(baggage, call.peer, encoded)

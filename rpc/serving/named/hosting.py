@@ -197,7 +197,7 @@ def _catch_up_with_creator(entry: ServiceEntry, recipe: Recipe) -> None:
         agent.caller.sync(creator, _present_globals, (entry.id,))
     except WorkerLostError:
         pass
-    except SerializationError as error:  # The notebook can mend that, but not a service that is lost.
+    except SerializationError as error:  # Raising would lose the service. The notebook's next call brings its globals.
         log.warning("Service %r has its first globals until the notebook calls it. %s", entry.name, error)
 
 

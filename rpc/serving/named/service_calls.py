@@ -19,6 +19,7 @@ from farcall.rpc.errors import ClosedError, RpcError, RpcTimeoutError, WorkerLos
 from farcall.rpc.protocol import frames
 from farcall.rpc.protocol.control import NamesChanged
 from farcall.rpc.protocol.messages import ServiceEntry
+from farcall.rpc.runtime import context
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.serving.steps import DeadlineTimer, ServingContext, Waiter, left_until, outcome_of
 from farcall.rref.handle import RRef
@@ -40,6 +41,7 @@ class _Postponed(NamedTuple):
     seconds: float
     deadline: float
     waiter: Waiter[Any]
+    was_unlinked: bool  # If not, contexts that open while it waits must not take it for a call that missed them.
 
 
 class ServiceCalls:
@@ -120,7 +122,7 @@ class ServiceCalls:
         route = self._open_route_to(service)
         if route is None:
             # A reference needs its owner, and gradients need the very tensors, so those calls wait on their thread.
-            if mode == "rpc_async" and not self._caller.would_carry_baggage():
+            if mode == "rpc_async" and context.baggage.get() is None:
                 return self._postpone(service, method, body, self._caller.seconds(timeout))
             route, timeout = self.wait_for_route(service, method, timeout)
         return self.send(route, mode, method, self.body_for(service, body), timeout)
@@ -154,9 +156,11 @@ class ServiceCalls:
     def _postpone(self, service: KnownService, method: str, body: object, seconds: float) -> Future[Any]:
         copy = self._serving.copy(self._serving.encode(body, f"the call of {method} on service {service.entry.name!r}"))
         kept = hooks.Handover(self.body_for(service, copy))
+        was_unlinked = self._caller.would_be_unlinked()
         with Deferred():
             waiter: Waiter[Any] = Waiter(f"the return of service {service.entry.name!r}")
-            self._incoming.append(_Postponed(service, method, kept, seconds, timing.deadline_in(seconds), waiter))
+            deadline = timing.deadline_in(seconds)
+            self._incoming.append(_Postponed(service, method, kept, seconds, deadline, waiter, was_unlinked))
             self._serving.soon(self._enqueue_incoming)
         rebuilds.before_waiting_for(service.entry.name)
         return waiter.future
@@ -202,7 +206,7 @@ class ServiceCalls:
             route = self._route_to(call.service) if is_first else None
             if route is None:
                 return True
-            with torch.no_grad():  # It is no part of a context that has opened since the program made it.
+            with torch.set_grad_enabled(call.was_unlinked):
                 sent = self.send(route, "rpc_async", call.method, call.body.take(), left_until(call.deadline))
             steps = outcome_of(sent)
             call.waiter.follow(steps, next(steps))

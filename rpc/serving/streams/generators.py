@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import logging
 import threading
 import types
 from collections import deque
@@ -36,6 +37,8 @@ from farcall.rpc.serving.steps import ServingContext
 from farcall.rref.handle import RRef
 
 from .item_buffers import RETURN_VALUE, deliver, deliver_batch
+
+log = logging.getLogger("farcall")
 
 _EXHAUSTED = object()
 _LARGEST_IN_BATCH = 4096
@@ -191,6 +194,8 @@ class _Producer:
     @hooks.locked
     def _finish(self, error: BaseException | None) -> None:
         self._flush()
+        if self._is_stopped and isinstance(error, Exception) and not isinstance(error, RpcError):
+            log.error("A stream's generator failed after its reader had stopped. %s", failures.summary(error))
         if error is not None:
             self._errors.setdefault(self._sent, error)
         self._is_over = True
@@ -252,7 +257,7 @@ class _PlainProducer(_Producer):
             ticket = next_ticket.value()
 
     def _may_step_at_once(self) -> bool:
-        """A batch is filling, and no other function or method is waiting for this thread or for the object."""
+        """A batch is filling, no function waits for a thread, and the object is not @serial."""
         has_room = bool(self._batch) and self._sent < self._allowed
         is_serial = serial_objects.is_serial(self._subject)
         return has_room and not is_serial and not self._serving.pool.has_functions_queued()

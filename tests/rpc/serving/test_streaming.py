@@ -348,3 +348,16 @@ def test_each_item_of_a_batch_is_copied_when_it_is_yielded(farcall_job):
 def test_a_batch_stays_within_the_limit_for_a_message(farcall_job):
     for size in (200, 3000):
         assert len(list(rpc.stream(1, itertools.repeat, (bytes(size), 500), prefetch=500))) == 500
+
+
+def failing_to_clean_up():
+    try:
+        yield from itertools.count()
+    finally:
+        raise OSError("the flush failed")
+
+
+def test_an_exception_in_the_finally_of_a_closed_stream_is_logged(farcall_job, caplog):
+    with rpc.stream("worker0", failing_to_clean_up) as stream:
+        next(stream)
+    assert eventually(lambda: "the flush failed" in caplog.text)
