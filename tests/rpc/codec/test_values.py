@@ -291,9 +291,10 @@ def test_making_a_call_sets_no_context_variable(farcall_job):
 
 
 FIRST_TENSORS = """
-import builtins, torch
+import builtins, torch, warnings
 from farcall import rpc
 
+warnings.simplefilter("ignore")  # Showing one imports a module too, but under no lock of torch's.
 imported = []
 real_import = builtins.__import__
 builtins.__import__ = lambda name, *rest: imported.append(name) or real_import(name, *rest)
