@@ -127,10 +127,9 @@ ecosystem: $(ECOSYSTEM_VENV)/.farcall-ready
 	$(ECOSYSTEM_VENV)/bin/python tests/torch_without_rpc.py $(WITHOUT_RPC)
 	$(ECOSYSTEM_VENV)/bin/python -m benchmarks.ecosystem --without-rpc $(WITHOUT_RPC)
 
-$(ECOSYSTEM_VENV)/.farcall-ready: pyproject.toml constraints.txt benchmarks/ecosystem/requirements.txt
+$(ECOSYSTEM_VENV)/.farcall-ready: pyproject.toml benchmarks/ecosystem/requirements.txt
 	$(PYTHON) -m venv $(ECOSYSTEM_VENV)
-	$(ECOSYSTEM_VENV)/bin/pip install --quiet --constraint constraints.txt \
-		--requirement benchmarks/ecosystem/requirements.txt --editable .
+	$(ECOSYSTEM_VENV)/bin/pip install --quiet --requirement benchmarks/ecosystem/requirements.txt --editable .
 	touch $@
 
 # For a machine with a GPU and no network. It installs nothing, and goes on without the extension if that does not build.
