@@ -41,7 +41,10 @@ void *map_file(int fd, size_t size) { return mmap(nullptr, size, PROT_READ | PRO
 
 int new_file(size_t size) {
     int fd = memfd_create("gpu", MFD_CLOEXEC);
-    if (ftruncate(fd, size)) abort();
+    if (fd < 0 || ftruncate(fd, size)) {
+        perror("The stand-in GPU cannot make a file for its memory");
+        abort();
+    }
     return fd;
 }
 

@@ -241,13 +241,18 @@ def test_a_rebuilt_services_methods_see_the_notebooks_present_globals(farcall_jo
     assert service.rpc_sync().read() == 2
 
 
-@pytest.mark.farcall(world_size=3)
-def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(farcall_job, monkeypatch):
+@pytest.fixture
+def notebook(monkeypatch):
     notebook = sys.modules["__main__"]
     monkeypatch.delattr(notebook, "__file__", raising=False)
     monkeypatch.setattr(notebook, "Shared", None, raising=False)
     monkeypatch.setattr(notebook, "shared_rate", 1, raising=False)
     exec("class Shared:\n def read(self): return shared_rate", vars(notebook))
+    return notebook
+
+
+@pytest.mark.farcall(world_size=3)
+def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(farcall_job, notebook):
     service = rpc.service("shared", "worker1", notebook.Shared)
     notebook.shared_rate = 2
     service.rpc_sync().read()
@@ -256,12 +261,7 @@ def test_a_rebuilt_service_has_the_notebooks_present_globals_for_other_callers(f
     assert rpc.rpc_sync("worker2", lambda: service.rpc_sync().read()) == 3
 
 
-def test_a_global_that_cannot_be_sent_during_a_rebuild_does_not_cost_the_service(farcall_job, monkeypatch):
-    notebook = sys.modules["__main__"]
-    monkeypatch.delattr(notebook, "__file__", raising=False)
-    monkeypatch.setattr(notebook, "Shared", None, raising=False)
-    monkeypatch.setattr(notebook, "shared_rate", 1, raising=False)
-    exec("class Shared:\n def read(self): return shared_rate", vars(notebook))
+def test_a_global_that_cannot_be_sent_during_a_rebuild_does_not_cost_the_service(farcall_job, notebook):
     service = rpc.service("shared", "worker1", notebook.Shared)
     notebook.shared_rate = threading.Lock()
     renew(farcall_job, "worker1")
