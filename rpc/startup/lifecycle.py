@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import socket
-import sysconfig
+import sys
 import threading
 import time
 import warnings
@@ -79,7 +79,7 @@ def _check_uncounted_gpus(admission: Admission) -> None:
 def _check_platform() -> None:
     _private_names.require(torch_private.CALLS)
     # farcall counts on the GIL for single operations, and on values being freed as soon as their last reference goes.
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if "t" in sys.abiflags:
         raise NotImplementedError(
             "farcall does not run on a free-threaded Python. Use an ordinary build, with the GIL."
         )

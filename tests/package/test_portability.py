@@ -1,5 +1,5 @@
 import socket
-import sysconfig
+import sys
 
 import psutil
 import pytest
@@ -28,7 +28,7 @@ def test_a_job_runs_without_fcntl_and_so_without_ioctls(tmp_path):
 
 
 def test_a_free_threaded_python_is_refused(monkeypatch):
-    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    monkeypatch.setattr(sys, "abiflags", "t")
     with pytest.raises(NotImplementedError, match="free-threaded Python"):
         rpc.init_rpc("alone", rank=0, world_size=1, init_method="tcp://127.0.0.1:1")
 
