@@ -43,7 +43,7 @@ def test_gpu_tensors_of_every_kind(farcall_job):
                 assert type(got) is type(tensor)
                 assert got.device == tensor.device
                 assert got.dtype == tensor.dtype
-                assert torch.equal(got.to_dense().cpu(), tensor.to_dense().cpu())
+                assert torch.equal(got.cpu().to_dense(), tensor.cpu().to_dense())
     with pytest.raises(ValueError) as raised:
         on(1, fail_with, full(3))
     assert value_of(raised.value.args[0]) == 3
