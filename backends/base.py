@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-PROTOCOL_VERSION = 12  # Workers refuse each other unless it is equal. Raise it with any change to what they send.
+PROTOCOL_VERSION = 13  # Workers refuse each other unless it is equal. Raise it with any change to what they send.
 OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
 
 # Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.

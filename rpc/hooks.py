@@ -6,12 +6,14 @@ import logging
 import pickle
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from farcall.backends.interrupts import Allowed, Deferred, is_interruption
 from farcall.backends.locks import locked
+from farcall.rref.handle import RRef
+from farcall.rref.proxy import Mode
 
 from . import streams
 from .codec import encoder, tensors
@@ -45,6 +47,7 @@ __all__ = [
     "baggage",
     "before_waiting",
     "bookkeeping",
+    "call_as_method",
     "call_later",
     "guard_tensors",
     "incarnation",
@@ -139,6 +142,14 @@ def notify(to: str | int | WorkerInfo, function: Callable[..., object], *args: o
     """
     agent = current.agent()
     agent.control_plane.post(agent.membership.find(to).uid, Notify(pickle.dumps((function, args))))
+
+
+def call_as_method(reference: RRef[Any], mode: Mode, function: Callable[..., Any], *args: object) -> Any:
+    """Call `function(value, *args)` on the owner, as a proxy calls a method: in its turn, if the value is `@serial`.
+
+    `mode` is "rpc_sync", "rpc_async" or "remote".
+    """
+    return reference._runtime.call_as_method(reference, mode, function, args)
 
 
 def call_later(seconds: Seconds, function: Callable[[], object]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Generic, NoReturn, Protocol, Self, TypeVar
 
-from .proxy import How, Proxy, SyncProxy
+from .proxy import How, Mode, Proxy, SyncProxy
 
 T = TypeVar("T", covariant=True)
 UNSET_TIMEOUT = -1.0
@@ -23,6 +23,9 @@ class RRefRuntime(Protocol):
     def fetch_async(self, handle: RRef[Any]) -> Any: ...
     def call_method(
         self, handle: RRef[Any], how: How, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], option: Any
+    ) -> Any: ...
+    def call_as_method(
+        self, handle: RRef[Any], mode: Mode, function: Callable[..., Any], args: tuple[Any, ...]
     ) -> Any: ...
     def type_of(self, handle: RRef[Any], timeout: float) -> Any: ...
     def backward(self, handle: RRef[Any], context_id: int, retain_graph: bool) -> None: ...

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -76,17 +76,17 @@ class RemoteModule(nn.Module):
         return _rebuild(RemoteModule, module_rref, device, True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.device == "cpu":
-            output = self.module_rref.rpc_sync().__call__(*args, **kwargs)
-        else:
-            output = rpc.rpc_sync(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
-        return output if torch.is_grad_enabled() else _without_gradients(output)
+        return self._call_forward("rpc_sync", args, kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> rpc.Future[Any]:
-        if self.device == "cpu":
-            future: rpc.Future[Any] = self.module_rref.rpc_async().__call__(*args, **kwargs)
-            return future
-        return rpc.rpc_async(self.on, _forward_on, (self.module_rref, self.device, args, kwargs))
+        future: rpc.Future[Any] = self._call_forward("rpc_async", args, kwargs)
+        return future
+
+    def _call_forward(self, mode: Literal["rpc_sync", "rpc_async"], args: Any, kwargs: Any) -> Any:
+        wants_gradients = torch.is_grad_enabled()
+        if self.device == "cpu" and wants_gradients:
+            return getattr(self.module_rref, mode)().__call__(*args, **kwargs)
+        return hooks.call_as_method(self.module_rref, mode, _forward, self.device, wants_gradients, args, kwargs)
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[nn.Parameter]]:
         """References to the parameters, for a `DistributedOptimizer`."""
@@ -96,7 +96,7 @@ class RemoteModule(nn.Module):
         return self.module_rref
 
     def train(self, mode: bool = True) -> Self:
-        rpc.rpc_sync(self.on, _train, (self.module_rref, mode))
+        hooks.call_as_method(self.module_rref, "rpc_sync", _train, mode)
         self.training = mode
         return self
 
@@ -226,7 +226,7 @@ def _cover_remote_modules(requires_grad_: Callable[[nn.Module, bool], nn.Module]
     @functools.wraps(requires_grad_)
     def covering(module: nn.Module, requires_grad: bool = True) -> nn.Module:
         for remote in _remote_modules_in(module):
-            rpc.rpc_sync(remote.on, _set_requires_grad, (remote.module_rref, requires_grad))
+            hooks.call_as_method(remote.module_rref, "rpc_sync", _set_requires_grad, requires_grad)
         return requires_grad_(module, requires_grad)
 
     return covering
@@ -272,19 +272,21 @@ def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: s
     return module
 
 
-def _without_gradients(output: Any) -> Any:
-    """The owner computes with gradients on, whatever the caller's mode. Each tensor arrives as a leaf."""
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter):
-            leaf.requires_grad_(False)
-    return output
+def _forward(module: nn.Module, device: str, wants_gradients: bool, args: Any, kwargs: Any) -> Any:
+    """As in torch, the module computes with gradients on, whatever the caller's mode."""
+    output = module(*args, **kwargs) if device == "cpu" else _forward_on_gpu(module, device, args, kwargs)
+    return output if wants_gradients else tree_map_only(Tensor, _detached, output)
 
 
-def _forward_on(module_rref: rpc.RRef[nn.Module], device: str, args: Any, kwargs: Any) -> Any:
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+
+
+def _forward_on_gpu(module: nn.Module, device: str, args: Any, kwargs: Any) -> Any:
     """An input that arrived on a GPU shows that a device map exists. Without one, the output returns on the CPU."""
     mapped = any(isinstance(each, Tensor) and not each.is_cpu for each in tree_leaves((args, kwargs)))
     args, kwargs = tree_map_only(Tensor, lambda each: each.to(device), (args, kwargs))
-    output = module_rref.local_value()(*args, **kwargs)
+    output = module(*args, **kwargs)
     return output if mapped else tree_map_only(Tensor, Tensor.cpu, output)
 
 
@@ -330,9 +332,9 @@ def _load(
     return keys.missing_keys, keys.unexpected_keys, []
 
 
-def _set_requires_grad(module_rref: rpc.RRef[nn.Module], requires_grad: bool) -> None:
-    module_rref.local_value().requires_grad_(requires_grad)
+def _set_requires_grad(module: nn.Module, requires_grad: bool) -> None:
+    module.requires_grad_(requires_grad)
 
 
-def _train(module_rref: rpc.RRef[nn.Module], mode: bool) -> None:
-    module_rref.local_value().train(mode)
+def _train(module: nn.Module, mode: bool) -> None:
+    module.train(mode)

@@ -334,7 +334,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class WithMethods:
-    """A method's arguments. On arrival they bring up to date the notebook globals that the object may use."""
+    """A message to a service. On arrival it brings up to date the notebook globals that the service may use."""
 
     def __init__(self, body: object, methods: versions.Definition) -> None:
         self._body = body

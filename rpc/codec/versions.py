@@ -78,7 +78,7 @@ def methods_in(named: Sequence[Definition], called: object) -> Definition | None
         reached.pop(id(called), None)
     if not reached:
         return None
-    titles = ", ".join(sorted({each.title for each in named}))
+    titles = ", ".join(sorted({title for each in named for title in each.title.split(", ")}))
     # Objects that were made alike share the name, so that a receiver fetches once for them all.
     name = f"{titles}{_METHODS}{hash(frozenset(reached))}"
     return definitions.latest(name) or definitions.of(name, Methods(reached.values()))

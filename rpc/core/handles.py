@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from farcall.rpc import streams
-from farcall.rpc.codec import encoder, failures
+from farcall.rpc.codec import failures, names
 from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.protocol import frames
 from farcall.rpc.runtime.compiling import hidden_from_dynamo
@@ -92,9 +92,12 @@ class Handles:
         if how == "stream":
             return self._stream_method(handle, name, args, kwargs, option)
         body: object = (args, kwargs) if args or kwargs else None
-        if handle._methods is not None:
-            body = encoder.WithMethods((args, kwargs), handle._methods.renewed())
         return self.call(handle, how, frames.METHOD, 0, b":" + name.encode(), body, option)
+
+    @hidden_from_dynamo
+    def call_as_method(self, handle: RRef[Any], mode: Mode, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        label = names.carried_label(function)
+        return self.call(handle, mode, frames.CARRIED_METHOD, 0, label, (function, args, None), UNSET_TIMEOUT)
 
     @hidden_from_dynamo
     def fetch(self, handle: RRef[Any], timeout: float) -> Any:

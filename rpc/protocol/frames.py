@@ -16,14 +16,15 @@ from typing import Final
 NAMED: Final = 0  # Its label names the function.
 CARRIED: Final = 1  # The function is in the pickle.
 METHOD: Final = 2  # It calls a method of a value.
-FETCH: Final = 3  # It asks for a copy of a value.
+CARRIED_METHOD: Final = 3  # The function is in the pickle, and runs as a method of a value.
+FETCH: Final = 4  # It asks for a copy of a value.
 # The kinds of reply.
-RESULT: Final = 4
-FAILURE: Final = 5
+RESULT: Final = 5
+FAILURE: Final = 6
 # The other kinds of frame.
-CONTROL: Final = 6
-QUESTION: Final = 7
-DISMISSAL: Final = 8
+CONTROL: Final = 7
+QUESTION: Final = 8
+DISMISSAL: Final = 9
 
 # kind, flags, call id, extras size. A request goes on: label size, depth, the seconds that it has left, its deadline
 # on the caller's clock, the target reference, and the previous call to that target.
@@ -49,6 +50,7 @@ FETCH_LABEL: Final = b":to_here"
 
 Origin = tuple[str, int]  # The file and line that made a value, or else some words and 0.
 Tickets = Sequence[tuple[int, int, int]]  # The fields of a ledger's `Ticket`, for each reference in the pickle.
+Methods = Sequence[tuple[str, int]]  # The name and version of the notebook code that each of a call's values may run.
 
 
 class Extras:
@@ -57,19 +59,20 @@ class Extras:
     They are unpickled on the polling thread and count against no limit, so they hold only small builtin values.
     """
 
-    def __init__(self, tickets: Tickets, baggage: bytes | None, origin: Origin | None) -> None:
+    def __init__(self, tickets: Tickets, baggage: bytes | None, origin: Origin | None, methods: Methods) -> None:
         self.tickets = tickets
         self.baggage = baggage
         self.origin = origin  # Only for a request that makes a value.
+        self.methods = methods
 
 
-def pack_extras(tickets: Tickets, baggage: bytes | None, origin: Origin | None) -> bytes:
-    return pickle.dumps((tickets, baggage, origin)) if tickets or baggage or origin else b""
+def pack_extras(tickets: Tickets, baggage: bytes | None, origin: Origin | None, methods: Methods) -> bytes:
+    return pickle.dumps((tickets, baggage, origin, methods)) if tickets or baggage or origin or methods else b""
 
 
 def unpack_extras(data: bytes) -> Extras:
-    tickets, baggage, origin = pickle.loads(data)
-    return Extras(tickets, baggage, origin)
+    tickets, baggage, origin, methods = pickle.loads(data)
+    return Extras(tickets, baggage, origin, methods)
 
 
 def number_of(head: bytes) -> int:

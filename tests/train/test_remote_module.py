@@ -156,6 +156,38 @@ def test_an_output_under_no_grad_can_be_changed_in_place_by_the_next_module(farc
     assert torch.equal(output, linear(0)(batch(0)).relu())
 
 
+def test_an_asynchronous_output_under_no_grad_does_not_require_grad(farcall_job):
+    module = RemoteModule("worker1", linear, (0,))
+    with torch.no_grad():
+        future = module.forward_async(batch(0))
+    assert not future.wait().requires_grad
+
+
+class Recorder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, number):
+        rpc.rpc_sync("worker0", int)  # Another call gets its chance to come between.
+        self.seen.append(number)
+        return len(self.seen)
+
+
+@rpc.serial
+class SerialRecorder(Recorder):
+    pass
+
+
+def test_an_inherited_forward_of_a_serial_module_runs_in_order(farcall_job):
+    module = RemoteModule("worker1", SerialRecorder)
+    futures = []
+    for number in range(40):
+        with torch.set_grad_enabled(number % 2 == 0):
+            futures.append(module.forward_async(number))
+    assert rpc.wait_all(futures) == list(range(1, 41))
+
+
 def test_a_value_that_a_thread_made_from_plain_inputs_trains(farcall_job):
     layer = rpc.remote("worker1", linear, (0,))
     with autograd.context() as context_id:

@@ -96,6 +96,7 @@ class Callee:
         """Returns False if its sender is lost."""
         extras = frames.unpack_extras(request.extras)
         request.packed_baggage = extras.baggage
+        request.methods = extras.methods
         if extras.tickets:
             handles = self._references.receive(extras.tickets, request.peer)
             if handles is None:

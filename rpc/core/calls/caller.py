@@ -78,6 +78,14 @@ class _OutgoingRequest(Outgoing):
         self._caller.on_send_error(self._call, self._tickets, error)
 
 
+def _methods_for(call: Call, encoded: Encoded) -> frames.Methods:
+    """The callee may run the methods of each value of its own that the call refers to, with the present globals."""
+    handles = encoded.handles if call.target is None else [call.target, *encoded.handles]
+    known = [each._methods for each in handles if each._methods is not None and each._owner == call.peer.uid]
+    by_name = {each.name: each for each in known}
+    return [(name, each.renewed().version) for name, each in by_name.items()]
+
+
 class Caller:
     def __init__(
         self,
@@ -193,6 +201,8 @@ class Caller:
             if body is not None:
                 in_context = baggage is not None and torch.is_grad_enabled()
                 encoded = self._packer.encode(body, call.peer.request_terms, in_context, call.deadline)
+            if versions.definitions.mark and not call.flags & frames.BOOKKEEPING:
+                call.methods = _methods_for(call, encoded)
             packed_baggage = self._pack_baggage(call, baggage, encoded)
         except UpdateTimeoutError as timeout:
             raise call.timeout_error(f"was never sent, as {timeout}") from None
@@ -257,7 +267,7 @@ class Caller:
 
     def _frame(self, call: Call, encoded: Encoded, baggage: bytes | None, origin: Origin | None) -> Outgoing:
         tickets = self._references.pin(encoded.handles, call.peer) if encoded.handles else ()
-        extras = frames.pack_extras(tickets, baggage, origin)
+        extras = frames.pack_extras(tickets, baggage, origin, call.methods)
         data, parts, flags = packer.lay_out(encoded)
         flags |= call.flags if origin is None else call.flags | frames.CREATES
         has_waited_for_room = call.notifier is not None

@@ -107,7 +107,7 @@ class Invoker:
         # The request must not keep the arguments alive.
         request.data = b""
         request.parts = ()
-        is_simple = request.packed_baggage is None and (not data or data[-1] == SELF_CONTAINED)
+        is_simple = request.packed_baggage is None and not request.methods and (not data or data[-1] == SELF_CONTAINED)
         if is_simple and (invocation.function is not names.MISSING or request.kind == frames.FETCH):
             if data:
                 invocation.args, invocation.kwargs = loads(data, buffers=(*MEMOIZED, *parts) if parts else MEMOIZED)
@@ -119,7 +119,9 @@ class Invoker:
         if request.packed_baggage is not None:
             request.baggage, incoming.adopt = unpack_baggage(request.packed_baggage, request.peer)
             context.baggage.set(request.baggage)
-        if request.kind == frames.CARRIED:
+        for name, version in request.methods:
+            request.peer.definitions.fetch(name, version, invocation.bindings)
+        if request.kind == frames.CARRIED or request.kind == frames.CARRIED_METHOD:
             invocation.function, invocation.args, invocation.kwargs = incoming.decode(data)
             return invocation
         if request.kind == frames.NAMED and invocation.function is names.MISSING:
@@ -163,7 +165,8 @@ class Invoker:
             if request.kind == frames.FETCH:
                 self._replier.succeed(request, slot.value)
                 return
-            function = _method_of(slot.value, function)
+            is_carried = request.kind == frames.CARRIED_METHOD
+            function = partial(function, slot.value) if is_carried else _method_of(slot.value, function)
         if invocation.kwargs:
             result = function(*invocation.args, **invocation.kwargs)
         else:

@@ -184,7 +184,7 @@ class Replier:
 
     def _frame(self, request: Request, kind: int, encoded: Encoded, baggage: bytes | None) -> Outgoing:
         tickets = self._references.pin(encoded.handles, request.peer) if encoded.handles else ()
-        extras = frames.pack_extras(tickets, baggage, None)
+        extras = frames.pack_extras(tickets, baggage, None, ())
         data, parts, flags = packer.lay_out(encoded)
         head: bytes = frames.REPLY.pack(kind, flags, request.id, len(extras))
         return _OutgoingReply(self, request, b"".join([head, extras, data]), parts)

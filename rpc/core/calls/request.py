@@ -73,6 +73,7 @@ class Request(Stateful):
         self.likely_deadline = self.callers_deadline + peer.clock_offset
 
         self.handles: Sequence[RRef[Any]] = ()
+        self.methods: frames.Methods = ()
         self.packed_baggage: bytes | None = None
         self.baggage: Baggage | None = None
         self.target: Slot | None = None  # The value that a method or a fetch is about.

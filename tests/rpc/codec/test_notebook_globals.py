@@ -9,12 +9,14 @@ import threading
 import weakref
 
 import pytest
+import torch
 from support import eventually, set_event, until_started, wait_event
 
 from farcall import rpc
 from farcall.rpc.codec import versions, watching
 from farcall.rpc.codec.encoder import Encoder
 from farcall.rpc.codec.pickling_thread import this_thread
+from farcall.train import RemoteModule
 
 PRELUDE = "import collections, dataclasses, functools, numpy as np, torch\n"
 
@@ -943,3 +945,35 @@ def test_a_global_that_is_named_in_a_string_is_seen(farcall_job, expression):
         call("read")
     for scope["rate"] in (1, 2):
         assert call("read") == (scope["rate"], "lock")
+
+
+def read_locally(references):
+    return [each.local_value().read() for each in references]
+
+
+READER = "rate = 1\nclass Model(torch.nn.Module):\n  def read(self): return rate\n  def forward(self): return rate"
+
+
+def test_a_function_that_is_passed_references_runs_their_methods_with_the_present_globals(farcall_job):
+    scope = run(READER)
+    models = [rpc.remote(1, scope["Model"]) for _ in range(300)]
+    assert rpc.rpc_sync(1, read_locally, (models,)) == [1] * 300
+    run("rate = 2")
+    assert rpc.rpc_sync(1, read_locally, (models,)) == [2] * 300
+
+
+def test_a_remote_module_sees_the_present_globals_under_no_grad(farcall_job):
+    module = RemoteModule("worker1", run(READER)["Model"])
+    run("rate = 2")
+    with torch.no_grad():
+        assert module() == 2
+
+
+def test_a_chain_of_values_shares_one_name_for_its_methods(farcall_job):
+    scope = run(f"{READER}\ndef follow(earlier): return Model()")
+    model = rpc.remote(1, scope["Model"])
+    names = set()
+    for _ in range(5):
+        model = rpc.remote(1, scope["follow"], (model,))
+        names.add(model._methods.name)
+    assert len(names) == 1

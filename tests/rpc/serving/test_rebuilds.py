@@ -1,5 +1,6 @@
 """What happens to services, and what a new incarnation knows, when a worker returns."""
 
+import contextvars
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from support import PATIENCE, eventually, set_event, until_started, wait_event
 from farcall import rpc
 from farcall.rpc.codec import versions
 from farcall.rpc.serving.named.hosting import ServiceHost
+from farcall.train import autograd
 
 built = []
 
@@ -123,6 +125,34 @@ def test_a_new_service_is_built_after_the_old_ones(farcall_job, tmp_path):
     add_faults(tmp_path, 1)
     renew(farcall_job, "worker1")
     assert rpc.service("new", "worker1", Seeded).rpc_sync().read()[1] == 1
+
+
+class Doubler:
+    def double(self, tensor):
+        return 2 * tensor
+
+
+def postponed_doubling(job, tensor):
+    service = rpc.service("doubler", "worker1", Doubler)
+    lose(job, "worker1")
+    return service.rpc_async().double(tensor)
+
+
+def test_the_result_of_a_call_that_was_postponed_before_a_context_is_a_leaf_in_it(farcall_job):
+    future = postponed_doubling(farcall_job, torch.ones(1, requires_grad=True))
+    with autograd.context() as context_id:
+        farcall_job.restart("worker1")
+        result = future.wait()
+        autograd.backward(context_id, [result.sum()])
+        assert autograd.get_gradients(context_id)[result] == 1
+
+
+def test_backward_refuses_the_result_of_a_postponed_call_that_missed_the_context(farcall_job):
+    with autograd.context() as context_id:
+        future = contextvars.Context().run(postponed_doubling, farcall_job, torch.ones(1, requires_grad=True))
+        farcall_job.restart("worker1")
+        with pytest.raises(rpc.RpcError, match="the result of double"):
+            autograd.backward(context_id, [future.wait().sum()])
 
 
 def block_if_exists(path):
