@@ -28,7 +28,7 @@ from .protocol.messages import Notify
 from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, Unlinked, baggage
 from .runtime.waited_lock import WaitedLock
-from .streams import on_default_streams
+from .streams import dense_pieces, on_default_streams
 from .timing import deadline_in
 from .worker_info import WorkerInfo
 
@@ -49,6 +49,7 @@ __all__ = [
     "bookkeeping",
     "call_as_method",
     "call_later",
+    "dense_pieces",
     "guard_tensors",
     "incarnation",
     "inspect_job",

@@ -220,22 +220,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
         factor = max_norm / (total.item() + 1e-6)
         if factor < 1 or math.isnan(factor):
-            try:
-                self._on_shards("scale", context_id, context.creator, factor)
-            except BaseException as error:  # Some owners may have scaled their gradients, and others not.
-                context.fail("clip_grad_norm_", error)
-                raise
+            self._change_gradients(context, "clip_grad_norm_", "scale", context.creator, factor)
         return total
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop these parameters' gradients from the current context. Only a second backward pass in it needs that."""
         context = contexts.current()
-        if context is None:
-            return
+        if context is not None:
+            self._change_gradients(context, "zero_grad", "clear_gradients", set_to_none)
+
+    def _change_gradients(self, context: contexts.Context, what: str, method: str, *args: object) -> None:
         try:
-            self._on_shards("clear_gradients", context.id, set_to_none)
-        except BaseException as error:  # Some owners may have dropped their gradients, and others not.
-            context.fail("zero_grad", error)
+            self._on_shards(method, context.id, *args)
+        except BaseException as error:  # Some owners may have changed their gradients, and others not.
+            context.fail(what, error)
             raise
 
     @property

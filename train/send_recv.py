@@ -178,17 +178,8 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _size_of(tensor: Tensor) -> int:
     """About the memory that it takes on the receiver."""
-    tensor = tensor.detach() if tensor.layout != torch.strided else tensor
-    if tensor.is_meta:
-        size = 0
-    elif tensor.layout == torch.sparse_coo:
-        size = torch_private.sparse_values(tensor).nbytes + torch_private.sparse_indices(tensor).nbytes
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        size = tensor.values().nbytes + tensor.crow_indices().nbytes + tensor.col_indices().nbytes
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        size = tensor.values().nbytes + tensor.ccol_indices().nbytes + tensor.row_indices().nbytes
-    else:
-        size = tensor.numel() * tensor.element_size()
+    pieces = hooks.dense_pieces(tensor.detach()) or (tensor,)
+    size = 0 if tensor.is_meta else sum(each.numel() * each.element_size() for each in pieces)
     return size + _TENSOR_OVERHEAD
 
 

@@ -20,9 +20,6 @@ find(AUTOGRAD, "torch:UntypedStorage._cdata")
 find(AUTOGRAD, "torch:_C._functions.AccumulateGrad._sequence_nr")
 find(AUTOGRAD, "torch:_C._functions.AccumulateGrad._set_sequence_nr")
 
-sparse_indices = find("Sending a sparse tensor", "torch:Tensor._indices")
-sparse_values = find("Sending a sparse tensor", "torch:Tensor._values")
-
 REMOTE_MODULE = "RemoteModule"  # None is made on a torch that lacks one of these.
 find(REMOTE_MODULE, "torch.nn:Module._load_from_state_dict")
 tree_leaves = find(REMOTE_MODULE, "torch.utils._pytree:tree_leaves")
