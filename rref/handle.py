@@ -38,7 +38,8 @@ class RRef(Generic[T]):
     """
 
     __slots__ = (
-        "__dict__", "__weakref__", "_claim", "_creation", "_id", "_lifeline", "_methods", "_owner", "_runtime", "_slot",
+        "__dict__", "__weakref__", "_claim", "_creation", "_id", "_is_instance", "_lifeline", "_methods", "_owner",
+        "_runtime", "_slot",
     )  # fmt: skip
     _current_runtime: ClassVar[Callable[[], RRefRuntime]]
 
@@ -50,6 +51,7 @@ class RRef(Generic[T]):
     _lifeline: object
     _creation: Any  # The state of the `remote` call, on the worker that made it.
     _methods: Any  # On that worker too, the code from a notebook that the value may use.
+    _is_instance: bool  # Whether it has such code, and was made by calling a class.
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
         RRef._current_runtime().adopt(self, value)
@@ -66,6 +68,7 @@ class RRef(Generic[T]):
         self._slot = slot
         self._creation = None
         self._methods = None
+        self._is_instance = False
         return self
 
     def is_owner(self) -> bool:

@@ -76,17 +76,17 @@ class RemoteModule(nn.Module):
         return _rebuild(RemoteModule, module_rref, device, True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call_forward("rpc_sync", args, kwargs)
+        output = self._call_forward("rpc_sync", args, kwargs)
+        return output if torch.is_grad_enabled() else _without_gradients(output)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> rpc.Future[Any]:
         future: rpc.Future[Any] = self._call_forward("rpc_async", args, kwargs)
-        return future
+        return future if torch.is_grad_enabled() else future.then(lambda done: _without_gradients(done.wait()))
 
     def _call_forward(self, mode: Literal["rpc_sync", "rpc_async"], args: Any, kwargs: Any) -> Any:
-        wants_gradients = torch.is_grad_enabled()
-        if self.device == "cpu" and wants_gradients:
+        if self.device == "cpu":
             return getattr(self.module_rref, mode)().__call__(*args, **kwargs)
-        return hooks.call_as_method(self.module_rref, mode, _forward, self.device, wants_gradients, args, kwargs)
+        return hooks.call_as_method(self.module_rref, mode, _forward_on_gpu, self.device, args, kwargs)
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[nn.Parameter]]:
         """References to the parameters, for a `DistributedOptimizer`."""
@@ -272,14 +272,12 @@ def _create(module_cls: Callable[..., object], args: Any, kwargs: Any, device: s
     return module
 
 
-def _forward(module: nn.Module, device: str, wants_gradients: bool, args: Any, kwargs: Any) -> Any:
-    """As in torch, the module computes with gradients on, whatever the caller's mode."""
-    output = module(*args, **kwargs) if device == "cpu" else _forward_on_gpu(module, device, args, kwargs)
-    return output if wants_gradients else tree_map_only(Tensor, _detached, output)
-
-
-def _detached(tensor: Tensor) -> Tensor:
-    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+def _without_gradients(output: Any) -> Any:
+    """The owner computes with gradients on, whatever the caller's mode. Each tensor arrives as a leaf."""
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter):
+            leaf.requires_grad_(False)
+    return output
 
 
 def _forward_on_gpu(module: nn.Module, device: str, args: Any, kwargs: Any) -> Any:

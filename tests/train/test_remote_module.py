@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from farcall import rpc
+from farcall.rpc import hooks
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
 
 
@@ -163,6 +164,25 @@ def test_an_asynchronous_output_under_no_grad_does_not_require_grad(farcall_job)
     assert not future.wait().requires_grad
 
 
+class Coroutine(nn.Linear):
+    async def forward(self, inputs):
+        return super().forward(inputs), inputs.shape
+
+
+def test_the_output_of_a_coroutine_under_no_grad_keeps_its_types(farcall_job):
+    module = RemoteModule("worker1", Coroutine, (2, 2))
+    with torch.no_grad():
+        output, shape = module.forward_async(torch.ones(2)).wait()
+    assert not output.requires_grad
+    assert type(shape) is torch.Size
+
+
+def test_an_asynchronous_forward_under_no_grad_raises_the_modules_error(farcall_job):
+    module = RemoteModule("worker1", Recorder)
+    with torch.no_grad(), pytest.raises(TypeError, match="number"):
+        module.forward_async().wait()
+
+
 class Recorder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -185,6 +205,12 @@ def test_an_inherited_forward_of_a_serial_module_runs_in_order(farcall_job):
     for number in range(40):
         with torch.set_grad_enabled(number % 2 == 0):
             futures.append(module.forward_async(number))
+    assert rpc.wait_all(futures) == list(range(1, 41))
+
+
+def test_a_function_that_is_called_as_a_method_takes_its_turn(farcall_job):
+    recorder = rpc.remote("worker1", SerialRecorder)
+    futures = [hooks.call_as_method(recorder, "rpc_async", Recorder.forward, number) for number in range(40)]
     assert rpc.wait_all(futures) == list(range(1, 41))
 
 

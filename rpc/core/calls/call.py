@@ -122,7 +122,7 @@ class Call(Stateful):
 
         self.window: Window[Call] | None = None
         self.definitions: Sequence[Definition] = ()  # From a notebook. The callee may yet have to fetch them.
-        self.methods: frames.Methods = ()
+        self.methods: Sequence[Definition] = ()  # Likewise, of the values that it refers to.
         self.notifier: Notifier | None = None  # Once its thread sleeps, for room or for the outcome.
         self.reply: Reply | None = None
         self.future: Future[Any] | None = None

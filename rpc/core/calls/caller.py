@@ -78,12 +78,19 @@ class _OutgoingRequest(Outgoing):
         self._caller.on_send_error(self._call, self._tickets, error)
 
 
-def _methods_for(call: Call, encoded: Encoded) -> frames.Methods:
-    """The callee may run the methods of each value of its own that the call refers to, with the present globals."""
-    handles = encoded.handles if call.target is None else [call.target, *encoded.handles]
-    known = [each._methods for each in handles if each._methods is not None and each._owner == call.peer.uid]
-    by_name = {each.name: each for each in known}
-    return [(name, each.renewed().version) for name, each in by_name.items()]
+def _renew_methods(call: Call, arguments: Sequence[RRef[Any]]) -> None:
+    """Give the present globals to the notebook's methods that the callee may run on values of its own.
+
+    An argument counts only if it refers to an instance of a class. Hashing the globals of whatever function has made a
+    tensor would slow each call that passes that tensor on.
+    """
+    instances = [each for each in arguments if each._is_instance and each._owner == call.peer.uid]
+    known = {each._methods.name: each._methods for each in instances}
+    call.methods = [each.renewed() for each in known.values()]
+    if call.target is not None and call.target._methods is not None:
+        of_target = call.target._methods.renewed()
+        call.methods = [*call.methods, of_target]
+        call.definitions = [*call.definitions, of_target]  # What a method returns may use them too.
 
 
 class Caller:
@@ -170,6 +177,7 @@ class Caller:
             returned = self._start(call, body, may_wait=outer_call is None)
             if call.definitions and isinstance(returned, RRef):
                 returned._methods = versions.methods_in(call.definitions, function)
+                returned._is_instance = returned._methods is not None and isinstance(function, type)
             return self._wait_for_outcome(call) if call.mode == "rpc_sync" else returned
         finally:
             call.thread.making = outer_call
@@ -201,8 +209,10 @@ class Caller:
             if body is not None:
                 in_context = baggage is not None and torch.is_grad_enabled()
                 encoded = self._packer.encode(body, call.peer.request_terms, in_context, call.deadline)
-            if versions.definitions.mark and not call.flags & frames.BOOKKEEPING:
-                call.methods = _methods_for(call, encoded)
+            if versions.definitions.mark:
+                call.definitions = versions.definitions.named_since(mark, call.label)
+                if not call.flags & (frames.PROMPT | frames.INTERNAL):  # Those run none of the program's methods.
+                    _renew_methods(call, encoded.handles)
             packed_baggage = self._pack_baggage(call, baggage, encoded)
         except UpdateTimeoutError as timeout:
             raise call.timeout_error(f"was never sent, as {timeout}") from None
@@ -210,8 +220,6 @@ class Caller:
             if interrupts.is_interruption(error):
                 raise
             raise encoder.encoding_error(error, f"the call of {call.describe()}", self._me.name) from error
-        if versions.definitions.mark:
-            call.definitions = versions.definitions.named_since(mark, call.label)
         return encoded, packed_baggage
 
     def would_be_unlinked(self) -> bool:
@@ -267,7 +275,8 @@ class Caller:
 
     def _frame(self, call: Call, encoded: Encoded, baggage: bytes | None, origin: Origin | None) -> Outgoing:
         tickets = self._references.pin(encoded.handles, call.peer) if encoded.handles else ()
-        extras = frames.pack_extras(tickets, baggage, origin, call.methods)
+        methods = [(each.name, each.version) for each in call.methods] if call.methods else ()
+        extras = frames.pack_extras(tickets, baggage, origin, methods)
         data, parts, flags = packer.lay_out(encoded)
         flags |= call.flags if origin is None else call.flags | frames.CREATES
         has_waited_for_room = call.notifier is not None

@@ -969,11 +969,20 @@ def test_a_remote_module_sees_the_present_globals_under_no_grad(farcall_job):
         assert module() == 2
 
 
-def test_a_chain_of_values_shares_one_name_for_its_methods(farcall_job):
-    scope = run(f"{READER}\ndef follow(earlier): return Model()")
-    model = rpc.remote(1, scope["Model"])
-    names = set()
-    for _ in range(5):
-        model = rpc.remote(1, scope["follow"], (model,))
-        names.add(model._methods.name)
-    assert len(names) == 1
+def test_references_to_instances_of_many_classes_all_see_the_present_globals(farcall_job):
+    models = [rpc.remote(1, run(READER)["Model"]) for _ in range(260)]
+    run("rate = 2")
+    assert rpc.rpc_sync(1, read_locally, (models,)) == [2] * 260
+
+
+def test_a_reference_to_what_a_function_made_is_passed_without_that_functions_globals(farcall_job):
+    scope = run("rate = 1\ndef helper(): return rate\ndef make(): return helper()")
+    made = rpc.remote(1, scope["make"])
+    assert made.to_here() == 1
+    scope["rate"] = threading.Lock()
+    assert rpc.rpc_sync(1, rpc.RRef.local_value, (made,)) == 1
+
+
+def test_a_value_does_not_keep_the_methods_of_its_arguments(farcall_job):
+    model = rpc.remote(1, run(READER)["Model"])
+    assert rpc.remote(1, read_locally, ([model],))._methods is None
