@@ -132,8 +132,17 @@ def protect(value: object) -> int:
             if issubclass(kind, Tensor):
                 for tensor in filter(_is_cuda, alike):
                     for dense in dense_pieces(tensor):
-                        Tensor.record_stream(dense, cuda.current_stream(dense.device))
+                        record_stream(dense, cuda.current_stream(dense.device))
     return count
+
+
+def record_stream(tensor: Tensor, stream: cuda.Stream) -> None:
+    """Like the tensor's own method, which corrupts the heap if it is a conjugate, a negative view or a lazy zero."""
+    if torch_private.is_zero_tensor(tensor):
+        return
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    Tensor.record_stream(tensor, stream)
 
 
 def objects_in(value: object, most: int = sys.maxsize) -> Iterator[tuple[type, list[Any]]]:

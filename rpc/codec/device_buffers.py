@@ -87,11 +87,11 @@ class DeviceBufferBuilder:
     def add(self, tensor: Tensor, target: torch.device) -> int:
         """For a strided tensor with elements. A view sends its own elements; a dense one keeps its strides."""
         source = tensor.device
-        if tensor.is_cuda and not torch_private.is_zero_tensor(tensor):
+        if tensor.is_cuda:
             if source not in self._streams:
                 self._streams[source] = cuda.current_stream(source)
             # It may belong to another stream, and be freed before this one has read it.
-            tensor.record_stream(self._streams[source])
+            streams.record_stream(tensor, self._streams[source])
         tensor = as_dense(tensor)
         number = self._count
         self._count += 1

@@ -9,6 +9,7 @@ from on_gpu import IS_STANDIN, SIZES, full, job, keep, keep_busy, kept, on, on_a
 from support import echo
 
 from farcall import rpc
+from farcall.rpc import streams
 from farcall.train import remote_recv, remote_send
 
 pytestmark = pytest.mark.cuda
@@ -108,6 +109,17 @@ def test_the_memory_of_a_received_tensor_is_not_reused_while_its_stream_reads_it
                 receive(7, size)
             side.synchronize()
             assert value_of(copy) == 1, (receive, size)
+
+
+@pytest.mark.parametrize("view", [torch.conj, lambda tensor: tensor.conj().imag])
+def test_the_memory_of_a_conjugate_view_is_not_reused_while_a_stream_reads_it(view):
+    tensor = view(torch.zeros(4096, dtype=torch.complex64).cuda())
+    address = tensor.untyped_storage().data_ptr()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        streams.protect([tensor])
+        keep_busy(0.5)
+    del tensor
+    assert torch.empty(4096, dtype=torch.complex64, device="cuda").data_ptr() != address
 
 
 @job()

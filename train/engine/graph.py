@@ -208,7 +208,7 @@ class Graph:
             if gradient is None:
                 continue
             if gradient.is_cuda and gradient.layout == torch.strided:  # It was made on the forward pass's stream.
-                gradient.record_stream(torch.cuda.current_stream(gradient.device))
+                hooks.record_stream(gradient, torch.cuda.current_stream(gradient.device))
             if marked_origin(leaf) is not None:
                 continue
             earlier = self.gradients.get(leaf)
