@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -112,13 +113,16 @@ def test_the_memory_of_a_received_tensor_is_not_reused_while_its_stream_reads_it
 
 
 @pytest.mark.parametrize("view", [torch.conj, lambda tensor: tensor.conj().imag])
-def test_the_memory_of_a_conjugate_view_is_not_reused_while_a_stream_reads_it(view):
+def test_the_memory_of_a_conjugate_view_is_neither_kept_nor_reused_while_a_stream_reads_it(view):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
     tensor = view(torch.zeros(4096, dtype=torch.complex64).cuda())
     address = tensor.untyped_storage().data_ptr()
     with torch.cuda.stream(torch.cuda.Stream()):
         streams.protect([tensor])
         keep_busy(0.5)
     del tensor
+    assert torch.cuda.memory_allocated() == before
     assert torch.empty(4096, dtype=torch.complex64, device="cuda").data_ptr() != address
 
 
