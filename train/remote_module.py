@@ -81,7 +81,7 @@ class RemoteModule(nn.Module):
 
     def forward_async(self, *args: Any, **kwargs: Any) -> rpc.Future[Any]:
         future: rpc.Future[Any] = self._call_forward("rpc_async", args, kwargs)
-        return future if torch.is_grad_enabled() else future.then(lambda done: _without_gradients(done.wait()))
+        return future
 
     def _call_forward(self, mode: Literal["rpc_sync", "rpc_async"], args: Any, kwargs: Any) -> Any:
         if self.device == "cpu":

@@ -157,13 +157,6 @@ def test_an_output_under_no_grad_can_be_changed_in_place_by_the_next_module(farc
     assert torch.equal(output, linear(0)(batch(0)).relu())
 
 
-def test_an_asynchronous_output_under_no_grad_does_not_require_grad(farcall_job):
-    module = RemoteModule("worker1", linear, (0,))
-    with torch.no_grad():
-        future = module.forward_async(batch(0))
-    assert not future.wait().requires_grad
-
-
 class Coroutine(nn.Linear):
     async def forward(self, inputs):
         return super().forward(inputs), inputs.shape
@@ -172,15 +165,9 @@ class Coroutine(nn.Linear):
 def test_the_output_of_a_coroutine_under_no_grad_keeps_its_types(farcall_job):
     module = RemoteModule("worker1", Coroutine, (2, 2))
     with torch.no_grad():
-        output, shape = module.forward_async(torch.ones(2)).wait()
+        output, shape = module(torch.ones(2))
     assert not output.requires_grad
     assert type(shape) is torch.Size
-
-
-def test_an_asynchronous_forward_under_no_grad_raises_the_modules_error(farcall_job):
-    module = RemoteModule("worker1", Recorder)
-    with torch.no_grad(), pytest.raises(TypeError, match="number"):
-        module.forward_async().wait()
 
 
 class Recorder(nn.Module):
@@ -212,6 +199,15 @@ def test_a_function_that_is_called_as_a_method_takes_its_turn(farcall_job):
     recorder = rpc.remote("worker1", SerialRecorder)
     futures = [hooks.call_as_method(recorder, "rpc_async", Recorder.forward, number) for number in range(40)]
     assert rpc.wait_all(futures) == list(range(1, 41))
+
+
+@rpc.functions.async_execution
+def length_later(value):
+    return rpc.rpc_async("worker0", len, (value,))
+
+
+def test_a_function_that_is_called_as_a_method_may_answer_later(farcall_job):
+    assert hooks.call_as_method(rpc.remote("worker1", list, ("ab",)), "rpc_sync", length_later) == 2
 
 
 def test_a_value_that_a_thread_made_from_plain_inputs_trains(farcall_job):

@@ -165,8 +165,10 @@ class Invoker:
             if request.kind == frames.FETCH:
                 self._replier.succeed(request, slot.value)
                 return
-            is_carried = request.kind == frames.CARRIED_METHOD
-            function = partial(function, slot.value) if is_carried else _method_of(slot.value, function)
+            if request.kind == frames.CARRIED_METHOD:
+                invocation.args = (slot.value, *invocation.args)
+            else:
+                function = _method_of(slot.value, function)
         if invocation.kwargs:
             result = function(*invocation.args, **invocation.kwargs)
         else:
