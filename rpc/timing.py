@@ -119,11 +119,21 @@ LAUNCHERS_ANSWER = 2 * ASK_LAUNCHER
 OWNERS_GRACE = 1.0
 # For a generator's `finally` to end when its stream is closed.
 CLOSING_STREAM = 1.0
-# For the worker that fetches a published value for its host, before a reader goes to the owner itself. The second is
-# for each byte. That worker keeps the value for a while after the last reader.
+# A relay, which fetches a published value for its host, counts as stalled when its report is this late. It has a little
+# longer for each byte of the value, since it cannot report while it allocates the memory.
 RELAY = 1.0
-RELAY_PER_BYTE = 1e-8
-IDLE_RELAY = 5.0
+ALLOCATION_PER_BYTE = 2e-9
+# It reports this often while it fetches, or less often if all relays together would send the owner more than so many.
+RELAY_REPORT = 0.2
+RELAY_REPORTS_A_SECOND = 1000
+# A piece is not requested from a second source sooner than this.
+PIECE = 0.2
+# A relay judges its rate over this long, to see whether the other hosts have failed it.
+STARVATION = 1.0
+# A relay may use the publishers for this long, if others are waiting to.
+SEEDING_TURN = 1.0
+# Once there is a version, a reader has this long beyond its timeout for each byte.
+TRANSFER_PER_BYTE = 1e-8
 
 # A waiting worker looks this often for ranks that run torch's RPC. Once it has found one, it waits this long for more.
 LOOK_FOR_TORCH = 1.0

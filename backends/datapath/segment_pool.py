@@ -41,7 +41,7 @@ class SharedSegment:
         self._offset = file.size
         try:
             os.posix_fallocate(file.fd, file.size, size)  # A lack of memory is then an error here, and no SIGBUS later.
-            self._memory = arena.map_shared(file.fd, file.size, size)
+            self.memory = arena.map_shared(file.fd, file.size, size)
         except OSError:
             os.ftruncate(file.fd, file.size)
             raise
@@ -54,30 +54,34 @@ class SharedSegment:
     def write(self, parts: Sequence[memoryview]) -> SegmentLocation:
         sizes = [len(part) for part in parts]
         layout = Layout(sizes)
+        scatter(memoryview(self.memory), layout.starts, parts)
+        return self.stamp(layout, sizes)
+
+    def stamp(self, layout: Layout, sizes: list[int]) -> SegmentLocation:
+        """Let readers in. Tell them the location only once the parts are written."""
         self._filled = [*layout.large.values(), layout.rest]
-        scatter(memoryview(self._memory), layout.starts, parts)
         stamp = os.urandom(STAMP_BYTES)
-        self._memory[:STAMP_BYTES] = stamp
+        self.memory[:STAMP_BYTES] = stamp
         path = f"/proc/{os.getpid()}/fd/{self._file.fd}"
         return SegmentLocation(path, self._file.name, self._offset, self.size, stamp, sizes)
 
     def withdraw(self) -> bool:
         """Let no new reader in. Returns whether none is left."""
-        self._memory[:STAMP_BYTES] = bytes(STAMP_BYTES)
+        self.memory[:STAMP_BYTES] = bytes(STAMP_BYTES)
         return not self._locks.is_locked_elsewhere(Pages(0, self.size))
 
     def free_unused(self) -> bool:
         """Withdraw, and free the pages that no reader uses, whoever has them mapped. Returns whether that was all."""
         self.has_holes = True
         if self.withdraw():
-            arena.punch(self._memory, 0, self.size)
+            arena.punch(self.memory, 0, self.size)
             return True
         still_used = []
         for pages in self._filled:
             if self._locks.is_locked_elsewhere(pages):
                 still_used.append(pages)
             elif pages.size:
-                arena.punch(self._memory, pages.start, pages.size)
+                arena.punch(self.memory, pages.start, pages.size)
         self._filled = still_used
         return False
 
@@ -98,14 +102,22 @@ class SegmentPool:
         for segment in reversed(candidates[-_MAX_TRIED:]):  # Newest first, so that a surplus grows old and is freed.
             if segment.withdraw():
                 del self._retired[segment]
+                self._free_spares(size)
                 return segment
-        self._free_oldest(max(_KEPT_BYTES, 2 * size))
+        self._free_oldest(max(_KEPT_BYTES, size))
         if not has_room_for(size):
             self.trim(monotonic())
         with contextlib.suppress(OSError):
             if _is_supported() and has_room_for(size):
                 return SharedSegment(self._choose_file(), size)
         return None
+
+    def _free_spares(self, size: int) -> None:
+        """Readers may give several versions back at once. Large ones are not worth keeping until they are idle."""
+        spares = [each for each in self._retired.copy() if each.size == size > _KEPT_BYTES]
+        for segment in spares[-_MAX_TRIED:]:
+            if segment.withdraw() and segment.free_unused():
+                del self._retired[segment]
 
     def _free_oldest(self, kept_bytes: int) -> None:
         """Values that keep changing in size would otherwise leave a segment of each size behind."""

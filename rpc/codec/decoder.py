@@ -44,7 +44,17 @@ class Sender(Protocol):
 class Incoming:
     """What the rebuilders below need to know of the message that is being unpickled."""
 
-    __slots__ = ("adopt", "bindings", "device_tensors", "handles", "is_for_any_stream", "marks", "parts", "sender")
+    __slots__ = (
+        "adopt",
+        "bindings",
+        "device_tensors",
+        "handles",
+        "is_for_any_stream",
+        "marks",
+        "parts",
+        "relocate",
+        "sender",
+    )
 
     def __init__(
         self,
@@ -63,6 +73,7 @@ class Incoming:
         self.device_tensors: dict[int, torch.Tensor] = {}  # The tensors that came in device buffers, by number.
         self.is_for_any_stream = False  # Whether another thread will take the value, on a CUDA stream not yet known.
         self.marks: streams.Marks | None = None  # Set if the tensors were made on other streams than the current ones.
+        self.relocate: Callable[[str], str] = str  # For a value that was encoded before its receiver was known.
 
     def decode(self, data: bytes | memoryview) -> Any:
         outer = _this_thread.message
@@ -153,6 +164,7 @@ def device_prologue(manifest: device_buffers.Manifest, is_plain: bool) -> bytes:
 def _unpack_buffers(data: bytes) -> None:
     incoming = _this_thread.message
     manifest, is_plain = pickle.loads(data)
+    manifest = [(incoming.relocate(target), entries) for target, entries in manifest]
     buffers = incoming.parts[-len(manifest) :]
     if not (is_plain and incoming.is_for_any_stream):
         incoming.device_tensors = device_buffers.unpack(manifest, buffers)
@@ -168,6 +180,10 @@ def _unpack_buffers(data: bytes) -> None:
 
 def device_tensor(number: int) -> torch.Tensor:
     return _this_thread.message.device_tensors[number]
+
+
+def empty_tensor(dtype: str, shape: tuple[int, ...], device: str) -> torch.Tensor:
+    return device_buffers.empty(dtype, shape, _this_thread.message.relocate(device))
 
 
 class Undelivered(PickledCall):

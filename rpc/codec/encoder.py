@@ -327,7 +327,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if source == target == CPU:
             return tensors.reduce_dense(tensor, tensor.nbytes, self._parts)
         if not tensor.nbytes:
-            return device_buffers.empty, (tensors.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), str(target))
+            return decoder.empty_tensor, (tensors.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), str(target))
         if self._device_tensors is None:
             self._device_tensors = device_buffers.DeviceBufferBuilder()
         return decoder.device_tensor, (self._device_tensors.add(tensor, target),)

@@ -25,7 +25,7 @@ from farcall.rref.proxy import Mode
 from .held_calls import HeldCalls
 
 H = TypeVar("H", bound="StateHandle")
-_WAITS = "put", "watch"  # The methods whose answer may take any time.
+_WAITS = "put", "watch", "locate"  # The methods whose answer may take any time.
 
 
 class OwnedState:
@@ -47,9 +47,12 @@ class OwnedState:
 
     def _hold(self, calls: HeldCalls, key: object, seconds: float, value: object = None) -> Future[Any]:
         self._check_open()
+        self._check_caller_stays()
+        return calls.hold(key, seconds, value)
+
+    def _check_caller_stays(self) -> None:
         if this_request().peer.uid in self._leaving_workers:
             raise _leaving_error()
-        return calls.hold(key, seconds, value)
 
     @hooks.locked
     def close(self, reason: str = "it was closed") -> None:

@@ -2,112 +2,105 @@
 
 from __future__ import annotations
 
-import contextlib
-from time import monotonic
-from typing import Any, Generic
+from functools import partial
+from typing import Any, Generic, TypeVar, overload
 
-from farcall.rpc import hooks, timing
-from farcall.rpc.codec import failures
-from farcall.rpc.codec.decoder import Incoming, decoding_error
+from farcall.rpc import hooks
+from farcall.rpc.codec.parcels import Parcel
+from farcall.rpc.codec.versions import definitions
 from farcall.rpc.core import current
-from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
-from farcall.rpc.runtime import modes
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.waits import check_may_wait
-from farcall.rpc.serving.owned_state import StateHandle, call, call_timeout, check_in_job, seconds_until
-from farcall.rpc.serving.steps import (
-    Steps,
-    deadline_after,
-    outcome_of,
-    run_here,
-    run_in_background,
-    to_count,
-)
+from farcall.rpc.serving.owned_state import StateHandle, call, check_in_job
+from farcall.rpc.serving.steps import Steps, deadline_after, run_here, run_in_background, to_count
 
-from .latest_state import WHAT, LatestState, VersionOffer, relay_version
-from .versions import PublishedVersion, VersionMemory
+from .filling import check_target
+from .latest_state import LatestState
+from .publisher import Publisher, allocate, encode
+from .reading import WHAT, Found, Reading
+from .roles import PUBLISHER, Roles
+from .shards import LocalShards, PublishedShards
+
+M = TypeVar("M")
 
 
 class Latest(StateHandle, Generic[T]):
     """The newest of the values that are published to it. It lives on the worker that made it, and can be sent."""
 
-    def __init__(self) -> None:
-        super().__init__(LatestState())
+    def __init__(self, publishers: int = 1) -> None:
+        """With several `publishers`, each version is a `state_dict` of which each of them has some shards."""
+        self._publishers = to_count(publishers, "`publishers` is a number of workers from 1, not {!r}.", least=1)
+        state = LatestState(self._publishers)
+        self._id = state.id
+        super().__init__(state)
 
-    def publish(self, value: T) -> int:
-        """Take a copy of the value, and return its version, which counts from 1. No reader holds this up."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"_publishers": self._publishers, "_id": self._id}
+
+    def publish(self, value: T, step: int | None = None) -> int:
+        """Take a copy of the value, and return its version, which counts from 1. No reader holds this up.
+
+        With a `step`, the value is this worker's shards of a `state_dict`. The version appears when all publishers
+        have given that step. The last of them gets its number, and the others get 0 without waiting.
+        """
         check_in_job(self._ref)
+        if step is not None:
+            return self._publish_shards(LocalShards(value), to_count(step, "`step` is a whole number, not {!r}."))
+        if self._publishers > 1:
+            raise TypeError(f"This Latest has {self._publishers} publishers, so each calls publish(shards, step=n).")
         if self._ref.is_owner():
             return int(self._ref._slot.value.publish(value))
-        return int(call(self._ref, "publish", value, timeout=-1).wait())
+        return int(self._ask("publish", value))
 
-    def get(self, newer_than: int = 0, timeout: Seconds | None = None) -> tuple[int, T]:
+    def _ask(self, method: str, *args: object) -> Any:
+        return call(self._ref, method, *args, timeout=-1).wait()
+
+    def _publish_shards(self, shards: LocalShards, step: int) -> int:
+        mark = definitions.mark
+        others = Parcel.of(encode(shards.others))
+        named = definitions.named_since(mark)
+        publisher = hooks.state(Roles).holder(self._id, PUBLISHER, Publisher)
+        publisher.drop(self._ask("make_room", current.agent().me.uid, publisher.tokens()))
+        stored = allocate(shards.part_sizes())
+        stored.definitions = named
+        hooks.update_tensors(partial(shards.copy_to, stored))  # No distributed optimizer steps them meanwhile.
+        published = PublishedShards(current.agent().me.name, publisher.add(stored), shards.tensors, others)
+        version, surplus = self._ask("add_shards", step, published)
+        publisher.drop(surplus)
+        return int(version)
+
+    def version(self) -> int:
+        """The number of the newest version, or 0. No data moves."""
+        return int(self._ask("version"))
+
+    @overload
+    def get(self, newer_than: int = 0, timeout: Seconds | None = None, *, into: None = None) -> tuple[int, T]: ...
+    @overload
+    def get(self, newer_than: int = 0, timeout: Seconds | None = None, *, into: M) -> tuple[int, M]: ...
+    def get(self, newer_than: int = 0, timeout: Seconds | None = None, *, into: object = None) -> Found:
         """The newest version and its value, which is the reader's own, once that version is above `newer_than`.
 
         A `timeout` of None is no limit, and 0 does not wait. When it passes, `RpcTimeoutError` is raised.
+        With `into`, the tensors of that module or dict are filled in place, and it is returned as the value.
         """
         check_may_wait(WHAT)
-        return run_here(self._get(newer_than, deadline_after(timeout)))
+        return run_here(self._get(newer_than, timeout, into))
 
-    def get_async(self, newer_than: int = 0, timeout: Seconds | None = None) -> Future[tuple[int, T]]:
-        """Like `get`, but returns a future."""
-        return run_in_background(WHAT, self._get(newer_than, deadline_after(timeout)))
+    @overload
+    def get_async(
+        self, newer_than: int = 0, timeout: Seconds | None = None, *, into: None = None
+    ) -> Future[tuple[int, T]]: ...
+    @overload
+    def get_async(self, newer_than: int = 0, timeout: Seconds | None = None, *, into: M) -> Future[tuple[int, M]]: ...
+    def get_async(self, newer_than: int = 0, timeout: Seconds | None = None, *, into: object = None) -> Future[Found]:
+        """Like `get`, but returns a future. Another thread fills `into`, so leave that alone until it is done."""
+        return run_in_background(WHAT, self._get(newer_than, timeout, into))
 
-    def _get(self, newer_than: int, deadline: float) -> Steps[tuple[int, T]]:
+    def _get(self, newer_than: int, timeout: Seconds | None, into: object) -> Steps[Found]:
+        deadline = deadline_after(timeout)
         newer_than = max(to_count(newer_than, "`newer_than` is a version, not {!r}. Pass seconds as `timeout=`."), 0)
-        offer: VersionOffer | None = None
-        try:
-            with contextlib.suppress(RpcTimeoutError):
-                watch = call(self._ref, "watch", newer_than, seconds_until(deadline), timeout=call_timeout(deadline))
-                offer = yield from outcome_of(watch)
-            if offer is not None:
-                return (yield from self._collect(offer, deadline))
-        except RpcError:
-            check_in_job(self._ref)
-            raise
-        raise RpcTimeoutError(
-            f"No version above {newer_than} came from {self._ref.owner_name()!r} in time. Pass a larger `timeout`."
-        )
-
-    def _collect(self, offer: VersionOffer, deadline: float) -> Steps[tuple[int, T]]:
-        """Get the value from this host's shared memory if possible, and otherwise from the owner."""
-        transfer_time = offer.size * timing.RELAY_PER_BYTE
-        deadline = max(deadline, monotonic()) + transfer_time
-        published = offer.published
-        failed_relay = 0
-        if offer.relay:
-            agent = current.agent()
-            relay = agent.membership.peer_of(offer.relay)
-            timeout = call_timeout(deadline) if relay.is_self else timing.RELAY + transfer_time
-            asking = agent.caller.start(relay, relay_version, (self._ref, offer.version), None, timeout)
-            try:
-                published = yield from outcome_of(asking)
-            except RpcError:
-                failed_relay = offer.relay
-        if published is not None and published.location is not None:
-            parts = hooks.state(VersionMemory).read(published.location)
-            if parts is not None:
-                return published.version, self._decode(published, parts)
-            published = None
-        if published is None:
-            fetch = call(self._ref, "fetch", failed_relay, timeout=call_timeout(deadline))
-            published = yield from outcome_of(fetch)
-            assert published is not None
-        if published.parts is None:
-            return published.version, published.on_gpu
-        return published.version, self._decode(published, [part.data for part in published.parts])
-
-    def _decode(self, published: PublishedVersion, parts: list[memoryview]) -> Any:
-        agent = current.agent()
-        owner = agent.handles.owner_peer(self._ref)
-        try:
-            with modes.UsingModes():
-                return Incoming(owner.definitions, parts[:-1], published.handles, None).decode(parts[-1])
-        except Exception as cause:
-            if hooks.is_interruption(cause):
-                raise
-            what = f"version {published.version} from {owner.name!r}"
-            size = sum(map(len, parts))
-            raise failures.caused(decoding_error(cause, what, size, agent.me.name), cause) from cause
+        if into is not None:
+            check_target(into)
+        return Reading(self._ref, newer_than, deadline, into).steps()

@@ -1,42 +1,52 @@
-"""One version of a published value, as a worker keeps it for the readers on its host."""
+"""The memory in which a worker keeps versions of published values, for the readers on its host and for other hosts."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 
-from farcall.backends.datapath.buffers import LARGE_PART, private_copies
+from farcall.backends.datapath.buffers import NoMemoryError, has_room_for, scatter
 from farcall.backends.datapath.segment_pool import SegmentPool, SharedSegment
 from farcall.backends.datapath.segment_reader import SegmentReader
-from farcall.backends.datapath.segments import SegmentLocation
+from farcall.backends.datapath.segments import Layout, SegmentLocation
 from farcall.backends.timing import IDLE_MEMORY
 from farcall.rpc import hooks
+from farcall.rpc.codec.device_buffers import DeviceBuffer
 from farcall.rpc.codec.versions import Definition
 from farcall.rpc.serving.steps import DeadlineTimer, ServingContext
-from farcall.rref.handle import RRef
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 
-class PublishedVersion(NamedTuple):
-    """One of `parts`, `location` and `on_gpu` is set. The last of the parts is the value's pickle."""
-
-    version: int = 0
-    handles: Sequence[RRef[Any]] = ()
-    parts: list[np.ndarray[Any, Any]] | None = None
-    location: SegmentLocation | None = None
-    on_gpu: Any = None  # The value itself, which goes to each reader as any result does.
-
-
-@dataclass(eq=False)
 class StoredVersion:
-    """If the version is in a segment, readers can map that for as long as this object lives."""
+    """Room for the parts of one version. Its segment is not used again while this or a view of a part is alive."""
 
-    published: PublishedVersion
-    definitions: Sequence[Definition] = ()  # From a notebook. A reader may yet have to fetch them.
+    def __init__(
+        self, memory: Bytes, starts: Sequence[int], sizes: list[int], location: SegmentLocation | None
+    ) -> None:
+        self._memory = memory
+        self._starts = starts
+        self.sizes = sizes
+        self.location = location  # None if it is in private memory.
+        self.definitions: Sequence[Definition] = ()  # From a notebook. A reader may yet have to fetch them.
+
+    @cached_property
+    def parts(self) -> list[Bytes]:
+        return [self._memory[start : start + size] for start, size in zip(self._starts, self.sizes, strict=True)]
+
+    def fill(self, parts: Sequence[Any]) -> None:
+        """With the parts of an encoded value. This waits for those that come from a GPU."""
+        on_host = [index for index, part in enumerate(parts) if type(part) is not DeviceBuffer]
+        scatter(self._memory.data, [self._starts[index] for index in on_host], [parts[index] for index in on_host])
+        for index, part in enumerate(parts):
+            if type(part) is DeviceBuffer:
+                torch.from_numpy(self.parts[index]).copy_(part.finished())
 
 
 class VersionMemory:
@@ -48,23 +58,18 @@ class VersionMemory:
         self._reader = SegmentReader()
         self._timer = DeadlineTimer(self._trim)
 
-    def store(self, parts: Sequence[Any], handles: Sequence[RRef[Any]], version: int = 0) -> StoredVersion:
-        """This is the one copy that is made of a value."""
-        sizes = [len(part) for part in parts]
-        stored = StoredVersion(PublishedVersion(version, handles))
-        segment = self._lend_segment(stored, sizes) if sum(sizes) >= LARGE_PART else None
-        if segment is None:
-            stored.published = stored.published._replace(parts=[np.asarray(part) for part in private_copies(parts)])
-        else:
-            stored.published = stored.published._replace(location=segment.write(parts))
-        return stored
-
-    def _lend_segment(self, holder: StoredVersion, sizes: list[int]) -> SharedSegment | None:
+    def allocate(self, sizes: list[int], is_shared: bool = True) -> StoredVersion:
+        """The memory is private if there can be no shared memory."""
+        layout = Layout(sizes)
         with hooks.Deferred():
-            segment = self._pool.take(sizes)
+            segment = self._pool.take(sizes) if is_shared else None
             if segment is not None:
-                weakref.finalize(holder, self._retire, segment).atexit = False
-            return segment
+                memory = np.frombuffer(segment.memory, np.uint8)
+                weakref.finalize(memory, self._retire, segment).atexit = False
+                return StoredVersion(memory, layout.starts, sizes, segment.stamp(layout, sizes))
+        if not has_room_for(layout.size):
+            raise NoMemoryError(layout.size)
+        return StoredVersion(np.empty(layout.size, np.uint8), layout.starts, sizes, None)
 
     def _retire(self, segment: SharedSegment) -> None:
         """This is a destructor, so it takes no lock."""
@@ -72,10 +77,18 @@ class VersionMemory:
             self._pool.retire(segment)
             self._serving.timer.soon(self._trim_later)
 
-    def read(self, location: SegmentLocation) -> list[memoryview] | None:
+    def read(self, location: SegmentLocation | None) -> list[memoryview] | None:
+        """The parts, each the reader's own, or None if they are out of reach."""
+        if location is None:
+            return None
         with hooks.Deferred():
             self._trim_later()
             return self._reader.read(location)
+
+    def give_back(self) -> None:
+        """Let the writers know now, and not in a few seconds, of the parts that this worker has dropped."""
+        with hooks.Deferred():
+            self._reader.trim()
 
     def _trim_later(self) -> None:
         self._timer.fire_by(monotonic() + IDLE_MEMORY / 2)

@@ -1,0 +1,62 @@
+"""Boxes of elements in a tensor, and the box that a worker has of a `DTensor`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(shape))
+
+    def volume(self) -> int:
+        return math.prod(self.sizes)
+
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.sizes, strict=True))
+
+    def overlap(self, other: Box) -> Box:
+        """Its volume is 0 if there is none."""
+        pairs = list(zip(self.slices(), other.slices(), strict=True))
+        starts = tuple(max(one.start, two.start) for one, two in pairs)
+        stops = [min(one.stop, two.stop) for one, two in pairs]
+        return Box(starts, tuple(max(stop - start, 0) for start, stop in zip(starts, stops, strict=True)))
+
+    def within(self, outer: Box) -> Box:
+        """The same box, counted from the corner of the other."""
+        return Box(tuple(own - corner for own, corner in zip(self.offsets, outer.offsets, strict=True)), self.sizes)
+
+
+def is_distributed(value: object) -> bool:
+    """The module is slow to import, and until then there can be no `DTensor`."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_boxes(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
+    """The elements that this worker has of a tensor, with their place in it. The list is empty if it has none."""
+    if not is_distributed(tensor):
+        return [(Box.whole(tensor.shape), tensor.detach())] if tensor.numel() else []
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"{name} is a DTensor of partial values. Reduce it first, with `redistribute`.")
+    local = tensor.detach().to_local()
+    if tensor.device_mesh.get_coordinate() is None or not local.numel():
+        return []
+    # This is how `torch.distributed.checkpoint` plans which elements a rank saves and loads.
+    chunks = tensor.__create_chunk_list__()
+    boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks]
+    if [box.sizes for box in boxes] != [tuple(local.shape)]:
+        raise ValueError(
+            f"{name} has a local shard of shape {tuple(local.shape)}, which is not one box of the tensor with "
+            f"{tensor.placements}. Redistribute it first, to Shard or Replicate placements."
+        )
+    return [(boxes[0], local)]
