@@ -1,11 +1,11 @@
-"""Two network namespaces joined by a veth pair, standing in for two hosts."""
+"""Network namespaces that stand in for hosts: two on a veth pair, or several on a switch with limited links."""
 
 import contextlib
 import ctypes
 import os
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 INTERFACE = "veth0"
@@ -14,11 +14,15 @@ _CLONE_NEWNET = 0x40000000
 
 
 def _ip(*args: str) -> str:
+    return _iproute("ip", *args)
+
+
+def _iproute(*command: str) -> str:
     try:
-        return subprocess.run(["ip", *args], check=True, capture_output=True, text=True).stdout
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
         reason = getattr(error, "stderr", None) or error
-        raise SystemExit(f"--netns needs root and iproute2. `ip {' '.join(args)}` failed: {reason}") from error
+        raise SystemExit(f"Namespaces need root and iproute2. `{' '.join(command)}` failed: {reason}") from error
 
 
 @contextlib.contextmanager
@@ -34,12 +38,39 @@ def pair() -> Iterator[tuple[str, str]]:
             _ip("-n", name, "address", "add", f"{address}/24", "dev", INTERFACE)
             _ip("-n", name, "link", "set", "lo", "up")
             _ip("-n", name, "link", "set", INTERFACE, "up")
-        # The link comes up a moment later. Until then TensorPipe finds no address on it and falls back to loopback.
-        deadline = time.monotonic() + 10
-        while not all("state UP" in _ip("-n", name, "link", "show", INTERFACE) for name in names):
-            if time.monotonic() > deadline:
-                raise SystemExit("The veth pair did not come up.")
-            time.sleep(0.05)
+        _wait_until_up(names)
+        yield names
+
+
+def _wait_until_up(names: Sequence[str]) -> None:
+    """A link comes up a moment later. Until then TensorPipe finds no address on it and falls back to loopback."""
+    deadline = time.monotonic() + 10
+    while not all("state UP" in _ip("-n", name, "link", "show", INTERFACE) for name in names):
+        if time.monotonic() > deadline:
+            raise SystemExit("A veth pair did not come up.")
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def switched(megabits: Sequence[float]) -> Iterator[list[str]]:
+    """A namespace for each rate, which its link has in each direction. The first is at `ADDRESSES[0]`."""
+    switch, *names = [f"farcall-{os.getpid()}-{number}" for number in range(len(megabits) + 1)]
+    with contextlib.ExitStack() as cleanup:
+        for name in (switch, *names):
+            _ip("netns", "add", name)
+            cleanup.callback(_ip, "netns", "delete", name)
+        _ip("-n", switch, "link", "add", "switch", "up", "type", "bridge")
+        for number, (name, rate) in enumerate(zip(names, megabits, strict=True), 1):
+            port = f"port{number}"
+            _ip("-n", name, "link", "add", INTERFACE, "type", "veth", "peer", "name", port, "netns", switch)
+            _ip("-n", switch, "link", "set", port, "master", "switch", "up")
+            _ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", INTERFACE)
+            _ip("-n", name, "link", "set", "lo", "up")
+            _ip("-n", name, "link", "set", INTERFACE, "up")
+            limit = ("tbf", "rate", f"{rate}mbit", "burst", "256kb", "latency", "100ms")
+            for namespace, device in ((name, INTERFACE), (switch, port)):
+                _iproute("tc", "-n", namespace, "qdisc", "add", "dev", device, "root", *limit)
+        _wait_until_up(names)
         yield names
 
 
@@ -50,7 +81,15 @@ def enter(name: str) -> None:
             raise OSError(ctypes.get_errno(), f"cannot enter the network namespace {name}")
 
 
-def bytes_sent() -> int:
-    """What has left this namespace through the veth pair."""
-    lines = (line.partition(":") for line in Path("/proc/self/net/dev").read_text().splitlines())
-    return next(int(counters.split()[8]) for name, _, counters in lines if name.strip() == INTERFACE)
+def bytes_sent(process: int | str = "self") -> int:
+    """What has left a process's namespace through its link."""
+    return _counters(process)[8]
+
+
+def bytes_received(process: int) -> int:
+    return _counters(process)[0]
+
+
+def _counters(process: int | str) -> list[int]:
+    lines = (line.partition(":") for line in Path(f"/proc/{process}/net/dev").read_text().splitlines())
+    return next(list(map(int, counters.split())) for name, _, counters in lines if name.strip() == INTERFACE)

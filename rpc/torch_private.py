@@ -40,6 +40,25 @@ OPERATOR_KINDS: Final = tuple(
 collect_all: Final = find("Ctrl-C in torch.futures.wait_all", "torch:_C._collect_all")
 
 
+_STATE_HOOKS: Final = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_STATE_METHODS: Final = (
+    "state_dict",
+    "load_state_dict",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+    "set_extra_state",
+)
+
+
+def has_plain_state(module: torch.nn.Module) -> bool:
+    """Whether loading a `state_dict` surely does no more than copy into the parameters and buffers."""
+    modules = list(module.modules())
+    if any(vars(each).get(name, True) for each in modules for name in _STATE_HOOKS):
+        return False
+    kinds = set(map(type, modules))
+    return all(getattr(kind, name, 0) is vars(torch.nn.Module).get(name) for kind in kinds for name in _STATE_METHODS)
+
+
 def buffers_in(attributes: dict[str, Any]) -> dict[str, Any]:
     """Given a module's `vars`. Its public methods could run the program's code, and fail before its `__init__`."""
     buffers: dict[str, Any] = attributes.get("_buffers", {})

@@ -62,7 +62,7 @@ class Download(Generic[S]):
 
     def seconds_left(self, now: float) -> float:
         missing = (self._all & ~self.have).bit_count()
-        return (now - self._began) * missing / max(self.have.bit_count(), 1)
+        return (now - self._began) * missing / self.have.bit_count() if self.have else timing.NEVER
 
     def stalled_sources(self) -> list[S]:
         return [name for name, source in self._sources.items() if source.is_stalled]

@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class RelayProgress(NamedTuple):
     held: Sequence[int] = ()  # The versions that it has whole.
     fetching: int = 0
     base: int = 0  # The version against which it wants changes, if that pays.
-    seconds_left: float = 0.0
+    seconds_left: float = timing.NEVER
     is_starved: bool = False
     suspects: Sequence[int] = ()  # The relays that have not answered it.
     location: object = None  # Where readers find the newest that it holds.
@@ -236,13 +236,12 @@ class Tracker:
             return (1,) if any(each.newest() == version for each in relays) else ()
         has_other_holder = holder is not None and version in self.published
         has_other_holder |= any(version in each.progress.held for each in relays if each.due >= now)
-        waits = [each.progress.seconds_left for each in fetchers if each.due >= now]
-        if not waits:
+        responsive = [each for each in fetchers if each.due >= now]
+        if not responsive:
             return (2,)
-        if has_other_holder:
-            return (3,)
-        # Swarms cannot help each other, so they take turns. Within one, the relay that ends first can serve the rest.
-        return (4, -_waiting_since(relays), -min(waits))
+        # A relay that is nearly done goes first, but so does one that has waited long, so none waits for ever.
+        urgency = max((now - each.wanted_since) / (each.progress.seconds_left + timing.TICK) for each in responsive)
+        return (3 if has_other_holder else 4, urgency)
 
 
 def _will_have(relay: TrackedRelay, version: int) -> bool:
@@ -250,10 +249,6 @@ def _will_have(relay: TrackedRelay, version: int) -> bool:
     if version in relay.progress.held or version == relay.progress.fetching:
         return True
     return not relay.progress.fetching and relay.wanted == version
-
-
-def _waiting_since(relays: Iterable[TrackedRelay]) -> float:
-    return min(each.wanted_since for each in relays if each.progress.fetching)
 
 
 def _neighbours(relay: TrackedRelay, others: Sequence[TrackedRelay]) -> list[TrackedRelay]:

@@ -26,6 +26,15 @@ def test_a_module_keeps_its_buffers_and_versions_where_farcall_looks():
     assert training_private.metadata_of(module.state_dict()) == training_private.present_metadata(module)
 
 
+def test_a_module_keeps_its_hooks_where_farcall_looks():
+    assert torch_private.has_plain_state(torch.nn.Sequential(torch.nn.Linear(1, 1)))
+    assert not torch_private.has_plain_state(torch.nn.Sequential(torch.nn.BatchNorm1d(1)))
+    for kind in ("state_dict_post", "load_state_dict_pre", "load_state_dict_post"):
+        hooked = torch.nn.Linear(1, 1)
+        getattr(hooked, f"register_{kind}_hook")(lambda *_: None)
+        assert not torch_private.has_plain_state(torch.nn.Sequential(hooked))
+
+
 def lose_a_name():
     _private_names.missing["torch._gone"] = training_private.AUTOGRAD
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from farcall.rpc import hooks
+from farcall.rpc import hooks, torch_private
 from farcall.rpc.codec import tensors
 
 from .boxes import Box, is_distributed, local_boxes
@@ -29,7 +29,7 @@ def check_target(target: object) -> None:
 
 
 def _holds_tensors(value: object) -> bool:
-    return any(isinstance(each, Tensor | nn.Module) for each in leaves(value))
+    return isinstance(value, Tensor) or any(isinstance(each, Tensor | nn.Module) for each in leaves(value))
 
 
 class Filling:
@@ -54,10 +54,11 @@ class Filling:
         if isinstance(value, nn.Module):
             value = value.state_dict()
         if isinstance(target, nn.Module):
-            # Loading its own tensors copies nothing. But hooks run, and extra state and entries that are copies arrive.
             state = target.state_dict(keep_vars=True)
             self._match_entries(path, state, value)
-            self._afterwards.append(partial(target.load_state_dict, state))
+            if not torch_private.has_plain_state(target):
+                # This copies nothing again. But hooks run, and extra state and entries that are copies arrive.
+                self._afterwards.append(partial(target.load_state_dict, state))
         else:
             self._match_entries(path, target, value)
 
@@ -80,7 +81,7 @@ class Filling:
 
     def _match_entry(self, path: Path, container: Any, value: Any) -> None:
         key = path[-1]
-        if _holds_tensors(container[key]) and not is_extra_state(key):
+        if not is_extra_state(key) and _holds_tensors(container[key]):
             self._match(path, container[key], value)
         elif isinstance(value, Tensor | ChunkedTensor) and not is_extra_state(key):
             raise self._mismatch(path, f"is a tensor there, and a {_kind(container[key])} in the target")
@@ -98,15 +99,15 @@ class Filling:
             raise self._mismatch(path, f"is a {_kind(value)} there, and a tensor in the target")
         if nn.parameter.is_lazy(target) or target.is_meta or getattr(value, "is_meta", False):
             raise self._mismatch(path, "has no memory yet. Use `to_empty` on a meta module, and run a lazy one once")
-        if _form(value) != _form(target):
+        if (value.dtype, value.shape, value.layout) != (target.dtype, target.shape, target.layout):
             raise self._mismatch(path, f"is {_form(value)} there, and {_form(target)} in the target")
         for box, local in local_boxes(name_of(path), target):
             self._match_box(path, local, box, value)
 
     def _match_box(self, path: Path, local: Tensor, box: Box, value: Tensor | ChunkedTensor) -> None:
+        if local.layout is torch.strided and tensors.is_expanded(local):
+            raise self._mismatch(path, "is an expanded view in the target. Clone it")
         if tensors.has_own_memory(local):
-            if tensors.is_expanded(local):
-                raise self._mismatch(path, "is an expanded view in the target. Clone it")
             tensors.check_storage(local)
         if isinstance(value, ChunkedTensor):
             self._copies += [_TensorCopy(path, local[place.slices()], region) for region, place in value.regions(box)]
@@ -141,8 +142,8 @@ def _kind(value: object) -> str:
 
 
 def _form(tensor: Tensor | ChunkedTensor) -> str:
-    layout = getattr(tensor, "layout", torch.strided)
-    return f"{tensor.dtype} of shape {tuple(tensor.shape)}" + ("" if layout is torch.strided else f" in {layout}")
+    layout = "" if tensor.layout is torch.strided else f" in {tensor.layout}"
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)}{layout}"
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:

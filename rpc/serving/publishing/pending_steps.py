@@ -30,7 +30,9 @@ class PendingSteps(Generic[T]):
 
     def add(self, worker: int, step: int, shards: T) -> list[T] | None:
         """Returns the shards of all publishers if that has completed the step."""
-        self._by_worker.setdefault(worker, {})[step] = shards
+        # Any later step of this worker's is from before it went back to a checkpoint.
+        earlier = {each: kept for each, kept in self._by_worker.get(worker, {}).items() if each < step}
+        self._by_worker[worker] = earlier | {step: shards}
         of_step = [steps[step] for steps in self._by_worker.values() if step in steps]
         is_complete = len(of_step) == self._publishers
         ended = {each for steps in self._by_worker.values() for each in steps if self._was_skipped(each)}

@@ -42,6 +42,10 @@ class ChunkedTensor(NamedTuple):
     dtype: torch.dtype
     chunks: tuple[StoredChunk, ...]
 
+    @property
+    def layout(self) -> torch.layout:
+        return torch.strided
+
     def regions(self, box: Box) -> list[tuple[Region, Box]]:
         """Where the elements of a box are, each with its place in that box."""
         overlaps = [(chunk, chunk.box.overlap(box)) for chunk in self.chunks]
@@ -67,6 +71,8 @@ class LocalShards:
         self._parts: dict[object, int] = {}  # Tied tensors share a part.
         for path, value in _entries((), state):
             self._add(path, value)
+        if not self._locals:
+            self._locals.append(torch.zeros(1, device="cpu"))  # Nothing can be stored without a part.
 
     def _add(self, path: Path, value: Any) -> None:
         is_plain = isinstance(value, torch.Tensor) and tensors.has_own_memory(value) and not value.is_quantized

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from farcall.backends.datapath.segment_pool import SegmentPool, SharedSegment
 from farcall.backends.datapath.segment_reader import SegmentReader
 from farcall.backends.datapath.segments import Layout, SegmentLocation
 from farcall.backends.timing import IDLE_MEMORY
-from farcall.rpc import hooks
+from farcall.rpc import hooks, timing
 from farcall.rpc.codec.device_buffers import DeviceBuffer
 from farcall.rpc.codec.versions import Definition
 from farcall.rpc.serving.steps import DeadlineTimer, ServingContext
@@ -57,19 +57,30 @@ class VersionMemory:
         self._pool = SegmentPool()
         self._reader = SegmentReader()
         self._timer = DeadlineTimer(self._trim)
+        # The memory of versions that have been dropped while a piece of them was being sent.
+        self._in_use: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
 
     def allocate(self, sizes: list[int], is_shared: bool = True) -> StoredVersion:
         """The memory is private if there can be no shared memory."""
         layout = Layout(sizes)
+        self._wait_for_senders()
         with hooks.Deferred():
             segment = self._pool.take(sizes) if is_shared else None
             if segment is not None:
                 memory = np.frombuffer(segment.memory, np.uint8)
                 weakref.finalize(memory, self._retire, segment).atexit = False
-                return StoredVersion(memory, layout.starts, sizes, segment.stamp(layout, sizes))
+                stored = StoredVersion(memory, layout.starts, sizes, segment.stamp(layout, sizes))
+                weakref.finalize(stored, self._in_use.__setitem__, id(memory), memory).atexit = False
+                return stored
         if not has_room_for(layout.size):
             raise NoMemoryError(layout.size)
         return StoredVersion(np.empty(layout.size, np.uint8), layout.starts, sizes, None)
+
+    def _wait_for_senders(self) -> None:
+        """Or this worker would hold one version more. They only copy the piece, and wait for no other host."""
+        deadline = monotonic() + timing.SENDING_PIECE
+        while self._in_use and monotonic() < deadline:
+            sleep(timing.FIRST_POLL_PAUSE)
 
     def _retire(self, segment: SharedSegment) -> None:
         """This is a destructor, so it takes no lock."""

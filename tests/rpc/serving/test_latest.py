@@ -3,14 +3,13 @@
 import contextlib
 import os
 import resource
-import signal
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import eventually, hosts, move_to, suspend
+from support import eventually
 
 from farcall import rpc
 from farcall.backends.datapath import segment_pool, segment_reader
@@ -139,32 +138,19 @@ def test_a_tensor_that_outlives_its_latest_keeps_no_other_value(farcall_job):
     assert set(kept.tolist()) == {3 * segment_pool.MAX_FILES - 1}
 
 
-def fetches(latest):
-    served = [peer["served"] for peer in rpc.stats()["peers"].values()]
-    return sum(each[name]["calls"] for each in served for name in each if name.endswith("fetch"))
+def test_the_version_is_known_without_the_value(farcall_job):
+    latest = rpc.rpc_sync(1, rpc.Latest)
+    assert latest.version() == 0
+    latest.publish(1)
+    latest.publish(2)
+    assert latest.version() == 2
 
 
-def on_two_hosts(rank, namespaces):
-    move_to(namespaces[rank > 0])
-    rpc.init_rpc(f"w{rank}", rank=rank, world_size=4, init_method="tcp://10.99.0.1:29500")
-    counts = []
-    if rank == 0:
-        latest = rpc.Latest()
-        latest.publish(weights(1.0))
-        assert [rpc.rpc_sync(reader, read_and_spoil, (latest,)) for reader in (1, 2, 3)] == [(1, {1})] * 3
-        counts.append(fetches(latest))
-        relay = rpc.rpc_sync(1, os.getpid)
-        suspend(relay)
-        for version in (2, 3):
-            latest.publish(weights(float(version)))
-            assert [rpc.rpc_sync(reader, read_and_spoil, (latest,))[0] for reader in (2, 3)] == [version] * 2
-        counts.append(fetches(latest))
-        os.kill(relay, signal.SIGCONT)
-    rpc.shutdown()
-    return counts
-
-
-@pytest.mark.netns
-def test_a_value_crosses_once_to_each_host_even_if_its_relay_is_stuck(processes):
-    with hosts(2) as namespaces:
-        assert processes.run(on_two_hosts, *[(rank, namespaces) for rank in range(4)]) == [[1, 4], [], [], []]
+def test_a_reader_that_cannot_map_gets_a_copy(farcall_job, monkeypatch):
+    monkeypatch.setattr(versions.VersionMemory, "read", lambda *_: None)
+    latest = rpc.rpc_sync(1, rpc.Latest)
+    latest.publish(weights(1.0))
+    assert [read_and_spoil(latest) for _ in range(2)] == [(1, {1})] * 2
+    for fill in (2.0, 3.0):
+        rpc.rpc_sync(1, latest.publish, (weights(fill), int(fill)))
+        assert [read_and_spoil(latest) for _ in range(2)] == [(fill, {fill})] * 2
