@@ -1,8 +1,8 @@
-"""Random calls, references, queues and streams among real processes, under `kill -9`. It fails if a promise was broken.
+"""Random calls, references, queues, streams and published values, under `kill -9`. It fails if a promise was broken.
 
 Each worker overwrites what it has sent, keeps parts of what it gets, forks, and checks every byte.
 
-python -m benchmarks.soak --seconds 600 [--backend direct | --carrier tensorpipe]
+python -m benchmarks.soak --seconds 600 [--backend direct | --carrier tensorpipe] [--hosts 3]
 """
 
 import argparse
@@ -27,13 +27,15 @@ import numpy as np
 import psutil
 import torch
 
+from benchmarks import netns
 from farcall import rpc
 
-COUNTS = ("calls", "calls to the dead", "forks", "queued items", "streamed items")
+COUNTS = ("calls", "calls to the dead", "forks", "queued items", "streamed items", "versions read")
 FAULTS = ("hangs", "wrong results", "double runs", "lost items", "stuck generators", "leaked values")
 COUNTS += FAULTS
 HANG_SECONDS = 30
 THREADS = 2
+STEP_SECONDS = 0.1
 FORK_EVERY = 200  # Steps, on average.
 SIZES = ([1] * 60 + [1000] * 20 + [20_000] * 15 + [300_000] * 5) * 4 + [9_000_000]
 
@@ -150,6 +152,39 @@ def consume(items: rpc.Queue[Any], stop: Any) -> None:
             expected[producer] = number + 1
 
 
+def weights_of(step: int) -> dict[str, Any]:
+    """Some steps change a few of the elements, and others all."""
+    tensor = torch.from_numpy(marked(400_000, step // 4))
+    tensor[step % 100 :: 100] = step
+    return {"step": step, "first": tensor, "second": -tensor}
+
+
+def publish(stop: Any, key: str) -> None:
+    """Two of the workers that get killed each publish a part of every step, which the clock gives."""
+    latest = rpc.lookup("latests").rpc_sync().__getitem__(1)
+    while not stop.value:
+        time.sleep(STEP_SECONDS - time.time() % STEP_SECONDS)
+        step = int(time.time() / STEP_SECONDS) % 1_000_000
+        weights = weights_of(step)
+        latest.publish({"step": step, key: weights[key]}, step=step)
+        weights[key][:] = -1
+
+
+def read_a_version(rng: random.Random, to: int) -> None:
+    """One `Latest` is published to whole, by anyone, and the other in shards."""
+    whole, sharded = rpc.lookup("latests").rpc_sync().copy()
+    own = rpc.rpc_sync(to, rpc.Latest)  # Its owner may die at any point.
+    latest = rng.choice((whole, whole, sharded, sharded, own))
+    if latest is not sharded:
+        latest.publish(weights_of(rng.randrange(8)))
+    if latest.version():
+        _, value = latest.get(timeout=HANG_SECONDS, into=rng.choice((None, weights_of(0))))
+        expected = weights_of(value["step"])
+        count("wrong results", not all(torch.equal(value[key], expected[key]) for key in ("first", "second")))
+        count("versions read")
+        value["first"][:] = -1
+
+
 def through_a_queue(to: int, sent: list[Any]) -> list[Any]:
     """Its owner may die at any point."""
     items = rpc.rpc_sync(to, rpc.Queue, (1,))
@@ -166,7 +201,7 @@ def step(rng: random.Random, size: int) -> None:
     arrays = [marked(rng.choice(SIZES), mark) for _ in range(rng.randint(1, 3))]
     sent = [rng.choice((np.asarray, torch.from_numpy))(each) for each in arrays]
     token = os.urandom(12)
-    action = rng.randrange(9)
+    action = rng.randrange(10)
     got = []
     futures = []
     if rng.randrange(FORK_EVERY) == 0:
@@ -185,6 +220,8 @@ def step(rng: random.Random, size: int) -> None:
         read_a_stream(rng, to, mark)
     elif action == 8:
         got = through_a_queue(to, sent)
+    elif action == 9:
+        read_a_version(rng, to)
     elif (entry := _kept.get(place)) is None:
         _kept[place] = (rpc.RRef(marked(1, mark)), mark)
         return
@@ -221,6 +258,8 @@ def work(rank: int, life: int, args: argparse.Namespace, url: str, row: Any, sto
     _row = row
     threading.excepthook = lambda failure: (count("wrong results"), threading.__excepthook__(failure))
     torch.set_num_threads(1)
+    if args.namespaces:
+        netns.enter(args.namespaces[rank % args.hosts])
     logging.getLogger("farcall").addFilter(lambda record: "lost" not in record.getMessage())
     options = {"init_method": url, "rpc_timeout": HANG_SECONDS, "carrier": args.carrier}
     rpc.init_rpc(f"w{rank}", args.backend, rank, args.workers, **options)
@@ -229,9 +268,12 @@ def work(rank: int, life: int, args: argparse.Namespace, url: str, row: Any, sto
     if rank == args.workers - 1:
         items = rpc.Queue[Any](4)
         rpc.service("queues", rank, list, ([items],))
+        rpc.service("latests", rank, list, ([rpc.Latest[Any](), rpc.Latest[Any](publishers=2)],))
         threads.append(threading.Thread(target=consume, args=(items, stop)))
     else:
         threads.append(threading.Thread(target=produce, args=(f"{rank} {life}", stop)))
+    if rank < 2:
+        threads.append(threading.Thread(target=publish, args=(stop, ("first", "second")[rank])))
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -305,11 +347,13 @@ def main() -> int:
     parser.add_argument("--carrier", choices=("auto", "tensorpipe"))
     parser.add_argument("--workers", type=int, choices=range(3, 65), default=4, metavar="N")
     parser.add_argument("--kill-every", type=float, default=2, metavar="SECONDS", help="on average (default: 2)")
+    parser.add_argument("--hosts", type=int, default=1, help="spread the workers over network namespaces (as root)")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    os.environ["TP_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:  # A file store outlives rank 0, so that it can return too.
-        report = soak(args, f"file://{folder}/store")
+    os.environ["TP_SOCKET_IFNAME"] = netns.INTERFACE if args.hosts > 1 else "lo"
+    hosts = netns.switched([10_000] * args.hosts) if args.hosts > 1 else contextlib.nullcontext()
+    with hosts as args.namespaces, tempfile.TemporaryDirectory() as folder:
+        report = soak(args, f"file://{folder}/store")  # A file store outlives rank 0, so that it can return too.
     for name, value in report.items():
         print(f"{name:20} {value:>12,}")
     return int(any(report[name] for name in FAULTS))

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RL = str(ROOT / "examples/rl_agent/main.py")
 PARAM_SERVER = str(ROOT / "examples/param_server/main.py")
 PIPELINE = str(ROOT / "examples/pipeline/main.py")
+LLM_RL = str(ROOT / "examples/llm_rl/main.py")
 
 
 class Program:
@@ -145,6 +146,15 @@ def test_pipeline_reaches_its_target(start: Start, tmp_path: Path) -> None:
     program = start(PIPELINE, backend="direct")
     assert program.wait() == 0
     program.check_quiet()
+    assert check_saved(tmp_path, reached=True) >= 0.95
+
+
+def test_the_language_model_learns_with_a_generator_killed_and_another_added(start: Start, tmp_path: Path) -> None:
+    program = start(LLM_RL, backend="tensorpipe")
+    assert program.wait() == 0
+    assert "lost worker 'generator0'" in program.output
+    assert "Adding generator2" in program.output
+    assert "Traceback" not in program.output
     assert check_saved(tmp_path, reached=True) >= 0.95
 
 
