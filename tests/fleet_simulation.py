@@ -184,7 +184,7 @@ class Fleet:
             action()
 
     def publish(self):
-        self.tracker.make_room(1, self.now)
+        self.tracker.keep_published(1, self.now)
         self.version += 1
         self.tracker.publish(self.version, SWARM.layout, 0, self.now)
         assert len(self.tracker.published) <= 3

@@ -9,6 +9,7 @@ one is how a slow host finishes an old version while new ones keep coming.
 
 from __future__ import annotations
 
+import enum
 import itertools
 from bisect import bisect_left
 from collections import defaultdict
@@ -53,13 +54,25 @@ class TrackedRelay:
     worker: int
     host: str
     swarm: SwarmKey
-    progress: RelayProgress = field(default_factory=RelayProgress)
+    reported: RelayProgress = field(default_factory=RelayProgress)
+    progress: RelayProgress = field(default_factory=RelayProgress)  # As it will be once the relay has its order.
     wanted: int = 0  # A reader waits for this version or a later one.
     wanted_since: float = 0.0
+    asked_at: float = 0.0  # When a reader last said that it waits.
     due: float = timing.NEVER  # It counts as stalled if it has not reported by then.
 
     def newest(self) -> int:
         return max(self.progress.held, default=0)
+
+
+class _Use(enum.IntEnum):
+    """What a holder's old version is good for, from the least to the most."""
+
+    NONE = 0
+    BASE = 1  # It is some relay's newest, so the next can go to that one as changes.
+    STALLED_FETCH = 2
+    FETCH = 3
+    ONLY_SOURCE = 4
 
 
 @dataclass
@@ -82,12 +95,15 @@ class Tracker:
         self._patience = timing.RELAY
 
     def publish(self, version: int, layout: bytes, size: int, now: float) -> None:
+        for relay in list(self.relays.values()):
+            if relay.swarm.layout != layout and not relay.wanted:  # No reader will ask it again.
+                self.dismiss(relay)
         self._layouts[version] = layout
         self._patience = timing.RELAY + size * timing.ALLOCATION_PER_BYTE
         self.published = self._worth_keeping([*self.published, version], 2, None, now)
         self._layouts = {each: self._layouts[each] for each in self.published}
 
-    def make_room(self, older: int, now: float) -> None:
+    def keep_published(self, older: int, now: float) -> None:
         """A publisher is about to write. It keeps the newest version and so many others."""
         self.published = self._worth_keeping(self.published, older, None, now)
 
@@ -96,11 +112,12 @@ class Tracker:
         self.published = [each for each in self.published if each != version]
 
     def in_use(self) -> set[int]:
-        """The versions that a reader or a relay may yet be given."""
-        of_relays = (
-            version for each in self.relays.values() for version in (*each.progress.held, each.progress.fetching)
-        )
-        return {*self.published, *of_relays}
+        """The versions that a reader or a relay may yet be given. A relay ignores an order that its news crosses."""
+        states = [state for relay in self.relays.values() for state in (relay.reported, relay.progress)]
+        return {*self.published, *(version for state in states for version in (*state.held, state.fetching))}
+
+    def swarms(self) -> list[SwarmKey]:
+        return list(self._swarms)
 
     def relay_of(self, host: str, swarm: SwarmKey) -> TrackedRelay | None:
         return self._swarms[swarm].by_host.get(host) if swarm in self._swarms else None
@@ -121,6 +138,7 @@ class Tracker:
             self._swarms[swarm].by_host[host] = relay
         if not relay.wanted:
             relay.wanted_since = now
+        relay.asked_at = now
         relay.wanted = min(relay.wanted or version, version)
         if not relay.progress.fetching:
             self._wake(relay, now)
@@ -145,8 +163,11 @@ class Tracker:
         del self.relays[relay.number]
         del swarm.by_host[relay.host]
         swarm.seeded_since.pop(relay, None)
+        if not swarm.by_host:
+            del self._swarms[relay.swarm]
 
     def report(self, relay: TrackedRelay, progress: RelayProgress, now: float) -> RelayOrder:
+        relay.reported = progress
         relay.progress = progress
         relay.due = timing.NEVER
         for number in progress.suspects:
@@ -186,7 +207,7 @@ class Tracker:
         newest = max(available, default=0)
         if not fetching:
             return newest
-        # Its version was dropped for that of a quicker relay, which will be able to keep that one for it.
+        # Its version has been dropped. It joins the oldest that another relay is fetching, since that one will keep it.
         return min(available & {each.progress.fetching for each in self._responsive(relay.swarm, now)}, default=newest)
 
     def _choose_sources(self, relay: TrackedRelay, now: float) -> tuple[list[tuple[int, int]], bool]:
@@ -221,27 +242,27 @@ class Tracker:
         """The newest, and up to so many others that are of use. A `holder` of None stands for the publishers."""
         versions = sorted(held)
         worth = {version: self._worth(version, holder, now) for version in versions[:-1]}
-        useful = sorted((version for version in worth if worth[version]), key=lambda each: (worth[each], each))
+        useful = sorted((version for version in worth if worth[version][0]), key=lambda each: (worth[each], each))
         return [*sorted(useful[::-1][:older]), *versions[-1:]]
 
-    def _worth(self, version: int, holder: TrackedRelay | None, now: float) -> tuple[float, ...]:
-        """Empty if the version is of no use, and otherwise greater the more it would be missed."""
+    def _worth(self, version: int, holder: TrackedRelay | None, now: float) -> tuple[_Use, float]:
+        """The version's best use, and how urgent that is."""
         swarms = list(self._swarms) if holder is None else [holder.swarm]
-        return max((self._worth_to(swarm, version, holder, now) for swarm in swarms), default=())
+        return max((self._worth_to(swarm, version, holder, now) for swarm in swarms), default=(_Use.NONE, 0))
 
-    def _worth_to(self, swarm: SwarmKey, version: int, holder: TrackedRelay | None, now: float) -> tuple[float, ...]:
+    def _worth_to(self, swarm: SwarmKey, version: int, holder: TrackedRelay | None, now: float) -> tuple[_Use, float]:
         relays = [each for each in self._swarms[swarm].by_host.values() if each is not holder]
         fetchers = [each for each in relays if each.progress.fetching == version]
         if not fetchers:
-            return (1,) if any(each.newest() == version for each in relays) else ()
+            return _Use.BASE if any(each.newest() == version for each in relays) else _Use.NONE, 0
         has_other_holder = holder is not None and version in self.published
         has_other_holder |= any(version in each.progress.held for each in relays if each.due >= now)
         responsive = [each for each in fetchers if each.due >= now]
         if not responsive:
-            return (2,)
+            return _Use.STALLED_FETCH, 0
         # A relay that is nearly done goes first, but so does one that has waited long, so none waits for ever.
         urgency = max((now - each.wanted_since) / (each.progress.seconds_left + timing.TICK) for each in responsive)
-        return (3 if has_other_holder else 4, urgency)
+        return _Use.FETCH if has_other_holder else _Use.ONLY_SOURCE, urgency
 
 
 def _will_have(relay: TrackedRelay, version: int) -> bool:

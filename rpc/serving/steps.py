@@ -98,6 +98,7 @@ class Waiter(Waitable, Generic[T]):
     def __init__(
         self, what: str, on_cancel: Callable[[], object] = lambda: None, future: Future[T] | None = None
     ) -> None:
+        self.may_give_up: Callable[[], bool] = lambda: True  # False once the work has gone too far to be cancelled.
         self._what = what
         self._on_cancel = on_cancel
         self._awaited: Future[Any] | None = None
@@ -124,7 +125,7 @@ class Waiter(Waitable, Generic[T]):
 
     def give_up(self, error: BaseException) -> bool:
         with hooks.Deferred():
-            gave_up = self.fail(error)
+            gave_up = self.may_give_up() and self.fail(error)
             if gave_up:
                 self._on_cancel()
                 awaited = self._awaited
@@ -168,7 +169,12 @@ def shut_down_error(what: str) -> ClosedError:
     return ClosedError(f"The wait for {what} has ended, since this worker has shut down.")
 
 
-def run_in_background(what: str, steps: Steps[T], on_cancel: Callable[[], object] = lambda: None) -> Future[T]:
+def run_in_background(
+    what: str,
+    steps: Steps[T],
+    on_cancel: Callable[[], object] = lambda: None,
+    may_give_up: Callable[[], bool] = lambda: True,
+) -> Future[T]:
     """The first step runs at once, so it sees the arguments as they are now, and its error is raised."""
     try:
         awaited = next(steps)
@@ -176,6 +182,7 @@ def run_in_background(what: str, steps: Steps[T], on_cancel: Callable[[], object
         return done_future(stop.value)
     with hooks.Deferred():
         waiter: Waiter[T] = Waiter(what, on_cancel)
+        waiter.may_give_up = may_give_up
         waiter.follow(steps, awaited)
     return waiter.future
 

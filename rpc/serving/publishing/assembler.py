@@ -26,6 +26,7 @@ from .filling import Filling
 from .messages import Announcement, Region
 from .shards import ChunkedTensor, Path
 
+Found = tuple[int, Any]  # A version and its value.
 Parts = Sequence[memoryview]
 ReadRegion = Callable[[Region, torch.dtype], torch.Tensor]
 
@@ -34,7 +35,7 @@ class _UnmappedDeviceError(Exception):
     pass
 
 
-class Assembler:
+class ValueAssembler:
     """A version's bytes are either where its publishers wrote them, or in a relay's copy of what `swarm` wants."""
 
     def __init__(self, announcement: Announcement, target: object) -> None:
@@ -55,17 +56,17 @@ class Assembler:
     def needs_bytes(self) -> bool:
         return True
 
-    def from_publishers(self, parts: Sequence[Parts]) -> Any:
+    def from_publishers(self, parts: Sequence[Parts]) -> Found:
         return self.from_relay(parts[0])
 
-    def from_relay(self, parts: Parts) -> Any:
+    def from_relay(self, parts: Parts) -> Found:
         sender = self._publishers[0]
         relocate = partial(self._map_device, sender) if self._target is None else _to_cpu
         value = self._decode(sender, parts[-1], parts[:-1], self._announcement.handles, relocate)
         if self._target is None:
-            return value
+            return self.version, value
         Filling(self._target, value, self._what).apply()
-        return self._target
+        return self.version, self._target
 
     def _map_device(self, sender: Peer, name: str) -> str:
         """As for the result of a call to the sender."""
@@ -104,7 +105,7 @@ def _to_cpu(_: str) -> str:
     return "cpu"
 
 
-class ShardAssembler(Assembler):
+class ShardAssembler(ValueAssembler):
     """It checks the target when it is made, so a mismatch is found before any bytes are fetched."""
 
     def __init__(self, announcement: Announcement, target: object) -> None:
@@ -130,26 +131,31 @@ class ShardAssembler(Assembler):
     def needs_bytes(self) -> bool:
         return bool(self._regions)
 
-    def from_publishers(self, parts: Sequence[Parts]) -> Any:
+    def from_publishers(self, parts: Sequence[Parts]) -> Found:
         def read(region: Region, dtype: torch.dtype) -> torch.Tensor:
             chunk = torch.frombuffer(parts[region.publisher][region.part], dtype=dtype).view(region.shape)
             return chunk[region.box.slices()]
 
         return self._assemble(read)
 
-    def from_relay(self, parts: Parts) -> Any:
+    def from_relay(self, parts: Parts) -> Found:
         by_region = dict(zip(self._regions, parts, strict=True))
         return self._assemble(
             lambda region, dtype: torch.frombuffer(by_region[region], dtype=dtype).view(region.box.sizes)
         )
 
-    def _assemble(self, read: ReadRegion) -> Any:
+    def _assemble(self, read: ReadRegion) -> Found:
         if self._filling is not None:
             self._filling.apply(read)
-            return self._target
+            return self.version, self._target
+        whole: dict[ChunkedTensor, torch.Tensor] = {}  # Those with the same chunks are tied, and stay so.
+        entries = dict(self._entries)
         with modes.UsingModes():
-            whole = {each: _whole_tensor(each, read) for each in set(self._tensors.values())}  # Tied ones stay tied.
-        return shards.nested(self._entries | {path: whole[each] for path, each in self._tensors.items()})
+            for path, tensor in self._tensors.items():
+                if tensor not in whole or not tensor.chunks:
+                    whole[tensor] = _whole_tensor(tensor, read)
+                entries[path] = whole[tensor]
+        return self.version, shards.nested(entries)
 
 
 def _whole_tensor(tensor: ChunkedTensor, read: ReadRegion) -> torch.Tensor:
@@ -159,5 +165,5 @@ def _whole_tensor(tensor: ChunkedTensor, read: ReadRegion) -> torch.Tensor:
     return whole
 
 
-def assembler_for(announcement: Announcement, target: object) -> Assembler:
-    return (Assembler if announcement.shards is None else ShardAssembler)(announcement, target)
+def assembler_for(announcement: Announcement, target: object) -> ValueAssembler:
+    return (ValueAssembler if announcement.shards is None else ShardAssembler)(announcement, target)

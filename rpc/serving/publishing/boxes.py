@@ -45,7 +45,7 @@ def is_distributed(value: object) -> bool:
 def local_boxes(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     """The elements that this worker has of a tensor, with their place in it. The list is empty if it has none."""
     if not is_distributed(tensor):
-        return [(Box.whole(tensor.shape), tensor.detach())] if tensor.numel() else []
+        return [(Box.whole(tensor.shape), tensor)] if tensor.numel() else []
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError(f"{name} is a DTensor of partial values. Reduce it first, with `redistribute`.")
     local = tensor.detach().to_local()
@@ -54,9 +54,24 @@ def local_boxes(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     # This is how `torch.distributed.checkpoint` plans which elements a rank saves and loads.
     chunks = tensor.__create_chunk_list__()
     boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks]
-    if [box.sizes for box in boxes] != [tuple(local.shape)]:
+    if _has_gaps(tensor) or [box.sizes for box in boxes] != [tuple(local.shape)]:
         raise ValueError(
-            f"{name} has a local shard of shape {tuple(local.shape)}, which is not one box of the tensor with "
-            f"{tensor.placements}. Redistribute it first, to Shard or Replicate placements."
+            f"{name} has the placements {tensor.placements}, and its local shard of shape {tuple(local.shape)} is not "
+            "one box of the whole. Redistribute it first, to Shard or Replicate placements."
         )
     return [(boxes[0], local)]
+
+
+def _has_gaps(tensor: Any) -> bool:
+    """A strided shard is one box only if later dimensions of the mesh split it as far, as under FSDP over TP."""
+    placements = tensor.placements
+    for index, placement in enumerate(placements):
+        factor = getattr(placement, "split_factor", 1)
+        later = [
+            each
+            for each in range(index + 1, len(placements))
+            if factor > 1 and getattr(placements[each], "dim", None) == placement.dim
+        ]
+        if math.prod(map(tensor.device_mesh.size, later)) != factor:
+            return True
+    return False

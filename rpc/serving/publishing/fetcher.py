@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import pickle
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from farcall.rpc import hooks, timing
-from farcall.rpc.errors import RpcError, RpcTimeoutError, WorkerLostError
+from farcall.rpc.errors import RpcError, WorkerLostError
 from farcall.rpc.protocol.download import Download
 from farcall.rpc.protocol.tracker import RelayOrder, RelayProgress
 from farcall.rpc.runtime.futures import Future
@@ -21,6 +21,7 @@ from farcall.rpc.runtime.futures import Future
 from . import pieces
 from .messages import Contribution, Region
 from .pieces import JoinedBytes, PackedPiece
+from .publisher import OfferRequest, WantedBytes
 from .roles import PUBLISHER, LatestId, call_role
 from .versions import VersionMemory
 
@@ -39,22 +40,22 @@ class FetchPlan(NamedTuple):
     digest: bytes
     regions: bytes  # A pickle, or empty for everything.
 
-    def part_sizes(self) -> list[list[int]]:
-        """For each publisher."""
-        if not self.regions:
-            return [each.part_sizes for each in self.contributions]
-        regions: list[Region] = pickle.loads(self.regions)
-        return [
-            [each.size() for each in regions if each.publisher == index] for index in range(len(self.contributions))
-        ]
+    def regions_by_publisher(self) -> list[list[Region]]:
+        grouped: list[list[Region]] = [[] for _ in self.contributions]
+        for region in pickle.loads(self.regions) if self.regions else ():
+            grouped[region.publisher].append(region)
+        return grouped
 
 
 class RelayedCopy:
     """Other threads read a piece only once its bit is in `have`, and it is not written after that."""
 
     def __init__(self, plan: FetchPlan) -> None:
-        sizes = plan.part_sizes()
         self.plan = plan
+        self.regions = plan.regions_by_publisher()
+        sizes = [each.part_sizes for each in plan.contributions]
+        if plan.regions:
+            sizes = [[region.size() for region in regions] for regions in self.regions]
         self.stored = hooks.state(VersionMemory).allocate([size for each in sizes for size in each])
         ends = accumulate(map(len, sizes), initial=0)
         self._joined = [JoinedBytes(self.stored.parts[start:stop]) for start, stop in pairwise(ends)]
@@ -88,7 +89,7 @@ class PieceFetcher:
         self._download: Download[Source] = Download(len(copy.bounds), Random(), monotonic())
         self._calls: set[Future[Any]] = set()
         self._indexes = {each.worker: index for index, each in enumerate(copy.plan.contributions)}
-        self._publishers: Counter[Source] = Counter()  # The pieces of each.
+        self._publishers: dict[Source, int] = defaultdict(int)  # The pieces of each.
         for piece, bounds in enumerate(copy.bounds):
             self._publishers[copy.plan.contributions[bounds.publisher].worker, PUBLISHER] |= 1 << piece
         self._informed: set[Source] = set()  # The publishers that have been sent the regions.
@@ -139,21 +140,24 @@ class PieceFetcher:
             handle(call)
             self._go_on()
 
-    def _tokens(self, worker: int, with_base: bool) -> tuple[int, int, tuple[bytes, int]]:
-        """How a publisher knows this version, the base, and the bytes that are wanted."""
-        index = self._indexes[worker]
+    def _wanted_of(self, publisher: int, with_base: bool) -> WantedBytes:
+        index = self._indexes[publisher]
         former = self._base.plan.contributions[index] if self._base and with_base else None
-        base = former.token if former is not None and former.worker == worker else 0
-        return self.copy.plan.contributions[index].token, base, (self.copy.plan.digest, index)
+        base = former.token if former is not None and former.worker == publisher else 0
+        return WantedBytes(self.copy.plan.contributions[index].token, base, self.copy.plan.digest)
 
-    def _ask(self, source: Source, wanted: int) -> Future[int | None]:
+    def _ask(self, source: Source, pieces: int) -> Future[int | None]:
         worker, role = source
         if role != PUBLISHER:
-            return call_role(worker, self._latest, role, "offer", self.copy.plan.version, wanted, timeout=timing.RELAY)
-        regions = b"" if source in self._informed else self.copy.plan.regions
-        count = self._publishers[source].bit_count()
-        terms = (regions, count, wanted, self._download.per_source(), self._download.is_starved)
-        return call_role(worker, self._latest, role, "offer", *self._tokens(worker, self._changes_pay()), *terms)
+            return call_role(worker, self._latest, role, "offer", self.copy.plan.version, pieces, timeout=timing.RELAY)
+        request = OfferRequest(
+            regions=None if source in self._informed else self.copy.regions[self._indexes[worker]],
+            piece_count=self._publishers[source].bit_count(),
+            pieces=pieces,
+            most=self._download.per_source(),
+            is_starved=self._download.is_starved,
+        )
+        return call_role(worker, self._latest, role, "offer", self._wanted_of(worker, self._changes_pay()), request)
 
     def _request(self, source: Source, piece: int) -> Future[PackedPiece | None]:
         worker, role = source
@@ -162,13 +166,15 @@ class PieceFetcher:
             base = self._base.plan.version if self._base and with_base else 0
             return call_role(worker, self._latest, role, "piece", self.copy.plan.version, base, piece)
         _, start, stop = self.copy.bounds[piece]
-        return call_role(worker, self._latest, role, "piece", *self._tokens(worker, with_base), start, stop)
+        return call_role(worker, self._latest, role, "piece", self._wanted_of(worker, with_base), start, stop)
 
     def _result(self, source: Source, call: Future[Any]) -> Any:
-        """None if the source is out of reach. Any other failure would only repeat itself, and is raised."""
+        """None if the source has failed. A live publisher cannot be bypassed, so its error is raised."""
         try:
             return call.value()
-        except (RpcTimeoutError, WorkerLostError):
+        except Exception as error:
+            if source[1] == PUBLISHER and not isinstance(error, WorkerLostError):
+                raise
             self._silent.add(source)
             return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +14,19 @@ from farcall.rpc.codec import tensors
 
 from .boxes import Box, is_distributed, local_boxes
 from .messages import Region
-from .shards import ChunkedTensor, Path, elements_of, is_extra_state, leaves, name_of
+from .shards import ChunkedTensor, Path, elements_of, is_extra_state, is_ordinary, leaves, name_of
 
 
 class _TensorCopy(NamedTuple):
     path: Path
     target: Tensor
     source: Tensor | Region
+    is_left_to_module: bool = False
 
 
 def check_target(target: object) -> None:
     if not isinstance(target, nn.Module | MutableMapping | list | Tensor):
-        raise TypeError(f"`into` takes a module, a dict of tensors or a tensor, not a {type(target).__name__}.")
+        raise TypeError(f"`into` takes a module, a dict of tensors or a tensor, not {type(target)}.")
 
 
 def _holds_tensors(value: object) -> bool:
@@ -47,6 +48,9 @@ class Filling:
     def _mismatch(self, path: Path, complaint: str) -> ValueError:
         return ValueError(f"Cannot load {self._what} into the target, which is unchanged. {name_of(path)} {complaint}.")
 
+    def _difference(self, path: Path, published: str, own: str) -> ValueError:
+        return self._mismatch(path, f"is {published} in the version, and {own} in the target")
+
     def _match(self, path: Path, target: Any, value: Any) -> None:
         if isinstance(target, Tensor):
             self._match_tensor(path, target, value)
@@ -54,19 +58,28 @@ class Filling:
         if isinstance(value, nn.Module):
             value = value.state_dict()
         if isinstance(target, nn.Module):
-            state = target.state_dict(keep_vars=True)
-            self._match_entries(path, state, value)
-            if not torch_private.has_plain_state(target):
-                # This copies nothing again. But hooks run, and extra state and entries that are copies arrive.
-                self._afterwards.append(partial(target.load_state_dict, state))
+            self._match_module(path, target, value)
         else:
             self._match_entries(path, target, value)
 
+    def _match_module(self, path: Path, module: nn.Module, value: Any) -> None:
+        """Unless it only has parameters and buffers, its own `load_state_dict` has the last word."""
+        state = module.state_dict(keep_vars=True)
+        first = len(self._copies)
+        self._match_entries(path, state, value)
+        if torch_private.has_plain_state(module):
+            return
+        if any(isinstance(each, ChunkedTensor) for each in value.values()) or any(map(is_distributed, state.values())):
+            # Whole tensors would take the model's memory again. So it is filled first, and then loads its own.
+            self._afterwards.append(partial(module.load_state_dict, state))
+        else:
+            self._copies[first:] = [each._replace(is_left_to_module=True) for each in self._copies[first:]]
+            self._afterwards.append(partial(module.load_state_dict, value))
+
     def _match_entries(self, path: Path, target: Any, value: Any) -> None:
-        if not isinstance(value, Mapping if isinstance(target, Mapping) else list | tuple) or isinstance(
-            value, ChunkedTensor
-        ):
-            raise self._mismatch(path, f"is a {_kind(value)} there, and a {_kind(target)} in the target")
+        is_alike = isinstance(value, Mapping if isinstance(target, Mapping) else list | tuple)
+        if not is_alike or isinstance(value, ChunkedTensor):
+            raise self._difference(path, _kind(value), _kind(target))
         wanted = _keys(target)
         given = _keys(value)
         for key in wanted:
@@ -84,23 +97,25 @@ class Filling:
         if not is_extra_state(key) and _holds_tensors(container[key]):
             self._match(path, container[key], value)
         elif isinstance(value, Tensor | ChunkedTensor) and not is_extra_state(key):
-            raise self._mismatch(path, f"is a tensor there, and a {_kind(container[key])} in the target")
+            raise self._difference(path, _kind(value), _kind(container[key]))
         elif any(isinstance(each, ChunkedTensor) for each in leaves(value)):
-            raise self._mismatch(path, "holds tensors there, and none in the target")
+            raise self._mismatch(path, "holds tensors in the version, and none in the target")
         elif not isinstance(container, MutableMapping | list):
-            raise self._mismatch(path, f"cannot be replaced in a {_kind(container)}. Use a dict or a list")
+            raise self._mismatch(path, "cannot be replaced where the target has it. Use a dict or a list")
         else:
             self._afterwards.append(partial(container.__setitem__, key, value))
 
     def _match_tensor(self, path: Path, target: Tensor, value: Any) -> None:
         if is_distributed(value):
-            raise self._mismatch(path, "is one shard of a DTensor there. Publish all of them, with `step`")
+            raise self._mismatch(path, "is one shard of a DTensor in the version. Publish all of them, with `step`")
         if not isinstance(value, Tensor | ChunkedTensor):
-            raise self._mismatch(path, f"is a {_kind(value)} there, and a tensor in the target")
-        if nn.parameter.is_lazy(target) or target.is_meta or getattr(value, "is_meta", False):
-            raise self._mismatch(path, "has no memory yet. Use `to_empty` on a meta module, and run a lazy one once")
-        if (value.dtype, value.shape, value.layout) != (target.dtype, target.shape, target.layout):
-            raise self._mismatch(path, f"is {_form(value)} there, and {_form(target)} in the target")
+            raise self._difference(path, _kind(value), _kind(target))
+        if getattr(value, "is_meta", False):
+            raise self._mismatch(path, "was published from the meta device, and has no values")
+        if nn.parameter.is_lazy(target) or target.is_meta:
+            raise self._mismatch(path, "has no memory in the target. Use `to_empty`, or run a lazy module once")
+        if _form(value) != _form(target):
+            raise self._difference(path, _describe(value), _describe(target))
         for box, local in local_boxes(name_of(path), target):
             self._match_box(path, local, box, value)
 
@@ -110,25 +125,29 @@ class Filling:
         if tensors.has_own_memory(local):
             tensors.check_storage(local)
         if isinstance(value, ChunkedTensor):
-            self._copies += [_TensorCopy(path, local[place.slices()], region) for region, place in value.regions(box)]
+            for region, place in value.regions(box):
+                self._copies.append(_TensorCopy(path, local.detach()[place.slices()], region))
         else:
             self._copies.append(_TensorCopy(path, local, value if box.sizes == value.shape else value[box.slices()]))
 
     def apply(self, read: Callable[[Region, torch.dtype], Tensor] | None = None) -> None:
-        pairs: dict[object, tuple[Path, Tensor, Tensor]] = {}
-        for path, target, source in self._copies:
-            if isinstance(source, Region):
+        by_memory: dict[object, _TensorCopy] = {}
+        for copy in self._copies:
+            if isinstance(copy.source, Region):
                 assert read is not None
-                source = read(source, target.dtype)
-            key = elements_of(target) if tensors.has_own_memory(target) else id(target)
-            first, _, tied = pairs.setdefault(key, (path, target, source))
-            if tied is not source and not _is_same(tied, source):
-                raise self._mismatch(path, f"is tied to {name_of(first)} in the target, but differs from it there")
-        needs_inference_mode = any(target.is_inference() for _, target, _ in pairs.values())
+                copy = copy._replace(source=read(copy.source, copy.target.dtype))
+            key = elements_of(copy.target) if is_ordinary(copy.target) else id(copy.target)
+            first = by_memory.setdefault(key, copy)
+            if not _is_same(first.source, copy.source):
+                raise self._mismatch(
+                    copy.path, f"is tied to {name_of(first.path)} in the target, but not in the version"
+                )
+        needs_inference_mode = any(each.target.is_inference() for each in by_memory.values())
         # Ctrl-C waits, so that the target is never a mix of two versions.
         with hooks.Deferred(), torch.inference_mode() if needs_inference_mode else torch.no_grad():
-            for _, target, source in pairs.values():
-                target.copy_(source)
+            for copy in by_memory.values():
+                if not copy.is_left_to_module:
+                    copy.target.copy_(cast(Tensor, copy.source))
             for action in self._afterwards:
                 action()
 
@@ -138,16 +157,27 @@ def _keys(container: Any) -> Any:
 
 
 def _kind(value: object) -> str:
-    return "tensor" if isinstance(value, Tensor | ChunkedTensor) else type(value).__name__
+    return "a tensor" if isinstance(value, Tensor | ChunkedTensor) else f"of type {type(value).__name__}"
 
 
-def _form(tensor: Tensor | ChunkedTensor) -> str:
-    layout = "" if tensor.layout is torch.strided else f" in {tensor.layout}"
-    return f"{tensor.dtype} of shape {tuple(tensor.shape)}{layout}"
+def _form(tensor: Any) -> tuple[object, ...]:
+    """What two tensors must have in common for `copy_` to make one equal to the other."""
+    if getattr(tensor, "is_quantized", False):
+        return tensor.dtype, tensor.shape, tensor.qscheme()
+    if tensor.layout is torch.strided:
+        return tensor.dtype, tensor.shape
+    if tensor.layout is torch.sparse_coo:
+        return tensor.dtype, tensor.shape, tensor.layout
+    return tensor.dtype, tensor.shape, tensor.layout, f"values of shape {tuple(tensor.values().shape)}"
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
+def _describe(tensor: Tensor | ChunkedTensor) -> str:
+    dtype, _, *more = _form(tensor)
+    return ", ".join([f"{dtype} of shape {tuple(tensor.shape)}", *map(str, more)])
+
+
+def _is_same(one: Any, other: Any) -> bool:
     """Bytes are compared, since NaN equals nothing."""
-    if elements_of(one) == elements_of(other):
+    if one is other or not is_ordinary(one) or elements_of(one) == elements_of(other):
         return True
     return torch.equal(*(tensors.as_dense(each).flatten().contiguous().view(torch.uint8) for each in (one, other)))

@@ -14,12 +14,13 @@ from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.waits import check_may_wait
 from farcall.rpc.serving.owned_state import StateHandle, call, check_in_job
-from farcall.rpc.serving.steps import Steps, deadline_after, run_here, run_in_background, to_count
+from farcall.rpc.serving.steps import deadline_after, run_here, run_in_background, to_count
 
+from .assembler import Found
 from .filling import check_target
 from .latest_state import LatestState
 from .publisher import Publisher, allocate, encode
-from .reading import WHAT, Found, Reading
+from .reading import WHAT, Reading
 from .roles import PUBLISHER, Roles
 from .shards import LocalShards, PublishedShards
 
@@ -62,13 +63,14 @@ class Latest(StateHandle, Generic[T]):
         others = Parcel.of(encode(shards.others))
         named = definitions.named_since(mark)
         publisher = hooks.state(Roles).holder(self._id, PUBLISHER, Publisher)
-        publisher.drop(self._ask("make_room", current.agent().me.uid, publisher.tokens()))
+        me = current.agent().me
+        publisher.keep_only(partial(self._ask, "make_room", me.uid))
         stored = allocate(shards.part_sizes())
         stored.definitions = named
         hooks.update_tensors(partial(shards.copy_to, stored))  # No distributed optimizer steps them meanwhile.
-        published = PublishedShards(current.agent().me.name, publisher.add(stored), shards.tensors, others)
-        version, surplus = self._ask("add_shards", step, published)
-        publisher.drop(surplus)
+        with publisher.adding(stored) as contribution:
+            version = self._ask("add_shards", step, PublishedShards(me.name, contribution, shards.tensors, others))
+        publisher.keep_only(partial(self._ask, "needed_tokens", me.uid))
         return int(version)
 
     def version(self) -> int:
@@ -86,7 +88,7 @@ class Latest(StateHandle, Generic[T]):
         With `into`, the tensors of that module or dict are filled in place, and it is returned as the value.
         """
         check_may_wait(WHAT)
-        return run_here(self._get(newer_than, timeout, into))
+        return run_here(self._reading(newer_than, timeout, into).steps())
 
     @overload
     def get_async(
@@ -96,11 +98,13 @@ class Latest(StateHandle, Generic[T]):
     def get_async(self, newer_than: int = 0, timeout: Seconds | None = None, *, into: M) -> Future[tuple[int, M]]: ...
     def get_async(self, newer_than: int = 0, timeout: Seconds | None = None, *, into: object = None) -> Future[Found]:
         """Like `get`, but returns a future. Another thread fills `into`, so leave that alone until it is done."""
-        return run_in_background(WHAT, self._get(newer_than, timeout, into))
+        reading = self._reading(newer_than, timeout, into)
+        return run_in_background(WHAT, reading.steps(), may_give_up=reading.may_give_up)
 
-    def _get(self, newer_than: int, timeout: Seconds | None, into: object) -> Steps[Found]:
+    def _reading(self, newer_than: int, timeout: Seconds | None, into: object) -> Reading:
         deadline = deadline_after(timeout)
-        newer_than = max(to_count(newer_than, "`newer_than` is a version, not {!r}. Pass seconds as `timeout=`."), 0)
+        complaint = "`newer_than` is a version, not {0.__class__}. Pass seconds as `timeout=`, and a target as `into=`."
+        newer_than = max(to_count(newer_than, complaint), 0)
         if into is not None:
             check_target(into)
-        return Reading(self._ref, newer_than, deadline, into).steps()
+        return Reading(self._ref, newer_than, deadline, into, self._publishers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -11,10 +11,11 @@ from typing import Any
 from farcall.backends.datapath.buffers import LARGE_PART, size_of
 from farcall.rpc import hooks
 from farcall.rpc.codec import encoder
-from farcall.rpc.codec.versions import definitions
+from farcall.rpc.codec.versions import Definition, definitions
 from farcall.rpc.core import current
 from farcall.rpc.core.calls.request import this_request
 from farcall.rpc.core.cluster.peer import Peer
+from farcall.rpc.core.shutdown_phases import GATHERED
 from farcall.rpc.errors import RpcError
 from farcall.rpc.protocol.tracker import RelayOrder, RelayProgress, SwarmKey, TrackedRelay, Tracker
 from farcall.rpc.runtime.futures import Future
@@ -26,13 +27,12 @@ from farcall.rpc.timing import RELAY
 
 from . import shards
 from .fetcher import FetchPlan
-from .messages import Announcement, Located
+from .messages import Announcement, Located, LocateRequest
 from .pending_steps import PendingSteps
 from .publisher import Publisher, allocate, encode
 from .relay import wake_relay
 from .roles import PUBLISHER, LatestId, Roles
 from .shards import PublishedShards
-from .versions import StoredVersion
 
 
 class LatestState(OwnedState):
@@ -43,82 +43,87 @@ class LatestState(OwnedState):
         self._roles = hooks.state(Roles)
         self._newest = Announcement()
         self._announcements: dict[int, Announcement] = {}  # Of the versions that can still be read somewhere.
-        self._tokens: dict[int, set[int]] = {}  # By publisher, those that it may still have.
+        self._definitions: dict[int, Sequence[Definition]] = {}  # From a notebook, for those versions.
         self._pending: PendingSteps[PublishedShards] = PendingSteps(publishers)
+        self._publishers = {self._agent.me.uid}  # The workers that may hold a part of a version.
         self._tracker = Tracker()
         self._regions: dict[SwarmKey, bytes] = {}
-        self._locating = HeldCalls(self.lock)  # By host and swarm, each with the least version that it takes.
+        self._locating = HeldCalls(self.lock)  # By host and swarm.
         self.id = self._roles.add_owner(self)
         self._publisher = self._roles.holder(self.id, PUBLISHER, Publisher)
-        self._tokens[self._agent.me.uid] = set()
-        dismiss = partial(_dismiss_all, self._roles, self.id, self._tracker, self._tokens)
+        dismiss = partial(_dismiss_all, self._roles, self.id, self._tracker, self._publishers)
         weakref.finalize(self, _after_destructor, self._serving, dismiss).atexit = False
 
     def publish(self, value: object) -> int:
         """The copy takes long, so it is made without the lock."""
         self._check_open()
+        me = self._agent.me.uid
         mark = definitions.mark
         encoded = encode(value)
         parts = [*encoded.parts, encoder.apart(encoded.data)]
-        self._publisher.drop(self.make_room(self._agent.me.uid, self._publisher.tokens()))
+        self._publisher.keep_only(partial(self.make_room, me))
         stored = allocate([part.nbytes for part in parts], is_shared=size_of(parts) >= LARGE_PART)
         stored.fill(parts)
-        stored.definitions = definitions.named_since(mark)
         with hooks.Deferred():
-            return self._add_value(stored, Announcement(handles=encoded.handles))
+            with self._publisher.adding(stored) as contribution:
+                version = self._announce(
+                    Announcement(0, [contribution], encoded.handles), definitions.named_since(mark)
+                )
+            self._publisher.keep_only(partial(self.needed_tokens, me))
+        return version
 
     @hooks.locked
-    def make_room(self, worker: int, tokens: list[int]) -> list[int]:
-        """Which of its tokens a publisher must drop, so that it has two at most before it writes another."""
+    def make_room(self, worker: int) -> set[int]:
+        """The two tokens at most that a publisher keeps while it writes a third."""
         self._check_open()
-        # Another of its threads may have added a later one since it listed them.
-        newest = max(tokens, default=0)
-        self._tokens[worker] = {each for each in self._tokens.get(worker, ()) if each in tokens or each > newest}
-        self._tracker.make_room(1 - self._pending.make_room(worker), monotonic())
-        return self._surplus(worker)
+        self._publishers.add(worker)
+        has_pending_step = self._pending.keep_oldest(worker)
+        self._tracker.keep_published(older=0 if has_pending_step else 1, now=monotonic())
+        return self.needed_tokens(worker)
 
-    def _surplus(self, worker: int) -> list[int]:
+    @hooks.locked
+    def needed_tokens(self, worker: int) -> set[int]:
         needed = [each for version in self._tracker.published for each in self._announcements[version].contributions]
         needed += [each.contribution for each in self._pending]
-        return list(self._tokens.get(worker, set()) - {each.token for each in needed if each.worker == worker})
+        return {each.token for each in needed if each.worker == worker}
 
     @hooks.locked
-    def _add_value(self, stored: StoredVersion, announcement: Announcement) -> int:
+    def add_shards(self, step: int, published: PublishedShards) -> int:
+        """Returns the version, or 0 if the step is incomplete."""
         self._check_open()
-        contribution = self._publisher.add(stored)
-        self._tokens[contribution.worker].add(contribution.token)
-        self._announce(announcement._replace(contributions=[contribution]))
-        self._publisher.drop(self._surplus(contribution.worker))
-        return self._newest.version
-
-    @hooks.locked
-    def add_shards(self, step: int, published: PublishedShards) -> tuple[int, list[int]]:
-        """Returns the version, or 0 if the step is incomplete, and the tokens that the publisher must drop."""
         worker = published.contribution.worker
-        self._tokens.setdefault(worker, set()).add(published.contribution.token)
-        self._check_open()
         # A replacement may publish before this state has been told of the loss, and must not complete an old step.
-        for gone in [each for each in self._tokens if self._peer(each).gone]:
+        for gone in [each for each in self._publishers if self._peer(each).gone]:
             self.lose(gone)
         of_step = None if self._peer(worker).gone else self._pending.add(worker, step, published)
         if of_step is None:
-            return 0, self._surplus(worker)
+            return 0
         of_step.sort(key=lambda each: self._peer(each.contribution.worker).record.rank)
-        self._announce(Announcement(contributions=[each.contribution for each in of_step], shards=shards.join(of_step)))
-        return self._newest.version, self._surplus(worker)
+        return self._announce(Announcement(0, [each.contribution for each in of_step], shards=shards.join(of_step)), ())
 
     def _peer(self, worker: int) -> Peer:
         return self._agent.membership.peer_of(worker)
 
-    def _announce(self, announcement: Announcement) -> None:
-        self._newest = announcement._replace(version=self._newest.version + 1)
-        self._announcements[self._newest.version] = self._newest
-        self._tracker.publish(self._newest.version, announcement.layout(), announcement.size(), monotonic())
-        # A relay may hold a version for a moment after it was told to drop it. It is never its newest.
-        in_use = self._tracker.in_use()
-        self._announcements = {version: each for version, each in self._announcements.items() if version in in_use}
+    @hooks.locked
+    def _announce(self, announcement: Announcement, named: Sequence[Definition]) -> int:
+        self._check_open()
+        version = self._newest.version + 1
+        self._newest = announcement._replace(version=version)
+        self._announcements[version] = self._newest
+        self._definitions[version] = named
+        self._tracker.publish(version, announcement.layout(), announcement.size(), monotonic())
+        for unused in self._announcements.keys() - self._tracker.in_use():
+            del self._announcements[unused]
+            del self._definitions[unused]
+        self._regions = {swarm: self._regions[swarm] for swarm in self._tracker.swarms()}
+        self._tell_relays()
         if self._readers.by_key:
             self._serving.soon(self._answer_readers)  # However many there are, they do not hold up the publisher.
+        return version
+
+    @hooks.locked
+    def describe_steps(self) -> str:
+        return self._pending.describe()
 
     def version(self) -> int:
         return self._newest.version
@@ -152,36 +157,39 @@ class LatestState(OwnedState):
 
     @async_execution
     @hooks.locked
-    def locate(
-        self, swarm: SwarmKey, regions: bytes, least: int, is_alone: bool, seconds: float
-    ) -> Future[Located | None]:
-        """Have the reader's host fetch version `least` or a later one. A reader that `is_alone` fetches for itself.
+    def locate(self, request: LocateRequest, seconds: float) -> Future[Located | Announcement | None]:
+        """Have the reader's host fetch a version. If none is left with its layout, the newest is announced instead.
 
         The result is None if the time ran out. The reader then asks again, and replaces a relay that has stalled.
         """
         peer = this_request().peer
-        host = f"worker {peer.uid}" if is_alone else peer.record.host
-        located = self._located(self._tracker.relay_of(host, swarm), least)
-        if located is not None or swarm.layout != self._newest.layout():
+        host = f"worker {peer.uid}" if request.is_alone else peer.record.host
+        located = self._located(self._tracker.relay_of(host, request.swarm), request)
+        if located is not None:
             return done_future(located)
         self._check_caller_stays()
-        self._check_supply(swarm, least)
-        self._regions.setdefault(swarm, regions)
-        self._tracker.want(host, swarm, peer.uid, least, monotonic())
+        if not self._tracker.can_supply(request.swarm, request.least, monotonic()):
+            if request.swarm.layout != self._newest.layout():
+                return done_future(self._newest_for(peer))
+            self._check_publishers()
+        self._regions.setdefault(request.swarm, request.regions)
+        self._tracker.want(host, request.swarm, peer.uid, request.least, monotonic())
         self._tell_relays()
-        return self._locating.hold((host, swarm), seconds, least)
+        return self._locating.hold((host, request.swarm), seconds, request)
 
-    def _located(self, relay: TrackedRelay | None, least: int) -> Located | None:
-        if relay is None or relay.newest() < least:
+    def _located(self, relay: TrackedRelay | None, request: LocateRequest) -> Located | None:
+        if relay is None or relay.newest() < request.least:
             return None
+        announcement = None if relay.newest() == request.announced else self._announcements[relay.newest()]
         location: Any = relay.progress.location
-        return Located(self._announcements[relay.newest()], relay.worker, (self.id, relay.number), location)
+        return Located(announcement, relay.worker, (self.id, relay.number), location)
 
-    def _check_supply(self, swarm: SwarmKey, least: int) -> None:
-        gone = [peer for peer in (self._peer(each.worker) for each in self._newest.contributions) if peer.gone]
-        if gone and not self._tracker.can_supply(swarm, least, monotonic()):
-            version = self._newest.version
-            raise gone[0].lost_error(f"No other host has its shards of version {version}, so ask for a newer one.")
+    def _check_publishers(self) -> None:
+        for contribution in self._newest.contributions:
+            peer = self._peer(contribution.worker)
+            if peer.gone:
+                version = self._newest.version
+                raise peer.lost_error(f"No other host has its shards of version {version}, so ask for a newer one.")
 
     def _tell_relays(self) -> None:
         while self._tracker.to_dismiss:
@@ -196,7 +204,10 @@ class LatestState(OwnedState):
         relay = self._tracker.relays.get(number)
         if relay is None:
             return None
-        order = self._tracker.report(relay, progress, monotonic())
+        now = monotonic()
+        if self._agent.shutdown_phases.phase >= GATHERED and now - relay.asked_at > RELAY:
+            relay.wanted = 0  # The job is ending, and would wait for a transfer whose readers have given up.
+        order = self._tracker.report(relay, progress, now)
         for reader in self._locating.under((relay.host, relay.swarm)):
             located = self._located(relay, reader.value)
             if located is not None or not order.fetch:
@@ -219,7 +230,8 @@ class LatestState(OwnedState):
     @hooks.locked
     def lose(self, worker: int) -> None:
         self._tracker.lose(worker)
-        if self._tokens.pop(worker, None) is not None:
+        if worker in self._publishers:
+            self._publishers.remove(worker)
             self._pending.clear()
         for version, announcement in self._announcements.items():
             if any(each.worker == worker for each in announcement.contributions):
@@ -237,7 +249,7 @@ def _after_destructor(serving: ServingContext, action: Callable[[], None]) -> No
         serving.timer.soon(partial(serving.soon, action))
 
 
-def _dismiss_all(roles: Roles, latest: LatestId, tracker: Tracker, publishers: dict[int, set[int]]) -> None:
+def _dismiss_all(roles: Roles, latest: LatestId, tracker: Tracker, publishers: set[int]) -> None:
     for relay in tracker.relays.values():
         roles.dismiss(relay.worker, latest, relay.number)
     for worker in publishers:

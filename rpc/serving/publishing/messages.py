@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from farcall.backends.datapath.segments import SegmentLocation
 from farcall.rpc.codec.parcels import Parcel
+from farcall.rpc.protocol.tracker import SwarmKey
 from farcall.rref.handle import RRef
 
 from .boxes import Box
@@ -28,7 +29,7 @@ class ShardIndex(NamedTuple):
 
     tensors: bytes  # A pickle, which says where each tensor's chunks are. It is seldom different from the last.
     layout: bytes  # Its digest.
-    others: list[Parcel]  # Each publisher's entries that are not tensors.
+    others: list[Parcel]  # Each publisher's entries that are not dense tensors.
 
 
 class Announcement(NamedTuple):
@@ -47,10 +48,18 @@ class Announcement(NamedTuple):
         return b"" if self.shards is None else self.shards.layout
 
 
+class LocateRequest(NamedTuple):
+    swarm: SwarmKey
+    regions: bytes  # A pickle of those that the reader wants, or empty for everything.
+    least: int  # The reader takes this version or a later one.
+    announced: int  # The version whose announcement it has.
+    is_alone: bool  # Whether it fetches for itself, since it cannot map what others on its host have.
+
+
 class Located(NamedTuple):
     """Where a reader finds a version that a relay on its host has fetched."""
 
-    announcement: Announcement
+    announcement: Announcement | None  # None if the reader has it.
     worker: int
     relay: tuple[tuple[int, int], int]  # Its address: the `Latest` and a number.
     location: SegmentLocation | None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -14,35 +16,55 @@ class PendingSteps(Generic[T]):
     def __init__(self, publishers: int) -> None:
         self._publishers = publishers
         self._by_worker: dict[int, dict[int, T]] = {}  # Each by step, oldest first.
+        self._last_steps: dict[int, int] = {}
+        self._gone_back: set[int] = set()  # The workers that have gone back to an earlier step since the last version.
 
     def __iter__(self) -> Iterator[T]:
         return (shards for steps in self._by_worker.values() for shards in steps.values())
 
     def clear(self) -> None:
         self._by_worker = {}
+        self._last_steps = {}
 
-    def make_room(self, worker: int) -> int:
-        """Returns how many steps the worker still has here."""
+    def keep_oldest(self, worker: int) -> bool:
+        """Drop the worker's other steps. Returns whether it has one."""
         steps = self._by_worker.get(worker, {})
         for step in list(steps)[1:]:
             del steps[step]
-        return len(steps)
+        return bool(steps)
 
     def add(self, worker: int, step: int, shards: T) -> list[T] | None:
         """Returns the shards of all publishers if that has completed the step."""
-        # Any later step of this worker's is from before it went back to a checkpoint.
-        earlier = {each: kept for each, kept in self._by_worker.get(worker, {}).items() if each < step}
-        self._by_worker[worker] = earlier | {step: shards}
+        if step <= self._last_steps.get(worker, -math.inf) and not self._is_repeat(worker, step):
+            self._go_back(worker)
+        self._last_steps[worker] = step
+        self._by_worker.setdefault(worker, {})[step] = shards
         of_step = [steps[step] for steps in self._by_worker.values() if step in steps]
-        is_complete = len(of_step) == self._publishers
-        ended = {each for steps in self._by_worker.values() for each in steps if self._was_skipped(each)}
-        if is_complete:
-            ended |= {each for steps in self._by_worker.values() for each in steps if each <= step}
-        for each_worker, steps in list(self._by_worker.items()):
-            self._by_worker[each_worker] = {each: kept for each, kept in steps.items() if each not in ended}
-            if not self._by_worker[each_worker]:
-                del self._by_worker[each_worker]
-        return of_step if is_complete else None
+        self._discard({each for steps in self._by_worker.values() for each in steps if self._was_skipped(each)})
+        if len(of_step) < self._publishers:
+            return None
+        self._discard({each for steps in self._by_worker.values() for each in steps if each <= step})
+        self._gone_back.clear()
+        return of_step
+
+    def _is_repeat(self, worker: int, step: int) -> bool:
+        return step == self._last_steps[worker] and step in self._by_worker.get(worker, {})
+
+    def _go_back(self, worker: int) -> None:
+        """It has resumed from a checkpoint. What was published before that must not be joined with what follows."""
+        self._by_worker = {each: steps for each, steps in self._by_worker.items() if each in self._gone_back - {worker}}
+        self._gone_back.add(worker)
+
+    def _discard(self, ended: set[int]) -> None:
+        for worker, steps in list(self._by_worker.items()):
+            self._by_worker[worker] = {step: shards for step, shards in steps.items() if step not in ended}
+            if not self._by_worker[worker]:
+                del self._by_worker[worker]
+
+    def describe(self) -> str:
+        """For a reader that has waited in vain."""
+        counts = Counter(step for steps in self._by_worker.values() for step in steps)
+        return " ".join(f"Step {step} has {count} of {self._publishers} publishers." for step, count in counts.items())
 
     def _was_skipped(self, step: int) -> bool:
         return any(step not in steps and max(steps) > step for steps in self._by_worker.values())

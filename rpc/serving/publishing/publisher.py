@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
-import pickle
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from random import Random
+from typing import NamedTuple
 
 from farcall.backends.datapath.buffers import NoMemoryError
 from farcall.rpc import hooks
@@ -21,10 +22,6 @@ from farcall.rpc.serving.steps import ServingContext
 from .messages import Contribution, Region
 from .pieces import JoinedBytes, PackedPiece
 from .versions import StoredVersion, VersionMemory
-
-# Which bytes a relay wants: the digest of its regions and the index of this publisher. The digest is empty for all.
-Wanted = tuple[bytes, int]
-
 
 _WHAT = "the published value"
 
@@ -44,11 +41,36 @@ def allocate(sizes: list[int], is_shared: bool = True) -> StoredVersion:
         raise encoder.encoding_error(error, _WHAT, current.agent().me.name) from error
 
 
+class WantedBytes(NamedTuple):
+    """Which of a publisher's bytes a relay is fetching."""
+
+    token: int
+    base: int  # The token of a version that the relay has, or 0.
+    digest: bytes  # Of its regions. It is empty if the relay wants everything.
+
+
+class OfferRequest(NamedTuple):
+    regions: list[Region] | None  # Those of this publisher. They come only with a relay's first request.
+    piece_count: int  # Of this publisher's, in all.
+    pieces: int
+    most: int
+    is_starved: bool
+
+
 @dataclass
 class _Publication:
     stored: StoredVersion
-    joined: dict[Wanted, JoinedBytes] = field(default_factory=dict)
-    seeders: dict[tuple[Wanted, int], Seeder] = field(default_factory=dict)  # The second is the token of a base.
+    regions: dict[bytes, list[Region]] = field(default_factory=dict)  # By their digest.
+    joined: dict[bytes, JoinedBytes] = field(default_factory=dict)  # Likewise.
+    seeders: dict[tuple[bytes, int], Seeder] = field(default_factory=dict)  # By that digest and the token of a base.
+
+    def join(self, digest: bytes, regions: list[Region]) -> JoinedBytes:
+        if digest not in self.joined:
+            parts = self.stored.parts
+            self.joined[digest] = JoinedBytes(
+                [each.bytes_in(parts[each.part]) for each in regions] if digest else parts
+            )
+        return self.joined[digest]
 
 
 class Publisher:
@@ -57,67 +79,50 @@ class Publisher:
         self._worker = current.agent().me.uid
         self._tokens = itertools.count(1)
         self._by_token: dict[int, _Publication] = {}
-        self._regions: dict[bytes, list[Region]] = {}  # By their digest.
+        self._unannounced: set[int] = set()  # The owner may not have heard of these yet, and must not judge them.
         self._random = Random()
 
-    @hooks.locked
-    def add(self, stored: StoredVersion) -> Contribution:
+    @contextlib.contextmanager
+    def adding(self, stored: StoredVersion) -> Iterator[Contribution]:
+        """Tell the owner of the contribution in this block. If that fails, it goes with the next surplus."""
         token = next(self._tokens)
-        self._by_token[token] = _Publication(stored)
-        return Contribution(self._worker, token, stored.sizes, stored.location)
+        try:
+            self._unannounced.add(token)
+            self._by_token[token] = _Publication(stored)
+            yield Contribution(self._worker, token, stored.sizes, stored.location)
+        finally:
+            self._unannounced.discard(token)
 
     def stored(self, token: int) -> StoredVersion:
         return self._by_token[token].stored
 
-    @hooks.locked
-    def tokens(self) -> list[int]:
-        return list(self._by_token)
-
-    @hooks.locked
-    def drop(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
+    def keep_only(self, ask_what_is_needed: Callable[[], Collection[int]]) -> None:
+        """The tokens are listed before the question, so that none which another thread adds meanwhile is dropped."""
+        announced = set(self._by_token) - self._unannounced
+        for token in announced.difference(ask_what_is_needed()):
             self._by_token.pop(token, None)
 
     def close(self) -> None:
         self._by_token = {}
 
     @hooks.locked
-    def offer(
-        self,
-        token: int,
-        base: int,
-        wanted: Wanted,
-        regions: bytes,
-        count: int,
-        pieces: int,
-        most: int,
-        is_starved: bool,
-    ) -> int:
-        """Offer some of `pieces`. It has `count` in all. A relay sends `regions` with its first question."""
-        if regions and wanted[0] not in self._regions:
-            self._regions[wanted[0]] = pickle.loads(regions)
-        publication = self._by_token.get(token)
+    def offer(self, wanted: WantedBytes, request: OfferRequest) -> int:
+        publication = self._by_token.get(wanted.token)
         if publication is None:
             return 0
+        if request.regions is not None:
+            publication.regions.setdefault(wanted.digest, request.regions)
         # Relays that get changes do not use those that lack their base, so each group needs every piece.
-        group = (wanted, base if base in self._by_token else 0)
+        group = (wanted.digest, wanted.base if wanted.base in self._by_token else 0)
         if group not in publication.seeders:
-            publication.seeders[group] = Seeder(count, self._random)
-        return publication.seeders[group].offer(pieces, most, is_starved)
+            publication.seeders[group] = Seeder(request.piece_count, self._random)
+        return publication.seeders[group].offer(request.pieces, request.most, request.is_starved)
 
-    def piece(self, token: int, base: int, wanted: Wanted, start: int, stop: int) -> PackedPiece | None:
-        joined = self._joined(token, wanted)
-        return None if joined is None else joined.pack(start, stop, self._joined(base, wanted))
-
-    @hooks.locked
-    def _joined(self, token: int, wanted: Wanted) -> JoinedBytes | None:
-        publication = self._by_token.get(token)
+    def piece(self, wanted: WantedBytes, start: int, stop: int) -> PackedPiece | None:
+        publication = self._by_token.get(wanted.token)
         if publication is None:
             return None
-        if wanted not in publication.joined:
-            digest, index = wanted
-            parts = publication.stored.parts
-            if digest:
-                parts = [each.bytes_in(parts[each.part]) for each in self._regions[digest] if each.publisher == index]
-            publication.joined[wanted] = JoinedBytes(parts)
-        return publication.joined[wanted]
+        regions = publication.regions[wanted.digest]
+        former = self._by_token.get(wanted.base)
+        base = None if former is None else former.join(wanted.digest, regions)
+        return publication.join(wanted.digest, regions).pack(start, stop, base)

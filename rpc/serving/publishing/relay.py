@@ -9,7 +9,7 @@ from functools import partial
 
 from farcall.rpc import hooks, timing
 from farcall.rpc.codec import failures
-from farcall.rpc.errors import RpcError
+from farcall.rpc.errors import WorkerLostError
 from farcall.rpc.protocol.tracker import RelayOrder, RelayProgress
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.timer_thread import Scheduled
@@ -114,7 +114,7 @@ class Relay:
         self._reporting = None
         try:
             answer = reporting.value()
-        except RpcError:
+        except WorkerLostError:
             answer = None
         if answer is None:  # The owner is gone, or has no more use for this relay.
             self._roles.end(self._latest, self._number)

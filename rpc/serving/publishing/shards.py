@@ -75,12 +75,11 @@ class LocalShards:
             self._locals.append(torch.zeros(1, device="cpu"))  # Nothing can be stored without a part.
 
     def _add(self, path: Path, value: Any) -> None:
-        is_plain = isinstance(value, torch.Tensor) and tensors.has_own_memory(value) and not value.is_quantized
-        if is_extra_state(path[-1]) or not (is_plain or is_distributed(value)):
+        if is_extra_state(path[-1]) or not (is_ordinary(value) or is_distributed(value)):
             _check_undistributed(path, value)
             self.others[path] = value
             return
-        chunks = [StoredChunk(box, self._part_for(local)) for box, local in local_boxes(name_of(path), value)]
+        chunks = [StoredChunk(box, self._part_for(local.detach())) for box, local in local_boxes(name_of(path), value)]
         self.tensors[path] = ChunkedTensor(tuple(value.shape), value.dtype, tuple(chunks))
         self.others[path] = None
 
@@ -97,6 +96,11 @@ class LocalShards:
     def copy_to(self, stored: StoredVersion) -> None:
         for local, part in zip(self._locals, stored.parts, strict=True):
             torch.frombuffer(part.data, dtype=local.dtype).view(local.shape).copy_(local)
+
+
+def is_ordinary(value: object) -> bool:
+    """Whether it is a tensor that is no more than its elements in memory."""
+    return isinstance(value, torch.Tensor) and tensors.has_own_memory(value) and not value.is_quantized
 
 
 def elements_of(tensor: torch.Tensor) -> object:

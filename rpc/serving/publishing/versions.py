@@ -77,7 +77,10 @@ class VersionMemory:
         return StoredVersion(np.empty(layout.size, np.uint8), layout.starts, sizes, None)
 
     def _wait_for_senders(self) -> None:
-        """Or this worker would hold one version more. They only copy the piece, and wait for no other host."""
+        """Wait for the threads that are sending pieces of a dropped version, so that its memory can be used again.
+
+        They only copy the piece, and wait for no other host.
+        """
         deadline = monotonic() + timing.SENDING_PIECE
         while self._in_use and monotonic() < deadline:
             sleep(timing.FIRST_POLL_PAUSE)

@@ -69,6 +69,16 @@ def test_a_relay_that_has_a_base_uses_only_sources_that_have_it():
     assert (new.worker, new.number) in enrolled(tracker, "d", 2)[1].sources
 
 
+def test_a_version_stays_in_use_until_its_relay_has_heard_that_it_is_dropped():
+    tracker = Tracker()
+    tracker.publish(1, b"", 0, 0)
+    relay, _ = enrolled(tracker, "a", 1)
+    tracker.withdraw(1)
+    tracker.publish(2, b"", 0, 0)
+    assert tracker.report(relay, RelayProgress(fetching=1), 0).fetch == 2
+    assert tracker.in_use() == {1, 2}
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_eight_hosts_take_little_longer_than_one(seed):
     time, copies = spread(8, seed=seed)

@@ -297,3 +297,38 @@ def resharded():
 
 def test_a_sharded_reader_fetches_only_its_slices_and_their_changes(run):
     run(resharded, 1, 2, 3, 4)
+
+
+def read_history(latest):
+    return len(latest.get()[1]["history"])
+
+
+def with_changing_shapes():
+    latest = rpc.Latest()
+    for step in range(1, 8):
+        latest.publish({"weight": noise(step), "history": torch.zeros(step)}, step=step)
+        assert rpc.rpc_sync(1, read_history, (latest,)) == step
+    eventually(lambda: rpc.rpc_sync(1, lambda: len(own_copies())) == 1)
+
+
+def test_a_host_keeps_nothing_of_a_layout_that_has_ended(run):
+    run(with_changing_shapes, 1)
+
+
+def give_up_and_shut_down(namespaces, rank):
+    move_to(namespaces[rank])
+    rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, init_method="tcp://10.99.0.1:29500")
+    latest = rpc.broadcast(rpc.Latest(), 0)
+    if rank == 0:
+        limit_link(2)
+        latest.publish(weights(1))
+    else:
+        with pytest.raises(rpc.RpcTimeoutError):
+            latest.get(timeout=1)
+    rpc.shutdown()
+    return bool(traffic().max() < 0.8)
+
+
+def test_a_shutdown_does_not_wait_for_a_transfer_that_nobody_wants(processes):
+    with hosts(2) as namespaces:
+        assert processes.run(give_up_and_shut_down, (namespaces, 0), (namespaces, 1)) == [True, True]

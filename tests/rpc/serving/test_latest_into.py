@@ -1,6 +1,7 @@
 """`Latest.get(into=...)`."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -85,9 +86,9 @@ def test_hooks_that_change_the_state_dict_run(publish):
 MISMATCHES = {
     "'head.bias' is missing from the version": lambda state: state.pop("head.bias"),
     "'surplus' is missing from the target": lambda state: state.update(surplus=torch.ones(1)),
-    r"'head.bias' is .* shape \(1,\) there": lambda state: state.update({"head.bias": torch.ones(1)}),
+    r"'head.bias' is .* shape \(1,\) in the version": lambda state: state.update({"head.bias": torch.ones(1)}),
     "'head.bias' is torch.float64": lambda state: state.update({"head.bias": torch.ones(1000).double()}),
-    "'head.bias' is a str": lambda state: state.update({"head.bias": "text"}),
+    "'head.bias' is of type str": lambda state: state.update({"head.bias": "text"}),
     "'head.weight' is tied to 'embedding.weight'": lambda state: state.update({"head.weight": torch.ones(1000, 100)}),
 }
 
@@ -112,3 +113,50 @@ def test_a_target_that_cannot_be_filled_is_refused(publish):
         latest.get(into={"weight": torch.ones(2, 2), "bias": torch.ones(1).expand(2)})
     with pytest.raises(TypeError, match="`into` takes a module"):
         latest.get_async(into="model")
+
+
+def quantized(seed):
+    torch.manual_seed(seed)
+    return torch.quantize_per_tensor(torch.randn(4), 0.1 * seed, seed, torch.qint8)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_quantized_and_sparse_tensors_arrive_or_are_refused(publish):
+    target = {"quantized": quantized(1), "coo": torch.eye(2).to_sparse(), "csr": torch.eye(2).to_sparse_csr()}
+    value = {
+        "quantized": quantized(2),
+        "coo": torch.ones(2, 2).to_sparse(),
+        "csr": torch.eye(2).flip(0).to_sparse_csr(),
+    }
+    publish(value).get(into=target)
+    torch.testing.assert_close(target, value, rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"'csr' is .*values of shape \(4,\) in the version"):
+        publish(value | {"csr": torch.ones(2, 2).to_sparse_csr()}).get(into=target)
+
+
+def test_a_load_hook_that_refuses_sees_the_old_weights_and_keeps_them(farcall_job):
+    def refuse(module, state, *_):
+        assert not torch.equal(state["bias"], module.bias)
+        raise KeyError("refused")
+
+    latest = rpc.Latest()
+    latest.publish(nn.Linear(2, 2).state_dict())
+    target = nn.Linear(2, 2)
+    before = copy.deepcopy(target.state_dict())
+    target.register_load_state_dict_pre_hook(refuse)
+    with pytest.raises(KeyError, match="refused"):
+        latest.get(into=target)
+    torch.testing.assert_close(target.state_dict(), before)
+
+
+def test_a_get_that_has_begun_to_write_cannot_be_cancelled(publish):
+    has_begun, may_end = threading.Event(), threading.Event()
+    target = nn.Linear(2, 2)
+    target.register_load_state_dict_post_hook(lambda *_: (has_begun.set(), may_end.wait(30)) and None)
+    latest = publish(nn.Linear(2, 2).state_dict())
+    assert latest.get_async(1, into=target).cancel()
+    loading = latest.get_async(into=target)
+    assert has_begun.wait(30)
+    assert (loading.cancel(), loading.done()) == (False, False)
+    may_end.set()
+    assert loading.wait() == (1, target)

@@ -82,7 +82,7 @@ def test_shards_must_fill_their_tensor_exactly(boxes, fill):
 def completed(steps, *events):
     results = []
     for worker, step in events:
-        assert steps.make_room(worker) <= 1
+        steps.keep_oldest(worker)
         results.append(steps.add(worker, step, (worker, step)))
     return [each[0][1] for each in results if each]
 
@@ -104,3 +104,10 @@ def test_steps_may_go_back_as_after_a_checkpoint():
         5,
         6,
     ]
+
+
+def test_shards_from_before_a_checkpoint_are_not_joined_with_later_ones():
+    before = [("a", 4), ("b", 4), ("a", 5)]
+    assert completed(PendingSteps(2), *before, ("b", 4), ("b", 5)) == [4]
+    assert completed(PendingSteps(2), *before, ("b", 3), ("a", 3)) == [4, 3]
+    assert completed(PendingSteps(2), *[("a", 0), ("b", 0)] * 3) == [0, 0, 0]

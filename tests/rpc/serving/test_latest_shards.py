@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from farcall import rpc
 from farcall.rpc.serving.publishing import versions
@@ -114,6 +115,9 @@ def publish_wrongly(latest):
     mesh = DeviceMesh("cpu", range(4))
     with pytest.raises(ValueError, match="'sum' is a DTensor of partial values"):
         latest.publish({"sum": DTensor.from_local(torch.ones(2), mesh, [Partial()])}, step=1)
+    strided = DTensor.from_local(torch.ones(4), mesh, [_StridedShard(0, split_factor=2)])
+    with pytest.raises(ValueError, match="'strided' .* is not one box"):
+        latest.publish({"strided": strided}, step=1)
     with pytest.raises(TypeError, match="'layers' is a list of DTensors"):
         latest.publish({"layers": list(sharded_state(1, "rows").values())}, step=1)
     with pytest.raises(ValueError, match="The shards of 'even' from 'worker.' do not make one tensor"):
@@ -130,7 +134,9 @@ def test_what_would_arrive_incomplete_is_refused(group):
         latest.publish(torch.ones(1), step=1)
     with pytest.raises(ValueError, match="`publishers` is a number"):
         rpc.Latest(publishers=0)
-    assert latest.version() == 0
+    latest.publish({}, step=7)
+    with pytest.raises(rpc.RpcTimeoutError, match="Step 7 has 1 of 4 publishers"):
+        latest.get(timeout=0)
 
 
 def publish_own_key(latest, step):
@@ -170,3 +176,20 @@ def test_a_publisher_that_runs_ahead_holds_three_versions_and_none_once_the_late
     assert [publish_own_key(latest, step) for step in (1, 2, 9)] == [2, 0, 3]
     del latest
     eventually(lambda: not rpc.rpc_sync(1, segment_files))
+
+
+def test_a_publish_that_fails_on_its_way_leaves_no_version_behind(farcall_job):
+    latest = rpc.rpc_sync(1, rpc.Latest)
+    for step in range(5):
+        with pytest.raises(rpc.SerializationError):
+            latest.publish({"weight": torch.ones(LARGE), OnlyHere(): torch.ones(1)}, step=step)
+    assert len(segment_files()) == 1
+
+
+class OnlyHere:
+    def __reduce__(self):
+        return only_on_rank_0, ()
+
+
+def only_on_rank_0():
+    assert rpc.get_rank() == 0
