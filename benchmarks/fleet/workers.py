@@ -27,7 +27,7 @@ def join_farcall(rank: int, world_size: int) -> None:
 def join_torch(rank: int, world_size: int) -> None:
     """With what torch would use between hosts. The others would go round the links."""
     options = torch_rpc.TensorPipeRpcBackendOptions(
-        init_method=_URL, rpc_timeout=0, _transports=["uv"], _channels=["mpt_uv", "basic"]
+        init_method=_URL, rpc_timeout=300, _transports=["uv"], _channels=["mpt_uv", "basic"]
     )
     torch_rpc.init_rpc(f"w{rank}", rank=rank, world_size=world_size, rpc_backend_options=options)
 

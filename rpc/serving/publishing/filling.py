@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -20,6 +21,7 @@ from .shards import ChunkedTensor, Path, elements_of, is_extra_state, is_ordinar
 class _TensorCopy(NamedTuple):
     path: Path
     target: Tensor
+    address: int  # Of the whole tensor that the target is a part of, or 0 if that is sparse or the like.
     source: Tensor | Region
     is_left_to_module: bool = False
 
@@ -120,36 +122,46 @@ class Filling:
             self._match_box(path, local, box, value)
 
     def _match_box(self, path: Path, local: Tensor, box: Box, value: Tensor | ChunkedTensor) -> None:
-        if local.layout is torch.strided and tensors.is_expanded(local):
-            raise self._mismatch(path, "is an expanded view in the target. Clone it")
-        if tensors.has_own_memory(local):
+        address = 0
+        if is_ordinary(local):
+            if tensors.is_expanded(local):
+                raise self._mismatch(path, "is an expanded view in the target. Clone it")
             tensors.check_storage(local)
+            address = local.data_ptr()
         if isinstance(value, ChunkedTensor):
             for region, place in value.regions(box):
-                self._copies.append(_TensorCopy(path, local.detach()[place.slices()], region))
+                self._copies.append(_TensorCopy(path, local.detach()[place.slices()], address, region))
         else:
-            self._copies.append(_TensorCopy(path, local, value if box.sizes == value.shape else value[box.slices()]))
+            source = value if box.sizes == value.shape else value[box.slices()]
+            self._copies.append(_TensorCopy(path, local, address, source))
 
     def apply(self, read: Callable[[Region, torch.dtype], Tensor] | None = None) -> None:
-        by_memory: dict[object, _TensorCopy] = {}
-        for copy in self._copies:
-            if isinstance(copy.source, Region):
-                assert read is not None
-                copy = copy._replace(source=read(copy.source, copy.target.dtype))
-            key = elements_of(copy.target) if is_ordinary(copy.target) else id(copy.target)
-            first = by_memory.setdefault(key, copy)
-            if not _is_same(first.source, copy.source):
-                raise self._mismatch(
-                    copy.path, f"is tied to {name_of(first.path)} in the target, but not in the version"
-                )
-        needs_inference_mode = any(each.target.is_inference() for each in by_memory.values())
+        copies = self._copies
+        if read is not None:
+            copies = [_with_bytes(each, read) for each in copies]
+        copies = [each for each in self._without_ties(copies) if not each.is_left_to_module]
+        needs_inference_mode = any(each.target.is_inference() for each in self._copies)
         # Ctrl-C waits, so that the target is never a mix of two versions.
         with hooks.Deferred(), torch.inference_mode() if needs_inference_mode else torch.no_grad():
-            for copy in by_memory.values():
-                if not copy.is_left_to_module:
-                    copy.target.copy_(cast(Tensor, copy.source))
+            for copy in copies:
+                copy.target.copy_(cast(Tensor, copy.source))
             for action in self._afterwards:
                 action()
+
+    def _without_ties(self, copies: list[_TensorCopy]) -> list[_TensorCopy]:
+        """Most tensors are alone at their address, and need no closer look."""
+        counts = Counter(each.address for each in copies if each.address)
+        untied = [each for each in copies if counts[each.address] < 2]
+        by_elements: dict[object, _TensorCopy] = {}
+        for copy in [each for each in copies if counts[each.address] >= 2]:
+            first = by_elements.setdefault(elements_of(copy.target), copy)
+            if not _is_same(first.source, copy.source):
+                raise self._mismatch(copy.path, f"is tied to {name_of(first.path)} in the target, but not in the version")
+        return [*untied, *by_elements.values()]
+
+
+def _with_bytes(copy: _TensorCopy, read: Callable[[Region, torch.dtype], Tensor]) -> _TensorCopy:
+    return copy._replace(source=read(copy.source, copy.target.dtype)) if isinstance(copy.source, Region) else copy
 
 
 def _keys(container: Any) -> Any:
@@ -178,6 +190,6 @@ def _describe(tensor: Tensor | ChunkedTensor) -> str:
 
 def _is_same(one: Any, other: Any) -> bool:
     """Bytes are compared, since NaN equals nothing."""
-    if one is other or not is_ordinary(one) or elements_of(one) == elements_of(other):
+    if elements_of(one) == elements_of(other):
         return True
     return torch.equal(*(tensors.as_dense(each).flatten().contiguous().view(torch.uint8) for each in (one, other)))
