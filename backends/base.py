@@ -5,19 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-import torch
+if TYPE_CHECKING:  # The `farcall` command talks to workers too, and torch would take it seconds to import.
+    import torch
 
 PROTOCOL_VERSION = 13  # Workers refuse each other unless it is equal. Raise it with any change to what they send.
 OBSERVER = 0  # The uid of a tool that looks at a job. Workers count from 1.
 
 # Host memory travels as a flat, writable view of bytes. Only a backend that `carries_devices` is given tensors.
-Part: TypeAlias = memoryview | torch.Tensor
+Part: TypeAlias = "memoryview | torch.Tensor"
 # A delivered GPU tensor has this attribute if a stream is still writing it. The value is that stream.
 ARRIVING_ON = "_farcall_arriving_on"
 Frame: TypeAlias = tuple[bytes, Sequence[Part]]
-DeviceMap: TypeAlias = dict[torch.device, torch.device]
+DeviceMap: TypeAlias = dict["torch.device", "torch.device"]
 
 
 class SendError(Exception):

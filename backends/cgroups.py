@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Group(NamedTuple):
+class ControlGroup(NamedTuple):
     folder: Path
     is_legacy: bool  # Version 1 of cgroups has other names for its files.
 
 
-def groups(controller: str, root: Path = Path("/")) -> list[Group]:
+def groups(controller: str, root: Path = Path("/")) -> list[ControlGroup]:
     """This process's group, and all above it. A container may hide some of their folders."""
     found = []
     with contextlib.suppress(OSError, ValueError):
@@ -23,11 +23,11 @@ def groups(controller: str, root: Path = Path("/")) -> list[Group]:
             if not controllers or controller in controllers.split(","):
                 mount = root / "sys/fs/cgroup" / (controller if controllers else "")
                 own = Path(path.lstrip("/"))
-                found += [Group(mount / each, bool(controllers)) for each in (own, *own.parents)]
+                found += [ControlGroup(mount / each, bool(controllers)) for each in (own, *own.parents)]
     return found
 
 
-def _quota_of(group: Group) -> float:
+def _quota_of(group: ControlGroup) -> float:
     names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if group.is_legacy else ("cpu.max",)
     try:
         quota, period = map(int, " ".join((group.folder / name).read_text() for name in names).split())

@@ -8,6 +8,9 @@ users' code are marked. An interruption is therefore an ordinary exception, from
 Wrapping a handler once would not do, since a notebook installs a new one before each cell, and `asyncio.run` acts on
 the one that it finds. So the two functions below `signal.signal` and `signal.getsignal` are replaced, and both go on
 showing the program its own handlers.
+
+If a step is stuck, as in a destructor of the program's, a second Ctrl-C after two seconds ends it where it is. That may
+leave a lock held, and so may quitting a debugger inside farcall's own code.
 """
 
 from __future__ import annotations

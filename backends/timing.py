@@ -34,3 +34,7 @@ LAST_RESPONSES = 1.0
 
 # The longest that fault injection holds a frame back. Calls and control messages can overtake it in this time.
 REORDER = 0.02
+
+# A debugger's client asks this often for the next prompt, and leaves once the worker has run on for the second.
+DEBUGGER_POLL = 0.02
+DEBUGGER_LINGER = 0.5

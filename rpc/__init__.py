@@ -22,6 +22,7 @@ from .api import (
 from .core.calls.current_call import CurrentCall
 from .errors import (
     ClosedError,
+    GroupError,
     RpcCancelledError,
     RpcError,
     RpcTimeoutError,
@@ -47,6 +48,9 @@ from .launch.standalone import _default_key as _default_key
 from .launch.standalone import _run_store as _run_store
 from .launch.standalone import _run_worker as _run_worker
 from .launch.start_workers import start_workers
+from .many.group import Group
+from .many.loops import keep_running
+from .many.pool import Pool
 from .observe.tracing import trace
 from .observe.values import RRefInfo
 from .options import (
@@ -56,10 +60,10 @@ from .options import (
     RpcBackendOptions,
     TensorPipeRpcBackendOptions,
 )
-from .runtime.futures import Future, wait_all
+from .runtime.futures import Future
 from .serving.batching import batched
 from .serving.collective.collectives import all_gather, barrier, broadcast
-from .serving.completion import as_completed, wait
+from .serving.completion import as_completed, wait, wait_all
 from .serving.named.services import Service, lookup, service
 from .serving.publishing.latest import Latest
 from .serving.queueing.queues import Queue
@@ -75,7 +79,10 @@ __all__ = [
     "DirectRpcBackendOptions",
     "FaultyRpcBackendOptions",
     "Future",
+    "Group",
+    "GroupError",
     "Latest",
+    "Pool",
     "ProcessGroupRpcBackendOptions",
     "Queue",
     "RRef",
@@ -109,6 +116,7 @@ __all__ = [
     "hooks",
     "init_rpc",
     "is_available",
+    "keep_running",
     "kv",
     "lookup",
     "on_worker_joined",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -21,11 +22,12 @@ from .core.calls.request import current_request
 from .core.handles import Handles
 from .core.status import NOT_INITIALIZED
 from .errors import RpcError
-from .observe import inspection
+from .observe import inspection, outside
 from .options import RpcBackendOptions, Seconds, to_seconds
 from .runtime import exits, pool_thread, waits
 from .runtime.futures import Future
 from .serving.collective.collectives import _all_gather, _barrier, _wait_all_workers
+from .serving.debugger import Breakpoints
 from .serving.named import hosting
 from .serving.streams import streaming
 from .startup import backend_registry, lifecycle
@@ -57,6 +59,8 @@ R = TypeVar("R")
 PyRRef = RRef  # In torch it is the base class.
 
 _ignore_rref_leak = True
+log = logging.getLogger("farcall")
+
 # `state_lock` guards these two, and `current.installed`.
 _session: lifecycle.Session | None = None
 _is_starting = False
@@ -73,6 +77,8 @@ def init_rpc(
     """Join a job as worker `name`. With no `world_size`, here or in the environment, the job is elastic.
 
     `rank="auto"` takes a free rank in an elastic job. Any option can also be given as a keyword.
+
+    With no `rank`, it takes the rank and the size that its launcher has put in the environment.
     """
     check_name(name)
     kind, chosen = backend_registry._choose(backend, rpc_backend_options)
@@ -94,6 +100,7 @@ def _join(
             _replace_session(session)
             current.absence = NOT_INITIALIZED
             session.agent.extensions.get(hosting.ServiceHost)
+            _open_to_tools(session, launch)
             session.start()
             with Allowed():  # A Ctrl-C that is pending undoes the start, so that the program can try again.
                 pass
@@ -102,6 +109,14 @@ def _join(
             raise
         finally:
             _is_starting = False
+
+
+def _open_to_tools(session: lifecycle.Session, launch: Launch) -> None:
+    agent = session.agent
+    address = outside.address_of(agent.record, agent.uid, agent.admission.job, session.location)
+    inspection.inspector().open(address, session.key)
+    agent.extensions.get(Breakpoints).install(has_no_terminal=bool(launch.launcher), show=launch.on_breakpoint)
+    log.info("%r has joined the job at %s.", address.name, session.location)
 
 
 def _replace_session(session: lifecycle.Session | None) -> lifecycle.Session | None:
@@ -120,6 +135,8 @@ def shutdown(
     """Serve calls until every worker has called this and all work is done, then close. An elastic worker leaves alone.
 
     `graceful=False` closes at once. With `check_leaks`, the owner of a value that is still held raises `RRefLeakError`.
+
+    A `timeout` and Ctrl-C close at once too. If any worker of a fixed-size job passes `check_leaks`, all of them check.
     """
     session = _session
     if session is None:

@@ -103,7 +103,11 @@ def remote(
 def remote(to: Worker, func: str, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> RRef[Any]: ...
 @hidden_from_dynamo
 def remote(to: Worker, func: Any, args: Any = None, kwargs: Any = None, timeout: Seconds = UNSET) -> Any:
-    """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned at once."""
+    """Like `rpc_async`, but the result stays on that worker, and a reference to it is returned at once.
+
+    The timeout is for making the value. After it `to_here` raises here, unless a fetch or a method has already
+    succeeded.
+    """
     return (current.installed or current.agent()).caller.call("remote", to, func, args, kwargs, timeout)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -16,16 +17,18 @@ from farcall.rref.handle import RRef
 from farcall.rref.proxy import Mode
 
 from . import streams
-from .codec import encoder, tensors
+from .codec import encoder, parcels, tensors, versions
 from .codec.device_buffers import AlongAnyMap
+from .codec.message import Encoded
 from .constants import UNSET_RPC_TIMEOUT
 from .core import current
 from .core.calls.bookkeeping import bookkeeping, prompt
+from .core.cluster.membership import LEFT
 from .core.handles import Backward, Handles
 from .observe.outside import advertised_address, inspect_job
 from .options import RpcBackendOptions, Seconds, to_seconds
 from .protocol.messages import Notify
-from .runtime import waits
+from .runtime import modes, waits
 from .runtime.context import Adopt, Arrival, Baggage, Unlinked, baggage
 from .runtime.waited_lock import WaitedLock
 from .streams import dense_pieces, on_default_streams, record_stream
@@ -49,10 +52,13 @@ __all__ = [
     "bookkeeping",
     "call_as_method",
     "call_later",
+    "copy_of",
     "dense_pieces",
+    "encoded_once",
     "guard_tensors",
     "incarnation",
     "inspect_job",
+    "is_elastic",
     "is_interruption",
     "is_sending",
     "locked",
@@ -66,6 +72,7 @@ __all__ = [
     "update_tensors",
     "watch_losses",
     "watch_unlinked",
+    "will_return",
 ]
 
 log = logging.getLogger("farcall")
@@ -177,6 +184,61 @@ def incarnation(worker: str | int | WorkerInfo | None = None) -> int | None:
     agent = current.agent()
     peer = agent.me if worker is None else agent.membership.find(worker)
     return None if peer.gone else peer.uid
+
+
+def is_elastic() -> bool:
+    """Whether the job has no fixed size, so that workers with any names may join."""
+    return not current.agent().record.world_size
+
+
+def will_return(name: str) -> bool | None:
+    """Whether a worker is live or about to be restarted. None if only something other than farcall could restart it.
+
+    A launcher's decision to give a worker up comes later, so ask again while you wait.
+    """
+    agent = current.agent()
+
+    def find_out() -> bool | None:
+        peer = agent.membership.addressed.get(name)
+        if peer is not None and (not peer.gone or name in agent.restarts.awaited()):
+            return True
+        return False if peer is not None and (peer.gone == LEFT or agent.restarts.is_gone_for_good(name)) else None
+
+    answer: bool | None = agent.control_plane.run(find_out)  # Or it could see a loss that is only half recorded.
+    return answer
+
+
+def _encode(value: object, what: str, terms: encoder.Terms) -> Encoded:
+    try:
+        return current.agent().packer.encode(value, terms)
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        raise encoder.encoding_error(error, what, terms.sender) from error
+
+
+def copy_of(value: T, what: str) -> T:
+    """The value as it is now, for a call that will be made later. `what` names it in an error."""
+    me = current.agent().me
+    encoded = _encode(value, what, dataclasses.replace(me.request_terms, device_map={}))
+    with modes.UsingModes():
+        copy: T = parcels.copy_of(encoded, me.definitions)
+    return copy
+
+
+def encoded_once(values: Sequence[object], what: str, receivers: Iterable[str]) -> Sequence[object]:
+    """Stand-ins that arrive as these values, and cost little to send to many. Send them before the values change.
+
+    Where each message needs its own encoding, as with device maps or gradients, these are the values themselves.
+    """
+    agent = current.agent()
+    peers = [agent.membership.find(name) for name in receivers]
+    others = [each for each in peers if not each.is_self]
+    if not (values and others) or baggage.get() is not None or any(each.request_terms.device_map for each in peers):
+        return values
+    mark = versions.definitions.mark
+    encoded = _encode(list(values), what, others[0].request_terms)
+    return parcels.items_of(encoded, len(values), versions.definitions.named_since(mark))
 
 
 def watch_losses(callback: Callable[[WorkerInfo], object]) -> None:

@@ -28,6 +28,7 @@ def workers() -> list[WorkerInfo]:
 
 
 def get_rank() -> int:
+    """This worker's rank."""
     return current.agent().record.rank
 
 
@@ -96,13 +97,20 @@ def register(name: str, fn: Callable[..., Any]) -> None:
 
 
 def current_call() -> CurrentCall | None:
-    """The call that the running function serves, or None outside one."""
+    """The call that the running function serves, or None outside one and in a future's later callback."""
     request = served_request()
     return None if request is None else CurrentCall(request)
 
 
 def stats() -> dict[str, Any]:
-    """This worker's counts, as plain data."""
+    """This worker's counts, as plain data.
+
+    `peers[name]["called" or "served"][function]` has `calls`, `errors`, `bytes_sent`, `bytes_received`, the total
+    `seconds`, and `p50`, `p90` and `p99` in seconds, within 10%. Served calls also have their total `queue_seconds` and
+    `run_seconds`. A method is named `Class.method`. This covers live peers, and 256 functions for each.
+
+    Beside `peers` there are `queue_depth`, `pending_calls`, `threads`, `references` and `reference_bytes`.
+    """
     return inspection.inspector().stats()
 
 

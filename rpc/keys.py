@@ -12,6 +12,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from farcall._local_jobs import configuration_folder
+
 from .errors import RpcError
 
 log = logging.getLogger("farcall")
@@ -55,7 +57,7 @@ def trusts_network(option: bool | None = None) -> bool:
 
 def _key_file() -> Path:
     try:
-        return _made_in(_configuration_folder() / "farcall")
+        return _made_in(configuration_folder())
     except (OSError, RuntimeError) as error:
         log.info("No key file can be made in the home (%s), so the key is for this host only.", error)
     try:
@@ -64,11 +66,6 @@ def _key_file() -> Path:
         raise RpcError(
             f"No key file can be made, in the home or in a temporary folder ({error}). Set FARCALL_SECRET."
         ) from None
-
-
-def _configuration_folder() -> Path:
-    chosen = Path(os.environ.get("XDG_CONFIG_HOME", ""))
-    return chosen if chosen.is_absolute() else Path.home() / ".config"
 
 
 def _private_temporary_folder() -> Path:

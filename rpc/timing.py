@@ -101,6 +101,18 @@ SLOWER_START_UP = 5
 # An on_start that has waited this long for one thing is taken to wait for the program, which then goes on.
 BLOCKED_ON_START = 1.0
 
+# A pool or a function that is to keep running looks this often whether a lost worker is back, or has been given up.
+RETURN_POLL = 0.05
+
+# For a launcher on this host to say how its worker has died, before the calls to that worker fail without the cause.
+EXIT_STATUS = 0.1
+# A worker's unfinished line is shown after this long, so that lines which are written in pieces stay whole.
+UNFINISHED_LINE = 0.02
+# A worker that has filled its buffer waits this long for the terminal or the log handlers. Then its output is dropped.
+SLOW_OUTPUT = 1.0
+# A debugger's prompt is announced if no client that is already attached has seen it in this time.
+DEBUGGER_UNSEEN = 0.3
+
 # For the coordinator to say that this worker's table of names is current. If it is stuck, the table must do.
 CURRENT_NAMES = 1.0
 # For a worker to keep a service's arguments, and for its own to end it. A stuck one is not waited for.

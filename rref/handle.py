@@ -34,7 +34,8 @@ class RRefRuntime(Protocol):
 class RRef(Generic[T]):
     """A reference to a value on some worker. `RRef(value)` makes one to a value on this worker.
 
-    References to one value are equal. Attributes that a program sets stay on that one object, as in torch.
+    References to one value are equal. Attributes that a program sets stay on that one object, as in torch. `await ref`
+    gives what `to_here` does.
     """
 
     __slots__ = (
@@ -72,6 +73,7 @@ class RRef(Generic[T]):
         return self
 
     def is_owner(self) -> bool:
+        """Whether the value is on this worker."""
         return self._slot is not None
 
     def owner(self) -> Any:
@@ -79,6 +81,7 @@ class RRef(Generic[T]):
         return self._runtime.owner_peer(self).info
 
     def owner_name(self) -> str:
+        """The name of the worker that has the value."""
         return str(self.owner().name)
 
     def confirmed_by_owner(self) -> bool:
@@ -100,7 +103,11 @@ class RRef(Generic[T]):
         return self.to_here(0)
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """A proxy whose methods run on the value, on its owner, and return their result."""
+        """A proxy whose methods run on the value, on its owner, and return their result.
+
+        `proxy(x)`, `proxy[key]`, `len`, `in` and the assignment or deletion of an item work too. To read a field or a
+        property, call `proxy.__getattr__("name")`. To iterate, write `ref.stream().__iter__()`.
+        """
         return SyncProxy(self, "rpc_sync", timeout)
 
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:

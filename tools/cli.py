@@ -1,4 +1,4 @@
-"""The `farcall` command: arguments, output and exit codes. It imports torch only once the arguments are accepted."""
+"""The `farcall` command: arguments, output and exit codes. It imports torch only where a command needs that."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from .commands import job_view, run
+from .commands import debug, job_view, jobs, run, stacks, status
+from .commands.job_view import View
 from .commands.terminal import plain
 
 OK = 0
@@ -34,7 +35,7 @@ exit codes:
   0  all is well
   1  a worker did not answer or has died, or a check failed
   2  the arguments are wrong
-  3  the job's store could not be read or served, or the key was refused"""
+  3  no job or breakpoint was found, the store could not be read or served, or the key was refused"""
 
 
 def _seconds(text: str) -> float:
@@ -81,15 +82,23 @@ def _parser() -> argparse.ArgumentParser:
     for action, name, purpose in (
         (_status, "status", "show a job's workers, rates, services, queues, calls and references"),
         (_stacks, "stacks", "show what every thread is doing, and which call waits on which"),
+        (_debug, "debug", "attach to a worker that has stopped at breakpoint()"),
         (_doctor, "doctor", "check this host and, given an address, that it can reach the job"),
     ):
         command = add(name, purpose, action)
-        command.add_argument("address", metavar="ADDRESS", nargs="?" if action is _doctor else None, help=_ADDRESS)
-        command.add_argument("--json", action="store_true", help="print one line of JSON for each report")
+        about = _ADDRESS if action is _doctor else f"{_ADDRESS} (default: this user's jobs on this host)"
+        command.add_argument("address", metavar="ADDRESS", nargs="?", help=about)
         command.add_argument("--timeout", type=_seconds, default=5.0, help="seconds to wait for an answer (default 5)")
+        if action is _debug:
+            command.add_argument("--worker", metavar="NAME", help="which one, if several have stopped")
+        else:
+            command.add_argument("--json", action="store_true", help="print one line of JSON for each report")
+        if action is _stacks:
+            command.add_argument("--all", action="store_true", help="also show idle threads, and farcall's own frames")
         if action is _status:
             command.add_argument("--watch", action="store_true", help="repeat until Ctrl-C or the end of the job")
-            command.add_argument("--interval", type=_seconds, default=1.0, help="seconds that rates cover (default 1)")
+            about = "seconds that rates cover (default 0.25, and 1 with --watch)"
+            command.add_argument("--interval", type=_seconds, help=about)
     add("key", "print this user's key, and first make one if there is none", _key)
     store = add("store", "serve a job's store, which then outlives any worker", _store)
     store.add_argument("address", metavar="HOST:PORT", type=_host_and_port, help="where to listen")
@@ -106,31 +115,37 @@ def _show(*lines: str, lead: str = "") -> None:
     print(lead + "\n".join(map(plain, lines)), flush=True)
 
 
-def _status(arguments: argparse.Namespace) -> int:
-    from .commands import status
+def _show_jobs(views: list[View], render: Callable[[View], list[str]], as_json: bool, lead: str = "") -> int:
+    for view in views:
+        if as_json:
+            _show(json.dumps(view))
+        else:
+            _show(*render(view), lead=lead)
+        lead = "\n"
+    return OK if all(map(job_view.is_healthy, views)) else UNHEALTHY
 
-    samples = status.samples(arguments.address, arguments.interval, arguments.timeout)
+
+def _status(arguments: argparse.Namespace) -> int:
+    interval = arguments.interval or (1.0 if arguments.watch else 0.25)
+    samples = status.samples(jobs.find(arguments.address, arguments.timeout), interval)
+    is_redrawn = arguments.watch and sys.stdout.isatty()
     lead = ""
     while True:
-        job = next(samples)
-        if arguments.json:
-            _show(json.dumps(job))
-        else:
-            _show(*status.render(job), lead=_CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else lead)
-        if not arguments.watch or all(each.get("gone") for each in job["workers"]):
-            return OK if job_view.is_healthy(job) else UNHEALTHY
+        views = next(samples)
+        code = _show_jobs(views, status.render, arguments.json, _CLEAR_SCREEN if is_redrawn else lead)
+        if not arguments.watch or all(each.get("gone") for view in views for each in view["workers"]):
+            return code
         lead = "\n"
 
 
 def _stacks(arguments: argparse.Namespace) -> int:
-    from farcall.rpc import hooks
+    views = [job.inspect("stacks") for job in jobs.find(arguments.address, arguments.timeout)]
+    return _show_jobs(views, lambda view: stacks.render(view, arguments.all), arguments.json)
 
-    from .commands import stacks
 
-    job = hooks.inspect_job(arguments.address, "stacks", timeout=arguments.timeout)
-    lines = [json.dumps(job)] if arguments.json else stacks.render(job)
-    _show(*lines)
-    return OK if job_view.is_healthy(job) else UNHEALTHY
+def _debug(arguments: argparse.Namespace) -> int:
+    debug.attach(jobs.find(arguments.address, arguments.timeout), arguments.worker, arguments.timeout)
+    return OK
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -179,16 +194,26 @@ def _worker(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from farcall import rpc
-
     try:
         return int(arguments.run(arguments))
-    except (rpc.RpcError, ValueError) as error:
-        text = str(error).replace("init_method must be", "ADDRESS must be 'host:port',")
-        if arguments.json:
-            _show(json.dumps({"error": text}))
-        print(f"farcall: {plain(text)}", file=sys.stderr)
-        return NO_JOB if isinstance(error, rpc.RpcError) else MISUSED
+    except jobs.NoJobError as error:
+        return _fail(arguments, error, NO_JOB)
+    except ValueError as error:
+        return _fail(arguments, error, MISUSED)
+    except RuntimeError as error:
+        from farcall import rpc  # If the error is farcall's, this has been imported already.
+
+        if not isinstance(error, rpc.RpcError):
+            raise
+        return _fail(arguments, error, NO_JOB)
+
+
+def _fail(arguments: argparse.Namespace, error: Exception, code: int) -> int:
+    text = str(error).replace("init_method must be", "ADDRESS must be 'host:port',")
+    if arguments.json:
+        _show(json.dumps({"error": text}))
+    print(f"farcall: {plain(text)}", file=sys.stderr)
+    return code
 
 
 def main(argv: Sequence[str] | None = None) -> int:

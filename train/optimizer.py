@@ -31,6 +31,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     `params_rref` holds references to parameters, or groups of them as in `torch.optim`. Each step takes the settings in
     `param_groups` to the owners, so torch's learning-rate schedulers work on it.
+
+    After `add_param_group` on one copy, the other copies raise `ValueError` until they are passed again. Steps on one
+    worker run one at a time, and calls that `optimizer_class` makes in its `step` are outside the context. It may send
+    its own parameters from there, but cannot wait for another worker to fetch them.
     """
 
     def __init__(

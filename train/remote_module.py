@@ -80,6 +80,7 @@ class RemoteModule(nn.Module):
         return output if torch.is_grad_enabled() else _without_gradients(output)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> rpc.Future[Any]:
+        """Like calling the module, but returns a future."""
         future: rpc.Future[Any] = self._call_forward("rpc_async", args, kwargs)
         return future
 
@@ -93,6 +94,7 @@ class RemoteModule(nn.Module):
         return rpc.rpc_sync(self.on, _parameters, (self.module_rref, recurse))
 
     def get_module_rref(self) -> rpc.RRef[nn.Module]:
+        """A reference to the module on its owner."""
         return self.module_rref
 
     def train(self, mode: bool = True) -> Self:

@@ -188,6 +188,9 @@ def remote_send(tensor: Tensor, to: Worker, tag: int | str = 0, timeout: float |
 
     It does wait while the receiver is at its `max_unreceived_bytes`, for `timeout` at most. None means the default RPC
     timeout, and 0 no limit.
+
+    A `tag` is an int or a string. A tensor that a `remote_recv` is waiting for always passes. If Ctrl-C interrupts a
+    send, the tensor either arrives or was never sent.
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"remote_send takes a tensor, not a {type(tensor).__name__}. Use rpc.kv for other values.")

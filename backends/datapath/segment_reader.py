@@ -1,4 +1,8 @@
-"""The reader's side of `segments`. It keeps its mappings, since filling their page tables costs as much as a copy."""
+"""The reader's side of `segments`. It keeps its mappings, since filling their page tables costs as much as a copy.
+
+A part that the program keeps holds only its own pages. It holds its whole segment if the reader forks meanwhile or has
+parts of more than `MAX_VIEWS`, and its whole file once the writer has ended.
+"""
 
 from __future__ import annotations
 

@@ -24,6 +24,7 @@ from . import arena
 from .buffers import LARGE_PART, size_class
 
 STAMP_BYTES = 16
+_LARGEST_STEP = 4 << 20  # Between the sizes of segments. A size class would add half a gigabyte to four.
 # These are Linux's values, which a Python that was built against an old libc lacks.
 _F_OFD_GETLK = 36
 _F_OFD_SETLK = 37
@@ -56,7 +57,7 @@ class Layout:
         lengths = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in arena.block_sizes(sizes)]
         bounds = list(accumulate(lengths, initial=mmap.PAGESIZE))
         large = [index for index, size in enumerate(sizes) if size >= LARGE_PART]
-        self.size = size_class(bounds[-1])
+        self.size = min(size_class(bounds[-1]), -(-bounds[-1] // _LARGEST_STEP) * _LARGEST_STEP)
         self.starts = arena.starts_of(sizes, bounds[:-1])
         self.large = dict(zip(large, map(Pages, bounds, lengths), strict=False))  # By the part's index.
         self.rest = Pages(bounds[len(large)], self.size - bounds[len(large)])  # The small parts, and unused pages.

@@ -2,6 +2,9 @@
 
 A process has only one such class, since its instances must stay its instances. So while a call holds a replaced
 version, each attribute that may differ is a descriptor, which reads the version of the call that asks.
+
+Those descriptors show in `vars(cls)`. They print and compare as the values do, but raise in arithmetic, and
+`torch.compile` breaks its graph at them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Sends a class by value, with its version. On arrival the message's call is tied to that version."""
+"""Sends a class by value, with its version. On arrival the message's call is tied to that version.
+
+The class keeps its slots, its enum members and what Python's library made for it, such as dataclass fields. Its
+metaclass and `__init_subclass__` do not run again if they came by value too.
+"""
 
 from __future__ import annotations
 

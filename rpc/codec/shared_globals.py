@@ -2,6 +2,11 @@
 
 Calls overlap, so a global may be replaced while a call that was made before the change is still queued or running.
 Each call therefore holds the bindings that it was made with, and reads a replaced global from those.
+
+So do the call's callbacks, the threads that it starts, and its work on a `ThreadPoolExecutor`. Such a read is slower
+than that of an imported module's global. A global that is looked up with `globals()`, `eval` or `exec` is current only
+if one of the code's own strings names it. A changed global that holds tensors or instances of an unchanged one, as an
+optimizer holds a model's parameters, gets the receiver's own.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ from farcall.rpc.errors import RpcError, RpcTimeoutError
 from farcall.rpc.options import to_seconds
 from farcall.rpc.runtime.waits import Notifier
 from farcall.rpc.startup.launch import Launch
-from farcall.rpc.supervision import child
+from farcall.rpc.supervision import child, prompts
 from farcall.rpc.supervision.child import Assignment, ChildTask
 from farcall.rpc.supervision.incarnation import Incarnation
 from farcall.rpc.supervision.supervisor import Supervisor, check_not_importing, check_restarts
@@ -143,6 +143,9 @@ def start_workers(
 
     `on_start()` runs in each of those before it serves calls. One that dies is started again, up to `max_restarts`
     times, and runs it again. Other keywords go to `init_rpc`. An exception in the block ends the workers at once.
+
+    An `on_start` that waits a second in `lookup`, a queue or the like is taken to be the worker's own work, and calls
+    then go ahead beside it. If it is still running when the job ends, it gets a `SystemExit`.
     """
     check_not_importing()
     check_name(name)
@@ -164,7 +167,12 @@ def start_workers(
                 atexit.register(supervising.end)  # multiprocessing would wait for ever if the block were never left.
                 cleanup.callback(atexit.unregister, supervising.end)
                 cleanup.callback(supervising.end)
-                launch = Launch(is_launcher=True, check=supervising.check)
+                launch = Launch(
+                    is_launcher=True,
+                    find_cause=supervising.supervisor.endings.find_cause,
+                    on_breakpoint=supervising.supervisor.prompts.show if prompts.has_user() else None,
+                    check=supervising.check,
+                )
                 api._join(name, job.backend, 0, len(ranks) + 1, job.options, launch)
                 agent = current.agent()
                 agent.shutdown_phases.at(CALLED, supervising.supervisor.finish)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import tempfile
@@ -12,11 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-from farcall.backends import observer
+from farcall._local_jobs import WorkerAddress
 from farcall.backends.net.errors import DeniedError, ProtocolError, RefusedError
 from farcall.rpc import keys
 from farcall.rpc.errors import RpcError, RpcTimeoutError
-from farcall.rpc.protocol import frames, strangers
+from farcall.rpc.protocol import strangers
 from farcall.rpc.protocol.records import Record, Roster, parser
 from farcall.rpc.protocol.rendezvous import CURRENT_LOG_KEY, read_log
 from farcall.rpc.startup import store
@@ -85,7 +84,7 @@ def _read_roster(location: store.Location, key: keys.Key, trusts_network: bool, 
 
 def inspect_job(
     address: str,
-    question: Literal["ping", "status", "stacks"],
+    question: Literal["ping", "status", "stacks", "debug"],
     secret: str | None = None,
     timeout: float = 5.0,
 ) -> dict[str, Any]:
@@ -93,6 +92,17 @@ def inspect_job(
     location = store.locate_address(address)
     trusts_network = keys.trusts_network()
     key = keys.find_key(secret, trusts_network)
+    return ask_all(location, key, trusts_network, question, timeout)
+
+
+def address_of(record: Record, uid: int, job: str, location: store.Location) -> WorkerAddress:
+    place = (record.host, record.port, record.local, record.incarnation)
+    return WorkerAddress(record.name, location.url, job, uid, *place, record.trusts_network)
+
+
+def ask_all(
+    location: store.Location, key: keys.Key, trusts_network: bool, question: str, timeout: float
+) -> dict[str, Any]:
     roster = _read_roster(location, key, trusts_network, timeout)
     assert roster.first is not None
     presumed_dead = roster.presumed_dead()
@@ -105,20 +115,19 @@ def inspect_job(
             return entry | {"error": "it is waiting for the job to start", "gone": False}
         if record.incarnation in roster.former or record.incarnation in presumed_dead:
             return entry | {"error": "it died or left", "gone": True}  # Its port may be anyone's now.
-        head = frames.BATCH.pack(frames.QUESTION) + question.encode()
-        uid = roster.uids[record.incarnation]
+        address = address_of(record, roster.uids[record.incarnation], roster.job, location)
         try:
-            answer = observer.ask(record.contact, roster.job, uid, key.secret, record.trusts_network, head, timeout)
+            report = address.ask(key.secret, timeout, question)
         except TimeoutError:
             return entry | {"error": f"no answer in {timeout:g} s: it is stopped, busy or cut off", "gone": False}
         except (OSError, ProtocolError, RefusedError) as error:
             is_gone = isinstance(error, ConnectionRefusedError | RefusedError) and not isinstance(error, DeniedError)
             return entry | {"error": str(error), "gone": is_gone}
-        return entry | {"report": json.loads(answer[1:])}
+        return entry | {"report": report, "contact": address}
 
     names = {each.name for each in roster.members.values()}
     unreplaced = {each.rank: each for each in roster.former.values() if roster.started and each.name not in names}
-    with ThreadPoolExecutor(32) as pool:
+    with ThreadPoolExecutor(32, "farcall-inspect") as pool:
         workers = list(pool.map(ask, (record for _, record in sorted((unreplaced | roster.members).items()))))
     # A refusal can also come from a firewall, so the other workers have the last word.
     live = {name for each in workers for name in each.get("report", {}).get("workers", ())}
@@ -126,6 +135,7 @@ def inspect_job(
         if each.get("gone") and each["name"] in live:
             each["gone"] = False
     return {
+        "address": location.url.removeprefix("tcp://"),
         "backend": roster.first.backend,
         "world_size": roster.first.world_size or None,
         "started": roster.started,

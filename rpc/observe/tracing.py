@@ -254,7 +254,11 @@ class _Collector:
 
 @contextlib.contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Record the calls of all workers, those that join or die meanwhile too, and write them to `path` at the end."""
+    """Record the calls of all workers, those that join or die meanwhile too, and write them to `path` at the end.
+
+    The file is for Perfetto. It has the last 500,000 calls of each worker, each with its outcome, and lacks only the
+    last half second of a worker that died. Use it on one worker.
+    """
     agent = current.agent()
     origin = monotonic()
     path = os.path.abspath(path)

@@ -12,6 +12,8 @@ import struct
 from collections.abc import Sequence
 from typing import Final
 
+from farcall import _local_jobs
+
 # The kinds of request.
 NAMED: Final = 0  # Its label names the function.
 CARRIED: Final = 1  # The function is in the pickle.
@@ -23,7 +25,7 @@ RESULT: Final = 5
 FAILURE: Final = 6
 # The other kinds of frame.
 CONTROL: Final = 7
-QUESTION: Final = 8
+QUESTION: Final = _local_jobs.QUESTION
 DISMISSAL: Final = 9
 
 # kind, flags, call id, extras size. A request goes on: label size, depth, the seconds that it has left, its deadline
@@ -40,6 +42,7 @@ PROMPT: Final = 2  # Waits for neither the window nor a user thread.
 INTERNAL: Final = 4  # No baggage, CUDA stream or logged failure, and it holds up no leaving worker.
 BOOKKEEPING: Final = PROMPT | INTERNAL
 PICKLE_APART: Final = 8  # The pickle is the last part, since it is too large for a head.
+WANTS_CLASS: Final = 16  # The reply to this method is to name the value's class, for the caller's stats.
 
 # Calls made this deep in a chain of handlers, or from a callback, have no window.
 MAX_DEPTH: Final = 8
@@ -59,20 +62,27 @@ class Extras:
     They are unpickled on the polling thread and count against no limit, so they hold only small builtin values.
     """
 
-    def __init__(self, tickets: Tickets, baggage: bytes | None, origin: Origin | None, methods: Methods) -> None:
+    def __init__(
+        self, tickets: Tickets, baggage: bytes | None, origin: Origin | None, methods: Methods, class_name: str
+    ) -> None:
         self.tickets = tickets
         self.baggage = baggage
         self.origin = origin  # Only for a request that makes a value.
         self.methods = methods
+        self.class_name = class_name  # Only in a reply.
 
 
-def pack_extras(tickets: Tickets, baggage: bytes | None, origin: Origin | None, methods: Methods) -> bytes:
-    return pickle.dumps((tickets, baggage, origin, methods)) if tickets or baggage or origin or methods else b""
+def pack_extras(
+    tickets: Tickets, baggage: bytes | None, origin: Origin | None, methods: Methods, class_name: str
+) -> bytes:
+    if not (tickets or baggage or origin or methods or class_name):
+        return b""
+    return pickle.dumps((tickets, baggage, origin, methods, class_name))
 
 
 def unpack_extras(data: bytes) -> Extras:
-    tickets, baggage, origin, methods = pickle.loads(data)
-    return Extras(tickets, baggage, origin, methods)
+    tickets, baggage, origin, methods, class_name = pickle.loads(data)
+    return Extras(tickets, baggage, origin, methods, class_name)
 
 
 def number_of(head: bytes) -> int:

@@ -19,12 +19,16 @@ class CallStats:
         self.errors = 0
         self.bytes_in = 0
         self.bytes_out = 0
+        self.seconds = 0.0
+        self.queue_seconds = 0.0  # This and the next are known only on the callee.
+        self.run_seconds = 0.0
         self.buckets = [0] * (48 * _STEPS)
         self.usual_run = math.inf  # A moving average of how long a call holds its thread.
 
     def count(self, seconds: float, bytes_in: int, bytes_out: int, has_failed: bool) -> None:
         micros = max(seconds * 1e6, 0.0)
         self.buckets[int(math.log(micros + 1.0) / math.log(2.0) * _STEPS)] += 1
+        self.seconds += seconds
         self.bytes_in += bytes_in
         self.bytes_out += bytes_out
         if has_failed:
@@ -41,12 +45,15 @@ class CallStats:
                 return (math.pow(2.0, (index + 0.5) / _STEPS) - 1) / 1e6
         return 0.0
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, is_served: bool) -> dict[str, Any]:
+        times = {"queue_seconds": self.queue_seconds, "run_seconds": self.run_seconds} if is_served else {}
         return {
             "calls": sum(self.buckets),
             "errors": self.errors,
             "bytes_sent": self.bytes_out,
             "bytes_received": self.bytes_in,
+            "seconds": self.seconds,
+            **times,
             "p50": self._percentile(0.5),
             "p90": self._percentile(0.9),
             "p99": self._percentile(0.99),
@@ -73,5 +80,9 @@ class StatsByFunction:
         self._by_label[label] = stats
         return stats
 
-    def summary(self) -> dict[str, dict[str, Any]]:
-        return {name: stats.summary() for name, stats in self.by_name.copy().items()}
+    def of_method(self, class_name: str, label: bytes) -> CallStats:
+        """The class is unknown until the value has been made."""
+        return self.of(b":" + class_name.encode() + b"." + label[1:] if class_name else label)
+
+    def summary(self, is_served: bool) -> dict[str, dict[str, Any]]:
+        return {name: stats.summary(is_served) for name, stats in self.by_name.copy().items() if any(stats.buckets)}

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from time import monotonic, sleep
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,8 +16,10 @@ from farcall.backends import interrupts
 from farcall.backends.interrupts import Allowed, CriticalSection, Deferred
 from farcall.rpc import streams, torch_private
 from farcall.rpc.codec import failures, shared_globals
-from farcall.rpc.errors import RpcError
+from farcall.rpc.errors import RpcCancelledError, RpcError, RpcTimeoutError
+from farcall.rpc.options import Seconds, to_seconds
 from farcall.rpc.streams import Marks
+from farcall.rpc.timing import NEVER
 
 from . import activities, context
 from .compiling import hidden_from_dynamo
@@ -92,10 +94,10 @@ def _raise_copy(error: BaseException) -> None:
 
 
 class Future(torch.futures.Future[T], activities.Watched):
-    """The outcome is kept in Python, and also given to the base class for `torch.futures.wait_all`.
+    """The outcome of a call. It is a `torch.futures.Future` that can also be awaited and cancelled."""
 
-    `state_lock` guards the setting of the outcome, so each callback and each listener runs exactly once.
-    """
+    # The outcome is kept in Python, and also given to the base class for `torch.futures.wait_all`. `state_lock` guards
+    # the setting of the outcome, so each callback and each listener runs exactly once.
 
     __slots__ = ("_callbacks", "_is_private", "_made_notifier", "_outcome", "_polls", "_source")
 
@@ -127,6 +129,7 @@ class Future(torch.futures.Future[T], activities.Watched):
 
     @hidden_from_dynamo
     def wait(self) -> T:
+        """Wait for the result and return it, or raise the call's error."""
         source = self._source
         if source is not None:
             source.poll()
@@ -146,6 +149,25 @@ class Future(torch.futures.Future[T], activities.Watched):
         result: T = outcome.result
         return result
 
+    def result(self, timeout: Seconds | None = None) -> T:
+        """Like `wait`, but raises `RpcTimeoutError` if the future is not done in time. The call then goes on."""
+        self._wait_at_most(timeout)
+        return self.wait()
+
+    def exception(self, timeout: Seconds | None = None) -> BaseException | None:
+        """Wait as `result` does, and return the future's error or None. If it was cancelled, that is raised."""
+        self._wait_at_most(timeout)
+        assert self._outcome is not None
+        error = self._outcome.error
+        if isinstance(error, RpcCancelledError):
+            _raise_copy(error)
+        return None if error is None else failures.clone(error)
+
+    def _wait_at_most(self, timeout: Seconds | None) -> None:
+        deadline = NEVER if timeout is None else monotonic() + to_seconds(timeout, "timeout")
+        if self._outcome is None and not self._notifier.wait_until(self.done, deadline):
+            raise RpcTimeoutError(f"The wait for {self._notifier.describe()} has timed out, but its future lives on.")
+
     def cancel(self) -> bool:
         """Give up on the call, and return whether this future was still waiting for it.
 
@@ -157,6 +179,7 @@ class Future(torch.futures.Future[T], activities.Watched):
 
     @hidden_from_dynamo
     def then(self, callback: Callable[[torch.futures.Future[T]], S]) -> Future[S]:
+        """A future for what `callback(self)` returns, once this one is done."""
         child: Future[S] = Future()
         child._notifier.causes = (self._notifier,)
         self._add(_Callback(callback, child))
@@ -308,17 +331,13 @@ def _finish_soon(loop: asyncio.AbstractEventLoop, stand_in: asyncio.Future[None]
         loop.call_soon_threadsafe(lambda: None if stand_in.done() else stand_in.set_result(None))
 
 
-@overload
-def wait_all(futures: Iterable[torch.futures.Future[T]]) -> list[T]: ...
-@overload
-def wait_all(futures: Iterable[object]) -> list[Any]: ...  # mypy finds no better type for a list of unlike futures.
 @hidden_from_dynamo
 def wait_all(futures: Iterable[Any]) -> list[Any]:
     """The futures' results, in order. Raises as soon as one fails."""
     futures = list(futures)
     for future in futures:
         if not isinstance(future, _Base):
-            raise RuntimeError(f"wait_all takes futures, not {future!r}.")
+            raise RuntimeError(f"wait_all takes futures and references, not {future!r}.")
     pending = {id(each): each for each in futures if not each.done() or _failure_of(each) is not None}
     if pending:
         _wait_for_all_or_a_failure(pending)

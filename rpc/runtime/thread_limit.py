@@ -2,6 +2,11 @@
 
 A function gives up its place while it waits, and takes one again before it goes on. Where it is blocked outside
 farcall, only the kernel knows of that, and can tell a sleep from a wait for a lock.
+
+A function counts as waiting in farcall's waits, and when it is blocked in any way while a call that it made is
+unanswered. After a wait of farcall's it goes on when a place is free, or with a warning once all who have the places
+have been blocked for a second on a lock, which it may be holding. After any other wait it goes on at once, and no
+function starts until the number is below the limit again.
 """
 
 from __future__ import annotations

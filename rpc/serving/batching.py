@@ -208,6 +208,9 @@ def batched(max_size: int, max_wait: Seconds) -> Callable[[Callable[..., Any]], 
     Each parameter but `self` becomes a list with one item for each call. The function returns one result for each, and
     an exception among them is raised in that caller alone. A batch runs when it has `max_size` calls, or `max_wait`
     seconds after its first; with `math.inf` it waits until it is full. A direct call returns a future.
+
+    Without `@serial`, two batches can run at once. Calls from different autograd contexts go in different batches, and
+    `current_call()` means nothing in a batch.
     """
     max_size = to_count(max_size, "Write @rpc.batched(max_size, max_wait) with a positive max_size, not {!r}.", least=1)
     if isinstance(max_wait, int | float) and not max_wait >= 0:

@@ -1,4 +1,4 @@
-"""Waiting for the first of many futures and references."""
+"""Waiting for many futures and references."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 
@@ -15,6 +15,8 @@ from farcall.rpc import hooks
 from farcall.rpc.core import current
 from farcall.rpc.errors import RpcTimeoutError
 from farcall.rpc.options import Seconds
+from farcall.rpc.runtime import futures as plain_futures
+from farcall.rpc.runtime.compiling import hidden_from_dynamo
 from farcall.rpc.runtime.futures import Future
 from farcall.rpc.runtime.waits import Notifier
 from farcall.rref.handle import RRef
@@ -22,6 +24,7 @@ from farcall.rref.handle import RRef
 from .functions import async_execution
 from .steps import deadline_after, to_count
 
+T = TypeVar("T")
 Awaited = TypeVar("Awaited", bound=torch.futures.Future[Any] | RRef[Any])
 
 # Neither torch's callbacks nor a question to an owner can be taken back, so each is made once, for however many waits.
@@ -32,7 +35,9 @@ _stand_ins: weakref.WeakKeyDictionary[Any, Future[Any]] = weakref.WeakKeyDiction
 @async_execution
 def _when_made(handle: RRef[Any]) -> Future[None]:
     made: Future[None] = Future()
-    handle._slot.when_filled(partial(made._finish, None, None, current.agent().executor))
+    slot = handle._slot
+    pool = current.agent().executor
+    slot.when_filled(lambda: made._finish(None, slot.error, pool))
     return made
 
 
@@ -93,6 +98,23 @@ class _EndingOrder:
         for future, listener in self._pending.copy().values():
             future._stop_listening(listener)
         self._pending.clear()
+
+
+@overload
+def wait_all(futures: Iterable[torch.futures.Future[T]]) -> list[T]: ...
+@overload
+def wait_all(futures: Iterable[object]) -> list[Any]: ...  # mypy finds no better type for a list of unlike futures.
+@hidden_from_dynamo
+def wait_all(futures: Iterable[Any]) -> list[Any]:
+    """Wait for all, and return the results in order. The first failure is raised as soon as there is one.
+
+    A reference counts as done when its value is made, and stands in the list as itself. Nothing is fetched.
+    """
+    items = list(futures)
+    if not any(isinstance(each, RRef) for each in items):
+        return plain_futures.wait_all(items)
+    results = plain_futures.wait_all(_future_of(each) if isinstance(each, RRef) else each for each in items)
+    return [item if isinstance(item, RRef) else result for item, result in zip(items, results, strict=True)]
 
 
 def wait(

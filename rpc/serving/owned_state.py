@@ -146,6 +146,7 @@ class StateHandle:
         hooks.state(_OwnedStates).add(state)
 
     def owner(self) -> WorkerInfo:
+        """The worker that made it."""
         info: WorkerInfo = self._ref.owner()
         return info
 

@@ -74,7 +74,11 @@ def register_backend(
     construct_rpc_backend_options_handler: Callable[..., RpcBackendOptions],
     init_backend_handler: Callable[[Settings, Any], Backend],
 ) -> BackendType:
-    """The first handler is given `(rpc_timeout=, init_method=, **keywords)`, the second `(settings, options)`."""
+    """The first handler is given `(rpc_timeout=, init_method=, **keywords)`, the second `(settings, options)`.
+
+    The second returns a `farcall.backends.base.Backend`, which is given copies of what is sent unless it sets
+    `copies_parts`.
+    """
     if backend_registered(backend_name):
         raise RuntimeError(f"RPC backend {backend_name}: already registered. Choose another name.")
     backend = BackendType(backend_name, _Handlers(construct_rpc_backend_options_handler, init_backend_handler))

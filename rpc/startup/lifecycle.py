@@ -154,15 +154,20 @@ def open_session(
         agent = Agent(
             backend, admission, options, upper, registry.ask_if_ended, launch.on_evicted, launch.startup_queue
         )
+        agent.membership.find_cause = launch.find_cause
         undo.pop_all()
-    return Session(agent, registry, progress)
+    return Session(agent, registry, progress, location, key)
 
 
 class Session:
     """An agent from its start to its end."""
 
-    def __init__(self, agent: Agent, registry: Registry, progress: StartProgress) -> None:
+    def __init__(
+        self, agent: Agent, registry: Registry, progress: StartProgress, location: store.Location, key: keys.Key
+    ) -> None:
         self.agent = agent
+        self.location = location
+        self.key = key
         self._registry = registry
         self._progress = progress
         self.finishing = threading.Lock()  # The first graceful shutdown takes it, and keeps it.

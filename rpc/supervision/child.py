@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import ctypes
 import dataclasses
+import faulthandler
 import inspect
 import io
 import multiprocessing
@@ -29,7 +30,10 @@ from farcall.rpc.runtime.exits import EndingForkedChild
 from farcall.rpc.startup import backend_registry, lifecycle
 from farcall.rpc.startup.launch import Launch
 
+from .endings import Endings
 from .exiting import wait_for_threads
+from .log_records import LogSettings, RecordSender
+from .output import OutputPipes
 from .pickling import dump_result, load_task
 
 # What a child tells its parent, in this order. DONE means that the program's function has returned. The parent sends
@@ -60,6 +64,32 @@ class Assignment(NamedTuple):
     @property
     def title(self) -> str:
         return f"{self.name!r} (rank {self.rank})" if isinstance(self.rank, int) else repr(self.name)
+
+
+class Inheritance(NamedTuple):
+    """What a child gets from its parent for showing what happens."""
+
+    pipes: OutputPipes
+    log_settings: LogSettings
+    endings: Endings
+    has_user: bool  # Whether the parent can give a debugger's prompt.
+
+
+def _connect(launch: Launch, inheritance: Inheritance) -> Launch:
+    """Send this process's output and logs to the parent. Returns the launch with its ways to the parent."""
+    pipes = inheritance.pipes
+    for stream, number, pipe in ((sys.stdout, 1, pipes.stdout), (sys.stderr, 2, pipes.stderr)):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)  # A worker that dies would lose what it had buffered.
+        with pipe:
+            os.dup2(pipe.fileno(), number)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)
+    with pipes.records:
+        sender = RecordSender(open(os.dup(pipes.records.fileno()), "wb", closefd=False))
+    sender.install(inheritance.log_settings)
+    show = (lambda worker: sender.send({"breakpoint": worker})) if inheritance.has_user else None
+    return dataclasses.replace(launch, find_cause=inheritance.endings.find_cause, on_breakpoint=show)
 
 
 class Child:
@@ -125,15 +155,14 @@ def _follow_parent() -> None:
         threading.Thread(target=watch, name="farcall-parent-watch", daemon=True).start()
 
 
-def main(channel: Connection, assignment: Assignment, mark: str) -> None:
+def main(channel: Connection, assignment: Assignment, mark: str, inheritance: Inheritance) -> None:
     _follow_parent()
     os.environ[mark] = "1"  # See `orphan_reaper.py`.
     if arena.available():
         arena.new_memfd(mark)
     signal.signal(signal.SIGINT, lambda *_: None)  # The parent answers Ctrl-C. Children would inherit SIG_IGN.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # A worker that is stopped would lose what it had buffered.
+    assignment = assignment._replace(launch=_connect(assignment.launch, inheritance))
     os.environ.update(assignment.environment)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # Under torchrun too, this job has a store of its own.
     child = Child(channel, assignment)

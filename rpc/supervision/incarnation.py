@@ -20,9 +20,12 @@ from farcall.rpc.codec.decoder import decoding_error
 from farcall.rpc.errors import WorkerLostError
 from farcall.rpc.worker_info import WorkerInfo
 
-from . import child, cores, pickling
-from .child import Assignment
+from . import child, cores, pickling, prompts
+from .child import Assignment, Inheritance
+from .endings import Endings
+from .log_records import LogSettings
 from .orphan_reaper import new_mark
+from .output import WorkerOutput
 from .pickling import PickledTask
 
 log = logging.getLogger("farcall")
@@ -78,12 +81,15 @@ class Incarnation:
         self.channel: Any = None
         self._process: Any = None
 
-    def start(self) -> None:
+    def start(self, output: WorkerOutput, endings: Endings) -> None:
         self.began = monotonic()
         context = multiprocessing.get_context("spawn")
         self.channel, theirs = context.Pipe()
-        with theirs:
-            process = context.Process(target=child.main, args=(theirs, self.assignment, self.mark), name=self.name)
+        pipes = output.connect(self.name)
+        with theirs, pipes.stdout, pipes.stderr, pipes.records:
+            inheritance = Inheritance(pipes, LogSettings.current(), endings, prompts.has_user())
+            args = (theirs, self.assignment, self.mark, inheritance)
+            process = context.Process(target=child.main, args=args, name=self.name)
             vars(process)["_farcall_task"] = self.history.task  # `start` pickles the process, and so this too.
             _start(process, cores.threads_each(self.assignment.world_size or 1))
         self._process = process

@@ -22,10 +22,13 @@ from farcall.rpc.startup.store import locate
 
 from . import child
 from .child import Assignment, ChildTask
+from .endings import Endings
 from .incarnation import GUARD_ADVICE, History, Incarnation
 from .notice_exchange import NoticeExchange
 from .orphan_reaper import OrphanReaper, hang_up_all, kill_marked
+from .output import WorkerOutput
 from .pickling import PickledTask
+from .prompts import Prompts
 
 log = logging.getLogger("farcall")
 
@@ -66,6 +69,9 @@ class Supervisor:
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         self._reaper = OrphanReaper()
+        self.endings = Endings(launch.launcher)
+        self.prompts = Prompts(key.secret)
+        self._output = WorkerOutput(self.prompts.show)
         self._notices = NoticeExchange(locate(task.options.init_method), key.secret, launch.launcher, self._wake)
 
     def finish(self, seconds: float = timing.NEVER) -> None:
@@ -113,14 +119,17 @@ class Supervisor:
             self._wake_reader.recv(4096)
         self._kill_the_lost()
         for worker in self.workers:
+            was_over = worker.is_over
             worker.listen()
+            if worker.is_over and not was_over:
+                self.endings.add(worker.name, worker.assignment.launch.restarts, worker.death)
             self._kill_if_stuck_in_imports(worker)
 
     def _start(self, worker: Incarnation) -> None:
         with Deferred():  # Or `close` might not know of a process that has started.
             self._reaper.watch(worker.mark)
             try:
-                worker.start()
+                worker.start(self._output, self.endings)
             except Exception as error:
                 if not worker.assignment.launch.restarts:
                     raise
@@ -234,6 +243,8 @@ class Supervisor:
                 for worker in self.workers:
                     worker.close()
                 kill_marked([each.mark for each in self.workers if each not in spared])
+                self._output.close()
+                self.endings.close()
                 self._notices.close()
                 self._reaper.close()
                 self._wake_reader.close()

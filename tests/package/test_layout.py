@@ -20,7 +20,7 @@ TensorPipeRpcBackendOptions WorkerInfo WorkerLostError all_gather api backend_re
 constants current_call functions get_rank get_rpc_timeout get_worker_info get_world_size hooks init_rpc is_available kv
 on_worker_joined on_worker_lost register remote rpc_async rpc_sync rref_report serial shutdown spawn stats timedelta
 trace wait_all wait_for_worker workers as_completed wait
-ClosedError Latest Queue Service Stream evict lookup service start_workers stream
+ClosedError Latest Queue Service Stream evict lookup service start_workers stream Group GroupError Pool keep_running
 """.split()
 
 
@@ -55,7 +55,9 @@ def farcall_imports(folder):
 def test_each_folder_imports_only_what_it_may(folder, allowed):
     for name in farcall_imports(folder):
         _, package, *rest = [*name.split("."), ""]
-        assert package in (folder, *allowed, "_private_names", ""), f"{folder} imports {name}"
+        assert package in (folder, *allowed, "_private_names", "_local_jobs", "_debug_prompt", ""), (
+            f"{folder} imports {name}"
+        )
         if package == "rpc" != folder:
             assert rest[0] in ("", *PUBLIC), f"{folder} imports {name}, which is not public"
 

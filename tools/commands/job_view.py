@@ -35,4 +35,4 @@ def address_of(worker: View) -> str:
 def headline(job: View) -> str:
     kind = f"job of {job['world_size']}" if job["world_size"] else "elastic job"
     state = f"{len(reports(job))} answering" if job["started"] else f"starting, {len(job['workers'])} have arrived"
-    return f"{job['backend']} {kind}, {state}"
+    return f"{job['backend']} {kind} at {job['address']}, {state}"

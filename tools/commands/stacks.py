@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from . import job_view
 from .job_view import View
@@ -38,8 +38,8 @@ def _call_tree(reports: list[View]) -> list[str]:
     return lines
 
 
-def _threads(report: View) -> list[str]:
-    """Threads that are at the same place and in no call are shown once."""
+def _roles(report: View) -> dict[int, list[str]]:
+    """By thread, the call that it runs and what it waits on."""
     roles: dict[int, list[str]] = defaultdict(list)
     for call in report["serving"]:
         roles[call["thread"]].append(f"runs {call['id']} {call['function']}")
@@ -53,22 +53,44 @@ def _threads(report: View) -> list[str]:
         subject = ", ".join(calls) or thread["waits_for"]
         if subject:
             roles[thread["id"]].append(f"waits on {subject}")
-    alike: dict[tuple[str, str], int] = defaultdict(int)
+    return roles
+
+
+def _threads(report: View, shown: dict[str, str], shows_all: bool) -> list[str]:
+    """`shown` has each stack that was printed earlier, with its thread, and gets those that are printed now."""
+    roles = _roles(report)
+    alike: Counter[tuple[str, str, str]] = Counter()
+    idle = 0
     for thread in sorted(report["threads"], key=lambda each: (each["name"] != "MainThread", not roles[each["id"]])):
-        alike[", ".join([thread["name"], *roles[thread["id"]]]), "".join(thread["stack"])] += 1
+        if (
+            not shows_all
+            and thread["name"].startswith("farcall-")
+            and not roles[thread["id"]]
+            and not thread["own_stack"]
+        ):
+            idle += 1
+        else:
+            stack = "".join(thread["stack" if shows_all else "own_stack"])
+            alike[thread["name"], ", ".join([thread["name"], *roles[thread["id"]]]), stack] += 1
     lines = []
-    for (title, stack), count in alike.items():
+    for (name, title, stack), count in alike.items():
         lines.append(f"  Thread {title} ({count} alike)" if count > 1 else f"  Thread {title}")
-        lines += [f"  {line}" for line in stack.rstrip().split("\n")]
-    return lines
+        if stack in shown and not shows_all:
+            lines.append(f"    At the same place as {shown[stack]}")
+        elif stack:
+            shown[stack] = f"{name} of {report['name']}"
+            lines += [f"  {line}" for line in stack.rstrip().split("\n")]
+    return [*lines, f"  {idle} idle threads of farcall's"] if idle else lines
 
 
-def render(job: View) -> list[str]:
+def render(job: View, shows_all: bool) -> list[str]:
     lines = [job_view.headline(job)]
+    shown: dict[str, str] = {}
     for worker in job["workers"]:
         report = worker.get("report")
         if report:
-            lines += ["", f"{worker['name']} (rank {worker['rank']}, pid {report['pid']})", *_threads(report)]
+            lines += ["", f"{worker['name']} (rank {worker['rank']}, pid {report['pid']})"]
+            lines += _threads(report, shown, shows_all)
         else:
             lines += ["", f"{worker['name']} (rank {worker['rank']}): {job_view.absence(worker)}"]
     return [*lines, "", "Open calls", *(_call_tree(job_view.reports(job)) or ["  none"])]

@@ -6,10 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
-from farcall.rpc import hooks
-
 from . import job_view
 from .job_view import View
+from .jobs import JobAccess
 from .terminal import size, table
 
 _MOST_LISTED = 10
@@ -39,18 +38,19 @@ def add_rates(job: View, earlier: View, seconds: float) -> None:
                 report["rates"][name] += max(count - old.get((peer, name), 0), 0) / seconds
 
 
-def samples(address: str, interval: float, timeout: float) -> Iterator[View]:
-    """The job every `interval` seconds, with rates since the time before."""
+def samples(jobs: Sequence[JobAccess], interval: float) -> Iterator[list[View]]:
+    """The jobs every `interval` seconds, with rates since the time before."""
     then = time.monotonic()
-    earlier = hooks.inspect_job(address, "status", timeout=timeout)
+    earlier = [job.inspect("status") for job in jobs]
     while True:
         time.sleep(max(then + interval - time.monotonic(), 0))
         now = time.monotonic()
-        job = hooks.inspect_job(address, "status", timeout=timeout)
-        add_rates(job, earlier, now - then)
-        yield job
+        views = [job.inspect("status") for job in jobs]
+        for view, before in zip(views, earlier, strict=True):
+            add_rates(view, before, now - then)
+        yield views
         then = now
-        earlier = job
+        earlier = views
 
 
 def _row(worker: View) -> list[object]:

@@ -23,6 +23,7 @@ class Job:
         self.backend = group.settings.backend
 
     def pid(self, name: str) -> int:
+        """The process id of a worker."""
         return self._find(name).pid
 
     def output(self, name: str) -> str:

@@ -44,7 +44,11 @@ from .call import Call, Reply
 
 
 def _count(call: Call, outcome: Outcome) -> None:
-    stats = call.peer.called.of(call.label)
+    target = call.target
+    if target is not None and call.kind == frames.METHOD:
+        stats = call.peer.called.of_method(call.peer.class_names.get(target._id, ""), call.label)
+    else:
+        stats = call.peer.called.of(call.label)
     stats.count(monotonic() - call.started, call.reply_size, call.size, outcome.error is not None)
 
 
@@ -135,14 +139,18 @@ class CallTable:
         start: int = frames.REPLY_BYTES + extras_size
         handles: Sequence[RRef[Any]] | None = ()
         baggage = None
+        class_name = ""
         if extras_size:
             extras = frames.unpack_extras(head[frames.REPLY_BYTES : start])
             baggage = extras.baggage
+            class_name = extras.class_name
             if extras.tickets:  # Also for a late reply, whose handles are dropped at once and so release their values.
                 handles = self._references.receive(extras.tickets, peer)
         call = self.by_id.get(call_id)
         if call is None or handles is None:
             return
+        if class_name and call.target is not None:
+            peer.remember_class(call.target._id, class_name)
         if kind == frames.RESULT and call.target is not None and call.target._creation is not None:
             call.target._creation.has_been_used = True
         reply = Reply(kind == frames.FAILURE, head[start:], parts, handles, baggage)

@@ -148,6 +148,8 @@ class Callee:
             return
         request.began = monotonic()
         request.thread = this_thread()
+        if request.kind == frames.METHOD:
+            request.stats = request.peer.served.of_method(request.class_name(), request.label)
         is_orphaned = request.peer.lost and request.creates is None
         if request.interest != WANTED or request.began > request.deadline or is_orphaned:
             self._invoker.turn_down(request)

@@ -271,14 +271,20 @@ class Caller:
     def _why_unsent(self, call: Call) -> RpcError:
         if self._status.closed:  # This comes first, since peers that have shut down with this worker may count as lost.
             return RpcError(self._status.closed)
-        return call.lost_error() if call.peer.gone else call.timeout_error(_NO_ROOM)
+        if not call.peer.gone:
+            return call.timeout_error(_NO_ROOM)
+        error = call.peer.lost_error(f"The call of {call.name} was never sent.")
+        error.was_sent = False
+        return error
 
     def _frame(self, call: Call, encoded: Encoded, baggage: bytes | None, origin: Origin | None) -> Outgoing:
         tickets = self._references.pin(encoded.handles, call.peer) if encoded.handles else ()
         methods = [(each.name, each.version) for each in call.methods] if call.methods else ()
-        extras = frames.pack_extras(tickets, baggage, origin, methods)
+        extras = frames.pack_extras(tickets, baggage, origin, methods, "")
         data, parts, flags = packer.lay_out(encoded)
         flags |= call.flags if origin is None else call.flags | frames.CREATES
+        if call.kind == frames.METHOD and call.target is not None and call.target._id not in call.peer.class_names:
+            flags |= frames.WANTS_CLASS
         has_waited_for_room = call.notifier is not None
         left = max(call.deadline - monotonic(), 1e-9) if has_waited_for_room and call.timeout else call.timeout
         target = call.target

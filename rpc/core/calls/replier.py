@@ -6,7 +6,6 @@ import logging
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from farcall.backends import interrupts
@@ -155,7 +154,7 @@ class Replier:
             is_on_its_thread = request.state == RUNNING
             request.state = ANSWERED
             # It is counted before the reply leaves, so that a caller who has the reply finds the call in the stats.
-            request.stats.count(monotonic() - request.arrived, request.size, encoded.size, has_failed)
+            request.count(encoded.size, has_failed)
         if is_on_its_thread and shared_globals.of_call.get() is not None:
             shared_globals.of_call.set(None)  # Or the caller's next call could overlap with this one's globals.
         reply = self._frame(request, frames.FAILURE if has_failed else frames.RESULT, encoded, baggage)
@@ -184,7 +183,9 @@ class Replier:
 
     def _frame(self, request: Request, kind: int, encoded: Encoded, baggage: bytes | None) -> Outgoing:
         tickets = self._references.pin(encoded.handles, request.peer) if encoded.handles else ()
-        extras = frames.pack_extras(tickets, baggage, None, ())
+        extras = frames.pack_extras(
+            tickets, baggage, None, (), request.class_name() if request.flags & frames.WANTS_CLASS else ""
+        )
         data, parts, flags = packer.lay_out(encoded)
         head: bytes = frames.REPLY.pack(kind, flags, request.id, len(extras))
         return _OutgoingReply(self, request, b"".join([head, extras, data]), parts)

@@ -114,12 +114,23 @@ class Request(Stateful):
     def name(self) -> str:
         return names.display(self.label)
 
+    def class_name(self) -> str:
+        """For a method whose value has been made. Otherwise it is empty."""
+        slot = self.target
+        return slot.class_name() if slot is not None and self.kind == frames.METHOD else ""
+
     @property
     def title(self) -> str:
-        """The name, and for a method its class, which only the callee knows."""
-        slot = self.target
-        class_name = slot.class_name() if slot is not None and self.kind == frames.METHOD else ""
+        class_name = self.class_name()
         return f"{class_name}.{self.name}" if class_name else self.name
+
+    def count(self, reply_size: int, has_failed: bool) -> None:
+        """Add it to the stats. One that never got a thread has spent all its time in the queue."""
+        now = monotonic()
+        began = now if self.thread is None else self.began
+        self.stats.count(now - self.arrived, self.size, reply_size, has_failed)
+        self.stats.queue_seconds += began - self.arrived
+        self.stats.run_seconds += now - began
 
     def describe(self) -> str:
         return f"{self.name} (called by {self.peer.name!r})"

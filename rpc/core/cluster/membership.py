@@ -44,6 +44,7 @@ class Membership:
         self.addressed: dict[str | int, Peer] = {}  # By name and by rank: the latest incarnation, which may be lost.
         self._former: dict[int, tuple[Record, str]] = {}  # The lost ones, and why they were lost.
         self.watchers: list[Callable[[Peer], object]] = []  # Quick callbacks for a loss, which wait for no user thread.
+        self.find_cause: Callable[[Record], str] | None = None  # See `Launch`.
         self.on_lost: list[Callback] = []
         self.on_joined: list[Callback] = []
         self._events: deque[tuple[list[Callback], WorkerInfo]] = deque()
@@ -130,7 +131,7 @@ class Membership:
         if peer is None:
             return
         level = logging.WARNING if lost.is_news and not peer.gone else logging.INFO
-        peer.gone = peer.gone or lost.reason
+        peer.gone = peer.gone or self._with_cause(peer, lost)
         peer.lost = True
         self._former[peer.uid] = (peer.record, peer.gone)
         del self.live[peer.uid]
@@ -146,6 +147,11 @@ class Membership:
         log.log(level, "%r lost worker %r: %s.", self.me.name, peer.name, peer.gone)
         self._executor.submit(self._executor.urgent, self._tell_watchers, peer)
         self._announce(self.on_lost, peer.info)
+
+    def _with_cause(self, peer: Peer, lost: PeerLost) -> str:
+        is_expected = lost.evicted_by or not lost.is_news or self._control_plane.control.termination.stage >= CLOSING
+        cause = "" if is_expected or self.find_cause is None else self.find_cause(peer.record)
+        return f"{lost.reason} ({cause})" if cause else lost.reason
 
     def _tell_watchers(self, peer: Peer) -> None:
         for watcher in list(self.watchers):

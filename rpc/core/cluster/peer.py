@@ -20,6 +20,7 @@ from farcall.rpc.runtime.call_stats import StatsByFunction
 from farcall.rpc.worker_info import WorkerInfo
 
 _REMEMBERED_FRAMES: Final = 1 << 17
+_REMEMBERED_CLASSES: Final = 4096
 
 
 class Peer:
@@ -57,6 +58,7 @@ class Peer:
 
         # Calls to it.
         self.called = StatsByFunction()
+        self.class_names: dict[int, str] = {}  # Of its values whose methods were called lately, by the reference's id.
         self.windows: dict[int, Window[Any]] = {}  # By the depth of nesting.
         self.burst = 0  # How many calls have followed each other closely.
         self.last_called = 0.0
@@ -68,6 +70,10 @@ class Peer:
         self.reservations: dict[int, Reservation] = {}  # By the number of the frame.
         self.definitions = Fetched(partial(ask_for_definition, self), waits.blocked_on)
         self._seen: dict[int, Any] | None = {} if record.repeats else None
+
+    def remember_class(self, ref: int, name: str) -> None:
+        self.class_names[ref] = name
+        forget_oldest(self.class_names, _REMEMBERED_CLASSES)
 
     def has_sent_before(self, head: bytes) -> bool:
         """Only under fault injection can a frame arrive twice."""

@@ -5,6 +5,9 @@ before it have succeeded or failed for good. There are two exceptions, without w
 that a running constructor asks for goes first, and constructors that first ran side by side may do so again.
 
 A service that is ready is not announced at once, since its calls could draw the next constructor's random numbers.
+
+A service that the program makes meanwhile is built after all of them, unless `on_start` or a called function makes it.
+A constructor from a notebook sees the globals that it first had, and the methods then see the present ones.
 """
 
 from __future__ import annotations

@@ -156,7 +156,9 @@ class Filling:
         for copy in [each for each in copies if counts[each.address] >= 2]:
             first = by_elements.setdefault(elements_of(copy.target), copy)
             if not _is_same(first.source, copy.source):
-                raise self._mismatch(copy.path, f"is tied to {name_of(first.path)} in the target, but not in the version")
+                raise self._mismatch(
+                    copy.path, f"is tied to {name_of(first.path)} in the target, but not in the version"
+                )
         return [*untied, *by_elements.values()]
 
 

@@ -6,6 +6,11 @@ never be granted. A copy is then let past the holder, which is waiting for it. A
 
 Where farcall cannot see what a long wait is for, the search guesses. A guess may be wrong, so it can only refuse a
 ticket: to let a copy past would give away a half-changed object.
+
+It sees through farcall's waits, torch's `wait_all` and `collect_all`, `asyncio.gather`, `wait_for` and task groups, and
+through `Thread.join` and `asyncio.wait` if they have no timeout and wait for all. It guesses at an event, a condition
+or a plain torch future, if a call of the holder's that has a callback or a waiter leads back. A call that nobody waits
+for is no cycle.
 """
 
 from __future__ import annotations

@@ -270,6 +270,10 @@ def serial(cls: Any = ..., *, own_thread: bool = False) -> Any:
     """Make a class's methods run one at a time for each instance, so that it needs no lock.
 
     With `own_thread`, each instance has a thread for its constructor, its methods and its destructor.
+
+    It covers the methods that the class defines, less the special ones other than `__call__`, and every call through a
+    reference. A subclass that adds methods needs `@serial` again. An `async_execution` or batched method keeps the
+    object only until it returns.
     """
     if cls is ...:
         return partial(serial, own_thread=own_thread)

@@ -1,0 +1,1 @@
+"""Many workers as one. These are built on the public functions and the hooks."""

@@ -1,0 +1,158 @@
+"""`Pool`."""
+
+import concurrent.futures
+import itertools
+import os
+import threading
+
+import pytest
+import torch
+from support import echo, eventually, set_event, until_started, wait_event
+
+from farcall import rpc
+from farcall.tools.testing import die
+
+three_workers = pytest.mark.farcall(world_size=3)
+
+
+def name(*_):
+    return rpc.get_worker_info().name
+
+
+@three_workers
+def test_a_task_goes_to_the_worker_that_has_room(farcall_job):
+    with rpc.Pool() as pool:
+        assert isinstance(pool, concurrent.futures.Executor)
+        slow = pool.submit(wait_event, "slow", value=7)
+        eventually(slow.running)
+        (free,) = set(pool.map(name, range(50)))
+        rpc.rpc_sync(({"worker1", "worker2"} - {free}).pop(), set_event, ("slow",))
+        assert [each.result() for each in concurrent.futures.as_completed([slow])] == [7]
+        assert isinstance(pool.submit(int, "x").exception(), ValueError)
+    with pytest.raises(RuntimeError, match="shut down"):
+        pool.submit(name)
+
+
+def test_a_worker_runs_as_many_as_it_may_and_a_waiting_task_keeps_its_arguments(farcall_job):
+    with rpc.Pool([1], per_worker=2) as pool:
+        running = [pool.submit(wait_event, key) for key in "ab"]
+        for key in "ab":
+            until_started(1, key)
+        tensor = torch.zeros(2)
+        waiting = [pool.submit(echo, tensor), *[pool.submit(lambda: number) for number in range(2)]]  # noqa: B023
+        tensor += 1
+        cancelled = pool.submit(die)
+        assert cancelled.cancel()
+        assert not any(each.running() or each.done() for each in waiting)
+        for key in "ab":
+            rpc.rpc_sync(1, set_event, (key,))
+    assert [each.result() for each in running] == [None, None]
+    torch.testing.assert_close([each.result() for each in waiting], [torch.zeros(2), 0, 1])
+
+
+def slow_at_zero(number):
+    return wait_event("first", number) if number == 0 else number
+
+
+@three_workers
+def test_map_keeps_the_order_and_reads_lazily(farcall_job):
+    numbers = itertools.count()
+    with rpc.Pool() as pool:
+        assert list(itertools.islice(pool.map(echo, numbers), 100)) == list(range(100))
+        assert next(numbers) < 3000
+        assert list(pool.map(pow, [2, 3], [3, 2, 1])) == [8, 9]
+        assert list(pool.map(echo, [])) == []
+        numbers = itertools.count()
+        with pytest.raises(TimeoutError):
+            next(pool.map(slow_at_zero, numbers, timeout=0.3, buffersize=20))
+        assert next(numbers) == 20
+        for rank in (1, 2):
+            rpc.rpc_sync(rank, set_event, ("first",))
+
+
+def test_an_error_in_a_maps_input_or_task_comes_after_the_earlier_results(farcall_job):
+    with rpc.Pool() as pool:
+        for results in (pool.map(echo, (1 // each for each in (1, 0))), pool.map(lambda each: 1 // each, (1, 0))):
+            assert next(results) == 1
+            with pytest.raises(ZeroDivisionError):
+                next(results)
+
+
+def die_on(worker):
+    return die() if name() == worker else wait_event("go", name())
+
+
+@three_workers
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_task_whose_worker_dies_is_run_again_only_under_retries(farcall_job, retries):
+    with rpc.Pool(retries=retries) as pool:
+        futures = [pool.submit(die_on, "worker1") for _ in range(6)]
+        eventually(lambda: len(rpc.workers()) == 2)
+        rpc.rpc_sync(2, set_event, ("go",))
+    outcomes = [type(each.exception()) if each.exception() else each.result() for each in futures]
+    assert (outcomes.count(rpc.WorkerLostError), outcomes.count("worker2")) == (1 - retries, 5 + retries)
+
+
+def count_and_call_the_dead(counter):
+    counter.rpc_sync().append(1)
+    rpc.rpc_sync(2, die)
+
+
+@three_workers
+def test_a_tasks_own_error_about_another_worker_is_no_reason_to_retry(farcall_job):
+    counter = rpc.RRef([])
+    with rpc.Pool(["worker1"], retries=3) as pool:
+        assert isinstance(pool.submit(count_and_call_the_dead, counter).exception(), rpc.WorkerLostError)
+    assert counter.local_value() == [1]
+
+
+def test_a_call_to_a_worker_that_is_known_to_be_lost_was_not_sent(farcall_job):
+    assert [rpc.rpc_async(1, die).exception().was_sent for _ in range(2)] == [True, False]
+
+
+@pytest.mark.farcall(elastic=True)
+def test_tasks_fail_with_no_worker_and_go_to_one_that_joins(farcall_job):
+    with rpc.Pool(retries=5) as pool:
+        for future in [pool.submit(die), pool.submit(name)]:
+            with pytest.raises(rpc.WorkerLostError, match=r"no live worker \('worker1'\)"):
+                future.result()
+        farcall_job.add("late", 5)
+        assert pool.submit(name).result() == "late"
+
+
+def test_tasks_wait_for_a_restart_until_there_are_no_more(farcall_backend):
+    with rpc.start_workers(["only"], max_restarts=1, backend=farcall_backend), rpc.Pool() as pool:
+        first, died, second, died_again, last = [pool.submit(each) for each in (os.getpid, os.abort) * 2 + (os.getpid,)]
+        assert first.result() != second.result()
+        assert [each.exception().was_sent for each in (died, died_again, last)] == [True, True, False]
+
+
+def test_a_shutdown_may_cancel_what_is_queued(farcall_job):
+    pool = rpc.Pool()
+    running, queued = pool.submit(wait_event, "end"), pool.submit(name)
+    until_started(1, "end")
+    pool.shutdown(wait=False, cancel_futures=True)
+    rpc.rpc_sync(1, set_event, ("end",))
+    assert (running.result(), queued.cancelled()) == (None, True)
+
+
+def test_a_pool_that_is_left_open_ends_with_the_job(farcall_backend):
+    with rpc.start_workers([], backend=farcall_backend):
+        pool = rpc.Pool(["main"])
+        assert pool.submit(name).result() == "main"
+    with pytest.raises(rpc.RpcError):
+        pool.submit(name)
+    pool.shutdown()
+
+
+def test_wrong_arguments_are_named(farcall_job):
+    for kind, text, arguments in (
+        (TypeError, "`workers` is a list", {"workers": "worker1"}),
+        (rpc.RpcError, "Did you mean 'worker", {"workers": ["workr1"]}),
+        (ValueError, "`per_worker`", {"per_worker": 0}),
+        (ValueError, "`retries`", {"retries": -1}),
+    ):
+        with pytest.raises(kind, match=text):
+            rpc.Pool(**arguments)
+    with rpc.Pool() as pool, pytest.raises(rpc.SerializationError, match="a task for the pool"):
+        pool.submit(echo, threading.Lock())
