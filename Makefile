@@ -22,7 +22,7 @@ COMMA := ,
 # The tests start hundreds of processes, and each would compile farcall anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-pure test-without-rpc test-sanitized fuzz-compiled test-carrier test-pythons lint bench ecosystem release
+.PHONY: demo test test-pure test-without-rpc test-sanitized fuzz-compiled test-carrier test-pythons lint docs bench ecosystem release
 .PHONY: test-torches test-upstream upstream gpu gpu-tests gpu-example gpu-bench gpu-standin
 
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard $(COMPILED)/*.[ch]) $(CORE)
@@ -112,6 +112,11 @@ lint: $(READY)
 	$(call lay_out,$(TYPED))
 	MYPYPATH=$(dir $(TYPED)) $(BIN)/mypy --package farcall
 	PYTHONPATH=$(dir $(TYPED)) $(BIN)/lint-imports --no-cache --no-logo
+
+# The site goes to build/site. A broken link, or a name that the reference cannot find, fails the build.
+docs: $(READY)
+	$(call lay_out,build/documented/farcall)
+	PATH=$(abspath $(BIN)):$$PATH mkdocs build
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
