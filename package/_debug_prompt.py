@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import time
 import unicodedata
+from collections.abc import Callable
 
 from farcall.backends import timing
 
@@ -23,8 +24,8 @@ def how_to_attach(worker: WorkerAddress) -> str:
     return f"{worker.name!r} has stopped at a breakpoint. To attach, run: {command}"
 
 
-def attach(worker: WorkerAddress, secret: bytes, timeout: float) -> None:
-    """Serve the worker's prompts until it has run on. At the end of the input, the worker runs on too."""
+def attach(worker: WorkerAddress, secret: bytes, timeout: float, read_line: Callable[[str], str] = input) -> None:
+    """Serve the worker's prompts until it has run on. An error of `read_line`, such as EOFError, leaves it stopped."""
     command: dict[str, object] = {}
     idle_since = time.monotonic()
     while time.monotonic() - idle_since < timing.DEBUGGER_LINGER:
@@ -36,10 +37,6 @@ def attach(worker: WorkerAddress, secret: bytes, timeout: float) -> None:
             shown, _, prompt = _as_text(answer["output"]).rpartition("\n")
             if shown:
                 print(shown, flush=True)
-            try:
-                line = input(f"[{worker.name}] {prompt}")
-            except EOFError:
-                line = "continue"
-            command = {"prompt": answer["prompt"], "line": line}
+            command = {"prompt": answer["prompt"], "line": read_line(f"[{worker.name}] {prompt}")}
         if answer["is_stopped"]:
             idle_since = time.monotonic()

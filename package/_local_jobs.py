@@ -59,13 +59,13 @@ def likely_secret() -> bytes:
 
 def find_jobs() -> list[list[WorkerAddress]]:
     """For each job, its workers that this process can see and reach."""
-    jobs: dict[str, dict[WorkerAddress, None]] = {}  # A forked child has its parent's file too.
+    jobs: dict[str, list[WorkerAddress]] = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if process.stat().st_uid == os.geteuid() and (process / "ns/net").samefile("/proc/self/ns/net"):
                 for worker in _addresses_in(process):
-                    jobs.setdefault(worker.job, {})[worker] = None
-    return [list(workers) for workers in jobs.values()]
+                    jobs.setdefault(worker.job, []).append(worker)
+    return list(jobs.values())
 
 
 def _addresses_in(process: Path) -> list[WorkerAddress]:
@@ -73,5 +73,7 @@ def _addresses_in(process: Path) -> list[WorkerAddress]:
     for link in (process / "fd").iterdir():
         with contextlib.suppress(OSError, ValueError, TypeError):  # It is closed, unfinished, or of another version.
             if os.readlink(link) == f"/memfd:{FILE_NAME} (deleted)":
-                found.append(WorkerAddress(*json.loads(link.read_bytes())))
+                pid, fields = json.loads(link.read_bytes())
+                if pid == int(process.name):  # A forked child has its parent's file too, and may outlive the job.
+                    found.append(WorkerAddress(*fields))
     return found

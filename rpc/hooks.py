@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -17,18 +16,19 @@ from farcall.rref.handle import RRef
 from farcall.rref.proxy import Mode
 
 from . import streams
-from .codec import encoder, parcels, tensors, versions
+from .codec import encoder, tensors
 from .codec.device_buffers import AlongAnyMap
-from .codec.message import Encoded
 from .constants import UNSET_RPC_TIMEOUT
-from .core import current
+from .core import current, stand_ins
 from .core.calls.bookkeeping import bookkeeping, prompt
 from .core.cluster.membership import LEFT
 from .core.handles import Backward, Handles
+from .core.shutdown_phases import GATHERED
+from .core.stand_ins import encoded_once
 from .observe.outside import advertised_address, inspect_job
 from .options import RpcBackendOptions, Seconds, to_seconds
 from .protocol.messages import Notify
-from .runtime import modes, waits
+from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, Unlinked, baggage
 from .runtime.waited_lock import WaitedLock
 from .streams import dense_pieces, on_default_streams, record_stream
@@ -52,7 +52,6 @@ __all__ = [
     "bookkeeping",
     "call_as_method",
     "call_later",
-    "copy_of",
     "dense_pieces",
     "encoded_once",
     "guard_tensors",
@@ -61,6 +60,7 @@ __all__ = [
     "is_elastic",
     "is_interruption",
     "is_sending",
+    "kept_call",
     "locked",
     "notify",
     "on_default_streams",
@@ -72,6 +72,7 @@ __all__ = [
     "update_tensors",
     "watch_losses",
     "watch_unlinked",
+    "when_job_ends",
     "will_return",
 ]
 
@@ -191,6 +192,11 @@ def is_elastic() -> bool:
     return not current.agent().record.world_size
 
 
+def when_job_ends(action: Callable[[], object]) -> None:
+    """Call this in a graceful shutdown, once all the workers that this one waits for have called `shutdown` too."""
+    current.agent().shutdown_phases.at(GATHERED, action)
+
+
 def will_return(name: str) -> bool | None:
     """Whether a worker is live or about to be restarted. None if only something other than farcall could restart it.
 
@@ -208,37 +214,12 @@ def will_return(name: str) -> bool | None:
     return answer
 
 
-def _encode(value: object, what: str, terms: encoder.Terms) -> Encoded:
-    try:
-        return current.agent().packer.encode(value, terms)
-    except Exception as error:
-        if is_interruption(error):
-            raise
-        raise encoder.encoding_error(error, what, terms.sender) from error
+def kept_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None, what: str) -> Handover[Any]:
+    """For a call that is made later, and must see its arguments and a notebook's globals as they are now.
 
-
-def copy_of(value: T, what: str) -> T:
-    """The value as it is now, for a call that will be made later. `what` names it in an error."""
-    me = current.agent().me
-    encoded = _encode(value, what, dataclasses.replace(me.request_terms, device_map={}))
-    with modes.UsingModes():
-        copy: T = parcels.copy_of(encoded, me.definitions)
-    return copy
-
-
-def encoded_once(values: Sequence[object], what: str, receivers: Iterable[str]) -> Sequence[object]:
-    """Stand-ins that arrive as these values, and cost little to send to many. Send them before the values change.
-
-    Where each message needs its own encoding, as with device maps or gradients, these are the values themselves.
+    `take()` gives the `func`, `args` and `kwargs` to make it with. `what` names the call in an error.
     """
-    agent = current.agent()
-    peers = [agent.membership.find(name) for name in receivers]
-    others = [each for each in peers if not each.is_self]
-    if not (values and others) or baggage.get() is not None or any(each.request_terms.device_map for each in peers):
-        return values
-    mark = versions.definitions.mark
-    encoded = _encode(list(values), what, others[0].request_terms)
-    return parcels.items_of(encoded, len(values), versions.definitions.named_since(mark))
+    return Handover(stand_ins.kept_call(func, args, kwargs or {}, what))
 
 
 def watch_losses(callback: Callable[[WorkerInfo], object]) -> None:

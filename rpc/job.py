@@ -107,7 +107,8 @@ def stats() -> dict[str, Any]:
 
     `peers[name]["called" or "served"][function]` has `calls`, `errors`, `bytes_sent`, `bytes_received`, the total
     `seconds`, and `p50`, `p90` and `p99` in seconds, within 10%. Served calls also have their total `queue_seconds` and
-    `run_seconds`. A method is named `Class.method`. This covers live peers, and 256 functions for each.
+    `run_seconds`. A method is named `Class.method`, unless it ended before its owner had ever answered. This covers
+    live peers, and 256 functions for each.
 
     Beside `peers` there are `queue_depth`, `pending_calls`, `threads`, `references` and `reference_bytes`.
     """

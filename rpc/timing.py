@@ -110,6 +110,8 @@ EXIT_STATUS = 0.1
 UNFINISHED_LINE = 0.02
 # A worker that has filled its buffer waits this long for the terminal or the log handlers. Then its output is dropped.
 SLOW_OUTPUT = 1.0
+# The handlers have this long for the workers' log records once the job has ended. Then they get only the last few.
+LAST_OUTPUT = 5.0
 # A debugger's prompt is announced if no client that is already attached has seen it in this time.
 DEBUGGER_UNSEEN = 0.3
 

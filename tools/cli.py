@@ -139,7 +139,7 @@ def _status(arguments: argparse.Namespace) -> int:
 
 
 def _stacks(arguments: argparse.Namespace) -> int:
-    views = [job.inspect("stacks") for job in jobs.find(arguments.address, arguments.timeout)]
+    views = list(jobs.inspect_all(jobs.find(arguments.address, arguments.timeout), "stacks").values())
     return _show_jobs(views, lambda view: stacks.render(view, arguments.all), arguments.json)
 
 

@@ -30,7 +30,8 @@ _GAUGES = {
 class StatsCollector(Collector):
     """Gives `rpc.stats()` of this process to a registry. Outside a job it gives nothing.
 
-    Each name begins with `farcall_`. All have the label `worker`, and the counters also `peer`, `side` and `function`.
+    The metrics have the names of the stats after `farcall_`, such as `farcall_calls_total` and `farcall_queue_depth`.
+    All have the label `worker`, and the counters also `peer`, `side` and `function`.
     """
 
     def collect(self) -> Iterator[Metric]:

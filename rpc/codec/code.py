@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import linecache
 import marshal
 import operator
 import sys
@@ -13,6 +14,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from . import lookup
+from .reducing import PickledCall, Reduced
 
 _MOST_KEPT = 1024
 _LARGEST_KEPT = 16 << 10
@@ -110,3 +112,15 @@ def make_function(
 ) -> FunctionType:
     scope["__builtins__"] = vars(builtins)
     return FunctionType(_load(data), scope, None, defaults, tuple(map(CellType, enclosed)))
+
+
+def reduce_with_source(code: CodeType, reduced: Reduced) -> Reduced:
+    """`reduced` is cloudpickle's, which drops the file's name. Tracebacks and pdb need that, and a notebook's text."""
+    make, args = reduced
+    return _with_source, (PickledCall(make, *args), code.co_filename, linecache.getlines(code.co_filename))
+
+
+def _with_source(code: CodeType, filename: str, lines: list[str]) -> CodeType:
+    if lines:
+        linecache.cache[filename] = (0, None, lines, filename)  # With no time, it is never checked against a file.
+    return code.replace(co_filename=filename)

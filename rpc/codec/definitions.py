@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Hashable, Iterable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from farcall.backends.datapath.buffers import size_text
 from farcall.rpc.errors import SerializationError
 
-from . import decoder, failures, fetching, local_classes, lookup, names, origins, pickling_thread, versions
+from . import code, decoder, failures, fetching, local_classes, lookup, names, origins, pickling_thread, versions
 from .device_buffers import DeviceBuffer
 from .encoder import Encoder, Terms
 from .fetching import Needs, PackedDefinition, Wanted
@@ -78,6 +78,8 @@ class _DefinitionEncoder(Encoder):
             return fetching.held_object, (number,)
         if number is not None and self._objects.setdefault(number, value) is not value:  # It is in two snapshots.
             return identity, (self._objects[number],)
+        if type(value) is CodeType:
+            return code.reduce_with_source(value, self.dispatch_table[CodeType](value))
         if self._guard is not None:
             self._guard(self, value)
         return super().reducer_override(value)

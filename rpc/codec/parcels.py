@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +11,10 @@ from farcall.backends.base import Part
 from farcall.backends.datapath.buffers import private_copies
 from farcall.rref.handle import RRef
 
-from .decoder import Incoming, Sender, this_message
+from .decoder import Incoming, Sender
 from .device_buffers import DeviceBuffer
 from .message import Encoded
-from .reducing import PickledCall, Reduced
 from .shared_globals import Bindings
-from .versions import Definition, definitions
 
 
 class Parcel(NamedTuple):
@@ -45,27 +42,3 @@ def _own_parts(parts: Sequence[Any]) -> list[Part]:
 def copy_of(encoded: Encoded, sender: Sender) -> Any:
     """What a message would be on arrival, if this worker had sent it to itself."""
     return Incoming(sender, _own_parts(encoded.parts), encoded.handles, None).decode(encoded.data)
-
-
-class _Enclosure:
-    """A message with no device buffers, which travels inside others and arrives as its value."""
-
-    def __init__(self, encoded: Encoded, named: Sequence[Definition]) -> None:
-        self._contents = (encoded.data, list(map(np.asarray, encoded.parts)), encoded.handles)
-        self._named = named
-
-    def __reduce__(self) -> Reduced:
-        for definition in self._named:
-            definitions.mention(definition)
-        return _open_enclosure, self._contents
-
-
-def _open_enclosure(data: bytes, parts: list[np.ndarray[Any, Any]], handles: Sequence[RRef[Any]]) -> Any:
-    outer = this_message()
-    return Incoming(outer.sender, [each.data for each in parts], handles, None, outer.bindings).decode(data)
-
-
-def items_of(encoded: Encoded, count: int, named: Sequence[Definition]) -> list[object]:
-    """A stand-in for each item of an encoded list. `named` are the notebook's definitions in it."""
-    enclosure = _Enclosure(encoded, named)
-    return [PickledCall(operator.getitem, enclosure, index) for index in range(count)]

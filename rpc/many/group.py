@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, Self, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, overload
 
 from farcall.rpc import hooks
 from farcall.rpc.codec import failures
 from farcall.rpc.constants import UNSET_RPC_TIMEOUT
-from farcall.rpc.errors import GroupError, RpcError
+from farcall.rpc.errors import GroupError, RpcCancelledError, RpcError
 from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.compiling import hidden_from_dynamo
@@ -33,7 +33,7 @@ class Group(Sequence[RRef[T] | Service[T]], Generic[T]):
                 raise TypeError(f"A group's members are what rpc.remote or rpc.service returns, not {member!r}.")
 
     def rpc_sync(self, timeout: Seconds = UNSET_RPC_TIMEOUT) -> Any:
-        """A proxy whose methods return a list of results. If any member fails, they raise `GroupError` in the end."""
+        """A proxy whose methods return a list of results. They wait for all, and raise `GroupError` if any failed."""
         return Proxy(self, "rpc_sync", timeout)
 
     def rpc_async(self, timeout: Seconds = UNSET_RPC_TIMEOUT) -> Any:
@@ -54,6 +54,11 @@ class Group(Sequence[RRef[T] | Service[T]], Generic[T]):
     def __getitem__(self, index: int | slice) -> Any:
         return type(self)(self._members[index]) if isinstance(index, slice) else self._members[index]
 
+    if not TYPE_CHECKING:  # Type checkers should still reject such a name.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"A group has no {name!r}. For a method, write group.rpc_sync().{name}(...).")
+
     def __repr__(self) -> str:
         return f"Group({list(self._members)!r})"
 
@@ -70,7 +75,7 @@ class Group(Sequence[RRef[T] | Service[T]], Generic[T]):
 
     def _results(self, name: str, futures: list[Future[Any]]) -> list[Any]:
         try:
-            errors = {index: error for index, error in enumerate(map(Future.exception, futures)) if error is not None}
+            errors = {index: error for index, error in enumerate(map(_error_of, futures)) if error is not None}
         except BaseException:  # As Ctrl-C does to a single call.
             for future in futures:
                 future.cancel()
@@ -78,13 +83,20 @@ class Group(Sequence[RRef[T] | Service[T]], Generic[T]):
         results = [errors[index] if index in errors else future.wait() for index, future in enumerate(futures)]
         if not errors:
             return results
-        lines = [f"{name} failed on {len(errors)} of {len(self)} members. The others' results are in `results`."]
+        lines = [f"{name} failed on {len(errors)} of {len(self)} members. `results` has the outcome on each."]
         for index, cause in list(errors.items())[:_MOST_LISTED]:
             lines.append(f"Member {index}, on {self._members[index].owner_name()!r}: {failures.describe(cause)}")
         error = GroupError("\n".join(lines))
         error.results = results
         error.errors = errors
         raise error from next(iter(errors.values()))
+
+
+def _error_of(future: Future[Any]) -> BaseException | None:
+    try:
+        return future.exception()
+    except RpcCancelledError as error:  # The method may have waited for a call that was cancelled.
+        return error
 
 
 def _start(member: RRef[Any] | Service[Any], name: str, args: Any, kwargs: Any, timeout: Seconds) -> Future[Any]:

@@ -24,14 +24,35 @@ def keep_running(
 ) -> Future[Any]:
     """Run a function on a worker with no timeout, and start it again whenever that worker is restarted.
 
-    Each life gets the arguments as they are now. The future ends when the function returns or raises, or with
-    `WorkerLostError` when the worker is gone for good. Its `cancel` stops the restarts, and a function that is running
-    then finds `current_call().cancelled` true.
+    Every start gets a copy of the arguments as they were at this call. The future ends when the function returns or
+    raises, or with `WorkerLostError` when the worker has left or used up its restarts. If farcall did not start the
+    worker, the future goes on waiting for a replacement.
+
+    Its `cancel` stops the restarts, and a function that is running then finds `current_call().cancelled` true. The
+    job's shutdown cancels it too.
     """
     name = get_worker_info(to).name
-    call = (func, as_arguments(() if args is None else args), dict(kwargs or {}))
-    kept = hooks.Handover(hooks.copy_of(call, f"the function to keep running on {name!r}"))
-    return run_in_background(f"the function that keeps running on {name!r}", _in_each_life(name, kept))
+    args = as_arguments(() if args is None else args)
+    call = hooks.kept_call(func, args, dict(kwargs or {}), f"the function to keep running on {name!r}")
+    future = run_in_background(f"the function that keeps running on {name!r}", _in_each_life(name, call))
+    hooks.state(_Loops).add(future)
+    return future
+
+
+class _Loops:
+    """A shutdown would wait for ever for a loop that only a cancellation ends."""
+
+    def __init__(self) -> None:
+        self._futures: set[Future[Any]] = set()
+        hooks.when_job_ends(self._cancel_all)
+
+    def add(self, future: Future[Any]) -> None:
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+
+    def _cancel_all(self) -> None:
+        for future in self._futures.copy():
+            future.cancel()
 
 
 def _in_each_life(name: str, call: hooks.Handover[Any]) -> Steps[Any]:
@@ -44,5 +65,8 @@ def _in_each_life(name: str, call: hooks.Handover[Any]) -> Steps[Any]:
         try:
             return (yield from outcome_of(rpc_async(name, func, args, kwargs, timeout=0)))
         except WorkerLostError as error:
-            if incarnation is None or not is_loss_of(error, name, incarnation) or hooks.will_return(name) is False:
+            if incarnation is not None and not is_loss_of(error, name, incarnation):
+                raise
+            if hooks.will_return(name) is False:
+                error.add_note(f"{name!r} will not be restarted, so the function is not started again.")
                 raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from time import monotonic
@@ -14,8 +14,10 @@ from farcall.rpc.serving.steps import left_until, to_count
 
 from .tasks import MappedTask, PoolTask
 
-_MOST_QUEUED = 128  # For each task that the workers can run at once.
-_MOST_AHEAD = 1024  # Likewise, with those that are done and wait for an earlier one to be yielded.
+# Each of these is for each task that the workers can run at once.
+_FEW_QUEUED = 2
+_MOST_QUEUED = 128
+_MOST_AHEAD = 1024  # With those that are done, and wait for an earlier one to be yielded.
 
 
 class TaskQueue(NamedTuple):
@@ -29,23 +31,57 @@ class TaskQueue(NamedTuple):
 class OrderedMap:
     """Keeps the pool's queue from running empty, and reads no more input than that takes.
 
-    A slow task does not hold up the later ones, though their results wait for it.
+    Usually it keeps a few tasks queued, and its reader is woken whenever one ends. But waking a thread costs more than
+    a very quick task does. While tasks are that quick, it keeps more queued, and is woken when half of those are gone.
     """
 
     def __init__(self, queue: TaskQueue, fn: object, inputs: Iterator[tuple[Any, ...]], most_ahead: int | None) -> None:
         self._queue = queue
         self._fn = fn
         self._inputs: Iterator[tuple[Any, ...]] | None = inputs
-        self._depth = 2 * queue.room  # How many to keep queued. It grows while they are used up quickly.
-        self._read_at = monotonic()
+        self._reading = threading.RLock()  # A shutdown on another thread may read the rest.
+        self._input_error: Exception | None = None
+        self._depth = _FEW_QUEUED * queue.room
+        self._filled_at = monotonic()
         self._is_quick = False
         self._most_ahead = _MOST_AHEAD * queue.room
         if most_ahead is not None:
             self._most_ahead = to_count(most_ahead, "`buffersize` is a number of tasks from 1, not {!r}.", least=1)
         self._ahead: deque[MappedTask] = deque()
-        self._input_error: Exception | None = None
         self._changed = hooks.Signal("the next result of a pool's map")
-        self._read()
+        self._fill_queue()
+
+    def has_input(self) -> bool:
+        return self._inputs is not None
+
+    def _read_one(self) -> None:
+        """An error in the input is raised in its place in the order, so that no earlier result is lost."""
+        with self._reading:
+            try:
+                args = None if self._inputs is None else next(self._inputs, None)
+                if args is None:
+                    self._inputs = None
+                    return
+                task = MappedTask(self._fn, args, self._on_task_end)
+                self._ahead.append(task)
+                self._queue.add(task)
+            except Exception as error:
+                if hooks.is_interruption(error):
+                    raise
+                self._input_error = error
+                self._inputs = None
+
+    def read_the_rest(self) -> None:
+        while self.has_input():
+            self._read_one()
+
+    def _fill_queue(self) -> None:
+        """It stops early if the input is slow, since results may be waiting."""
+        self._filled_at = monotonic()
+        for _ in range(min(max(self._depth - self._queue.length(), 1), self._most_ahead - len(self._ahead))):
+            self._read_one()
+            if self._inputs is None or monotonic() - self._filled_at > timing.TICK:
+                return
 
     def _is_queue_low(self) -> bool:
         return self._queue.length() <= self._depth // 2
@@ -55,26 +91,7 @@ class OrderedMap:
             return False
         return not self._ahead or self._is_queue_low()
 
-    def _read(self) -> None:
-        """An error in the input is raised in its place in the order, so that no earlier result is lost."""
-        assert self._inputs is not None
-        count = min(max(self._depth - self._queue.length(), 1), self._most_ahead - len(self._ahead))
-        wanted = len(self._ahead) + count
-        try:
-            for args in itertools.islice(self._inputs, count):
-                task = MappedTask(self._fn, args, self._on_task_end)
-                self._queue.add(task)
-                self._ahead.append(task)
-        except Exception as error:
-            if hooks.is_interruption(error):
-                raise
-            self._input_error = error
-        if len(self._ahead) < wanted:
-            self._inputs = None
-        self._read_at = monotonic()
-
     def _on_task_end(self) -> None:
-        """Waking the reader costs more than a quick task does, so it takes the results of those in batches."""
         if not self._is_quick or self._is_queue_low():
             self._changed.notify()
 
@@ -90,21 +107,22 @@ class OrderedMap:
 
     def results(self, deadline: float) -> Iterator[Any]:
         try:
-            while self._ahead or self._inputs is not None:
+            while self._inputs is not None or self._ahead:
                 if self._wants_input():
-                    self._is_quick = monotonic() - self._read_at < timing.QUICK_FUNCTION * self._depth
+                    self._is_quick = monotonic() - self._filled_at < timing.QUICK_FUNCTION * self._depth
                     if self._is_quick:
                         self._depth = min(2 * self._depth, _MOST_QUEUED * self._queue.room)
-                    self._read()
-                elif self._ahead[0].has_ended:
+                    self._fill_queue()
+                if self._ahead and not self._ahead[0].has_ended:
+                    self._wait(deadline)
+                elif self._ahead:
                     task = self._ahead.popleft()
                     if task.error is not None:
                         raise task.error
                     yield task.result
-                else:
-                    self._wait(deadline)
             if self._input_error is not None:
                 raise self._input_error
         finally:
-            for task in self._ahead:
+            self._inputs = None
+            for task in self._ahead.copy():
                 task.is_wanted = False

@@ -6,7 +6,7 @@ import concurrent.futures
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 from farcall.rpc import hooks, job, timing
@@ -47,6 +47,8 @@ class Pool(concurrent.futures.Executor):
         self._takes_any = workers is None
         self._me = get_worker_info().name
         self._names = dict.fromkeys(map(_name_of, workers or ()))
+        if not (self._takes_any or self._names):
+            raise ValueError("`workers` is empty. Name some, or leave it out for all the others.")
         self.lock = threading.RLock()
         self._work_or_end = threading.Condition(self.lock)
         self._tasks: deque[PoolTask] = deque()
@@ -55,13 +57,16 @@ class Pool(concurrent.futures.Executor):
         self._lacks_threads = True  # Whether some worker may have fewer than `per_worker`.
         self._is_polling = False  # Whether it is waiting for a restart.
         self._is_shut_down = False
+        self._is_cancelled = False
         self._has_job_ended = False
+        self._finite_maps: list[OrderedMap] = []  # Those that may have input left.
         self._ended = hooks.Signal("the pool's tasks")
         hooks.state(_Pools).add(self)
         self._live_workers()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
         """Queue `fn(*args, **kwargs)`, with a copy of the arguments as they are now."""
+        self._check_open()
         task = SubmittedTask(fn, args, kwargs)
         self._add(task)
         return task.future
@@ -76,22 +81,38 @@ class Pool(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """The results of `fn` for each item, in order.
 
-        The input is read only as fast as the workers need it, so it may be endless. Iterate over the results, or the
-        later items never run. `buffersize` limits the tasks whose results have yet to be yielded. `timeout` is for all
-        of them. `chunksize` has no effect.
+        The input is read only as fast as the workers need it, so it may be an endless generator. A generator is read
+        only while you iterate over the results. A list, or any input with a length, is finished by `shutdown` too.
+        `buffersize` limits the results that wait behind a slow one, by default to 1,024 for each running task.
+        `timeout` is for all of them. `chunksize` has no effect.
         """
         self._check_open()
         deadline = deadline_after(timeout)
         queue = TaskQueue(self._add, self._tasks.__len__, room=self._per_worker * max(len(self._live_workers()), 1))
-        return OrderedMap(queue, fn, zip(*iterables, strict=False), buffersize).results(deadline)
+        mapping = OrderedMap(queue, fn, zip(*iterables, strict=False), buffersize)
+        if any(isinstance(each, Sized) for each in iterables):
+            self._remember(mapping)
+        return mapping.results(deadline)
+
+    @hooks.locked
+    def _remember(self, mapping: OrderedMap) -> None:
+        self._finite_maps = [each for each in (*self._finite_maps, mapping) if each.has_input()]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and by default wait for those that were submitted. The workers stay in the job."""
+        self._is_cancelled |= cancel_futures
         self._close()
         for task in self._take_all() if cancel_futures else ():
             task.cancel()
+        while self._finite_maps and not self._is_cancelled:
+            self._finite_maps.pop(0).read_the_rest()
         if wait:
             self._ended.wait_until(self._has_ended)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Waits for the tasks, except that Ctrl-C cancels those that are queued, and waits for none."""
+        is_interrupted = error is not None and not isinstance(error, Exception)
+        self.shutdown(wait=not is_interrupted, cancel_futures=is_interrupted)
 
     @hooks.locked
     def _has_ended(self) -> bool:
@@ -107,13 +128,16 @@ class Pool(concurrent.futures.Executor):
             raise ClosedError("This pool has been shut down, or its job has ended. Make a new one.")
 
     def _add(self, task: PoolTask) -> None:
+        """A map that is still being iterated may add tasks after the pool's shutdown."""
         self._queue(task)
+        if self._is_cancelled:
+            for each in self._take_all():
+                each.cancel()
         if self._lacks_threads:
             self._review()
 
     @hooks.locked
     def _queue(self, task: PoolTask) -> None:
-        self._check_open()
         self._tasks.append(task)
         if self._idle_threads:
             self._work_or_end.notify()
@@ -144,7 +168,7 @@ class Pool(concurrent.futures.Executor):
         if error is not None:
             for task in self._take_all():
                 if task.begin():
-                    task.end(None, error)
+                    task.end(None, task.losses[-1] if task.losses else error)  # It may be what has killed them.
         self._ended.notify()
 
     @hooks.locked
@@ -153,7 +177,7 @@ class Pool(concurrent.futures.Executor):
         if not self._tasks:
             return None
         if self._has_job_ended:
-            return ClosedError("This task has not run, since its worker has shut down. Shut the pool down first.")
+            return ClosedError("This task has not run, since the job has ended. Use the pool's results before that.")
         live = self._live_workers()
         for count in range(self._per_worker):  # In this order, so that the first tasks go to different workers.
             for name in [each for each in live if self._threads[each] <= count]:
@@ -176,7 +200,7 @@ class Pool(concurrent.futures.Executor):
 
     def _no_worker_error(self) -> WorkerLostError:
         names = ", ".join(map(repr, self._names)) or "this job has no other worker"
-        advice = "Start one and call rpc.wait_for_worker, or pass max_restarts."
+        advice = "Start one and call rpc.wait_for_worker, or allow more restarts with max_restarts."
         error = WorkerLostError(
             f"The pool has no live worker ({names}), and none is about to be restarted. {advice}",
             worker=WorkerInfo(next(iter(self._names), self._me), -1),
@@ -216,7 +240,7 @@ class Pool(concurrent.futures.Executor):
 
     def _run(self, task: PoolTask, name: str, incarnation: int) -> None:
         try:
-            fn, args, kwargs = task.call()
+            fn, args, kwargs = task.call.take()
             result = rpc_sync(name, fn, args, kwargs, 0)
         except Exception as error:
             if self._is_to_be_repeated(task, error, name, incarnation):
@@ -231,8 +255,9 @@ class Pool(concurrent.futures.Executor):
             is_lost = is_loss_of(error, name, incarnation)
         except RpcError:  # The job has ended.
             return False
-        task.losses += is_lost and getattr(error, "was_sent", True)
-        return is_lost and task.losses <= self._retries
+        if is_lost and getattr(error, "was_sent", True):
+            task.losses += (error,)
+        return is_lost and len(task.losses) <= self._retries
 
     @hooks.locked
     def _put_back(self, task: PoolTask) -> None:
@@ -250,6 +275,8 @@ def _name_of(worker: Worker) -> str:
     if isinstance(worker, str) and hooks.is_elastic():
         check_name(worker)
         return worker
+    if worker is None:
+        raise TypeError("A worker is given as a name, a rank or a WorkerInfo, not None.")
     return get_worker_info(worker).name
 
 

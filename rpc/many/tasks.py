@@ -4,32 +4,19 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from farcall.rpc import hooks
-
-_UNCHANGING = frozenset([int, float, bool, str, bytes, type(None)])
 
 
 class PoolTask:
     """A call that may have to wait, and so keeps its arguments as they were when it was made."""
 
-    __slots__ = ("_call", "_copy", "losses")
+    __slots__ = ("call", "losses")
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> None:
-        self.losses = 0  # How many workers have died with it.
-        self._call: Any = None
-        self._copy: hooks.Handover[Any] | None = None
-        is_named = type(fn) in (FunctionType, BuiltinFunctionType) and "<" not in fn.__qualname__
-        if is_named and not kwargs and _UNCHANGING.issuperset(map(type, args)):
-            self._call = (fn, args, None)
-        else:
-            self._copy = hooks.Handover(hooks.copy_of((fn, args, kwargs), "a task for the pool"))
-
-    def call(self) -> Any:
-        """The function, its arguments and its keywords."""
-        return self._call if self._copy is None else self._copy.take()
+        self.call = hooks.kept_call(fn, args, kwargs, "a task for the pool")
+        self.losses: tuple[BaseException, ...] = ()  # One for each worker that has died with it.
 
     def begin(self) -> bool:
         """Called before each attempt. Returns False if the task has been cancelled."""
@@ -82,8 +69,7 @@ class MappedTask(PoolTask):
         return self.is_wanted
 
     def end(self, result: object, error: BaseException | None) -> None:
-        self._call = None
-        self._copy = None
+        del self.call  # The result may wait long for its turn.
         self.result = result
         self.error = error
         self.has_ended = True

@@ -31,7 +31,19 @@ from . import outside
 from .values import MOST_LISTED, RRefInfo, Values
 
 _MOST_CALLS = 1000
-_MACHINERY = ("farcall", "threading", "multiprocessing", "concurrent", "asyncio", "selectors", "socket", "queue")
+_MACHINERY = (
+    "farcall",
+    "threading",
+    "multiprocessing",
+    "concurrent",
+    "asyncio",
+    "selectors",
+    "socket",
+    "queue",
+    "bdb",
+    "cmd",
+    "pdb",
+)
 
 
 class Inspector:
@@ -105,7 +117,7 @@ class Inspector:
         with contextlib.suppress(OSError):
             if arena.available():
                 self._address_file = arena.new_memfd(FILE_NAME)
-                os.write(self._address_file, json.dumps(address).encode())
+                os.write(self._address_file, json.dumps([os.getpid(), address]).encode())
 
     def close(self) -> None:
         if self._address_file is not None:

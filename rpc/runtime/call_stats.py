@@ -81,7 +81,7 @@ class StatsByFunction:
         return stats
 
     def of_method(self, class_name: str, label: bytes) -> CallStats:
-        """The class is unknown until the value has been made."""
+        """With no class, as for a function or a value that was never made, it is the same as `of`."""
         return self.of(b":" + class_name.encode() + b"." + label[1:] if class_name else label)
 
     def summary(self, is_served: bool) -> dict[str, dict[str, Any]]:

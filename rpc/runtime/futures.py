@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Generator, Iterable
+from datetime import timedelta
 from functools import partial
 from time import monotonic, sleep
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from farcall.backends.interrupts import Allowed, CriticalSection, Deferred
 from farcall.rpc import streams, torch_private
 from farcall.rpc.codec import failures, shared_globals
 from farcall.rpc.errors import RpcCancelledError, RpcError, RpcTimeoutError
-from farcall.rpc.options import Seconds, to_seconds
+from farcall.rpc.options import Seconds
 from farcall.rpc.streams import Marks
 from farcall.rpc.timing import NEVER
 
@@ -163,8 +164,13 @@ class Future(torch.futures.Future[T], activities.Watched):
             _raise_copy(error)
         return None if error is None else failures.clone(error)
 
+    def cancelled(self) -> bool:
+        """Whether it has ended with `RpcCancelledError`."""
+        return self._outcome is not None and isinstance(self._outcome.error, RpcCancelledError)
+
     def _wait_at_most(self, timeout: Seconds | None) -> None:
-        deadline = NEVER if timeout is None else monotonic() + to_seconds(timeout, "timeout")
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        deadline = NEVER if seconds is None else monotonic() + seconds
         if self._outcome is None and not self._notifier.wait_until(self.done, deadline):
             raise RpcTimeoutError(f"The wait for {self._notifier.describe()} has timed out, but its future lives on.")
 
@@ -337,7 +343,10 @@ def wait_all(futures: Iterable[Any]) -> list[Any]:
     futures = list(futures)
     for future in futures:
         if not isinstance(future, _Base):
-            raise RuntimeError(f"wait_all takes futures and references, not {future!r}.")
+            raise RuntimeError(
+                f"wait_all takes futures from calls and references, not {future!r}. "
+                "For those of a pool, use concurrent.futures.wait."
+            )
     pending = {id(each): each for each in futures if not each.done() or _failure_of(each) is not None}
     if pending:
         _wait_for_all_or_a_failure(pending)

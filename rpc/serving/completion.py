@@ -108,7 +108,7 @@ def wait_all(futures: Iterable[object]) -> list[Any]: ...  # mypy finds no bette
 def wait_all(futures: Iterable[Any]) -> list[Any]:
     """Wait for all, and return the results in order. The first failure is raised as soon as there is one.
 
-    A reference counts as done when its value is made, and stands in the list as itself. Nothing is fetched.
+    A reference counts as done when its value is made, and its result is that reference. Nothing is fetched.
     """
     items = list(futures)
     if not any(isinstance(each, RRef) for each in items):

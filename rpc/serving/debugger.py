@@ -8,6 +8,7 @@ import logging
 import os
 import pdb
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -34,6 +35,7 @@ class Breakpoints:
 
     def __init__(self) -> None:
         self.stopped: set[object] = set()
+        self.evaluating = hooks.WaitedLock("another debugger's statement")
         self._prompts: dict[int, _Prompt] = {}
         self._numbers = itertools.count(1)
         self._changed = hooks.Signal("a debugger")
@@ -101,6 +103,13 @@ class _RemoteTerminal(io.StringIO):
     def __init__(self, breakpoints: Breakpoints) -> None:
         super().__init__()
         self._breakpoints = breakpoints
+        self._thread = threading.get_ident()
+
+    def write(self, text: str, /) -> int:
+        """pdb makes this the whole process's stdout while it runs a statement, but other calls must print as usual."""
+        if threading.get_ident() == self._thread or sys.__stdout__ is None:
+            return super().write(text)
+        return sys.__stdout__.write(text)
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         output = self.getvalue()
@@ -129,6 +138,11 @@ class _RemotePdb(pdb.Pdb):
             super().interaction(frame, traceback)
         finally:
             self._breakpoints.stopped.discard(self)
+
+    def default(self, line: str) -> None:
+        """One statement runs at a time, or two could put the process's streams back in the wrong order."""
+        with self._breakpoints.evaluating:
+            super().default(line)
 
     def do_quit(self, arg: str) -> bool:
         """The call fails with `BdbQuit`. From Python 3.14, pdb's own would ask on a terminal, and end the process."""

@@ -41,8 +41,13 @@ def _is_console(handler: logging.Handler) -> bool:
     return getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
 
 
+def _plain(value: Any) -> object:
+    """For an extra field. A scalar of torch's or NumPy's stays a number, since a format may need one."""
+    return value.item() if getattr(value, "ndim", None) == 0 else str(value)
+
+
 class LogSettings(NamedTuple):
-    """The parent's."""
+    """How the parent's logging is set up, for a worker that is about to start."""
 
     levels: dict[str, int]
     disabled_up_to: int
@@ -70,6 +75,7 @@ class RecordSender(logging.Handler):
         for logger in filter(_is_forwarded, _loggers()):
             logger.handlers = [each for each in logger.handlers if _kind(logger, each) not in settings.handlers]
         usual = logging.Logger.callHandlers
+        usual_config = logging.basicConfig
 
         def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
             if _is_forwarded(logger):
@@ -77,7 +83,13 @@ class RecordSender(logging.Handler):
             else:
                 usual(logger, record)
 
-        # As a handler of the root logger, this would make a worker's own `basicConfig` do nothing.
+        def basic_config(**options: Any) -> None:
+            if options:  # `logging.info` and the like call it with none, and would add a second way to the terminal.
+                usual_config(**options)
+
+        # Two of logging's functions are replaced. A handler on the root logger would be plainer, but would make the
+        # worker's own `basicConfig` do nothing.
+        logging.basicConfig = basic_config
         logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign,assignment]
 
     def _handle_and_forward(self, logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -93,7 +105,7 @@ class RecordSender(logging.Handler):
             self.handleError(record)
 
     def send(self, message: dict[str, Any]) -> None:
-        line = json.dumps(message, default=str, skipkeys=True).encode() + b"\n"
+        line = json.dumps(message, default=_plain, skipkeys=True).encode() + b"\n"
         assert self.lock is not None
         with self.lock, contextlib.suppress(BrokenPipeError):
             self._pipe.write(line)

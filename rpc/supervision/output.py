@@ -1,7 +1,7 @@
 """Shows in the parent what its workers print and log, each line with the worker's name.
 
-A worker's stdout and stderr are pipes, so what C code writes comes too, and a crash loses nothing that was written. One
-thread empties the pipes and another shows what they held, so that a stalled terminal holds up no worker for long.
+A worker's stdout and stderr are pipes, so what C code writes comes too, and a crash loses no finished line. One thread
+empties the pipes and another shows what they held, so that a stalled terminal holds up no worker for long.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import re
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from time import monotonic
@@ -31,6 +32,7 @@ log = logging.getLogger("farcall")
 _Kind = Literal["stdout", "stderr", "records"]
 _MOST_PENDING = 4 << 20  # Bytes from one pipe.
 _READ_BYTES = 1 << 16
+_LAST_LINES = 20  # These are shown even when there is no time for the rest.
 _LINE_START = re.compile(r"(?<=[\r\n])(?=[^\r\n])")  # A progress bar begins each redraw with a carriage return.
 
 
@@ -74,11 +76,12 @@ class _OutputSource:
         return taken
 
 
-def _new_pipe(kind: _Kind, worker: str) -> tuple[int, int]:
+def _is_terminal(stream: object, original: object, number: int) -> bool:
+    return stream is original and os.isatty(number)
+
+
+def _new_terminal(number: int, worker: str) -> tuple[int, int]:
     """If the parent writes to a terminal so does the worker, so that its progress bars and colours stay on."""
-    number = {"stdout": 1, "stderr": 2}.get(kind)
-    if number is None or getattr(sys, kind) is not getattr(sys, f"__{kind}__") or not os.isatty(number):
-        return os.pipe()
     import termios
     import tty
 
@@ -89,15 +92,26 @@ def _new_pipe(kind: _Kind, worker: str) -> tuple[int, int]:
     return ours, theirs
 
 
+def _warn_of(dropped: int, source: _OutputSource) -> None:
+    if dropped:
+        log.warning(
+            "%d bytes of the %s of %r were dropped, since they came faster than they could be shown.",
+            dropped,
+            source.kind,
+            source.worker,
+        )
+
+
 class WorkerOutput:
     def __init__(self, on_breakpoint: Callable[[WorkerAddress], None]) -> None:
         self._on_breakpoint = on_breakpoint
-        self._changed = threading.Condition()  # It guards the sources and the three fields after them.
+        self._changed = threading.Condition()  # It guards all that the two threads share.
         self._by_pipe: dict[Connection, _OutputSource] = {}
         self._ready: dict[_OutputSource, None] = {}  # Those with something to show, in the order in which it came.
         self._showing_since = timing.NEVER
         self._is_closing = False
         self._has_read_all = False
+        self._hurry_at = timing.NEVER
         self._open_lines: dict[_Kind, _OutputSource] = {}  # Whose line is unfinished on each of the parent's streams.
         woken, waker = os.pipe()
         self._woken = Connection(woken)
@@ -109,14 +123,21 @@ class WorkerOutput:
             thread.start()
 
     def connect(self, worker: str) -> OutputPipes:
-        ends = []
-        for kind in ("stdout", "stderr", "records"):
-            ours, theirs = _new_pipe(kind, worker)
-            ends.append(Connection(theirs))
-            with self._changed:
-                self._by_pipe[Connection(ours)] = _OutputSource(worker, kind)
+        is_out_terminal = _is_terminal(sys.stdout, sys.__stdout__, 1)
+        is_error_terminal = _is_terminal(sys.stderr, sys.__stderr__, 2)
+        stderr = self._watch(worker, "stderr", _new_terminal(2, worker) if is_error_terminal else os.pipe())
+        if is_out_terminal and is_error_terminal:  # They share one, and so keep their order.
+            stdout = Connection(os.dup(stderr.fileno()))
+        else:
+            stdout = self._watch(worker, "stdout", _new_terminal(1, worker) if is_out_terminal else os.pipe())
+        return OutputPipes(stdout, stderr, self._watch(worker, "records", os.pipe()))
+
+    def _watch(self, worker: str, kind: _Kind, ends: tuple[int, int]) -> Connection:
+        ours, theirs = ends
+        with self._changed:
+            self._by_pipe[Connection(ours)] = _OutputSource(worker, kind)
         self._waker.send_bytes(b"")
-        return OutputPipes(*ends)
+        return Connection(theirs)
 
     def _read(self) -> None:
         deadline = timing.NEVER  # A subprocess that is left running may never stop writing.
@@ -158,7 +179,10 @@ class WorkerOutput:
             self._changed.notify()
 
     def _let_go(self) -> None:
-        """A worker's subprocess may outlive this process, and would die of writing to a pipe that nobody reads."""
+        """A worker's subprocess may outlive this process, and would die of writing to a pipe that nobody reads.
+
+        So `cat` takes over. A shell gives a background command no stdin, unless that comes by another descriptor.
+        """
         for pipe, source in self._by_pipe.items():
             source.has_ended = True
             with pipe, contextlib.suppress(OSError):
@@ -180,7 +204,7 @@ class WorkerOutput:
                 is_last = self._has_read_all
                 taken = [(source, source.dropped, source.take()) for source in self._ready]
                 self._ready = {source: None for source in self._ready if source.pending}
-                if not (is_last or any(data for _, _, data in taken)):
+                if not (is_last or any(data or source.has_ended for source, _, data in taken)):
                     self._showing_since = timing.NEVER
                     self._changed.wait(timing.UNFINISHED_LINE if self._ready else None)
                     continue
@@ -194,25 +218,25 @@ class WorkerOutput:
                 return
 
     def _show_one(self, source: _OutputSource, dropped: int, data: bytes) -> None:
-        if dropped:
-            log.warning(
-                "%d bytes of the %s of %r were dropped, since they came faster than they could be shown.",
-                dropped,
-                source.kind,
-                source.worker,
-            )
+        _warn_of(dropped, source)
         if source.kind != "records":
             self._print(source, source.decoder.decode(data))
             return
-        for line in data.splitlines():
+        lines = deque(data.splitlines())
+        while lines:
+            if monotonic() > self._hurry_at:
+                _warn_of(sum(len(lines.popleft()) for _ in range(len(lines) - _LAST_LINES)), source)
             with contextlib.suppress(Exception):  # Two forks may have written at once.
-                message = json.loads(line)
+                message = json.loads(lines.popleft())
                 if "breakpoint" in message:
                     self._on_breakpoint(WorkerAddress(*message["breakpoint"]))
                 else:
                     log_records.deliver(source.worker, message)
 
     def _print(self, source: _OutputSource, text: str) -> None:
+        is_open = text[-1] not in "\r\n" if text else self._open_lines.get(source.kind) is source
+        if is_open and source.has_ended and not source.pending:
+            text += "\n"
         if not text:
             return
         name = f"[{source.worker}] "
@@ -232,8 +256,9 @@ class WorkerOutput:
         """Call it once the workers have ended. What they wrote is shown first."""
         with self._changed:
             self._is_closing = True
+            self._hurry_at = monotonic() + timing.LAST_OUTPUT
         self._waker.send_bytes(b"")
         for thread in self._threads:
-            thread.join(timing.SPAWN_EXIT)
+            thread.join(2 * timing.LAST_OUTPUT)
         self._woken.close()
         self._waker.close()

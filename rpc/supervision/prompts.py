@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import select
 import sys
 import threading
+from functools import partial
 
 from farcall import _debug_prompt
 from farcall._local_jobs import UNREACHABLE, WorkerAddress
 from farcall.rpc import timing
 
+_LONGEST_LINE = 4096
+
+
+def _is_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
 
 def has_user() -> bool:
-    """Whether `input` would reach somebody. A job in a shell's background would be stopped for calling it."""
-    if "ipykernel" in sys.modules and type(sys.stdout).__module__.startswith("ipykernel"):
+    """Whether a prompt would reach somebody. A shell stops a background job that reads its terminal."""
+    if _is_notebook():
         return True
     try:
         return sys.stdin is sys.__stdin__ and os.tcgetpgrp(0) == os.getpgrp()
@@ -31,8 +38,21 @@ class Prompts:
         threading.Thread(target=self._attach, args=(worker,), name="farcall-debugger", daemon=True).start()
 
     def _attach(self, worker: WorkerAddress) -> None:
-        with self._turn, contextlib.suppress(*UNREACHABLE):
+        read_line = input if _is_notebook() else partial(self._read_terminal, worker)
+        with self._turn:
             try:
-                _debug_prompt.attach(worker, self._secret, timing.STORE_REQUEST)
-            except RuntimeError:  # A notebook takes no input between cells, or when it is run by a script.
-                print(_debug_prompt.how_to_attach(worker), file=sys.stderr, flush=True)
+                _debug_prompt.attach(worker, self._secret, timing.STORE_REQUEST, read_line)
+            except (ConnectionRefusedError, ConnectionResetError):  # It has ended.
+                pass
+            except (EOFError, RuntimeError, *UNREACHABLE):  # The second is a notebook's, when it takes no input.
+                print(f"\n{_debug_prompt.how_to_attach(worker)}", file=sys.stderr, flush=True)
+
+    def _read_terminal(self, worker: WorkerAddress, prompt: str) -> str:
+        """`input` would go on reading after the worker's death, and take a line that is meant for the program."""
+        print(prompt, end="", flush=True)
+        while not select.select([0], [], [], timing.SPAWN_POLL)[0]:
+            worker.ask(self._secret, timing.STORE_REQUEST, "ping")
+        line = os.read(0, _LONGEST_LINE)  # A terminal gives one line at a time.
+        if not line:
+            raise EOFError
+        return line.decode(sys.stdin.encoding, "replace").rstrip("\n")

@@ -6,7 +6,8 @@ import sys
 
 import prometheus_client
 import pytest
-from support import set_event, until_started, wait_event
+import torch
+from support import run_script, set_event, until_started, wait_event
 
 from farcall import rpc
 from farcall.tools import cli
@@ -86,3 +87,24 @@ def test_stats_name_the_class_and_keep_the_queue_apart(farcall_job):
 
 def test_the_collector_gives_nothing_outside_a_job():
     assert list(StatsCollector().collect()) == []
+
+
+def test_a_large_reply_is_counted_under_its_class_too(farcall_job):
+    rpc.remote(1, torch.zeros, (1 << 18,)).rpc_sync().clone()
+    assert "Tensor.clone" in rpc.stats()["peers"]["worker1"]["called"]
+
+
+def test_a_forked_child_does_not_keep_its_parents_job_listed(tmp_path):
+    source = """
+        import os
+        from farcall import _local_jobs, rpc
+
+        if __name__ == "__main__":
+            read, write = os.pipe()
+            with rpc.start_workers([], name="forking"):
+                if os.fork() == 0:
+                    os.close(write)
+                    os._exit(len(os.read(read, 1)))
+            print([worker.name for job in _local_jobs.find_jobs() for worker in job].count("forking"))
+    """
+    assert run_script(tmp_path, source).stdout == "0\n"

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from farcall import _debug_prompt
 from farcall._local_jobs import UNREACHABLE, WorkerAddress
 
-from .jobs import JobAccess, NoJobError
+from .jobs import JobAccess, NoJobError, inspect_all
 
 
-def attach(jobs: Sequence[JobAccess], name: str | None, timeout: float) -> None:
+def attach(jobs: list[JobAccess], name: str | None, timeout: float) -> None:
     """To the first worker that has stopped, or the one with this name."""
     stopped = [
         (job, WorkerAddress(*worker["contact"]))
-        for job in jobs
-        for worker in job.inspect("debug")["workers"]
+        for job, view in inspect_all(jobs, "debug").items()
+        for worker in view["workers"]
         if worker.get("report", {}).get("is_stopped")
     ]
     chosen = [(job, worker) for job, worker in stopped if name in (None, worker.name)]
@@ -25,6 +23,8 @@ def attach(jobs: Sequence[JobAccess], name: str | None, timeout: float) -> None:
     job, worker = chosen[0]
     try:
         _debug_prompt.attach(worker, job.secret, timeout)
+    except EOFError:
+        print(f"\nDetached. {worker.name!r} is still stopped.")
     except (ConnectionRefusedError, ConnectionResetError):  # It has run on, to the end of its job.
         return
     except UNREACHABLE as error:

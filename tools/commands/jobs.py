@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any
 
 from farcall import _local_jobs
 from farcall._local_jobs import UNREACHABLE, WorkerAddress
 
 from .job_view import View
+from .terminal import plain
 
 _PING = 0.25  # A local worker that takes longer is passed over.
 _LOOPBACK = ("localhost", "127.0.0.1")
@@ -18,7 +20,7 @@ class NoJobError(Exception):
     pass
 
 
-def _plain(address: str) -> str:
+def _normalized(address: str) -> str:
     host, colon, port = address.removeprefix("tcp://").rpartition(":")
     return f"{_LOOPBACK[0] if host in _LOOPBACK else host}{colon}{port}"
 
@@ -55,8 +57,22 @@ def find(address: str | None, timeout: float) -> list[JobAccess]:
     """The job at the address, or with none, all of this user's on this host."""
     jobs = _local_jobs.find_jobs()
     if address is not None:
-        local = [worker for workers in jobs for worker in workers if _plain(worker.store) == _plain(address)]
+        local = [worker for workers in jobs for worker in workers if _normalized(worker.store) == _normalized(address)]
         return [JobAccess(address, local, timeout)]
     if not jobs:
         raise NoJobError("This user has no running job on this host. Give the address of one, as HOST:PORT.")
     return [JobAccess(workers[0].store, workers, timeout) for workers in jobs]
+
+
+def inspect_all(jobs: list[JobAccess], question: str) -> dict[JobAccess, View]:
+    """One job that cannot be read must not hide the others. It is named on stderr, and taken off the list."""
+    views = {}
+    for job in list(jobs):
+        try:
+            views[job] = job.inspect(question)
+        except RuntimeError as error:
+            if len(jobs) == 1:
+                raise
+            print(f"farcall: {plain(error)}", file=sys.stderr)
+            jobs.remove(job)
+    return views

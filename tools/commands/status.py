@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from . import job_view
 from .job_view import View
-from .jobs import JobAccess
+from .jobs import JobAccess, inspect_all
 from .terminal import size, table
 
 _MOST_LISTED = 10
@@ -38,17 +38,17 @@ def add_rates(job: View, earlier: View, seconds: float) -> None:
                 report["rates"][name] += max(count - old.get((peer, name), 0), 0) / seconds
 
 
-def samples(jobs: Sequence[JobAccess], interval: float) -> Iterator[list[View]]:
+def samples(jobs: list[JobAccess], interval: float) -> Iterator[list[View]]:
     """The jobs every `interval` seconds, with rates since the time before."""
     then = time.monotonic()
-    earlier = [job.inspect("status") for job in jobs]
+    earlier = inspect_all(jobs, "status")
     while True:
         time.sleep(max(then + interval - time.monotonic(), 0))
         now = time.monotonic()
-        views = [job.inspect("status") for job in jobs]
-        for view, before in zip(views, earlier, strict=True):
-            add_rates(view, before, now - then)
-        yield views
+        views = inspect_all(jobs, "status")
+        for job, view in views.items():
+            add_rates(view, earlier[job], now - then)
+        yield list(views.values())
         then = now
         earlier = views
 

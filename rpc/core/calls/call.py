@@ -118,6 +118,7 @@ class Call(Stateful):
         self.encoded_at = 0.0  # Only while someone observes.
         self.size = 0  # Of its arguments in bytes, once they are encoded.
         self.reply_size = 0
+        self.class_name = ""  # For a method, once this worker knows it.
         self.unlinked: Unlinked | None = None  # See `hooks.watch_unlinked`.
 
         self.window: Window[Call] | None = None

@@ -44,11 +44,7 @@ from .call import Call, Reply
 
 
 def _count(call: Call, outcome: Outcome) -> None:
-    target = call.target
-    if target is not None and call.kind == frames.METHOD:
-        stats = call.peer.called.of_method(call.peer.class_names.get(target._id, ""), call.label)
-    else:
-        stats = call.peer.called.of(call.label)
+    stats = call.peer.called.of_method(call.class_name, call.label)
     stats.count(monotonic() - call.started, call.reply_size, call.size, outcome.error is not None)
 
 
@@ -150,6 +146,7 @@ class CallTable:
         if call is None or handles is None:
             return
         if class_name and call.target is not None:
+            call.class_name = class_name
             peer.remember_class(call.target._id, class_name)
         if kind == frames.RESULT and call.target is not None and call.target._creation is not None:
             call.target._creation.has_been_used = True

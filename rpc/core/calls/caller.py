@@ -283,8 +283,9 @@ class Caller:
         extras = frames.pack_extras(tickets, baggage, origin, methods, "")
         data, parts, flags = packer.lay_out(encoded)
         flags |= call.flags if origin is None else call.flags | frames.CREATES
-        if call.kind == frames.METHOD and call.target is not None and call.target._id not in call.peer.class_names:
-            flags |= frames.WANTS_CLASS
+        if call.kind == frames.METHOD and call.target is not None:
+            call.class_name = call.peer.class_names.get(call.target._id, "")
+            flags |= 0 if call.class_name else frames.WANTS_CLASS
         has_waited_for_room = call.notifier is not None
         left = max(call.deadline - monotonic(), 1e-9) if has_waited_for_room and call.timeout else call.timeout
         target = call.target

@@ -11,7 +11,9 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
+import torch
 from support import eventually, run_script
 
 from farcall import rpc
@@ -26,6 +28,7 @@ def test_lines_and_records_show_once_with_their_workers_name(tmp_path):
         logging.basicConfig(level=logging.WARNING, handlers=[logging.StreamHandler(), logging.FileHandler(sys.argv[1])])
 
         def work(rank):
+            logging.debug("hidden, and no reason to set up a handler")
             print("in", "pieces", rank)
             os.write(2, b"from C\\n")
             logging.getLogger("app").debug("100%% %s", "shown")
@@ -51,7 +54,7 @@ def test_lines_and_records_show_once_with_their_workers_name(tmp_path):
 
 def configure_and_log():
     logging.basicConfig(level=logging.INFO, format="own %(message)s")
-    logging.info("hello", extra={"step": 3})
+    logging.info("hello", extra={"step": torch.tensor(3)})
 
 
 def test_a_workers_own_handler_works_and_is_not_doubled(caplog, capfd):
@@ -116,6 +119,25 @@ def test_a_flood_into_a_stalled_terminal_blocks_no_call_and_keeps_its_end(caplog
     assert text.endswith("x\n[a] the end\n")
     assert len(text) < 5 * output._MOST_PENDING
     assert "of the stdout of 'a' were dropped" in caplog.text
+
+
+class SlowHandler(logging.Handler):
+    def emit(self, record):
+        time.sleep(0.01)
+
+
+def log_many():
+    for number in range(3000):
+        logging.warning("record %d", number)
+
+
+def test_a_slow_handler_still_gets_the_last_records(caplog, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [*logging.root.handlers, SlowHandler()])
+    monkeypatch.setattr(output.timing, "LAST_OUTPUT", 1)
+    with rpc.start_workers(["a"]):
+        rpc.rpc_sync("a", log_many)
+    assert caplog.messages[-1] == "[a] record 2999"
+    assert "of the records of 'a' were dropped" in caplog.text
 
 
 def test_a_subprocess_that_outlives_the_job_can_still_print(tmp_path):
@@ -191,6 +213,8 @@ def test_without_a_terminal_the_log_says_how_to_attach(caplog):
             command = [os.path.join(os.path.dirname(sys.executable), "farcall"), *arguments]
             refused = subprocess.run(command, capture_output=True, env=os.environ | {"FARCALL_SECRET": "wrong"})
             assert (refused.returncode, stopped.done()) == (3, False)
+            detached = subprocess.run(command, input="", capture_output=True, text=True, check=True)
+            assert ("is still stopped" in detached.stdout, stopped.done()) == (True, False)
             attached = subprocess.run(command, input=commands, capture_output=True, text=True, check=True)
             assert shown in attached.stdout
             assert (type(stopped.exception()).__name__ == "BdbQuit") == (commands == "quit\n")
@@ -224,3 +248,4 @@ async def answer_in_a_notebook(directory):
 def test_a_notebook_gets_the_output_and_the_prompt(tmp_path):
     shown = asyncio.run(answer_in_a_notebook(tmp_path))
     assert [shown.count(each) for each in ("[a] hello\n", "\n40\n", "result 121 2")] == [1, 1, 1], shown
+    assert re.search(r"-> (numbers.append\(1\)|breakpoint\(\))", shown)

@@ -81,6 +81,7 @@ def test_gradients_flow_through_a_group(farcall_job):
 
 def test_a_notebooks_function_reaches_a_group_and_a_pool_with_its_present_globals(tmp_path):
     source = """
+        import time
         from farcall import rpc
 
         if __name__ == "__main__":
@@ -93,11 +94,16 @@ def test_a_notebooks_function_reaches_a_group_and_a_pool_with_its_present_global
 
             with rpc.start_workers(["a", "b"]), rpc.Pool() as pool:
                 group = rpc.Group(rpc.remote(name, Runner) for name in "ab")
+                pool.map(time.sleep, [0.5, 0.5])  # So that the next tasks have to wait.
+                futures = []
                 for scale in (1, 2):
-                    print(group.rpc_sync().run(read), pool.submit(read, []).result())
+                    print(group.rpc_sync().run(read))
+                    futures += [pool.submit(read), pool.submit(Runner().run, function=read)]
+                scale = 3
+                print([each.result() for each in futures])
     """
     done = run_script(tmp_path, source)
-    assert done.stdout == "[1, 1] 1\n[2, 2] 2\n", done.stderr
+    assert done.stdout == "[1, 1]\n[2, 2]\n[1, 1, 2, 2]\n", done.stderr
 
 
 def die_twice(folder, lives):
@@ -133,6 +139,24 @@ def test_cancelling_a_loop_stops_its_restarts_and_its_own_error_ends_it(farcall_
     with pytest.raises(rpc.RpcCancelledError):
         loop.exception()
     assert rpc.keep_running(1, rpc.rpc_sync, (2, die)).exception().worker.name == "worker2"
+
+
+def test_a_shutdown_cancels_a_loop(farcall_backend):
+    with rpc.start_workers(["looper"], backend=farcall_backend):
+        loop = rpc.keep_running("looper", until_cancelled)
+        until_started("looper", "loop")
+    assert loop.cancelled()
+
+
+class Cancelling:
+    def divide(self, _):
+        raise rpc.RpcCancelledError("a nested call was cancelled")
+
+
+def test_a_members_cancelled_call_is_its_own_error(farcall_job):
+    with pytest.raises(rpc.GroupError) as raised:
+        rpc.Group([rpc.remote(1, Cancelling), rpc.remote(1, Member, (2,))]).rpc_sync().divide(4)
+    assert raised.value.results[1] == 2
 
 
 def test_a_future_has_result_and_exception(farcall_job):

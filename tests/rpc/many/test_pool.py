@@ -4,6 +4,7 @@ import concurrent.futures
 import itertools
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -113,8 +114,8 @@ def test_a_call_to_a_worker_that_is_known_to_be_lost_was_not_sent(farcall_job):
 @pytest.mark.farcall(elastic=True)
 def test_tasks_fail_with_no_worker_and_go_to_one_that_joins(farcall_job):
     with rpc.Pool(retries=5) as pool:
-        for future in [pool.submit(die), pool.submit(name)]:
-            with pytest.raises(rpc.WorkerLostError, match=r"no live worker \('worker1'\)"):
+        for future, text in [(pool.submit(die), "die ran at most once"), (pool.submit(name), "no live worker")]:
+            with pytest.raises(rpc.WorkerLostError, match=text):
                 future.result()
         farcall_job.add("late", 5)
         assert pool.submit(name).result() == "late"
@@ -150,9 +151,34 @@ def test_wrong_arguments_are_named(farcall_job):
         (TypeError, "`workers` is a list", {"workers": "worker1"}),
         (rpc.RpcError, "Did you mean 'worker", {"workers": ["workr1"]}),
         (ValueError, "`per_worker`", {"per_worker": 0}),
+        (ValueError, "`workers` is empty", {"workers": []}),
         (ValueError, "`retries`", {"retries": -1}),
     ):
         with pytest.raises(kind, match=text):
             rpc.Pool(**arguments)
     with rpc.Pool() as pool, pytest.raises(rpc.SerializationError, match="a task for the pool"):
         pool.submit(echo, threading.Lock())
+
+
+def test_a_maps_results_can_be_read_after_the_block_and_a_list_is_finished_by_it(farcall_job):
+    seen = rpc.RRef([])
+    with rpc.Pool() as pool:
+        pool.map(lambda number: seen.rpc_sync().append(number), range(50))
+        results = pool.map(abs, iter(range(50)))
+    assert seen.local_value() == list(results) == list(range(50))
+
+
+def test_a_slow_input_does_not_hold_back_the_results(farcall_job):
+    numbers = itertools.count()
+    with rpc.Pool() as pool:
+        assert next(pool.map(abs, (time.sleep(0.02) or number for number in numbers))) == 0
+    assert next(numbers) < 100
+
+
+def test_ctrl_c_in_the_block_cancels_what_is_queued(farcall_job):
+    with pytest.raises(KeyboardInterrupt), rpc.Pool() as pool:
+        running, queued = pool.submit(wait_event, "end"), pool.submit(name)
+        until_started(1, "end")
+        raise KeyboardInterrupt
+    rpc.rpc_sync(1, set_event, ("end",))
+    assert (running.result(), queued.cancelled()) == (None, True)
