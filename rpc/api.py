@@ -113,10 +113,10 @@ def _join(
 
 def _open_to_tools(session: lifecycle.Session, launch: Launch) -> None:
     agent = session.agent
-    address = outside.address_of(agent.record, agent.uid, agent.admission.job, session.location)
-    inspection.inspector().open(address, session.key)
+    address = outside.address_of(agent.record, agent.uid, agent.admission.job, session.registry.location)
+    inspection.inspector().open(address, session.registry.key)
     agent.extensions.get(Breakpoints).install(has_no_terminal=bool(launch.launcher), show=launch.on_breakpoint)
-    log.info("%r has joined the job at %s.", address.name, session.location)
+    log.info("%r has joined the job at %s.", address.name, session.registry.location)
 
 
 def _replace_session(session: lifecycle.Session | None) -> lifecycle.Session | None:

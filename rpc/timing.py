@@ -143,7 +143,7 @@ RELAY_REPORTS_A_SECOND = 1000
 # A piece is not requested from a second source sooner than this.
 PIECE = 0.2
 # For a piece of a version that has been dropped to be sent, so that its memory can take the next version.
-SENDING_PIECE = 0.1
+SENDING_PIECE = 0.5
 # A relay judges its rate over this long, to see whether the other hosts have failed it.
 STARVATION = 1.0
 # A relay may use the publishers for this long, if others are waiting to.

@@ -60,7 +60,7 @@ class Program:
     def check_quiet(self, outcome: str = "Reached") -> None:
         """A healthy run prints its progress bar and its result, and nothing else but the carrier's warning."""
         *bar, result = [line for line in self.output.splitlines() if line.strip() and "started TensorPipe" not in line]
-        assert [line for line in bar if not re.fullmatch(r"[a-z ]+: +\d+%\|.*\| \d+/\d+.*", line)] == []
+        assert [line for line in bar if not re.fullmatch(r"\[\w+\] [a-z ]+: +\d+%\|.*\| \d+/\d+.*", line)] == []
         assert result.startswith(f"{outcome} the target")
 
     def close(self) -> None:

@@ -69,7 +69,7 @@ class Inspector:
         return {
             "peers": {
                 peer.name: {
-                    "called": peer.called.summary(is_served=False),
+                    "called": peer.called.summary(),
                     "served": peer.served.summary(is_served=True),
                 }
                 for peer in list(self._membership.live.values())

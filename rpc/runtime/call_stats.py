@@ -84,5 +84,5 @@ class StatsByFunction:
         """With no class, as for a function or a value that was never made, it is the same as `of`."""
         return self.of(b":" + class_name.encode() + b"." + label[1:] if class_name else label)
 
-    def summary(self, is_served: bool) -> dict[str, dict[str, Any]]:
+    def summary(self, is_served: bool = False) -> dict[str, dict[str, Any]]:
         return {name: stats.summary(is_served) for name, stats in self.by_name.copy().items() if any(stats.buckets)}

@@ -156,19 +156,15 @@ def open_session(
         )
         agent.membership.find_cause = launch.find_cause
         undo.pop_all()
-    return Session(agent, registry, progress, location, key)
+    return Session(agent, registry, progress)
 
 
 class Session:
     """An agent from its start to its end."""
 
-    def __init__(
-        self, agent: Agent, registry: Registry, progress: StartProgress, location: store.Location, key: keys.Key
-    ) -> None:
+    def __init__(self, agent: Agent, registry: Registry, progress: StartProgress) -> None:
         self.agent = agent
-        self.location = location
-        self.key = key
-        self._registry = registry
+        self.registry = registry
         self._progress = progress
         self.finishing = threading.Lock()  # The first graceful shutdown takes it, and keeps it.
 
@@ -176,7 +172,7 @@ class Session:
         agent = self.agent
         agent.start()
         self._wait_for_answers()
-        loss_recorder = LossRecorder(self._registry, agent.admission, agent.control_plane, agent.membership)
+        loss_recorder = LossRecorder(self.registry, agent.admission, agent.control_plane, agent.membership)
         agent.control_plane.run(loss_recorder.start)
         agent.dispatcher.serve()
 
@@ -230,7 +226,7 @@ class Session:
 
     def _before_closing(self) -> None:
         with Deferred():
-            self._registry.close()  # The store must be gone before any worker finishes and looks for a new job's.
+            self.registry.close()  # The store must be gone before any worker finishes and looks for a new job's.
             self.agent.backend.quiesce()
 
     def close(self) -> None:
@@ -239,7 +235,7 @@ class Session:
             threading.Thread(target=self.close, name="farcall-close").start()
             return
         try:
-            self._registry.close()
+            self.registry.close()
         finally:
             self.agent.close()
 

@@ -57,9 +57,9 @@ class Registry:
     """Store calls block in C++, where neither Ctrl-C nor a deadline reaches, so a thread of its own makes them all."""
 
     def __init__(self, location: Location, record: Record, key: Key, progress: StartProgress) -> None:
-        self._location = location
+        self.location = location
         self._record = record
-        self._key = key
+        self.key = key
         self._progress = progress
         self._hosts_store = False
         self._goes_with_rank_0 = False  # Whether the store ends when rank 0 does.
@@ -84,7 +84,7 @@ class Registry:
 
     def _absent_store(self) -> str:
         return (
-            f"the store at {self._location}, which does not answer. Its host, rank 0, has not started or is gone, and "
+            f"the store at {self.location}, which does not answer. Its host, rank 0, has not started or is gone, and "
             "no `farcall store` is there. No worker can join without it. Check rank 0's output, the "
             "address and the firewall"
         )
@@ -105,8 +105,8 @@ class Registry:
         """Without a store nobody can join, so a failure does no harm. A standalone store may have been restarted."""
         for _attempt in range(2):
             try:
-                if self._is_store_gone and self._is_standalone and store.is_standalone(self._location):
-                    rendezvous.store = OpenStore(self._location, host=False).store
+                if self._is_store_gone and self._is_standalone and store.is_standalone(self.location):
+                    rendezvous.store = OpenStore(self.location, host=False).store
                     self._is_store_gone = False
                 if not self._is_store_gone:
                     request(rendezvous)
@@ -119,48 +119,48 @@ class Registry:
     def _enter(self) -> Admission:
         record = self._record
         is_launched = record.launcher or record.is_launcher
-        if record.rank == 0 and not (record.takes_any_rank or is_launched or store.outlives_rank_0(self._location)):
-            self._hosts_store = not store.is_standalone(self._location)
+        if record.rank == 0 and not (record.takes_any_rank or is_launched or store.outlives_rank_0(self.location)):
+            self._hosts_store = not store.is_standalone(self.location)
         while True:
             try:
                 return self._enter_once()
             except strangers.KeyMismatchError as error:
-                mend = "delete its rendezvous file" if self._location.path else "restart the store"
+                mend = "delete its rendezvous file" if self.location.path else "restart the store"
                 stale = "" if self._goes_with_rank_0 else f" If those workers are from an earlier run, {mend}."
-                raise RpcError(f"{error} {self._key.origin}{stale}") from None
+                raise RpcError(f"{error} {self.key.origin}{stale}") from None
             except dist.DistError as error:
                 self._rendezvous = None
                 # After an earlier job, this may have been its store, which rank 0 is about to replace.
-                if self._location.path or not _past_jobs:
+                if self.location.path or not _past_jobs:
                     cause = str(error).splitlines()[0]
-                    gone = "cannot be used" if self._location.path else "went away during start-up: its host is gone"
-                    raise RpcError(f"The store at {self._location} {gone} ({cause}). Start the job again.") from None
+                    gone = "cannot be used" if self.location.path else "went away during start-up: its host is gone"
+                    raise RpcError(f"The store at {self.location} {gone} ({cause}). Start the job again.") from None
             self._pause(timing.LONGEST_POLL_PAUSE)
 
     def _enter_once(self) -> Admission:
         pauses = timing.poll_pauses()
-        while not self._hosts_store and not self._location.is_up():
+        while not self._hosts_store and not self.location.is_up():
             self._pause(next(pauses))
-        opened = OpenStore(self._location, self._hosts_store)
+        opened = OpenStore(self.location, self._hosts_store)
         self._is_standalone = opened.is_standalone()
         # Whoever comes first begins an elastic job, so one host with the wrong key could lock all others out.
-        owner = None if self._record.world_size else opened.owner_with_other_key(self._key.secret)
+        owner = None if self._record.world_size else opened.owner_with_other_key(self.key.secret)
         if owner is not None:
             error = strangers.mismatch(self._record.title, self._record.trusts_network, [owner])
-            raise RpcError(f"{error} {self._key.origin}")
-        self._goes_with_rank_0 = not (store.outlives_rank_0(self._location) or self._is_standalone)
+            raise RpcError(f"{error} {self.key.origin}")
+        self._goes_with_rank_0 = not (store.outlives_rank_0(self.location) or self._is_standalone)
         # Rank 0 may have yet to register: it serves the store, or is the program that launched workers are there for.
         if self._record.takes_any_rank and (self._goes_with_rank_0 or self._record.launcher):
             self._record = dataclasses.replace(self._record, rank=1)
         self._rendezvous = Rendezvous(
             opened.store,
             self._record,
-            self._key.secret,
+            self.key.secret,
             lambda record: network.is_alive(record.contact, self._record.host, timing.MEMBER_PROBE),
             _past_jobs,
             hosts_store=self._hosts_store,
-            in_file=bool(self._location.path),
-            never_rejoins=store.starts_with_all_others(self._location),
+            in_file=bool(self.location.path),
+            never_rejoins=store.starts_with_all_others(self.location),
             goes_with_rank_0=self._goes_with_rank_0,
         )
         pauses = timing.poll_pauses()
@@ -182,7 +182,7 @@ class Registry:
         """The first worker of an elastic job waits for nobody, so it may have been meant for another job."""
         if self._record.restarts:
             log.warning(
-                "The store at %s knew nothing of %r, which has begun a new job.", self._location, self._record.name
+                "The store at %s knew nothing of %r, which has begun a new job.", self.location, self._record.name
             )
         on_torch = mixed_jobs.ranks_on_torch(opened.store.list_keys(), self._record.rank)
         if on_torch:
@@ -190,9 +190,9 @@ class Registry:
 
     def _mixed_job_text(self, on_torch: list[int]) -> str:
         verb = "runs" if len(on_torch) == 1 else "run"
-        stale = " If they do now, the file is from an earlier run; delete it." if self._location.path else ""
+        stale = " If they do now, the file is from an earlier run; delete it." if self.location.path else ""
         return (
-            f"In the job at {self._location}, {self._record.name!r} runs farcall, but {_ranks_text(on_torch)} "
+            f"In the job at {self.location}, {self._record.name!r} runs farcall, but {_ranks_text(on_torch)} "
             f"{verb} torch.distributed.rpc. {mixed_jobs.ADVICE}{stale}"
         )
 
@@ -205,7 +205,7 @@ class Registry:
         if self._rendezvous is None:
             return self._absent_store()
         missing = _ranks_text(self._rendezvous.missing_ranks())
-        text = f"{missing} to join at {self._location}. Check their address and their key"
+        text = f"{missing} to join at {self.location}. Check their address and their key"
         if self._rendezvous.has_seen_strangers:
             text += ". The last workers there had another key, and may have given up because of that"
         if self._hosts_store:
@@ -223,7 +223,7 @@ class Registry:
         def post(rendezvous: Rendezvous) -> None:
             rendezvous.store.num_keys()  # It takes long if this host is the one that is cut off.
             if time.monotonic() < expiry or not rendezvous.is_doubted():
-                notices.post_loss(rendezvous.store, self._key.secret, lost, reason, is_eviction)
+                notices.post_loss(rendezvous.store, self.key.secret, lost, reason, is_eviction)
 
         self._requests.put(post)
 
@@ -231,7 +231,7 @@ class Registry:
         """Call `if_so`, on any thread, if the lost worker is not going to be restarted."""
 
         def ask(rendezvous: Rendezvous) -> None:
-            if notices.has_ended(rendezvous.store, self._key.secret, lost):
+            if notices.has_ended(rendezvous.store, self.key.secret, lost):
                 if_so()
 
         if self._is_store_gone and not self._is_standalone:  # Without a store no worker can return.

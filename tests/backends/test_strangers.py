@@ -79,7 +79,7 @@ def test_a_spawned_job_with_no_key_admits_only_its_own_user(tmp_path):
     """
     refusal, own = run_script(tmp_path, source, FARCALL_TRUST_NETWORK="1").stdout.splitlines()
     assert "admits only the user who started it" in refusal
-    assert own == "['worker0', 'worker1']"
+    assert own == "[worker0] ['worker0', 'worker1']"
 
 
 def test_a_private_worker_dials_no_port():

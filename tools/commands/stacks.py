@@ -83,7 +83,7 @@ def _threads(report: View, shown: dict[str, str], shows_all: bool) -> list[str]:
     return [*lines, f"  {idle} idle threads of farcall's"] if idle else lines
 
 
-def render(job: View, shows_all: bool) -> list[str]:
+def render(job: View, shows_all: bool = False) -> list[str]:
     lines = [job_view.headline(job)]
     shown: dict[str, str] = {}
     for worker in job["workers"]:

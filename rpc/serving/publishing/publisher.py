@@ -100,7 +100,9 @@ class Publisher:
         """The tokens are listed before the question, so that none which another thread adds meanwhile is dropped."""
         announced = set(self._by_token) - self._unannounced
         for token in announced.difference(ask_what_is_needed()):
-            self._by_token.pop(token, None)
+            dropped = self._by_token.pop(token, None)
+            if dropped is not None:
+                hooks.state(VersionMemory).note_dropped(dropped.stored)
 
     def close(self) -> None:
         self._by_token = {}

@@ -19,7 +19,7 @@ from farcall.rpc.serving.steps import Backlog, done_future
 from .fetcher import FetchPlan, PieceFetcher, RelayedCopy
 from .pieces import PackedPiece
 from .roles import OWNER, LatestId, Roles, call_role
-from .versions import StoredVersion
+from .versions import StoredVersion, VersionMemory
 
 
 class Relay:
@@ -126,6 +126,8 @@ class Relay:
     def _obey(self, order: RelayOrder, plan: FetchPlan | None) -> None:
         if plan is not None or not order.fetch:
             self._end_fetcher()
+            for version in self._copies.keys() - order.keep:
+                hooks.state(VersionMemory).note_dropped(self._copies[version].stored)
             self._copies = {version: copy for version, copy in self._copies.items() if version in order.keep}
         if plan is not None:
             # The calls that were just cancelled are ahead in the backlog, and keep the dropped versions until then.

@@ -30,7 +30,7 @@ class StoredVersion:
     def __init__(
         self, memory: Bytes, starts: Sequence[int], sizes: list[int], location: SegmentLocation | None
     ) -> None:
-        self._memory = memory
+        self.memory = memory
         self._starts = starts
         self.sizes = sizes
         self.location = location  # None if it is in private memory.
@@ -38,12 +38,12 @@ class StoredVersion:
 
     @cached_property
     def parts(self) -> list[Bytes]:
-        return [self._memory[start : start + size] for start, size in zip(self._starts, self.sizes, strict=True)]
+        return [self.memory[start : start + size] for start, size in zip(self._starts, self.sizes, strict=True)]
 
     def fill(self, parts: Sequence[Any]) -> None:
         """With the parts of an encoded value. This waits for those that come from a GPU."""
         on_host = [index for index, part in enumerate(parts) if type(part) is not DeviceBuffer]
-        scatter(self._memory.data, [self._starts[index] for index in on_host], [parts[index] for index in on_host])
+        scatter(self.memory.data, [self._starts[index] for index in on_host], [parts[index] for index in on_host])
         for index, part in enumerate(parts):
             if type(part) is DeviceBuffer:
                 torch.from_numpy(self.parts[index]).copy_(part.finished())
@@ -57,7 +57,7 @@ class VersionMemory:
         self._pool = SegmentPool()
         self._reader = SegmentReader()
         self._timer = DeadlineTimer(self._trim)
-        # The memory of versions that have been dropped while a piece of them was being sent.
+        # The memory of versions that have been dropped, until its last view is gone.
         self._in_use: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
 
     def allocate(self, sizes: list[int], is_shared: bool = True) -> StoredVersion:
@@ -69,12 +69,15 @@ class VersionMemory:
             if segment is not None:
                 memory = np.frombuffer(segment.memory, np.uint8)
                 weakref.finalize(memory, self._retire, segment).atexit = False
-                stored = StoredVersion(memory, layout.starts, sizes, segment.stamp(layout, sizes))
-                weakref.finalize(stored, self._in_use.__setitem__, id(memory), memory).atexit = False
-                return stored
+                return StoredVersion(memory, layout.starts, sizes, segment.stamp(layout, sizes))
         if not has_room_for(layout.size):
             raise NoMemoryError(layout.size)
         return StoredVersion(np.empty(layout.size, np.uint8), layout.starts, sizes, None)
+
+    def note_dropped(self, stored: StoredVersion) -> None:
+        """Its holder is letting go of it, but another thread may be sending one of its pieces."""
+        if stored.location is not None:
+            self._in_use[id(stored.memory)] = stored.memory
 
     def _wait_for_senders(self) -> None:
         """Wait for the threads that are sending pieces of a dropped version, so that its memory can be used again.

@@ -219,7 +219,7 @@ def test_no_rank_outlives_its_parent(source: list[str], send: Any, number: int) 
         try:
             parent.stdin.write(STUCK)
             parent.stdin.close()
-            rank = int(parent.stdout.readline())
+            rank = int(parent.stdout.readline().split()[-1])
             send(parent.pid, number)
             assert eventually(lambda: has_exited(rank))
             assert parent.stderr.read().count("Traceback") == (number == signal.SIGINT)
