@@ -193,8 +193,14 @@ def is_elastic() -> bool:
 
 
 def when_job_ends(action: Callable[[], object]) -> None:
-    """Call this in a graceful shutdown, once all the workers that this one waits for have called `shutdown` too."""
-    current.agent().shutdown_phases.at(GATHERED, action)
+    """Call this in a graceful shutdown, once all the workers that this one waits for have called `shutdown` too.
+
+    If they already have, it is called at once. It may be called twice.
+    """
+    phases = current.agent().shutdown_phases
+    phases.at(GATHERED, action)
+    if phases.phase >= GATHERED:
+        action()
 
 
 def will_return(name: str) -> bool | None:

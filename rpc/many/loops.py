@@ -44,13 +44,17 @@ class _Loops:
 
     def __init__(self) -> None:
         self._futures: set[Future[Any]] = set()
+        self._has_job_ended = False
         hooks.when_job_ends(self._cancel_all)
 
     def add(self, future: Future[Any]) -> None:
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)
+        if self._has_job_ended:
+            future.cancel()
 
     def _cancel_all(self) -> None:
+        self._has_job_ended = True
         for future in self._futures.copy():
             future.cancel()
 

@@ -72,8 +72,10 @@ class OrderedMap:
                 self._inputs = None
 
     def read_the_rest(self) -> None:
+        """Only as fast as the workers take it, since each task holds a copy of its arguments."""
         while self.has_input():
-            self._read_one()
+            if self._changed.wait_until(self._is_queue_low, timing.RETURN_POLL):  # Others' tasks may fill the queue.
+                self._read_one()
 
     def _fill_queue(self) -> None:
         """It stops early if the input is slow, since results may be waiting."""

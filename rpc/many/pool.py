@@ -6,7 +6,7 @@ import concurrent.futures
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from farcall.rpc import hooks, job, timing
@@ -90,7 +90,7 @@ class Pool(concurrent.futures.Executor):
         deadline = deadline_after(timeout)
         queue = TaskQueue(self._add, self._tasks.__len__, room=self._per_worker * max(len(self._live_workers()), 1))
         mapping = OrderedMap(queue, fn, zip(*iterables, strict=False), buffersize)
-        if any(isinstance(each, Sized) for each in iterables):
+        if any(map(_has_length, iterables)):
             self._remember(mapping)
         return mapping.results(deadline)
 
@@ -104,15 +104,21 @@ class Pool(concurrent.futures.Executor):
         self._close()
         for task in self._take_all() if cancel_futures else ():
             task.cancel()
-        while self._finite_maps and not self._is_cancelled:
-            self._finite_maps.pop(0).read_the_rest()
         if wait:
+            while self._finite_maps and not self._is_cancelled:
+                self._finite_maps.pop(0).read_the_rest()
             self._ended.wait_until(self._has_ended)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Waits for the tasks, except that Ctrl-C cancels those that are queued, and waits for none."""
-        is_interrupted = error is not None and not isinstance(error, Exception)
-        self.shutdown(wait=not is_interrupted, cancel_futures=is_interrupted)
+        try:
+            if error is None or isinstance(error, Exception):
+                self.shutdown()
+                return
+        except BaseException:
+            self.shutdown(wait=False, cancel_futures=True)
+            raise
+        self.shutdown(wait=False, cancel_futures=True)
 
     @hooks.locked
     def _has_ended(self) -> bool:
@@ -268,6 +274,15 @@ class Pool(concurrent.futures.Executor):
         self._has_job_ended = True
         self._close()
         self._review()
+
+
+def _has_length(iterable: Any) -> bool:
+    """A `DataLoader` or a progress bar has `__len__` even over an endless source, and then raises in it."""
+    try:
+        len(iterable)
+    except (TypeError, OverflowError):
+        return False
+    return True
 
 
 def _name_of(worker: Worker) -> str:

@@ -35,7 +35,7 @@ class Breakpoints:
 
     def __init__(self) -> None:
         self.stopped: set[object] = set()
-        self.evaluating = hooks.WaitedLock("another debugger's statement")
+        self.evaluating = threading.Lock()
         self._prompts: dict[int, _Prompt] = {}
         self._numbers = itertools.count(1)
         self._changed = hooks.Signal("a debugger")
@@ -141,8 +141,13 @@ class _RemotePdb(pdb.Pdb):
 
     def default(self, line: str) -> None:
         """One statement runs at a time, or two could put the process's streams back in the wrong order."""
-        with self._breakpoints.evaluating:
+        if not self._breakpoints.evaluating.acquire(blocking=False):
+            self.error("A statement at another prompt is still running. Use `p`, or try again later.")
+            return
+        try:
             super().default(line)
+        finally:
+            self._breakpoints.evaluating.release()
 
     def do_quit(self, arg: str) -> bool:
         """The call fails with `BdbQuit`. From Python 3.14, pdb's own would ask on a terminal, and end the process."""

@@ -84,7 +84,8 @@ class RecordSender(logging.Handler):
                 usual(logger, record)
 
         def basic_config(**options: Any) -> None:
-            if options:  # `logging.info` and the like call it with none, and would add a second way to the terminal.
+            # `logging.info` and the like call it too, and would add a second way to the terminal.
+            if sys._getframe(1).f_globals is not vars(logging):
                 usual_config(**options)
 
         # Two of logging's functions are replaced. A handler on the root logger would be plainer, but would make the

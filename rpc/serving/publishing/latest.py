@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
@@ -9,6 +10,7 @@ from farcall.rpc import hooks
 from farcall.rpc.codec.parcels import Parcel
 from farcall.rpc.codec.versions import definitions
 from farcall.rpc.core import current
+from farcall.rpc.errors import WorkerLostError
 from farcall.rpc.generics import T
 from farcall.rpc.options import Seconds
 from farcall.rpc.runtime.futures import Future
@@ -70,7 +72,8 @@ class Latest(StateHandle, Generic[T]):
         hooks.update_tensors(partial(shards.copy_to, stored))  # No distributed optimizer steps them meanwhile.
         with publisher.adding(stored) as contribution:
             version = self._ask("add_shards", step, PublishedShards(me.name, contribution, shards.tensors, others))
-        publisher.keep_only(partial(self._ask, "needed_tokens", me.uid))
+        with contextlib.suppress(WorkerLostError):  # The owner may leave as soon as it has the last version.
+            publisher.keep_only(partial(self._ask, "needed_tokens", me.uid))
         return int(version)
 
     def version(self) -> int:

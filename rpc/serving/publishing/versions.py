@@ -87,6 +87,7 @@ class VersionMemory:
         deadline = monotonic() + timing.SENDING_PIECE
         while self._in_use and monotonic() < deadline:
             sleep(timing.FIRST_POLL_PAUSE)
+        self._in_use.clear()  # One that a traceback keeps must not be waited for again.
 
     def _retire(self, segment: SharedSegment) -> None:
         """This is a destructor, so it takes no lock."""

@@ -148,6 +148,18 @@ def test_a_shutdown_cancels_a_loop(farcall_backend):
     assert loop.cancelled()
 
 
+def start_a_loop_late():
+    with pytest.raises(rpc.ClosedError):
+        rpc.Queue().get()  # It closes once every worker has called `shutdown`.
+    return rpc.keep_running("looper", until_cancelled).cancelled()
+
+
+def test_so_it_does_one_that_begins_later(farcall_backend):
+    with rpc.start_workers(["looper"], backend=farcall_backend):
+        late = rpc.rpc_async("looper", start_a_loop_late)
+    assert late.wait()
+
+
 class Cancelling:
     def divide(self, _):
         raise rpc.RpcCancelledError("a nested call was cancelled")

@@ -182,3 +182,16 @@ def test_ctrl_c_in_the_block_cancels_what_is_queued(farcall_job):
         raise KeyboardInterrupt
     rpc.rpc_sync(1, set_event, ("end",))
     assert (running.result(), queued.cancelled()) == (None, True)
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return itertools.count()
+
+
+def test_an_endless_input_that_only_seems_to_have_a_length_is_left_unread(farcall_job):
+    with rpc.Pool() as pool:
+        results = pool.map(abs, torch.utils.data.DataLoader(Endless(), batch_size=None))
+        assert next(results) == 0
+    assert next(results) == 1
+    results.close()
