@@ -87,7 +87,7 @@ def test_a_method_has_its_class_and_a_failure_its_kind(farcall_job, path):
     assert [each for each in calls(path) if "fail" in each[1]] == [
         (f"worker{n}", "Model.fail", "KeyError") for n in (0, 1)
     ]
-    assert "fail" in rpc.stats()["peers"]["worker1"]["called"]
+    assert "Model.fail" in rpc.stats()["peers"]["worker1"]["called"]
 
 
 def test_calls_show_that_began_before_or_are_still_open(farcall_job, path):
