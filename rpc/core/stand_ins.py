@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from farcall.backends.interrupts import is_interruption
-from farcall.rpc.codec import decoder, encoder, names, parcels, versions
+from farcall.rpc.codec import decoder, names, parcels, versions
 from farcall.rpc.codec.device_buffers import DeviceBuffer
 from farcall.rpc.codec.message import Encoded
 from farcall.rpc.codec.reducing import PickledCall, Reduced, identity
@@ -57,15 +56,6 @@ class _FunctionStandIn(PickledCall):
         raise TypeError("A stand-in can only be sent.")
 
 
-def _encode(value: object, what: str, terms: encoder.Terms) -> Encoded:
-    try:
-        return current.agent().packer.encode(value, terms)
-    except Exception as error:
-        if is_interruption(error):
-            raise
-        raise encoder.encoding_error(error, what, terms.sender) from error
-
-
 def encoded_once(values: Sequence[object], what: str, receivers: Iterable[str]) -> Sequence[object]:
     """Stand-ins that arrive as these values, and cost little to send to many. Send them before the values change.
 
@@ -81,7 +71,7 @@ def encoded_once(values: Sequence[object], what: str, receivers: Iterable[str]) 
     ):
         return values
     mark = versions.definitions.mark
-    encoded = _encode(list(values), what, others[0].request_terms)
+    encoded = agent.packer.encode_or_explain(list(values), others[0].request_terms, what)
     return _items_of(encoded, len(values), versions.definitions.named_since(mark))
 
 
@@ -109,7 +99,7 @@ def _kept(values: list[Any], what: str) -> list[Any]:
     """
     agent = current.agent()
     mark = versions.definitions.mark
-    encoded = _encode(values, what, dataclasses.replace(agent.me.request_terms, device_map={}))
+    encoded = agent.packer.encode_or_explain(values, dataclasses.replace(agent.me.request_terms, device_map={}), what)
     named = versions.definitions.named_since(mark)
     may_need_map = bool(agent.options.device_maps) and len(values) > 1
     if named and not may_need_map and DeviceBuffer not in map(type, encoded.parts):

@@ -102,8 +102,8 @@ class Pool(concurrent.futures.Executor):
         """Take no more tasks, and by default wait for those that were submitted. The workers stay in the job."""
         self._is_cancelled |= cancel_futures
         self._close()
-        for task in self._take_all() if cancel_futures else ():
-            task.cancel()
+        if cancel_futures:
+            self._cancel_queued()
         if wait:
             while self._finite_maps and not self._is_cancelled:
                 self._finite_maps.pop(0).read_the_rest()
@@ -137,8 +137,7 @@ class Pool(concurrent.futures.Executor):
         """A map that is still being iterated may add tasks after the pool's shutdown."""
         self._queue(task)
         if self._is_cancelled:
-            for each in self._take_all():
-                each.cancel()
+            self._cancel_queued()
         if self._lacks_threads:
             self._review()
 
@@ -147,6 +146,10 @@ class Pool(concurrent.futures.Executor):
         self._tasks.append(task)
         if self._idle_threads:
             self._work_or_end.notify()
+
+    def _cancel_queued(self) -> None:
+        for task in self._take_all():
+            task.cancel()
 
     def _take_all(self) -> list[PoolTask]:
         return list(iter(self._take_one, None))

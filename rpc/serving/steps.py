@@ -208,12 +208,7 @@ class ServingContext:
 
     def encode(self, value: object, what: str, terms: encoder.Terms | None = None) -> Encoded:
         """Its parts may be the value's own memory."""
-        try:
-            return self._packer.encode(value, terms or self._me.request_terms)
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            raise encoder.encoding_error(error, what, self._me.name) from error
+        return self._packer.encode_or_explain(value, terms or self._me.request_terms, what)
 
     def copy(self, encoded: Encoded) -> Any:
         with modes.UsingModes():

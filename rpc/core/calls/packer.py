@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple
 
 from farcall.backends.base import Part
 from farcall.backends.datapath.buffers import private_copies
+from farcall.backends.interrupts import is_interruption
 from farcall.rpc.codec import encoder, plain, portable
 from farcall.rpc.codec.decoder import Incoming
 from farcall.rpc.codec.encoder import Encoder, Terms
@@ -48,6 +49,15 @@ class Packer:
             return self.encode_in_place(value, terms, in_context, None)
         encoded: Encoded = self.updates.read(partial(self._encode_and_copy_guarded, value, terms, in_context), deadline)
         return encoded
+
+    def encode_or_explain(self, value: object, terms: Terms, what: str) -> Encoded:
+        """If the value cannot be sent, the error names it as `what`."""
+        try:
+            return self.encode(value, terms)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            raise encoder.encoding_error(error, what, terms.sender) from error
 
     def encode_if_plain(self, value: object, terms: Terms) -> Encoded | None:
         """It runs no user code and never waits. Only the pickle may be used, since a step may change the parts."""
