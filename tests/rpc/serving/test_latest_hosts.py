@@ -137,6 +137,8 @@ def with_an_idle_relay_stopped_and_killed():
         fail(pid)
         if version == 1:
             stopped = pid
+    # Until it is dead its copy can still be mapped, and then the next reader has no need to take over.
+    eventually(lambda: "w2" not in [each.name for each in rpc.workers()])
     rpc.rpc_sync(3, check, (latest, 2, 2))
     os.kill(stopped, signal.SIGCONT)
     rpc.rpc_sync(1, check, (latest, 2, 2))
