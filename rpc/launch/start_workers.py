@@ -144,8 +144,9 @@ def start_workers(
     `on_start()` runs in each of those before it serves calls. One that dies is started again, up to `max_restarts`
     times, and runs it again. Other keywords go to `init_rpc`. An exception in the block ends the workers at once.
 
-    An `on_start` that waits a second in `lookup`, a queue or the like is taken to be the worker's own work, and calls
-    then go ahead beside it. If it is still running when the job ends, it gets a `SystemExit`.
+    Use `on_start` for set-up, and `keep_running` for a worker's main loop. If `on_start` waits over a second for a
+    service, a queue or the like, the worker begins to serve calls meanwhile, since it may be waiting for one of them.
+    If it is still running when the job ends, it gets a `SystemExit`.
     """
     check_not_importing()
     check_name(name)

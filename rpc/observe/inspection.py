@@ -58,6 +58,9 @@ class Inspector:
         # Features describe themselves here, in plain data, once they are in use.
         self.sections: dict[str, Callable[[], object]] = {"services": list, "queues": list}
         self.questions: dict[str, Callable[..., dict[str, Any]]] = {"status": self._status, "stacks": self._stacks}
+        self.stopped: dict[
+            object, Request | None
+        ] = {}  # Each debugger that is at its prompt, with the call that it is in.
         self._address_file: int | None = None
 
     def reference_counts(self) -> dict[str, str]:
@@ -87,9 +90,11 @@ class Inspector:
         now = time.monotonic()
         me = self._membership.me.name
         requests = sorted(self._callee.unanswered(), key=lambda each: (each.state != RUNNING, each.arrived))
+        stopped = set(self.stopped.copy().values())
         serving: list[dict[str, Any]] = [
             {"id": _id_of(each), "function": each.title, "caller": each.peer.name}
-            | {"state": _state(each), "seconds": now - each.arrived, "thread": _thread_of(each)}
+            | {"state": "at a breakpoint" if each in stopped else _state(each)}
+            | {"seconds": now - each.arrived, "thread": _thread_of(each)}
             for each in requests[:_MOST_CALLS]
         ]
         waiters = {call: thread.ident for thread in waits.thread_states() for call in _calls_awaited_by(thread)}

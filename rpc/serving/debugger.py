@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic
 from types import FrameType
 from typing import Any
 
@@ -34,7 +35,6 @@ class Breakpoints:
     """One worker's threads that are stopped in pdb. A client is shown the oldest prompt first."""
 
     def __init__(self) -> None:
-        self.stopped: set[object] = set()
         self.evaluating = threading.Lock()
         self._prompts: dict[int, _Prompt] = {}
         self._numbers = itertools.count(1)
@@ -44,6 +44,7 @@ class Breakpoints:
         self._show: Callable[[WorkerAddress], None] | None = None
         self._inspector = inspection.inspector()
         self._inspector.questions["debug"] = self._answer
+        self.stopped = self._inspector.stopped
 
     def install(self, has_no_terminal: bool, show: Callable[[WorkerAddress], None] | None) -> None:
         """`show` has the launcher give a prompt. A hook of another debugger's is left in place."""
@@ -124,6 +125,9 @@ class _RemotePdb(pdb.Pdb):
         super().__init__(stdin=terminal, stdout=terminal, skip=["farcall.*"], nosigint=True, readrc=False)
         self._breakpoints = breakpoints
         self._request = current_request.get()
+        if self._request is not None and self._request.deadline != timing.NEVER:
+            left = max(self._request.deadline - monotonic(), 0)
+            self.message(f"This call times out in {left:.0f} s. To debug it for longer, make it with timeout=0.")
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
         """Stepping ends with the call, since its thread goes on to serve others."""
@@ -133,11 +137,11 @@ class _RemotePdb(pdb.Pdb):
         return super().trace_dispatch(frame, event, arg)
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
-        self._breakpoints.stopped.add(self)
+        self._breakpoints.stopped[self] = self._request
         try:
             super().interaction(frame, traceback)
         finally:
-            self._breakpoints.stopped.discard(self)
+            self._breakpoints.stopped.pop(self, None)
 
     def default(self, line: str) -> None:
         """One statement runs at a time, or two could put the process's streams back in the wrong order."""

@@ -17,6 +17,7 @@ import torch
 from support import eventually, run_script
 
 from farcall import rpc
+from farcall.rpc.serving import debugger
 from farcall.rpc.supervision import output
 
 
@@ -67,6 +68,18 @@ def test_a_workers_own_handler_works_and_is_not_doubled(caplog, capfd):
         logging.root.removeHandler(console)
     assert re.findall(".*hello", capfd.readouterr().err) == ["[a] own hello"]
     assert [(each.worker, each.step) for each in caplog.records if "hello" in each.message] == [("a", 3)]
+
+
+def log_then_configure():
+    logging.warning("before")
+    handlers_before = len(logging.root.handlers)
+    logging.basicConfig()
+    return handlers_before, len(logging.root.handlers)
+
+
+def test_only_the_programs_own_basic_config_adds_a_handler():
+    with rpc.start_workers(["a"]):
+        assert rpc.rpc_sync("a", log_then_configure) == (0, 1)
 
 
 def crash_with_last_words():
@@ -215,9 +228,25 @@ def test_without_a_terminal_the_log_says_how_to_attach(caplog):
             assert (refused.returncode, stopped.done()) == (3, False)
             detached = subprocess.run(command, input="", capture_output=True, text=True, check=True)
             assert ("is still stopped" in detached.stdout, stopped.done()) == (True, False)
+            assert re.search(r"times out in \d+ s", detached.stdout)
+            status = subprocess.run([command[0], "status", arguments[1]], capture_output=True, text=True, check=True)
+            assert re.search(r"stop +a +main#\d+ +at a breakpoint", status.stdout)
             attached = subprocess.run(command, input=commands, capture_output=True, text=True, check=True)
             assert shown in attached.stdout
             assert (type(stopped.exception()).__name__ == "BdbQuit") == (commands == "quit\n")
+
+
+def test_a_statement_is_refused_while_one_runs_at_another_prompt(farcall_job):
+    breakpoints = debugger.Breakpoints()
+    first, second = debugger._RemotePdb(breakpoints), debugger._RemotePdb(breakpoints)
+    seen = []
+    for each in (first, second):
+        each.reset()
+        each.setup(sys._getframe(), None)
+    first.default("second.default('seen.append(1)')")
+    second.default("seen.append(2)")
+    assert seen == [2]
+    assert "another prompt is still running" in second.stdout.getvalue()
 
 
 async def answer_in_a_notebook(directory):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import itertools
 import os
+import signal
 import threading
 import time
 
@@ -195,3 +196,45 @@ def test_an_endless_input_that_only_seems_to_have_a_length_is_left_unread(farcal
         assert next(results) == 0
     assert next(results) == 1
     results.close()
+
+
+class Counted:
+    """A long input, which knows how far it has been read."""
+
+    def __init__(self):
+        self.read = 0
+
+    def __len__(self):
+        return 1000
+
+    def __iter__(self):
+        for self.read in range(1, 1001):
+            yield self.read - 1
+
+
+def test_a_shutdown_reads_the_rest_only_as_fast_as_the_workers_take_it(farcall_job):
+    numbers = Counted()
+    pool = rpc.Pool()
+    results = pool.map(slow_at_zero, numbers)
+    pool.shutdown(wait=False)
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        ended = threads.submit(pool.shutdown)
+        until_started(1, "first")
+        assert not concurrent.futures.wait([ended], timeout=0.3).done
+        read_meanwhile = numbers.read
+        rpc.rpc_sync(1, set_event, ("first",))
+    assert (read_meanwhile < 10, numbers.read) == (True, 1000)
+    assert list(results) == list(range(1000))
+
+
+def test_ctrl_c_in_the_wait_at_the_blocks_end_cancels_what_is_queued(farcall_job):
+    def interrupt():
+        eventually(lambda: pool._is_shut_down)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as threads, pytest.raises(KeyboardInterrupt), rpc.Pool() as pool:
+        running, queued = pool.submit(wait_event, "end"), pool.submit(name)
+        until_started(1, "end")
+        threads.submit(interrupt)
+    rpc.rpc_sync(1, set_event, ("end",))
+    assert (running.result(), queued.cancelled()) == (None, True)

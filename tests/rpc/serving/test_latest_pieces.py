@@ -1,10 +1,11 @@
-"""The parts of a `Latest` that need no job: pieces, changes, boxes and steps."""
+"""The parts of a `Latest`, each alone: pieces, changes, boxes, steps and memory."""
 
 import numpy as np
 import pytest
 import torch
 
-from farcall.rpc.serving.publishing import pieces, shards
+from farcall.rpc import hooks
+from farcall.rpc.serving.publishing import pieces, shards, versions
 from farcall.rpc.serving.publishing.boxes import Box
 from farcall.rpc.serving.publishing.pending_steps import PendingSteps
 from farcall.rpc.serving.publishing.pieces import JoinedBytes
@@ -115,3 +116,17 @@ def test_shards_from_before_a_checkpoint_are_not_joined_with_later_ones():
 
 def test_a_repeated_step_does_not_cost_the_next():
     assert completed(PendingSteps(2), ("a", 5), ("a", 5), ("b", 5), ("a", 6), ("b", 5), ("b", 6)) == [5, 6]
+
+
+def test_a_dropped_version_that_is_still_held_delays_only_one_allocation(farcall_job, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(versions, "sleep", pauses.append)
+    monkeypatch.setattr(versions.timing, "SENDING_PIECE", 0.05)
+    memory = hooks.state(versions.VersionMemory)
+    held = memory.allocate([1 << 20])
+    memory.note_dropped(held)
+    memory.allocate([1 << 20])
+    assert pauses
+    pauses.clear()
+    memory.allocate([1 << 20])
+    assert not pauses

@@ -13,6 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from farcall import rpc
 from farcall.rpc.serving.publishing import versions
+from farcall.tools.testing import die
 
 four_workers = pytest.mark.farcall(world_size=5)
 RANKS = range(1, 5)
@@ -193,3 +194,20 @@ class OnlyHere:
 
 def only_on_rank_0():
     assert rpc.get_rank() == 0
+
+
+def publish_and_lose_the_owner(latest):
+    ask = latest._ask
+
+    def ask_then_kill(method, *args):
+        answer = ask(method, *args)
+        if method == "add_shards":
+            rpc.rpc_async(1, die).exception()
+        return answer
+
+    latest._ask = ask_then_kill
+    return latest.publish({"weight": torch.ones(3)}, step=1)
+
+
+def test_a_publish_that_has_made_its_version_succeeds_though_the_owner_then_goes(farcall_job):
+    assert publish_and_lose_the_owner(rpc.rpc_sync(1, rpc.Latest)) == 1
