@@ -31,7 +31,7 @@ from .protocol.messages import Notify
 from .runtime import waits
 from .runtime.context import Adopt, Arrival, Baggage, Unlinked, baggage
 from .runtime.waited_lock import WaitedLock
-from .streams import dense_pieces, on_default_streams, record_stream
+from .streams import dense_pieces, on_default_streams, protect
 from .timing import deadline_in
 from .worker_info import WorkerInfo
 
@@ -67,7 +67,7 @@ __all__ = [
     "on_rref_backward",
     "options",
     "prompt",
-    "record_stream",
+    "protect",
     "state",
     "update_tensors",
     "watch_losses",

@@ -131,16 +131,25 @@ def protect(value: object) -> int:
             count += len(alike)
             if issubclass(kind, Tensor):
                 for tensor in filter(_is_cuda, alike):
-                    for dense in dense_pieces(tensor):
-                        record_stream(dense, cuda.current_stream(dense.device))
+                    for piece in _holders_of_memory(torch.func.debug_unwrap(tensor)):
+                        record_stream(piece, cuda.current_stream(piece.device))
     return count
 
 
+def _holders_of_memory(tensor: Tensor) -> Sequence[Tensor]:
+    has_own_storage = tensor.layout is torch.strided and (tensor.is_nested or tensor.is_quantized)
+    return (tensor,) if has_own_storage else dense_pieces(tensor)
+
+
 def record_stream(tensor: Tensor, stream: cuda.Stream) -> None:
-    """Like the tensor's own method, which corrupts the heap if it is a conjugate, a negative view or a lazy zero."""
-    if torch_private.is_zero_tensor(tensor):
+    """For a tensor with a storage of its own. `protect` takes any.
+
+    torch's method corrupts the heap on a conjugate or negative view, and refuses some other kinds. So for those the
+    stream is recorded on a plain tensor with the same storage.
+    """
+    if torch_private.is_zero_tensor(tensor):  # It has no memory.
         return
-    if tensor.is_conj() or tensor.is_neg():
+    if tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized:
         tensor = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     Tensor.record_stream(tensor, stream)
 

@@ -69,6 +69,27 @@ def replace_collect_all(function: Callable[[list[Any]], Any]) -> None:
     vars(torch._C)["_collect_all"] = function
 
 
+_DTENSORS: Final = "Publishing or loading a DTensor"
+
+
+def chunks_of(dtensor: Any) -> Any:
+    """Where this worker's elements lie. `torch.distributed.checkpoint` plans what a rank saves and loads with it."""
+    with attributes_for(_DTENSORS):
+        chunks = dtensor.__create_chunk_list__()
+    return chunks
+
+
+def split_factor_of(placement: Any) -> int:
+    """Above 1 for a strided shard. A kind of placement that is not known raises, and is not taken for a plain one."""
+    from torch.distributed.tensor import Replicate, Shard  # It is slow to import, unless there are placements.
+
+    if type(placement) in (Replicate, Shard):
+        return 1
+    with attributes_for(_DTENSORS):
+        factor = int(placement.split_factor)
+    return factor
+
+
 # A thread's modes. One call's must never reach the next.
 
 is_autocasting: Final = _for_calls("_C._is_any_autocast_enabled")

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from on_gpu import counted, full, job, keep_busy, kept, on, on_a_side_stream, only_on_standin, value_of
+from torch.testing._internal.two_tensor import TwoTensor
 
 from farcall import rpc
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
@@ -131,3 +132,12 @@ def test_a_graph_on_both_cpu_and_gpu_does_not_hang_the_pass(farcall_job):
     with autograd.context() as context:
         autograd.backward(context, [on(1, weigh_on_gpu, on(1, weigh_on_gpu, x))])
         assert autograd.get_gradients(context)[x] == 9
+
+
+@job()
+def test_a_parameter_may_be_a_subclass_that_wraps_others(farcall_job):
+    parameter = torch.nn.Parameter(TwoTensor(full(1, 4), full(2, 4)))
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [parameter.square().sum()])
+        gradient = autograd.get_gradients(context_id)[parameter]
+    assert (value_of(gradient.a), value_of(gradient.b)) == (2, 4)

@@ -126,6 +126,34 @@ def test_the_memory_of_a_conjugate_view_is_neither_kept_nor_reused_while_a_strea
     assert torch.empty(4096, dtype=torch.complex64, device="cuda").data_ptr() != address
 
 
+def nested(buffer):
+    sizes = torch.tensor([[1], [len(buffer) - 1]])
+    return torch._nested_view_from_buffer(buffer, sizes, torch.ones_like(sizes), torch.tensor([0, 1]))
+
+
+def kept_from(transform):
+    def keep_inside(buffer):
+        inner = []
+        transform(lambda tensor: inner.append(tensor.conj()) or tensor.real.sum())(buffer)
+        return inner[0]
+
+    return keep_inside
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("wrap", [nested, kept_from(torch.vmap), kept_from(torch.func.grad)])
+def test_nor_is_that_of_a_tensor_whose_own_record_stream_raises(wrap):
+    buffer = torch.zeros(1 << 18, dtype=torch.complex64).cuda()
+    address = buffer.data_ptr()
+    tensor = wrap(buffer)
+    del buffer
+    with torch.cuda.stream(torch.cuda.Stream()):
+        streams.protect(tensor)
+        keep_busy(0.5)
+    del tensor
+    assert torch.empty(1 << 18, dtype=torch.complex64, device="cuda").data_ptr() != address
+
+
 @job()
 def test_a_send_does_not_wait_for_the_stream_and_takes_the_tensor_in_its_order(farcall_job):
     messages = [[full(1, size)] for size in SIZES] + [[full(1, 9), full(1, 9)]]

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from support import run_script
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from farcall import _private_names, rpc
 from farcall.rpc import torch_private
@@ -33,6 +35,14 @@ def test_a_module_keeps_its_hooks_where_farcall_looks():
         hooked = torch.nn.Linear(1, 1)
         getattr(hooked, f"register_{kind}_hook")(lambda *_: None)
         assert not torch_private.has_plain_state(torch.nn.Sequential(hooked))
+
+
+def test_a_placement_has_its_split_factor_where_farcall_looks():
+    placements = [Replicate(), Shard(0), _StridedShard(0, split_factor=2)]
+    assert list(map(torch_private.split_factor_of, placements)) == [1, 1, 2]
+    with pytest.raises(NotImplementedError, match="DTensor needs the attribute split_factor"):
+        torch_private.split_factor_of(Placement())
+    assert hasattr(DTensor, "__create_chunk_list__")
 
 
 def lose_a_name():

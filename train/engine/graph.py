@@ -207,8 +207,8 @@ class Graph:
         for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is None:
                 continue
-            if gradient.is_cuda and gradient.layout == torch.strided:  # It was made on the forward pass's stream.
-                hooks.record_stream(gradient, torch.cuda.current_stream(gradient.device))
+            if gradient.is_cuda:  # It was made on the forward pass's stream.
+                hooks.protect(gradient)
             if marked_origin(leaf) is not None:
                 continue
             earlier = self.gradients.get(leaf)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from farcall.rpc import torch_private
+
 
 class Box(NamedTuple):
     offsets: tuple[int, ...]
@@ -37,9 +39,8 @@ class Box(NamedTuple):
 
 
 def is_distributed(value: object) -> bool:
-    """The module is slow to import, and until then there can be no `DTensor`."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    """The module is slow to import, and until then there can be no `DTensor`. Another thread may be importing it."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local_boxes(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
@@ -51,9 +52,7 @@ def local_boxes(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     local = tensor.detach().to_local()
     if tensor.device_mesh.get_coordinate() is None or not local.numel():
         return []
-    # This is how `torch.distributed.checkpoint` plans which elements a rank saves and loads.
-    chunks = tensor.__create_chunk_list__()
-    boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks]
+    boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in torch_private.chunks_of(tensor)]
     if _has_gaps(tensor) or [box.sizes for box in boxes] != [tuple(local.shape)]:
         raise ValueError(
             f"{name} has the placements {tensor.placements}, and its local shard of shape {tuple(local.shape)} is not "
@@ -66,7 +65,7 @@ def _has_gaps(tensor: Any) -> bool:
     """A strided shard is one box only if later dimensions of the mesh split it as far, as under FSDP over TP."""
     placements = tensor.placements
     for index, placement in enumerate(placements):
-        factor = getattr(placement, "split_factor", 1)
+        factor = torch_private.split_factor_of(placement)
         later = [
             each
             for each in range(index + 1, len(placements))

@@ -1,12 +1,15 @@
 """The parts of a `Latest`, each alone: pieces, changes, boxes, steps and memory."""
 
+import sys
+from types import ModuleType
+
 import numpy as np
 import pytest
 import torch
 
 from farcall.rpc import hooks
 from farcall.rpc.serving.publishing import pieces, shards, versions
-from farcall.rpc.serving.publishing.boxes import Box
+from farcall.rpc.serving.publishing.boxes import Box, is_distributed
 from farcall.rpc.serving.publishing.pending_steps import PendingSteps
 from farcall.rpc.serving.publishing.pieces import JoinedBytes
 
@@ -130,3 +133,8 @@ def test_a_dropped_version_that_is_still_held_delays_only_one_allocation(farcall
     pauses.clear()
     memory.allocate([1 << 20])
     assert not pauses
+
+
+def test_a_tensor_is_plain_while_another_thread_is_importing_dtensor(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.distributed.tensor", ModuleType("unfinished"))
+    assert not is_distributed(torch.ones(1))
