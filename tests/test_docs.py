@@ -1,5 +1,6 @@
 """Runs each Python block of the README and the manual. One that defines tests is run with pytest."""
 
+import os
 import re
 import subprocess
 import sys
@@ -17,7 +18,8 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_block(name, tmp_path):
+def test_block(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # It has the `farcall` command.
     path = tmp_path / "test_block.py"
     code = BLOCKS[name]
     path.write_text(code)

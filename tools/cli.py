@@ -107,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     worker.add_argument("--name", required=True, help="the worker's name")
     about = "import it first; may be repeated"
     worker.add_argument("--import", dest="modules", metavar="MODULE", action="append", default=[], help=about)
-    worker.add_argument("--max-restarts", metavar="N", type=_count, help="start it again if it dies, up to N times")
+    worker.add_argument("--max-restarts", metavar="N", type=_count, help="restart it up to N times (default: never)")
     return parser
 
 

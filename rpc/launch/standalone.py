@@ -68,7 +68,7 @@ def _is_wanted_back(worker: Incarnation) -> bool:
 def _run_worker(
     address: str, name: str, modules: Sequence[str], max_restarts: int | None, announce: Callable[[str], None]
 ) -> BaseException | None:
-    """Returns why the worker has ended for good, unless it was asked to."""
+    """Returns why the worker has ended for good, unless it was asked to. Raises if it could never join."""
     try:
         check_name(name)
     except RpcError as error:
@@ -93,5 +93,10 @@ def _run_worker(
                     announced = worker
                     announce(f"Worker {name!r} has joined the job at {location}.")
         supervisor.wind_down()
-    failure = supervisor.workers[0].error
-    return None if supervisor.is_finishing or failure is None else failures.bare(failure)
+    (last,) = supervisor.workers
+    if supervisor.is_finishing or last.error is None:
+        return None
+    failure = failures.bare(last.error)
+    if isinstance(failure, RpcError) and not last.death and last.history.furthest < child.JOINED:
+        raise failure
+    return failure

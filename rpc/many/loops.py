@@ -25,8 +25,8 @@ def keep_running(
     """Run a function on a worker with no timeout, and start it again whenever that worker is restarted.
 
     Every start gets a copy of the arguments as they were at this call. The future ends when the function returns or
-    raises, or with `WorkerLostError` when the worker has left or used up its restarts. If farcall did not start the
-    worker, the future goes on waiting for a replacement.
+    raises, or with `WorkerLostError` when the worker has left or used up its restarts. If restarts are left to
+    something other than farcall, such as a scheduler, the future goes on waiting for a replacement.
 
     Its `cancel` stops the restarts, and a function that is running then finds `current_call().cancelled` true. The
     job's shutdown cancels it too.

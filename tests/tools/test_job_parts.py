@@ -100,3 +100,14 @@ def test_mistakes(argv, code, phrase, capsys):
         ended_with = error.code
     assert ended_with == code
     assert phrase in capsys.readouterr().err
+
+
+def test_a_worker_with_the_wrong_key_exits_as_status_does(monkeypatch, capfd):
+    with subprocess.Popen([COMMAND, "store", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as store:
+        try:
+            address = store.stdout.readline().split()[-1].rstrip(".")
+            monkeypatch.setenv("FARCALL_SECRET", "another")
+            assert cli.main(["worker", address, "--name", "a", "--max-restarts", "9"]) == cli.NO_JOB
+        finally:
+            store.terminate()
+    assert "key" in capfd.readouterr().err.splitlines()[-1]
