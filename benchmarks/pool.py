@@ -5,7 +5,8 @@ import math
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from statistics import median
 
 from farcall import rpc
@@ -34,9 +35,20 @@ def by_submit(pool: Executor) -> None:
     assert sum(each.result() for each in futures) == sum(range(NO_OPS))
 
 
-def micros_each(way: Callable[[Executor], None], pool: Executor) -> float:
+def call_in_turn(name: str, count: int) -> None:
+    for number in range(count):
+        rpc.rpc_sync(name, no_op, args=(number,))
+
+
+def by_bare_calls(names: list[str]) -> None:
+    """The least that a pool could take: a thread for each worker, and no queue, tasks or futures."""
+    with ThreadPoolExecutor(len(names)) as threads:
+        list(threads.map(partial(call_in_turn, count=NO_OPS // len(names)), names))
+
+
+def micros_each(run: Callable[[], None]) -> float:
     began = time.perf_counter()
-    way(pool)
+    run()
     return (time.perf_counter() - began) / NO_OPS * 1e6
 
 
@@ -48,11 +60,18 @@ def main() -> None:
     args = parser.parse_args()
     with ProcessPoolExecutor(args.workers) as theirs:
         theirs.submit(no_op, 0).result()  # It forks, which is best done before the job begins.
-        with rpc.start_workers([f"w{number}" for number in range(args.workers)]), rpc.Pool() as ours:
-            for way in (by_map, by_submit):
-                rounds = [(micros_each(way, ours), micros_each(way, theirs)) for _ in range(args.rounds)]
+        names = [f"w{number}" for number in range(args.workers)]
+        with rpc.start_workers(names), rpc.Pool() as ours, rpc.Pool(names[:1]) as single:
+            rows = [
+                ("through map", partial(by_map, ours), by_map),
+                ("through submit", partial(by_submit, ours), by_submit),
+                ("through map on one worker", partial(by_map, single), by_map),
+                ("as bare calls", partial(by_bare_calls, names), by_map),
+            ]
+            for title, run, their_way in rows:
+                rounds = [(micros_each(run), micros_each(partial(their_way, theirs))) for _ in range(args.rounds)]
                 own, other = map(median, zip(*rounds, strict=True))
-                print(f"No-ops {way.__name__}: {own:.1f} us each, against {other:.1f} ({other / own:.1f} times faster)")
+                print(f"No-ops {title}: {own:.1f} us each, against {other:.1f} ({other / own:.1f} times faster)")
             lengths = random.Random(0)
             began = time.perf_counter()
             work = sum(

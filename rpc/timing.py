@@ -103,6 +103,8 @@ BLOCKED_ON_START = 1.0
 
 # A pool or a function that is to keep running looks this often whether a lost worker is back, or has been given up.
 RETURN_POLL = 0.05
+# While a pool's queue is long, a result may be read this much later, so that one waking serves many.
+GATHER_RESULTS = 0.001
 
 # For a launcher on this host to say how its worker has died, before the calls to that worker fail without the cause.
 EXIT_STATUS = 0.1

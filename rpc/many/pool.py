@@ -67,7 +67,7 @@ class Pool(concurrent.futures.Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
         """Queue `fn(*args, **kwargs)`, with a copy of the arguments as they are now."""
         self._check_open()
-        task = SubmittedTask(fn, args, kwargs)
+        task = SubmittedTask(fn, args, kwargs, self._tasks)
         self._add(task)
         return task.future
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from time import sleep
 from typing import Any
 
-from farcall.rpc import hooks
+from farcall.rpc import hooks, timing
+
+_LONG_QUEUE = 64  # More than the quickest tasks that can end in `timing.GATHER_RESULTS`.
 
 
 class PoolTask:
@@ -31,12 +34,29 @@ class PoolTask:
             self.end(None, concurrent.futures.CancelledError())
 
 
+class PoolFuture(concurrent.futures.Future[Any]):
+    def __init__(self, queue: Sized) -> None:
+        super().__init__()
+        self._queue = queue
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the task, and return its result or raise its exception."""
+        # A thread that reads many quick results in order would be woken for each, which costs as much as the call.
+        # So it first lets a few of them end, if the workers have enough to do meanwhile.
+        if timeout is None and len(self._queue) > _LONG_QUEUE and not self.done():
+            sleep(timing.GATHER_RESULTS)
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # Or the exception's traceback would form a cycle with this future.
+
+
 class SubmittedTask(PoolTask):
     __slots__ = ("_has_begun", "future")
 
-    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], queue: Sized) -> None:
         super().__init__(fn, args, kwargs)
-        self.future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self.future = PoolFuture(queue)
         self._has_begun = False
 
     def begin(self) -> bool:

@@ -1,17 +1,20 @@
 """`Pool`."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
 from support import echo, eventually, set_event, until_started, wait_event
 
 from farcall import rpc
+from farcall.rpc.many import tasks
 from farcall.tools.testing import die
 
 three_workers = pytest.mark.farcall(world_size=3)
@@ -238,3 +241,23 @@ def test_ctrl_c_in_the_wait_at_the_blocks_end_cancels_what_is_queued(farcall_job
         threads.submit(interrupt)
     rpc.rpc_sync(1, set_event, ("end",))
     assert (running.result(), queued.cancelled()) == (None, True)
+
+
+@pytest.mark.parametrize(("queued", "timeout", "expected"), [(100, None, 1), (100, 5, 0), (1, None, 0)])
+def test_only_an_unlimited_wait_beside_a_long_queue_lets_results_gather(monkeypatch, queued, timeout, expected):
+    pauses = []
+    monkeypatch.setattr(tasks, "sleep", pauses.append)
+    future = tasks.PoolFuture(range(queued))
+    monkeypatch.setattr(future, "done", lambda: False)
+    future.set_result(7)
+    assert (future.result(timeout), len(pauses)) == (7, expected)
+
+
+def test_a_future_that_has_raised_is_freed_without_the_garbage_collector():
+    future = tasks.PoolFuture(())
+    future.set_exception(ValueError())
+    with contextlib.suppress(ValueError):
+        future.result()
+    reference = weakref.ref(future)
+    del future
+    assert reference() is None
