@@ -131,14 +131,18 @@ def protect(value: object) -> int:
             count += len(alike)
             if issubclass(kind, Tensor):
                 for tensor in filter(_is_cuda, alike):
-                    for piece in _holders_of_memory(torch.func.debug_unwrap(tensor)):
-                        record_stream(piece, cuda.current_stream(piece.device))
+                    _protect_tensor(tensor)
     return count
 
 
-def _holders_of_memory(tensor: Tensor) -> Sequence[Tensor]:
+def _protect_tensor(tensor: Tensor) -> None:
+    inner = torch.func.debug_unwrap(tensor)  # `vmap` and the like wrap a tensor where no attribute leads to it.
+    if inner is not tensor:
+        protect(inner)
+        return
     has_own_storage = tensor.layout is torch.strided and (tensor.is_nested or tensor.is_quantized)
-    return (tensor,) if has_own_storage else dense_pieces(tensor)
+    for piece in (tensor,) if has_own_storage else dense_pieces(tensor):
+        record_stream(piece, cuda.current_stream(piece.device))
 
 
 def record_stream(tensor: Tensor, stream: cuda.Stream) -> None:

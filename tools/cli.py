@@ -35,7 +35,7 @@ exit codes:
   0  all is well
   1  a worker did not answer or has died, or a check failed
   2  the arguments are wrong
-  3  no job or breakpoint was found, the store could not be read or served, or the key was refused"""
+  3  no job or breakpoint was found, the store could not be read or served, or the key or name was refused"""
 
 
 def _seconds(text: str) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class TaskQueue(NamedTuple):
 
     add: Callable[[PoolTask], None]
     length: Callable[[], int]
+    is_cancelled: Callable[[], bool]
     room: int  # How many tasks can run at once.
 
 
@@ -40,7 +42,7 @@ class OrderedMap:
         self._fn = fn
         self._inputs: Iterator[tuple[Any, ...]] | None = inputs
         self._reading = threading.RLock()  # A shutdown on another thread may read the rest.
-        self._input_error: Exception | None = None
+        self._input_error: BaseException | None = None
         self._depth = _FEW_QUEUED * queue.room
         self._filled_at = monotonic()
         self._is_quick = False
@@ -63,17 +65,19 @@ class OrderedMap:
                     self._inputs = None
                     return
                 task = MappedTask(self._fn, args, self._on_task_end)
-                self._ahead.append(task)
                 self._queue.add(task)
-            except Exception as error:
-                if hooks.is_interruption(error):
-                    raise
-                self._input_error = error
+                self._ahead.append(task)  # Only now, since a task that was never queued would never end.
+            except BaseException as error:
+                is_of_input = isinstance(error, Exception) and not hooks.is_interruption(error)
+                # An interruption may have cost an item, so the results must not go on as if it had not.
+                self._input_error = error if is_of_input else CancelledError("The map was interrupted in its input.")
                 self._inputs = None
+                if not is_of_input:
+                    raise
 
     def read_the_rest(self) -> None:
         """Only as fast as the workers take it, since each task holds a copy of its arguments."""
-        while self.has_input():
+        while self.has_input() and not self._queue.is_cancelled():
             if self._changed.wait_until(self._is_queue_low, timing.RETURN_POLL):  # Others' tasks may fill the queue.
                 self._read_one()
 

@@ -88,7 +88,8 @@ class Pool(concurrent.futures.Executor):
         """
         self._check_open()
         deadline = deadline_after(timeout)
-        queue = TaskQueue(self._add, self._tasks.__len__, room=self._per_worker * max(len(self._live_workers()), 1))
+        room = self._per_worker * max(len(self._live_workers()), 1)
+        queue = TaskQueue(self._add, self._tasks.__len__, lambda: self._is_cancelled, room)
         mapping = OrderedMap(queue, fn, zip(*iterables, strict=False), buffersize)
         if any(map(_has_length, iterables)):
             self._remember(mapping)
@@ -105,8 +106,9 @@ class Pool(concurrent.futures.Executor):
         if cancel_futures:
             self._cancel_queued()
         if wait:
-            while self._finite_maps and not self._is_cancelled:
-                self._finite_maps.pop(0).read_the_rest()
+            for mapping in self._finite_maps:
+                mapping.read_the_rest()
+            self._finite_maps = []
             self._ended.wait_until(self._has_ended)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -283,7 +285,9 @@ def _has_length(iterable: Any) -> bool:
     """A `DataLoader` or a progress bar has `__len__` even over an endless source, and then raises in it."""
     try:
         len(iterable)
-    except (TypeError, OverflowError):
+    except Exception as error:
+        if hooks.is_interruption(error):
+            raise
         return False
     return True
 

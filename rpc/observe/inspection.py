@@ -58,9 +58,8 @@ class Inspector:
         # Features describe themselves here, in plain data, once they are in use.
         self.sections: dict[str, Callable[[], object]] = {"services": list, "queues": list}
         self.questions: dict[str, Callable[..., dict[str, Any]]] = {"status": self._status, "stacks": self._stacks}
-        self.stopped: dict[
-            object, Request | None
-        ] = {}  # Each debugger that is at its prompt, with the call that it is in.
+        # Each debugger that is at its prompt, with the call that it is in.
+        self.stopped: dict[object, Request | None] = {}
         self._address_file: int | None = None
 
     def reference_counts(self) -> dict[str, str]:

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -126,8 +127,9 @@ class _RemotePdb(pdb.Pdb):
         self._breakpoints = breakpoints
         self._request = current_request.get()
         if self._request is not None and self._request.deadline != timing.NEVER:
-            left = max(self._request.deadline - monotonic(), 0)
-            self.message(f"This call times out in {left:.0f} s. To debug it for longer, make it with timeout=0.")
+            # It is given as a time of day, since this may be read much later.
+            due = datetime.now().astimezone() + timedelta(seconds=self._request.deadline - monotonic())
+            self.message(f"This call times out at {due:%H:%M:%S %Z}. To debug it for longer, make it with timeout=0.")
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
         """Stepping ends with the call, since its thread goes on to serve others."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 from on_gpu import IS_STANDIN, SIZES, full, job, keep, keep_busy, kept, on, on_a_side_stream, recall, slowly, value_of
 from support import echo
+from torch.testing._internal.two_tensor import TwoTensor
 
 from farcall import rpc
 from farcall.rpc import streams
@@ -135,14 +136,23 @@ def kept_from(transform):
     def keep_inside(buffer):
         inner = []
         transform(lambda tensor: inner.append(tensor.conj()) or tensor.real.sum())(buffer)
-        return inner[0]
+        return inner.pop()
 
     return keep_inside
 
 
+def subclass_kept_from_vmap(buffer):
+    inner = []
+    torch.vmap(lambda tensor: inner.append(tensor) or tensor)(TwoTensor(buffer, buffer))
+    return inner.pop()
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
-@pytest.mark.parametrize("wrap", [nested, kept_from(torch.vmap), kept_from(torch.func.grad)])
+@pytest.mark.parametrize("wrap", [nested, kept_from(torch.vmap), kept_from(torch.func.grad), subclass_kept_from_vmap])
 def test_nor_is_that_of_a_tensor_whose_own_record_stream_raises(wrap):
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated()
     buffer = torch.zeros(1 << 18, dtype=torch.complex64).cuda()
     address = buffer.data_ptr()
     tensor = wrap(buffer)
@@ -151,6 +161,7 @@ def test_nor_is_that_of_a_tensor_whose_own_record_stream_raises(wrap):
         streams.protect(tensor)
         keep_busy(0.5)
     del tensor
+    assert torch.cuda.memory_allocated() == before
     assert torch.empty(1 << 18, dtype=torch.complex64, device="cuda").data_ptr() != address
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -34,7 +35,7 @@ class PendingSteps(Generic[T]):
 
     def add(self, worker: int, step: int, shards: T) -> list[T] | None:
         """Returns the shards of all publishers if that has completed the step."""
-        if step < self._last_steps.get(worker, step):
+        if step <= self._last_steps.get(worker, -math.inf) and not self._is_repeat(worker, step):
             self._go_back(worker)
         self._last_steps[worker] = step
         self._by_worker.setdefault(worker, {})[step] = shards
@@ -45,6 +46,10 @@ class PendingSteps(Generic[T]):
         self._discard({each for steps in self._by_worker.values() for each in steps if each <= step})
         self._gone_back.clear()
         return of_step
+
+    def _is_repeat(self, worker: int, step: int) -> bool:
+        """Only a pending step counts. One that is already a version is taken for a resume, which is the safe guess."""
+        return step == self._last_steps[worker] and step in self._by_worker.get(worker, {})
 
     def _go_back(self, worker: int) -> None:
         """It has resumed from a checkpoint. What was published before that must not be joined with what follows."""

@@ -228,7 +228,7 @@ def test_without_a_terminal_the_log_says_how_to_attach(caplog):
             assert (refused.returncode, stopped.done()) == (3, False)
             detached = subprocess.run(command, input="", capture_output=True, text=True, check=True)
             assert ("is still stopped" in detached.stdout, stopped.done()) == (True, False)
-            assert re.search(r"times out in \d+ s", detached.stdout)
+            assert re.search(r"times out at \d\d:\d\d", detached.stdout)
             status = subprocess.run([command[0], "status", arguments[1]], capture_output=True, text=True, check=True)
             assert re.search(r"stop +a +main#\d+ +at a breakpoint", status.stdout)
             attached = subprocess.run(command, input=commands, capture_output=True, text=True, check=True)

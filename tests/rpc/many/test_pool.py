@@ -261,3 +261,64 @@ def test_a_future_that_has_raised_is_freed_without_the_garbage_collector():
     reference = weakref.ref(future)
     del future
     assert reference() is None
+
+
+class Sized:
+    """An input with a length, which calls `on_item` before it gives each item."""
+
+    def __init__(self, on_item):
+        self.on_item = on_item
+
+    def __len__(self):
+        return 40
+
+    def __iter__(self):
+        for number in range(40):
+            self.on_item(number)
+            yield number
+
+
+def test_ctrl_c_while_a_shutdown_reads_the_input_ends_the_results_with_an_error(farcall_job):
+    pool = rpc.Pool()
+    results = pool.map(abs, Sized(lambda number: number == 20 and signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        pool.shutdown()
+    assert list(itertools.islice(results, 20)) == list(range(20))
+    with pytest.raises(concurrent.futures.CancelledError, match="interrupted"):
+        next(results)
+
+
+def test_a_second_shutdown_also_waits_for_the_rest_of_a_map(farcall_job):
+    def start_second(number):
+        if number == 20:
+            second.append(threads.submit(pool.shutdown))
+            second.append(bool(concurrent.futures.wait(second, timeout=1).done))
+
+    second = []
+    with concurrent.futures.ThreadPoolExecutor(1) as threads, rpc.Pool() as pool:
+        results = pool.map(abs, Sized(start_second))
+    assert (second[0].result(), second[1], list(results)) == (None, False, list(range(40)))
+
+
+def test_a_cancellation_stops_a_shutdown_that_is_reading(farcall_job):
+    def cancel_at_20(number):
+        read.append(number)
+        if number == 20:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    read = []
+    with rpc.Pool() as pool:
+        results = pool.map(abs, Sized(cancel_at_20))
+    assert read[-1] == 20
+    with pytest.raises(concurrent.futures.CancelledError):
+        list(results)
+
+
+class Unsized(Sized):
+    def __len__(self):
+        raise NotImplementedError
+
+
+def test_an_input_may_refuse_its_length_in_any_way(farcall_job):
+    with rpc.Pool() as pool:
+        assert list(pool.map(abs, Unsized(echo))) == list(range(40))

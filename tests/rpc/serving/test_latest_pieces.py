@@ -112,13 +112,16 @@ def test_steps_may_go_back_as_after_a_checkpoint():
 
 def test_shards_from_before_a_checkpoint_are_not_joined_with_later_ones():
     before = [("a", 4), ("b", 4), ("a", 5)]
+    assert completed(PendingSteps(2), *before, ("b", 4), ("b", 5)) == [4]
     assert completed(PendingSteps(2), *before, ("b", 3), ("b", 5)) == [4]
+    assert completed(PendingSteps(2), *before, ("b", 4), ("a", 4)) == [4, 4]
     assert completed(PendingSteps(2), *before, ("b", 3), ("a", 3)) == [4, 3]
     assert completed(PendingSteps(2), *[("a", 0), ("b", 0)] * 3) == [0, 0, 0]
 
 
-def test_a_repeated_step_does_not_cost_the_next():
-    assert completed(PendingSteps(2), ("a", 5), ("a", 5), ("b", 5), ("a", 6), ("b", 5), ("b", 6)) == [5, 6]
+def test_a_repeated_step_costs_at_most_the_next():
+    repeats = [("a", 5), ("a", 5), ("b", 5), ("a", 6), ("b", 5), ("b", 6)]
+    assert completed(PendingSteps(2), *repeats, ("a", 7), ("b", 7)) == [5, 7]
 
 
 def test_a_dropped_version_that_is_still_held_delays_only_one_allocation(farcall_job, monkeypatch):
