@@ -157,6 +157,7 @@ def test_nor_is_that_of_a_tensor_whose_own_record_stream_raises(wrap):
     address = buffer.data_ptr()
     tensor = wrap(buffer)
     del buffer
+    gc.collect()  # The first `torch.func.grad` of a process leaves its argument in a cycle.
     with torch.cuda.stream(torch.cuda.Stream()):
         streams.protect(tensor)
         keep_busy(0.5)
