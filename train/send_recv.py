@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Hashable
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -26,6 +27,16 @@ _TENSOR_OVERHEAD = 1024  # About what a waiting tensor takes beside its elements
 _tickets = itertools.count()
 
 
+@dataclass
+class _Ceiling:
+    """How many bytes may be sent unasked, in all. Answers raise it without a lock, since any recent one will do.
+
+    Each grant of room begins a new one, because the answers to earlier sends may still count that room as free.
+    """
+
+    size: int
+
+
 class _TensorOutbox:
     def __init__(self, sender: Incarnation, receiver: Incarnation) -> None:
         self.sender = sender
@@ -33,13 +44,12 @@ class _TensorOutbox:
         self.lock = threading.RLock()
         self.sent = 0
         self.sent_unasked = 0  # In bytes.
-        # How far `sent_unasked` may rise. Answers set it without the lock, since any recent one of them will do.
-        self.ceiling = min(ALLOWANCE, hooks.options().max_unreceived_bytes)
+        self.ceiling = _Ceiling(min(ALLOWANCE, hooks.options().max_unreceived_bytes))
 
     @hooks.locked
     def send_unasked(self, tag: Hashable, tensor: Tensor, size: int) -> bool:
         """Returns False if the tensor does not fit under the ceiling."""
-        if self.sent_unasked + size > self.ceiling:
+        if self.sent_unasked + size > self.ceiling.size:
             return False
         self._send_next(tag, tensor, size, None)
         return True
@@ -51,7 +61,7 @@ class _TensorOutbox:
         request = (self.sender, self.receiver, ticket, tag, size, self.sent_unasked)
         try:
             try:
-                self.ceiling = rpc.rpc_sync(name, _ask_for_room, request, timeout=seconds)
+                self.ceiling = _Ceiling(rpc.rpc_sync(name, _ask_for_room, request, timeout=seconds))
             except rpc.RpcTimeoutError:
                 raise rpc.RpcTimeoutError(
                     f"remote_send sent nothing, since {name!r} gave no room for {size} bytes with tag {tag!r} in "
@@ -68,6 +78,7 @@ class _TensorOutbox:
         label = Label(self.sent, tag, size, ticket)
         arguments = (self.sender, self.receiver, tuple(label), tensor)
         unasked = size if ticket is None else 0
+        ceiling = self.ceiling
         self.sent += 1
         self.sent_unasked += unasked
         try:
@@ -79,11 +90,11 @@ class _TensorOutbox:
             else:  # A signal's handler has sent a later tensor meanwhile.
                 self._send_gap(label, Gap("its send was interrupted", rpc.RpcError))
             raise
-        future.add_done_callback(partial(self._on_answer, label))
+        future.add_done_callback(partial(self._on_answer, label, ceiling))
 
-    def _on_answer(self, label: Label, future: torch.futures.Future[int]) -> None:
+    def _on_answer(self, label: Label, ceiling: _Ceiling, future: torch.futures.Future[int]) -> None:
         try:
-            self.ceiling = max(self.ceiling, future.wait())
+            ceiling.size = max(ceiling.size, future.wait())
         except Exception as error:
             kind = torch.OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else rpc.RpcError
             self._send_gap(label, Gap(str(error), kind))

@@ -9,7 +9,7 @@ from support import at_every_point, ctrl_c, eventually
 
 from farcall import rpc
 from farcall.rpc import hooks
-from farcall.train import autograd, remote_recv, remote_send
+from farcall.train import autograd, remote_recv, remote_send, send_recv
 from farcall.train.engine.inboxes import TensorInboxes
 
 
@@ -140,6 +140,18 @@ def fill(size, fitting, to="worker0"):
 @pytest.mark.parametrize(("size", "fitting"), [(MIB, 19), (6 * MIB, 3), (21 * MIB, 0)])
 def test_a_sender_stops_at_the_limit_and_names_it(farcall_job, size, fitting):
     assert "max_unreceived_bytes" in fill(size, fitting, "worker1")
+
+
+@small_limit
+def test_an_answer_that_comes_late_does_not_give_the_same_room_twice(farcall_job, monkeypatch):
+    on_answer = send_recv._TensorOutbox._on_answer
+    answers = []
+    monkeypatch.setattr(send_recv._TensorOutbox, "_on_answer", lambda *args: answers.append(args))
+    remote_send(torch.zeros(MIB, dtype=torch.uint8), "worker1")
+    eventually(lambda: answers)
+    remote_send(torch.zeros(18 * MIB, dtype=torch.uint8), "worker1")
+    on_answer(*answers[0])
+    assert "max_unreceived_bytes" in fill(MIB, 0, "worker1")
 
 
 @small_limit
