@@ -42,6 +42,7 @@ class OrderedMap:
         self._fn = fn
         self._inputs: Iterator[tuple[Any, ...]] | None = inputs
         self._reading = threading.RLock()  # A shutdown on another thread may read the rest.
+        self._reader: int | None = None  # The thread that is reading an item.
         self._input_error: BaseException | None = None
         self._depth = _FEW_QUEUED * queue.room
         self._filled_at = monotonic()
@@ -60,6 +61,7 @@ class OrderedMap:
         """An error in the input is raised in its place in the order, so that no earlier result is lost."""
         with self._reading:
             try:
+                self._reader = threading.get_ident()
                 args = None if self._inputs is None else next(self._inputs, None)
                 if args is None:
                     self._inputs = None
@@ -74,9 +76,13 @@ class OrderedMap:
                 self._inputs = None
                 if not is_of_input:
                     raise
+            finally:
+                self._reader = None
 
     def read_the_rest(self) -> None:
         """Only as fast as the workers take it, since each task holds a copy of its arguments."""
+        if self._reader == threading.get_ident():  # A signal's handler must not overtake the item that it interrupted.
+            return
         while self.has_input() and not self._queue.is_cancelled():
             if self._changed.wait_until(self._is_queue_low, timing.RETURN_POLL):  # Others' tasks may fill the queue.
                 self._read_one()

@@ -92,12 +92,12 @@ class Pool(concurrent.futures.Executor):
         queue = TaskQueue(self._add, self._tasks.__len__, lambda: self._is_cancelled, room)
         mapping = OrderedMap(queue, fn, zip(*iterables, strict=False), buffersize)
         if any(map(_has_length, iterables)):
-            self._remember(mapping)
+            self._keep_unfinished(mapping)
         return mapping.results(deadline)
 
     @hooks.locked
-    def _remember(self, mapping: OrderedMap) -> None:
-        self._finite_maps = [each for each in (*self._finite_maps, mapping) if each.has_input()]
+    def _keep_unfinished(self, *new: OrderedMap) -> None:
+        self._finite_maps = [each for each in (*self._finite_maps, *new) if each.has_input()]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and by default wait for those that were submitted. The workers stay in the job."""
@@ -106,9 +106,10 @@ class Pool(concurrent.futures.Executor):
         if cancel_futures:
             self._cancel_queued()
         if wait:
+            self._review()  # Ctrl-C may have left a queued task with no thread.
             for mapping in self._finite_maps:
                 mapping.read_the_rest()
-            self._finite_maps = []
+            self._keep_unfinished()
             self._ended.wait_until(self._has_ended)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

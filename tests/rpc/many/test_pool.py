@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -322,3 +323,23 @@ class Unsized(Sized):
 def test_an_input_may_refuse_its_length_in_any_way(farcall_job):
     with rpc.Pool() as pool:
         assert list(pool.map(abs, Unsized(echo))) == list(range(40))
+
+
+def test_a_shutdown_from_a_signals_handler_keeps_the_order_of_a_map(farcall_job):
+    pool = rpc.Pool()
+    previous = signal.signal(signal.SIGUSR1, lambda *_: pool.shutdown())
+    try:
+        results = list(pool.map(abs, Sized(lambda number: number == 20 and signal.raise_signal(signal.SIGUSR1))))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert results == list(range(40))
+    pool.shutdown()
+
+
+def test_a_shutdown_runs_a_task_whose_submit_was_interrupted(farcall_job):
+    pool = rpc.Pool()
+    seen = rpc.RRef([])
+    with mock.patch.object(pool, "_review", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        pool.submit(lambda: seen.rpc_sync().append(1))
+    pool.shutdown()
+    assert seen.local_value() == [1]
