@@ -202,32 +202,34 @@ def test_an_endless_input_that_only_seems_to_have_a_length_is_left_unread(farcal
     results.close()
 
 
-class Counted:
-    """A long input, which knows how far it has been read."""
+class Sized:
+    """An input with a length, which calls `on_item` before it gives each item."""
 
-    def __init__(self):
-        self.read = 0
+    def __init__(self, on_item, length=40):
+        self.on_item = on_item
+        self.length = length
 
     def __len__(self):
-        return 1000
+        return self.length
 
     def __iter__(self):
-        for self.read in range(1, 1001):
-            yield self.read - 1
+        for number in range(self.length):
+            self.on_item(number)
+            yield number
 
 
 def test_a_shutdown_reads_the_rest_only_as_fast_as_the_workers_take_it(farcall_job):
-    numbers = Counted()
+    read = []
     pool = rpc.Pool()
-    results = pool.map(slow_at_zero, numbers)
+    results = pool.map(slow_at_zero, Sized(read.append, 1000))
     pool.shutdown(wait=False)
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
         ended = threads.submit(pool.shutdown)
         until_started(1, "first")
         assert not concurrent.futures.wait([ended], timeout=0.3).done
-        read_meanwhile = numbers.read
+        read_meanwhile = len(read)
         rpc.rpc_sync(1, set_event, ("first",))
-    assert (read_meanwhile < 10, numbers.read) == (True, 1000)
+    assert (read_meanwhile < 10, len(read)) == (True, 1000)
     assert list(results) == list(range(1000))
 
 
@@ -262,21 +264,6 @@ def test_a_future_that_has_raised_is_freed_without_the_garbage_collector():
     reference = weakref.ref(future)
     del future
     assert reference() is None
-
-
-class Sized:
-    """An input with a length, which calls `on_item` before it gives each item."""
-
-    def __init__(self, on_item):
-        self.on_item = on_item
-
-    def __len__(self):
-        return 40
-
-    def __iter__(self):
-        for number in range(40):
-            self.on_item(number)
-            yield number
 
 
 def test_ctrl_c_while_a_shutdown_reads_the_input_ends_the_results_with_an_error(farcall_job):
