@@ -8,7 +8,9 @@ from on_gpu import counted, full, job, keep_busy, kept, on, on_a_side_stream, on
 from torch.testing._internal.two_tensor import TwoTensor
 
 from farcall import rpc
+from farcall.rpc import streams
 from farcall.train import DistributedOptimizer, RemoteModule, autograd
+from farcall.train.engine import contexts
 
 pytestmark = pytest.mark.cuda
 one_way = {"to": ["worker1"], "devices": [0]}
@@ -141,3 +143,16 @@ def test_a_parameter_may_be_a_subclass_that_wraps_others(farcall_job):
         autograd.backward(context_id, [parameter.square().sum()])
         gradient = autograd.get_gradients(context_id)[parameter]
     assert (value_of(gradient.a), value_of(gradient.b)) == (2, 4)
+
+
+@job()
+def test_the_memory_of_a_sparse_gradient_is_protected_on_the_stream_that_keeps_it(farcall_job, monkeypatch):
+    recorded = []
+    monkeypatch.setattr(streams, "record_stream", lambda tensor, _: recorded.append(tensor.data_ptr()))
+    gradient = torch.sparse_coo_tensor(
+        torch.zeros(1, 1, dtype=torch.long).cuda(), full(3, 1), (4,), check_invariants=False
+    )
+    leaf = full(1, 4).requires_grad_()
+    with autograd.context():
+        contexts.current().graph.keep([leaf], [gradient])
+    assert {gradient._indices().data_ptr(), gradient._values().data_ptr()} <= set(recorded)

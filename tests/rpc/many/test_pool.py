@@ -330,3 +330,16 @@ def test_a_shutdown_runs_a_task_whose_submit_was_interrupted(farcall_job):
         pool.submit(lambda: seen.rpc_sync().append(1))
     pool.shutdown()
     assert seen.local_value() == [1]
+
+
+def test_a_map_that_begins_during_a_shutdown_is_finished_by_the_next(farcall_job):
+    def begin_another(number):
+        if number == 20:
+            with mock.patch.object(pool, "_check_open"):  # As if it had passed that just before the shutdown.
+                pool.map(abs, Sized(read.append))
+
+    read = []
+    with rpc.Pool() as pool:
+        pool.map(abs, Sized(begin_another))
+    pool.shutdown()
+    assert read == list(range(40))
