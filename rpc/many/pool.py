@@ -82,7 +82,8 @@ class Pool(concurrent.futures.Executor):
         """The results of `fn` for each item, in order.
 
         The input is read only as fast as the workers need it, so it may be an endless generator. A generator is read
-        only while you iterate over the results. A list, or any input with a length, is finished by `shutdown` too.
+        only while you iterate over the results. A list, or any input with a length, is finished by `shutdown` too,
+        unless that is called from a signal's handler which has interrupted the reading.
         `buffersize` limits the results that wait behind a slow one, by default to 1,024 for each running task.
         `timeout` is for all of them. `chunksize` has no effect.
         """
@@ -97,7 +98,7 @@ class Pool(concurrent.futures.Executor):
 
     @hooks.locked
     def _keep_unfinished(self, *new: OrderedMap) -> None:
-        self._finite_maps = [each for each in (*self._finite_maps, *new) if each.has_input()]
+        self._finite_maps = [each for each in (*self._finite_maps, *new) if each.has_input() and not self._is_cancelled]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and by default wait for those that were submitted. The workers stay in the job."""

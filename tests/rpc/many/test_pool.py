@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -343,3 +344,30 @@ def test_a_map_that_begins_during_a_shutdown_is_finished_by_the_next(farcall_job
         pool.map(abs, Sized(begin_another))
     pool.shutdown()
     assert read == list(range(40))
+
+
+def test_ctrl_c_while_a_thread_starts_does_not_let_a_shutdown_return_early(farcall_job):
+    start = threading.Thread.start
+
+    def start_and_interrupt(thread):
+        start(thread)
+        if thread.name == "farcall-pool-feeder":
+            signal.raise_signal(signal.SIGINT)
+
+    pool = rpc.Pool()
+    seen = rpc.RRef([])
+    with mock.patch.object(threading.Thread, "start", start_and_interrupt), pytest.raises(KeyboardInterrupt):
+        pool.submit(lambda: seen.rpc_sync().append(1))
+    pool.shutdown()
+    assert (seen.local_value(), pool._threads) == ([1], {"worker1": 0})
+
+
+def test_a_pool_does_not_keep_the_input_of_a_cancelled_map(farcall_job):
+    numbers = Sized(echo)
+    reference = weakref.ref(numbers)
+    pool = rpc.Pool()
+    pool.map(abs, numbers)
+    pool.shutdown(cancel_futures=True)
+    del numbers
+    gc.collect()
+    assert reference() is None
